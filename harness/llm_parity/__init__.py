@@ -1,0 +1,23 @@
+"""Does the engine serve the model that transformers runs, and if not, where do they part?
+
+The names in `__all__` are the public interface. Submodules are internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from llm_parity.errors import InputError
+
+if TYPE_CHECKING:
+    from llm_parity.api import check, history, load_report
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "check", "history", "load_report"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that `parity --help` and other projects' pytest runs import nothing heavy.
+    if name in __all__:
+        from importlib import import_module
+
+        return getattr(import_module("llm_parity.api"), name)
+    raise AttributeError(f"module 'llm_parity' has no attribute {name!r}")

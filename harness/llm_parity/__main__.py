@@ -1,0 +1,3 @@
+from llm_parity.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Searches for what a fault needs."""

@@ -1,0 +1,1 @@
+"""Find, read and inspect checkpoints, and derive other formats from them."""

@@ -1,0 +1,204 @@
+"""A checkpoint or an adapter, as its files describe it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm_parity.checkpoints.families import FAMILIES, Family, Shapes
+from llm_parity.checkpoints.tensor_files import TensorInfo, list_tensors, read_tensor, refuse_pointer
+from llm_parity.errors import InputError
+from llm_parity.system import cache
+from llm_parity.system.files import read_json
+
+if TYPE_CHECKING:
+    import torch
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model")
+_SIZES = re.compile(
+    r"(hidden|intermediate|vocab)_size|num_(hidden_layers|attention_heads|local_experts)|n_(layer|embd)"
+)
+_MOST_LAYERS = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    source: str
+    """The hub id or the path, as an engine is given it."""
+    folder: Path
+    files: tuple[str, ...]
+    revision: str | None = None
+    remote_tensors: dict[str, dict[str, TensorInfo]] = field(default_factory=dict)
+    """Headers of weight files that were not downloaded."""
+    gguf: str | None = None
+
+    @property
+    def is_adapter(self) -> bool:
+        return ADAPTER_CONFIG in self.files
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(name in self.files for name in TOKENIZER_FILES)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        name = ADAPTER_CONFIG if self.is_adapter else CONFIG
+        config, needed = self.json(name), "peft_type" if self.is_adapter else "model_type"
+        if not isinstance(config.get(needed), str):
+            raise InputError(f"{self.folder / name} has no {needed}. Export it again with save_pretrained.")
+        for key, value in config.items():
+            most = _MOST_LAYERS if re.search("layer|experts", key) else 2**24
+            if _SIZES.fullmatch(key) and isinstance(value, (str, float, int)) and not _is_size(value, most):
+                raise InputError(f"{self.folder / name}: {key} is {value!r}. It must be a whole number, 1 to {most}.")
+        return config
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty where there is no such file."""
+        if name not in self.files:
+            return {}
+        refuse_pointer(self.folder / name)
+        return read_json(self.folder / name, limit_mb=256)
+
+    @property
+    def family(self) -> Family | None:
+        """None where the layout is not one that the table describes."""
+        return FAMILIES.get(self.config.get("model_type", ""))
+
+    @cached_property
+    def expected(self) -> Shapes:
+        """The tensors that the config calls for. Empty for an unknown family."""
+        try:
+            return self.family.tensors(self.config) if self.family else {}
+        except (KeyError, TypeError) as error:
+            problem = f"has no {error.args[0]}" if isinstance(error, KeyError) else "has a size that is not a number"
+            raise InputError(f"{self.folder / CONFIG} {problem}. Export it again with save_pretrained.") from None
+
+    @property
+    def quantisation(self) -> dict[str, Any]:
+        settings = self.config.get("quantization_config")
+        return settings if isinstance(settings, dict) else {}
+
+    @property
+    def bnb_bits(self) -> int | None:
+        return 4 if self.quantisation.get("load_in_4bit") else 8 if self.quantisation.get("load_in_8bit") else None
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        settings = self.config.get("rope_scaling") or self.config.get("rope_parameters")
+        return {"rope_type": settings.get("type", "default"), **settings} if isinstance(settings, dict) else {}
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that the model is meant for."""
+        config = self.config.get("text_config") or self.config
+        length = config.get("max_position_embeddings") or config.get("n_positions") or 2048
+        if self.rope.get("rope_type") in ("dynamic", "linear"):
+            return int(length * self.rope.get("factor", 1))
+        return int(length)
+
+    @property
+    def vocab_size(self) -> int:
+        return int((self.config.get("text_config") or self.config).get("vocab_size") or self.token_count)
+
+    @cached_property
+    def token_count(self) -> int:
+        """One more than the tokenizer's largest id. Zero where its files do not say."""
+        tokenizer = self.json("tokenizer.json")
+        try:
+            vocabulary = tokenizer.get("model", {}).get("vocab") or self.json("vocab.json")
+            ids = list(vocabulary.values()) if isinstance(vocabulary, dict) else [len(vocabulary) - 1]
+            ids += [token["id"] for token in tokenizer.get("added_tokens", [])]
+            ids += [*self.json("added_tokens.json").values()]
+            ids += map(int, self.json("tokenizer_config.json").get("added_tokens_decoder", {}))
+            return int(max(ids, default=-1)) + 1
+        except (TypeError, ValueError, KeyError, AttributeError):
+            raise InputError(f"The tokenizer files in {self.source} are broken. Export them again.") from None
+
+    @cached_property
+    def index_file(self) -> str | None:
+        return next((name for name in self._entry_points if name.endswith(".json")), None)
+
+    @cached_property
+    def _entry_points(self) -> list[str]:
+        """The file that transformers or PEFT would start from."""
+        stems = ("adapter_model",) * 2 if self.is_adapter else ("model", "pytorch_model")
+        singles = (f"{stems[0]}.safetensors", f"{stems[1]}.bin")
+        return [name for single in singles for name in (single, f"{single}.index.json") if name in self.files][:1]
+
+    @cached_property
+    def weight_map(self) -> dict[str, str]:
+        if not self.index_file:
+            return {}
+        found = self.json(self.index_file).get("weight_map")
+        if not isinstance(found, dict) or not all(isinstance(f, str) and f == Path(f).name for f in found.values()):
+            raise InputError(
+                f"{self.folder / self.index_file} must map each tensor to a file in its own folder. Export it again."
+            )
+        return found
+
+    @cached_property
+    def weight_files(self) -> list[str]:
+        """The files that transformers reads."""
+        if self.index_file:
+            return sorted(set(self.weight_map.values()) & set(self.files))
+        shards = [name for name in self.files if re.fullmatch(r"model-\d+-of-\d+\.safetensors", name)]
+        shards = shards or [name for name in self.files if re.fullmatch(r"pytorch_model-\d+-of-\d+\.bin", name)]
+        return self._entry_points or shards
+
+    @cached_property
+    def _headers(self) -> dict[str, dict[str, TensorInfo]]:
+        return dict(self.remote_tensors)
+
+    def tensors_in(self, file: str) -> dict[str, TensorInfo]:
+        if file not in self._headers:
+            self._headers[file] = list_tensors(self.folder / file)
+        return self._headers[file]
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        """By full name: a checkpoint of the bare body, as GPT-2's is, lacks the body's prefix."""
+        found = {key: info for file in self.weight_files for key, info in self.tensors_in(file).items()}
+        body = f"{self.family.body}." if self.family else ""
+        return {(body + key if body + key in self.expected else key): info for key, info in found.items()}
+
+    @property
+    def has_data(self) -> bool:
+        return not self.remote_tensors
+
+    def read(self, name: str) -> torch.Tensor:
+        return read_tensor(self.folder, self.tensors[name])
+
+    @property
+    def dtype(self) -> str:
+        """The dtype that the config declares."""
+        return str(self.config.get("dtype") or self.config.get("torch_dtype") or "float32")
+
+    @property
+    def small_files(self) -> list[str]:
+        """Configs, tokenizer and code."""
+        return [name for name in self.files if name.endswith(SMALL_SUFFIXES) and not name.endswith(".index.json")]
+
+    @cached_property
+    def hashes(self) -> dict[str, str]:
+        names = [self.gguf] if self.gguf else [*self.small_files, *filter(None, [self.index_file]), *self.weight_files]
+        return {name: cache.file_sha256(self.folder / name) for name in sorted(names)}
+
+    @property
+    def fingerprint(self) -> str:
+        return cache.digest(self.hashes)
+
+
+def _is_size(value: object, most: int) -> bool:
+    return type(value) is int and 0 < value <= most
+
+
+def in_folder(folder: Path, revision: str | None = None) -> Checkpoint:
+    # A link that leads nowhere is listed too, so that reading it names the cause.
+    files = tuple(sorted(path.name for path in folder.iterdir() if not path.is_dir()))
+    return Checkpoint(str(folder), folder, files, revision)

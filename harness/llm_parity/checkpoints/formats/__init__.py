@@ -1,0 +1,82 @@
+"""The formats that can be derived from a model. A new one is a file here and a line in FORMATS."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from llm_parity.checkpoints.checkpoint import Checkpoint, in_folder
+from llm_parity.checkpoints.find import find, short_name
+from llm_parity.checkpoints.formats import bnb, gguf_file, lora, plain
+from llm_parity.errors import InputError
+from llm_parity.system import cache
+from llm_parity.system.files import safe_name
+
+_RECIPE = 1  # Raise it when a format's bytes change, so that old entries are not used.
+Writer = Callable[[Checkpoint, Path], None]
+
+
+@dataclass(frozen=True)
+class Format:
+    write: Writer | None = None
+    """None where the engine gets the model untouched."""
+    quantises: bool = False
+    inflight: bool = False
+    seeded_adapter: bool = False
+    gguf: bool = False
+
+
+FORMATS = {
+    "as-is": Format(),
+    "safetensors": Format(plain.write_safetensors),
+    "sharded": Format(plain.write_sharded),
+    "bin": Format(plain.write_bin),
+    "bnb-nf4": Format(bnb.write_nf4, quantises=True),
+    "bnb-int8": Format(bnb.write_int8, quantises=True),
+    "bnb-inflight": Format(quantises=True, inflight=True),
+    "lora": Format(seeded_adapter=True),
+    "gguf": Format(partial(gguf_file.write, kind="F16"), gguf=True),
+    "gguf-q8_0": Format(partial(gguf_file.write, kind="Q8_0"), quantises=True, gguf=True),
+    "gguf-q4_0": Format(partial(gguf_file.write, kind="Q4_0"), quantises=True, gguf=True),
+}
+
+
+def obstacle(name: str, model: Checkpoint) -> str | None:
+    """Why the format cannot be derived from this model, if it cannot."""
+    wanted = FORMATS[name]
+    if model.gguf:
+        return None if name == "as-is" else "the model is a GGUF file already"
+    if (wanted.quantises or wanted.gguf) and model.quantisation:
+        return "the model is quantised already"
+    if wanted.gguf and model.config["model_type"] not in gguf_file.MODEL_TYPES:
+        return f"GGUF is derived for these model types only: {', '.join(gguf_file.MODEL_TYPES)}"
+    return None
+
+
+def require_derivable(name: str, model: Checkpoint) -> None:
+    if reason := obstacle(name, model):
+        raise InputError(f"Cannot derive {name} from {model.source}: {reason}. Use the format as-is.")
+
+
+def derive(name: str, model: Checkpoint, say: Callable[[str], None]) -> Checkpoint:
+    wanted = FORMATS[name]
+    if wanted.write is None:
+        return model
+    require_derivable(name, model)
+    folder = _entry(name, model, wanted.write, sum(info.nbytes for info in model.tensors.values()), say)
+    return find(str(folder / gguf_file.FILE)) if wanted.gguf else in_folder(folder)
+
+
+def seeded_adapter(model: Checkpoint, seed: int, say: Callable[[str], None]) -> Checkpoint:
+    return in_folder(_entry(f"lora{seed}", model, partial(lora.write, seed=seed), 0, say))
+
+
+def _entry(name: str, model: Checkpoint, write: Writer, size: int, say: Callable[[str], None]) -> Path:
+    def build(folder: Path) -> None:
+        cache.require_space(folder, size, f"Deriving {name}")
+        say(f"Deriving {name} from {model.source}")
+        write(model, folder)
+
+    key = cache.digest(_RECIPE, model.fingerprint, version("bitsandbytes") if "bnb" in name else None)
+    return cache.entry("checkpoints", f"{safe_name(short_name(model.source))}-{name}-{key}", build)

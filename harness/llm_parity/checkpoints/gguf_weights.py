@@ -1,0 +1,51 @@
+"""The values in a GGUF file, under transformers' names and in its row order."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from llm_parity.checkpoints import gguf_layout
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.errors import InputError, describe
+
+if TYPE_CHECKING:
+    import torch
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class GgufWeights:
+    def __init__(self, file: Checkpoint, original: Checkpoint) -> None:
+        try:
+            self._reader = gguf_layout.library().GGUFReader(file.source)
+        except InputError:
+            raise
+        except Exception as error:
+            problem = describe(error, 120)
+            raise InputError(f"{file.source} is truncated or damaged ({problem}). Convert it again.") from None
+        self._original = original
+        self.names = gguf_layout.tensor_names(original)
+        self.stored = {tensor.name: tensor for tensor in self._reader.tensors}
+
+    def metadata(self, key: str) -> Any:
+        field = self._reader.get_field(key)
+        return None if field is None else field.contents()
+
+    def type_of(self, name: str) -> str | None:
+        tensor = self.stored.get(self.names.get(name, name))
+        return None if tensor is None else tensor.tensor_type.name
+
+    def quantisation(self, name: str) -> str | None:
+        kind = self.type_of(name)
+        return None if kind is None or kind in FLOAT_TYPES else f"gguf-{kind}"
+
+    def raw(self, gguf_name: str) -> torch.Tensor:
+        import torch
+
+        tensor = self.stored[gguf_name]
+        return torch.tensor(gguf_layout.library().dequantize(tensor.data, tensor.tensor_type))
+
+    def get(self, name: str) -> torch.Tensor | None:
+        if self.names.get(name) not in self.stored:
+            return None
+        return gguf_layout.from_gguf_order(self._original, name, self.raw(self.names[name]))

@@ -1,0 +1,46 @@
+"""What a checkpoint's files say will go wrong in serving. Nothing here loads a model."""
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.find import BaseNotFoundError, find, find_base
+from llm_parity.checkpoints.inspection.adapters import inspect_adapter
+from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.checkpoints.inspection.conversion import inspect_gguf
+from llm_parity.checkpoints.inspection.files import inspect_encoding, inspect_files
+from llm_parity.checkpoints.inspection.settings import inspect_settings
+from llm_parity.checkpoints.inspection.tensors import inspect_tensors
+from llm_parity.errors import InputError
+from llm_parity.records.finding import Finding
+
+
+def inspect_model(model: Checkpoint) -> list[Finding]:
+    return [*inspect_encoding(model), *inspect_files(model), *inspect_tensors(model), *inspect_settings(model)]
+
+
+def inspect_pair(adapter: Checkpoint, base: Checkpoint | None) -> list[Finding]:
+    findings = [*inspect_encoding(adapter), *inspect_adapter(adapter, base)]
+    if base is not None:
+        text = (
+            f"This is an adapter, and its base is {base.source}. Serve the base and name the adapter beside it. "
+            "For an engine that cannot, `parity repair --merge` writes one full checkpoint."
+        )
+        findings.insert(0, found("adapter-folder", text))
+    return findings
+
+
+def inspect(source: str, base: str | None = None, revision: str | None = None) -> list[Finding]:
+    checkpoint = find(source, revision, weights=False)
+    if checkpoint.gguf:
+        if base is None:
+            raise InputError("A GGUF file is inspected against its original. Name that with --base.")
+        return list(inspect_gguf(checkpoint, find(base, weights=False)))
+    try:
+        if not checkpoint.weight_files and not checkpoint.index_file:
+            raise InputError(f"{source} has no weights that transformers reads. Download or export it again.")
+        if not checkpoint.is_adapter:
+            return inspect_model(checkpoint)
+        try:
+            return inspect_pair(checkpoint, find_base(checkpoint, base, weights=False))
+        except BaseNotFoundError as error:
+            return [found("base-not-found", str(error)), *inspect_pair(checkpoint, None)]
+    except InputError as error:
+        return [found("file-unreadable", str(error))]

@@ -1,0 +1,151 @@
+"""An adapter, against the base that it will be served on."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from llm_parity.checkpoints import adapter_keys
+from llm_parity.checkpoints.adapter_keys import AdapterKey
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.weights import FileWeights
+from llm_parity.records.finding import Finding, listing
+
+_MERGE = "`parity repair` merges the adapter into a full checkpoint, which serves anywhere."
+_DEFAULT_MAX_RANK = 16
+Extra = Literal["equal", "changed", "larger", "unchecked"]
+
+
+def inspect_adapter(adapter: Checkpoint, base: Checkpoint | None) -> Iterator[Finding]:
+    if adapter.config["peft_type"] != "LORA":
+        yield found("adapter-not-lora", f"This is {adapter.config['peft_type']}, and engines serve LoRA only.")
+        return
+    keys = adapter_keys.keys_of(adapter)
+    yield from _features(adapter)
+    yield from _pairs(adapter, keys)
+    if base is not None:
+        yield from _placement(adapter, base, keys)
+        yield from _extras(adapter, base, keys)
+
+
+def special_features(adapter: Checkpoint) -> list[str]:
+    names = [name for name in ("use_dora", "lora_bias", "modules_to_save") if adapter.config.get(name)]
+    return names + (["init_lora_weights"] if adapter_keys.changes_base_on_load(adapter) else [])
+
+
+def _features(adapter: Checkpoint) -> Iterator[Finding]:
+    for name in special_features(adapter):
+        yield found("adapter-feature", f"Engines refuse or ignore {name}={adapter.config[name]}. {_MERGE}", name)
+    if (rank := adapter_keys.largest_rank(adapter)) > _DEFAULT_MAX_RANK:
+        yield found("adapter-rank", f"The rank is {rank}, above vLLM's default limit. Serve it with max_lora_rank.")
+
+
+def _pairs(adapter: Checkpoint, keys: list[AdapterKey]) -> Iterator[Finding]:
+    halves = {kind: {key.module: key.key for key in keys if key.kind == kind} for kind in "AB"}
+    if lone := sorted(halves["A"].keys() ^ halves["B"].keys()):
+        yield found("adapter-pair-incomplete", f"{listing(lone)} lacks lora_A or lora_B. Save it again.", lone[0])
+    pairs = [(halves["A"][module], halves["B"][module]) for module in halves["A"] if module in halves["B"]]
+    if not adapter.has_data:
+        yield found("data-not-read", "The adapter's values were not downloaded, so it may still be all zeros.")
+    elif all(key.is_lora for key in keys) and not any(all(adapter.read(k).any() for k in pair) for pair in pairs):
+        if not adapter.config.get("use_dora"):
+            yield found(
+                "adapter-zero",
+                "In every module lora_A or lora_B is all zeros, so the adapter has no effect. It was saved before "
+                "training, or from a wrapped or sharded model. Save the trained one again.",
+            )
+
+
+def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> Iterator[Finding]:
+    if not base.expected:
+        yield found("layout-unknown", "The base's modules are not known, so the adapter's keys were not matched.")
+        return
+    modules = adapter_keys.modules_of(base)
+    if lost := [key for key in keys if not adapter_keys.is_matched(key, modules)]:
+        meant = adapter_keys.mended(lost[0], modules)
+        effect = "the adapter has no effect" if len(lost) == len(keys) else "part of the adapter has no effect"
+        way_out = f"It should be {meant}: `parity repair` mends the prefix." if meant else "Is this the right base?"
+        yield found(
+            "adapter-key-unmatched",
+            f"{len(lost)} of {len(keys)} keys, such as {lost[0].key}, match no module of the base. PEFT and engines "
+            f"skip them in silence, so {effect}. {way_out}",
+            lost[0].key,
+        )
+    misfits = []
+    for key in keys:
+        wanted, shape = base.expected.get(key.tensor, ()), adapter.tensors[key.key].shape
+        if key.kind in "AB" and len(wanted) == 2 and key.tensor not in adapter_keys.vocabulary_tensors(base):
+            rows, columns = wanted[::-1] if base.family and base.family.transposed else wanted
+            if (shape[1:] != (columns,)) if key.kind == "A" else (shape[:1] != (rows,)):
+                text = f"{key.key} has shape {list(shape)}, and the base's layer is {rows} × {columns}."
+                misfits.append(found("adapter-shape", f"{text} Name the base it was trained on with --base.", key.key))
+    yield from abridged(misfits)
+
+
+def compare_extra(adapter: Checkpoint, base: Checkpoint, key: AdapterKey) -> Extra:
+    """How a key that is not LoRA stands to the base's tensor."""
+    embedding, head = adapter_keys.vocabulary_tensors(base)
+    name = embedding if key.tensor == head and head not in base.tensors else key.tensor
+    if key.kind == "tokens":
+        return "larger" if max(adapter_keys.trained_tokens(adapter), default=0) >= base.vocab_size else "changed"
+    if name not in base.tensors:
+        return "changed" if base.tensors else "unchecked"
+    if name in (embedding, head) and adapter.tensors[key.key].shape > base.tensors[name].shape:
+        return "larger"
+    if not (adapter.has_data and base.has_data):
+        return "unchecked"
+    saved, original = adapter.read(key.key), FileWeights(base).get(name)
+    assert original is not None
+    # Training may have loaded the base in another dtype, which is no change.
+    return "equal" if saved.equal(original.to(saved.dtype)) else "changed"
+
+
+def _extras(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> Iterator[Finding]:
+    states = {key.key: compare_extra(adapter, base, key) for key in keys if not key.is_lora}
+    size = adapter_keys.vocabulary_size(adapter, base)
+    unsafe = "Deleting such keys is safe only where they equal the base"
+    texts = {
+        "equal": (
+            "adapter-extra-equal",
+            f"They equal the base's, and some engines refuse the adapter for them. {unsafe}, as these do: "
+            "`parity repair` strips them.",
+        ),
+        "changed": (
+            "adapter-extra-changed",
+            "They differ from the base's, and an engine that refuses or skips them does not serve what was trained. "
+            f"{unsafe}, so do not delete these. {_MERGE}",
+        ),
+        "larger": (
+            "adapter-vocabulary-larger",
+            f"They enlarge the vocabulary from {base.vocab_size:,} to {size:,} tokens, and an engine keeps the base's. "
+            f"{unsafe}, so do not delete these. {_MERGE}",
+        ),
+        "unchecked": (
+            "adapter-extra-unchecked",
+            f"{unsafe}. To compare them, download the base and name its folder with --base.",
+        ),
+    }
+    for state, (code, text) in texts.items():
+        if names := [key for key, found_state in states.items() if found_state == state]:
+            yield found(code, f"These keys are not LoRA: {listing(names)}. {text}", names[0])
+    if unsaved := _unsaved_rows(adapter, base, keys, size):
+        yield found(
+            "adapter-tokens-unsaved",
+            f"The vocabulary grew from {base.vocab_size:,} to {size:,} tokens, but the new rows of {unsaved} were "
+            "never saved. They are lost, and `parity repair` cannot mend that. Save again from the trained model with "
+            "save_embedding_layers=True, or train again with modules_to_save or trainable_token_indices.",
+            unsaved,
+        )
+
+
+def _unsaved_rows(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey], size: int) -> str | None:
+    if size <= max(base.vocab_size, base.token_count) or not base.family:
+        return None
+    embedding, head = adapter_keys.vocabulary_tensors(base)
+    by_token = set(range(base.vocab_size, size)) <= adapter_keys.trained_tokens(adapter)
+    saved = {
+        key.tensor
+        for key in keys
+        if (key.kind == "full" and adapter.tensors[key.key].shape[:1] == (size,)) or (key.kind == "tokens" and by_token)
+    }
+    needed = [embedding] if base.family.is_tied(base.config) else [embedding, head]
+    return next((name for name in needed if name not in saved), None)

@@ -1,0 +1,91 @@
+"""Which files an engine will read, and whether they agree with each other."""
+
+import codecs
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.records.finding import Finding, listing
+
+
+def inspect_files(model: Checkpoint) -> Iterator[Finding]:
+    yield from _index(model)
+    yield from _duplicates(model)
+    used = set(model.weight_files)
+    pickled = any(name.endswith(".bin") for name in used)
+    others = [name for name in model.files if name not in used and not name.startswith("adapter_model")]
+    second = [name for name in others if name.endswith(".safetensors")]
+    spare = [name for name in others if re.match(r"(pytorch_model|consolidated).*\.(bin|pth|pt)$", name)]
+    stray = [name for name in others if name.endswith((".bin", ".pt")) and name not in spare]
+    if second:
+        indexed = model.index_file is not None and not pickled
+        risk = "that ignores the index" if indexed else "that finds no index, as here,"
+        yield found(
+            "spare-weight-set" if indexed else "two-weight-sets",
+            f"There are two sets of weights: transformers reads {listing(model.weight_files, 2)}, and an engine {risk} "
+            f"reads {listing(second)} too, and fails on its keys or takes its values. Drop {listing(second)}: "
+            "`parity repair` writes a copy without.",
+            second[0],
+        )
+    if spare:
+        yield found(
+            "spare-weight-set",
+            f"{listing(spare)} is a second set of weights beside {listing(model.weight_files, 2)}. Engines differ in "
+            "which they read, and the two may not be equal. Drop it: `parity repair` writes a copy without.",
+            spare[0],
+        )
+    if stray:
+        yield found(
+            "stray-bin",
+            f"{listing(stray)} is not part of the weights, but an engine that reads every .bin file takes it for "
+            "weights. Leave it out of the served folder: `parity repair` does.",
+            stray[0],
+        )
+    if pickled:
+        yield found("pickled-weights", "The weights are pickled. `parity repair` converts them to safetensors.")
+
+
+def inspect_encoding(checkpoint: Checkpoint) -> Iterator[Finding]:
+    for name in (name for name in checkpoint.files if name.endswith(".json")):
+        with (checkpoint.folder / name).open("rb") as file:
+            if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                yield found(
+                    "config-encoding",
+                    f"{name} starts with a byte order mark, which transformers and engines cannot read. Save it as "
+                    "plain UTF-8, or let `parity repair` write a copy.",
+                    name,
+                )
+
+
+def _index(model: Checkpoint) -> Iterator[Finding]:
+    index, way_out = model.index_file, "`parity repair` writes a copy with a true index."
+    if index is None:
+        if any("-of-" in name for name in model.weight_files):
+            yield found("index-missing", f"The shards have no index, so transformers cannot load them. {way_out}")
+        return
+    if absent := sorted(set(model.weight_map.values()) - set(model.files)):
+        yield found("index-mismatch", f"{index} lists {listing(absent)}, which is not here. Download it again.", index)
+    held = {(key, file) for file in model.weight_files for key in model.tensors_in(file)}
+    wrong = [key for key, file in model.weight_map.items() if file not in absent and (key, file) not in held]
+    unlisted = sorted({key for key, _ in held} - set(model.weight_map))
+    if model.has_data or held:
+        if wrong:
+            yield found("index-mismatch", f"{index} puts {listing(wrong)} in a file that lacks it. {way_out}", index)
+        if unlisted:
+            yield found("index-mismatch", f"{index} does not list {listing(unlisted)}. {way_out}", index)
+
+
+def duplicated(model: Checkpoint) -> dict[str, list[str]]:
+    places = defaultdict(list)
+    for file in model.weight_files:
+        for key in model.tensors_in(file):
+            places[key].append(file)
+    return {key: files for key, files in places.items() if len(files) > 1}
+
+
+def _duplicates(model: Checkpoint) -> list[Finding]:
+    text = "{} is in {}, and the copy that is read last wins. Export the checkpoint into an empty folder."
+    twice = duplicated(model).items()
+    return abridged([found("tensor-duplicated", text.format(key, " and ".join(files)), key) for key, files in twice])

@@ -1,0 +1,54 @@
+"""Whether config, tokenizer and generation settings agree."""
+
+from collections.abc import Iterator
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.records.finding import Finding
+
+
+def id_list(value: object) -> list[int]:
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int)]
+
+
+def inspect_settings(model: Checkpoint) -> Iterator[Finding]:
+    config, size = model.config, model.vocab_size
+    classes = config.get("architectures") or []
+    stem = config["model_type"].split("_")[0]
+    if model.family and "auto_map" not in config and not any(str(name).lower().startswith(stem) for name in classes):
+        yield found(
+            "config-architecture",
+            f"transformers goes by model_type ({config['model_type']}), and engines by architectures ({classes}). "
+            "Make the two agree in config.json.",
+            "config.json",
+        )
+    if not model.has_tokenizer:
+        yield found("tokenizer-missing", "There is no tokenizer. Save the model's own into the folder.")
+    elif model.token_count > size:
+        yield found(
+            "tokenizer-too-large",
+            f"The tokenizer has {model.token_count:,} tokens, and the embedding {size:,} rows: a prompt with one of "
+            "the last tokens fails. Resize the embeddings and save again, or ship the tokenizer that fits.",
+        )
+    generation = model.json("generation_config.json") or config
+    stops = id_list(generation.get("eos_token_id"))
+    if outside := [token for token in stops + id_list(generation.get("bos_token_id")) if size and token >= size]:
+        yield found("special-token-range", f"BOS or EOS id {outside[0]} is not among the {size:,} tokens. Mend it.")
+    end = model.json("tokenizer_config.json").get("eos_token")
+    end = end.get("content") if isinstance(end, dict) else end
+    added = model.json("tokenizer.json").get("added_tokens", []) if end else []
+    end_id = next((token["id"] for token in added if token.get("content") == end), None)
+    if end_id is not None and stops and end_id not in stops:
+        yield found(
+            "eos-mismatch",
+            f"The tokenizer ends texts with {end!r} ({end_id}), and eos_token_id is {stops}. transformers stops at the "
+            "latter only, and engines differ. List both in generation_config.json.",
+        )
+    if (kind := model.rope.get("rope_type")) in ("dynamic", "longrope", "su"):
+        yield found(
+            "rope-policy",
+            f"With {kind} RoPE, transformers picks its frequencies by each sequence's length, and vLLM picks them once "
+            "for all. The two then differ by policy, not by fault. Use a static scaling such as yarn, or keep "
+            "max_model_len and all prompts on one side of the original context length.",
+            "config.json",
+        )

@@ -1,0 +1,90 @@
+"""The tensors in the files, against those that the config calls for."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.weights import is_bnb_state
+from llm_parity.records.finding import Finding
+
+# Buffers that old releases of transformers saved, and that every loader skips.
+_LEFTOVER = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.attn\.(masked_)?bias$")
+_AGAIN = "Download or export the checkpoint again."
+
+
+def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
+    family, tensors, expected = model.family, model.tensors, model.expected
+    yield from abridged(list(_bnb_state(model)))
+    if family is None or (model.quantisation and not model.bnb_bits):
+        what = model.quantisation.get("quant_method") or model.config["model_type"]
+        yield found("layout-unknown", f"The tensors of {what} checkpoints are not known, so they were not counted.")
+        return
+    if not tensors and not model.has_data:
+        yield found("data-not-read", "The weights are pickled and have no header, so they were not counted.")
+        return
+    head = f"{family.head}.weight"
+    text = "{} is in no weight file, so the engine runs on uninitialised memory. " + _AGAIN
+    yield from abridged([found("tensor-missing", text.format(name), name) for name in expected if name not in tensors])
+    text = (
+        "{} belongs to no module of the model in config.json. transformers skips it, and an engine skips it or fails "
+        "to load. Check config.json (sizes, biases, number of layers) and the key's name."
+    )
+    extra = [n for n in tensors if n not in expected and n != head and not is_bnb_state(n) and not _LEFTOVER.search(n)]
+    yield from abridged([found("tensor-unexpected", text.format(name), name) for name in extra])
+    text = "{} has shape {}, and config.json calls for {}. Mend config.json, or export the checkpoint again."
+    yield from abridged(
+        [
+            found("tensor-shape", text.format(name, list(tensors[name].shape), list(shape)), name)
+            for name, shape in expected.items()
+            if name in tensors and not _fits(model, name, shape)
+        ]
+    )
+    embedding = f"{family.embedding}.weight"
+    if head not in expected and head in tensors and embedding in tensors:
+        if not model.has_data:
+            yield found("data-not-read", f"{head} was not compared with the embedding that it is tied to.", head)
+        elif not model.read(head).equal(model.read(embedding)):
+            yield found(
+                "tied-head-differs",
+                f"config.json ties {head} to the embedding, and the file holds another one. transformers uses the "
+                "file's, and an engine may not. Set tie_word_embeddings to false: `parity repair` does.",
+                head,
+            )
+
+
+def _fits(model: Checkpoint, name: str, shape: tuple[int, ...]) -> bool:
+    info = model.tensors[name]
+    if model.bnb_bits == 4 and info.shape[1:] == (1,):
+        return info.nbytes == (math.prod(shape) + 1) // 2
+    return info.shape == (shape[::-1] if info.dtype == "int8" and model.family and model.family.transposed else shape)
+
+
+def _bnb_state(model: Checkpoint) -> Iterator[Finding]:
+    tensors = model.tensors
+    if not model.quantisation and (state := next((name for name in tensors if is_bnb_state(name)), None)):
+        yield found("bnb-state", f"{state} is BNB state, but config.json has no quantization_config. {_AGAIN}", state)
+    if not model.bnb_bits:
+        return
+    quantised = False
+    for name, info in tensors.items():
+        if not name.endswith(".weight"):
+            continue
+        if model.bnb_bits == 8:
+            needed = [name.removesuffix("weight") + "SCB"] if info.dtype == "int8" else []
+        else:
+            needed = _state_of_4bit(model, name) if info.shape[1:] == (1,) else []
+        quantised |= bool(needed)
+        if absent := [key for key in needed if key not in tensors]:
+            yield found("bnb-state", f"{name} is quantised, and cannot be decoded without {absent[0]}. {_AGAIN}", name)
+    if tensors and not quantised:
+        yield found("bnb-state", "config.json says BNB, but no tensor is quantised. Remove its quantization_config.")
+
+
+def _state_of_4bit(model: Checkpoint, name: str) -> list[str]:
+    state = f"{name}.quant_state.bitsandbytes__{model.quantisation.get('bnb_4bit_quant_type', 'fp4')}"
+    needed = [f"{name}.absmax", f"{name}.quant_map", state]
+    nested = [f"{name}.nested_absmax", f"{name}.nested_quant_map"]
+    scales = model.tensors.get(needed[0])
+    return needed + nested if scales is not None and scales.dtype == "uint8" else needed

@@ -1,0 +1,90 @@
+"""The values that a checkpoint stands for, one tensor at a time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.errors import SetupError
+
+if TYPE_CHECKING:
+    import torch
+
+BNB_PARTS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", ".quant_state.", ".SCB", ".weight_format")
+
+
+class Weights(Protocol):
+    def get(self, name: str) -> torch.Tensor | None:
+        """None where there is no such tensor. Quantised values come back in float32."""
+
+    def quantisation(self, name: str) -> str | None:
+        """How the tensor is quantised, if it is."""
+
+
+def is_bnb_state(name: str) -> bool:
+    return any(part in name for part in BNB_PARTS)
+
+
+class FileWeights:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def quantisation(self, name: str) -> str | None:
+        tensors = self._checkpoint.tensors
+        if f"{name}.absmax" in tensors:
+            return "bnb-4bit"
+        return "bnb-int8" if name.endswith(".weight") and name.removesuffix("weight") + "SCB" in tensors else None
+
+    def get(self, name: str) -> torch.Tensor | None:
+        checkpoint = self._checkpoint
+        if name not in checkpoint.tensors:
+            return None
+        stored, kind = checkpoint.read(name), self.quantisation(name)
+        if kind == "bnb-int8":
+            return stored.float() * (checkpoint.read(name.removesuffix("weight") + "SCB").float()[:, None] / 127)
+        if kind == "bnb-4bit":
+            from bitsandbytes.functional import QuantState
+
+            parts = {key: checkpoint.read(key) for key in checkpoint.tensors if key.startswith(f"{name}.")}
+            return _dequantise(stored, QuantState.from_dict(parts, device="cpu"))
+        if not stored.is_floating_point():
+            raise SetupError(f"{name} is quantised, and its state is not in the files. Export the checkpoint again.")
+        return stored
+
+
+class InflightWeights:
+    """What an engine gets by quantising to NF4 as it loads: doubly quantised, and each rank's shard alone."""
+
+    def __init__(self, checkpoint: Checkpoint, ranks: int) -> None:
+        self._checkpoint, self._ranks = checkpoint, ranks
+
+    def quantisation(self, name: str) -> str | None:
+        return "bnb-4bit" if is_projection(self._checkpoint, name) else None
+
+    def get(self, name: str) -> torch.Tensor | None:
+        import torch
+        from bitsandbytes.functional import quantize_4bit
+
+        stored, family = FileWeights(self._checkpoint).get(name), self._checkpoint.family
+        if stored is None or family is None or not self.quantisation(name):
+            return stored
+        axis = int(name.split(".")[-2] in (family.attention.last_projection, family.mlp.last_projection))
+        shards = (shard.contiguous() for shard in stored.chunk(self._ranks, axis))
+        packed = (quantize_4bit(shard, quant_type="nf4", compress_statistics=True) for shard in shards)
+        return torch.cat([_dequantise(*item) for item in packed], axis)
+
+
+def is_projection(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether this is the matrix of a linear layer within the stack, as LoRA adapts and BNB quantises."""
+    info = checkpoint.tensors.get(name)
+    shape = checkpoint.expected.get(name) or (info.shape if info else ())
+    in_stack = any(part.isdigit() for part in name.split("."))
+    return in_stack and name.endswith(".weight") and len(shape) == 2 and not name.endswith(".gate.weight")
+
+
+def _dequantise(packed: torch.Tensor, state: object) -> torch.Tensor:
+    import torch
+    from bitsandbytes.functional import dequantize_4bit
+
+    state.dtype = torch.float32  # type: ignore[attr-defined]
+    return dequantize_4bit(packed.view(torch.uint8).reshape(-1, 1), state)

@@ -1,0 +1,1 @@
+"""One file for each check: measurements in, findings out, no I/O."""

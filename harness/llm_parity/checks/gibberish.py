@@ -1,0 +1,39 @@
+"""Gibberish: text that the truth finds wildly unlikely, or numbers that are not finite.
+
+The judge is the model itself, so other scripts, code, and loops that the truth also falls into are not gibberish.
+"""
+
+from itertools import groupby
+from statistics import fmean, median_high
+
+from llm_parity.checks.limits import GIBBERISH_NATS
+from llm_parity.checks.outcome import Outcome, not_run
+from llm_parity.records.finding import error
+from llm_parity.records.measurements import Measurements, Position
+
+
+def surprise(positions: list[Position]) -> float:
+    """Over new tokens only: once nonsense repeats, the truth learns to predict it."""
+    first_uses: dict[int, Position] = {}
+    for position in positions:
+        first_uses.setdefault(position.token, position)
+    return fmean(-p.draw.deviation if p.draw else p.margin for p in first_uses.values())
+
+
+def check_gibberish(measured: Measurements) -> Outcome:
+    if not measured.positions:
+        return not_run("gibberish", "the engine generated no token that could be compared")
+    if broken := [position for position in measured.positions if not position.finite]:
+        text = f"The engine's logits are not finite at {len(broken)} of {len(measured.positions)} positions."
+        if not all(position.twin_finite for position in broken):
+            text += " transformers overflows in this dtype too: serve the model in bfloat16 or float32."
+        return Outcome("gibberish", [error("gibberish", "not-finite", text)])
+    typical = median_high(surprise(list(group)) for _, group in groupby(measured.positions, lambda p: p.request))
+    findings = []
+    if typical > GIBBERISH_NATS:
+        text = (
+            f"The engine's text is noise: the reference finds a typical new token {typical:.1f} nats less likely than "
+            f"its own (limit {GIBBERISH_NATS:g})."
+        )
+        findings.append(error("gibberish", "unlikely-text", text))
+    return Outcome("gibberish", findings, {"surprise": typical})

@@ -1,0 +1,23 @@
+"""Logits per layer: how a fault grows with depth."""
+
+from statistics import median
+
+from llm_parity.checks.limits import Limits, for_sample
+from llm_parity.checks.outcome import Outcome, times
+from llm_parity.records.finding import error
+from llm_parity.records.measurements import Measurements
+
+
+def check_layer_logits(measured: Measurements, limits: Limits) -> Outcome:
+    typical = max(median(depth.error_floor for depth in measured.depths), measured.unit)
+    scores = [depth.error / max(depth.error_floor, typical) for depth in measured.depths]
+    limit = max(limits.depth, for_sample(limits.logprob, limits.position, len(measured.positions) or 1))
+    findings = []
+    if over := [at for at, score in enumerate(scores) if score > limit]:
+        first, last = measured.depths[over[0]], measured.depths[-1]
+        text = (
+            f"Read through the head, the hidden states part after {first.name}, at {times(scores[over[0]], limit)}. "
+            f"KL is {first.kl:.2g} there and {last.kl:.2g} at the end, where {last.agreement:.0%} of top tokens agree."
+        )
+        findings.append(error("layer-logits", "hidden-states-part", text))
+    return Outcome("layer-logits", findings, {"depth_score": max(scores)})

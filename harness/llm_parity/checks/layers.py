@@ -1,0 +1,118 @@
+"""Layers: errors do not pile up in block replay, so a healthy block scores about 1 and a faulty one stands alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from llm_parity.checks.limits import LEAST_FOR_GAIN, Limits, for_sample
+from llm_parity.checks.outcome import Outcome, times
+from llm_parity.records.finding import Finding, error, info, listing
+from llm_parity.records.measurements import Block, Measurements
+
+_MOST_FINDINGS = 6
+_WHAT = {"sum": "the residual sum's error", "rotary": "its rotary embedding's error", "router": "the router's error"}
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A block's prefill rows, or its decode rows."""
+
+    name: str
+    score: float
+    limit: float
+    gain: float
+    gain_score: float
+    gain_limit: float
+
+
+@dataclass(frozen=True)
+class Scored:
+    block: Block
+    rows: np.ndarray
+    phases: list[Phase]
+    row_limit: float
+
+    @property
+    def pooled(self) -> list[Phase]:
+        return [phase for phase in self.phases if phase.score > phase.limit]
+
+    @property
+    def scaled(self) -> list[Phase]:
+        return [phase for phase in self.phases if phase.gain_score > phase.gain_limit]
+
+    @property
+    def is_faulty(self) -> bool:
+        return bool(self.pooled or self.scaled or self.rows.max() > self.row_limit)
+
+
+def score_block(block: Block, limits: Limits) -> Scored:
+    # The twin's error in one row is a single draw, so it counts only where it is above the typical one.
+    typical = max(float(np.median(block.floor)), block.unit)
+    rows = block.error / np.maximum(block.floor, typical)
+    phases = []
+    for name, chosen in (("prefill", ~block.rows.decode), ("decode", block.rows.decode)):
+        if count := int(chosen.sum()):
+            gain = float(np.median(block.gain[chosen])) if count >= LEAST_FOR_GAIN else 0.0
+            score = float(np.sqrt(np.mean(rows[chosen].astype(float) ** 2)))
+            limit = for_sample(limits.block, limits.row, count)
+            gain_limit = for_sample(limits.gain, limits.row / 2, count)
+            phases.append(Phase(name, score, limit, gain, abs(gain) / max(block.unit, typical / 3), gain_limit))
+    return Scored(block, rows, phases, limits.row)
+
+
+def check_layers(measured: Measurements, limits: Limits) -> Outcome:
+    scored = [score_block(block, limits) for block in measured.blocks]
+    faulty = [item for item in scored if item.is_faulty]
+    findings = [_finding(item) for item in faulty]
+    if len(findings) > _MOST_FINDINGS:
+        rest = list(dict.fromkeys(item.block.name for item in faulty[_MOST_FINDINGS:]))
+        text = f"{len(rest)} later modules are faulty too: {listing(rest)}."
+        findings = [*findings[:_MOST_FINDINGS], error("layers", "more-blocks", text)]
+    if measured.unreplayed:
+        text = f"The trace lacks rows of requests {listing(measured.unreplayed)}, so their blocks were not replayed."
+        findings.append(info("layers", "partly-replayed", text))
+    metrics = {
+        "block_score": max(phase.score for item in scored for phase in item.phases),
+        "row_score": max(float(item.rows.max()) for item in scored),
+        "gain_score": max(phase.gain_score for item in scored for phase in item.phases),
+    }
+    requests = frozenset(request for item in faulty for request in _requests(item))
+    return Outcome("layers", findings, metrics, requests=requests)
+
+
+def _requests(item: Scored) -> list[int]:
+    """Those in which the fault shows."""
+    every = item.block.rows.request
+    limit = min(phase.limit for phase in item.phases)
+    shown = [int(r) for r in np.unique(every[every >= 0]) if np.sqrt(np.mean(item.rows[every == r] ** 2)) > limit]
+    return sorted({*shown, *every[(item.rows > item.row_limit) & (every >= 0)].tolist()})
+
+
+def _finding(item: Scored) -> Finding:
+    block, what = item.block, _WHAT.get(item.block.kind, "error")
+    if phases := item.pooled or item.scaled:
+        worst = max(phases, key=lambda phase: phase.score)
+        scale = f"its output is {abs(worst.gain):.1%} too {'large' if worst.gain > 0 else 'small'}"
+        if item.pooled:
+            text = f"{what} is {times(worst.score, worst.limit)}"
+            is_scale = abs(worst.gain) > 0.8 * np.median(block.error) and worst in item.scaled
+            text += "; its output is gone" if worst.gain < -0.999 else f"; {scale}" if is_scale else ""
+        else:
+            text = f"{scale}, which is {times(worst.gain_score, worst.gain_limit)}"
+        if len(phases) < len(item.phases):
+            text += f", in {worst.name} steps only"
+    else:
+        row = int(item.rows.argmax())
+        text = f"{what} at position {block.rows.position[row]} is {times(float(item.rows[row]), item.row_limit)}"
+    bad = item.rows > min(phase.limit for phase in item.phases)
+    if block.kind != "rotary" and bad.any():
+        requests, start = _requests(item), int(block.rows.position[item.rows > item.rows.max() / 4].min())
+        if requests and len(requests) < len(np.unique(block.rows.request)):
+            text += f"; it shows in request{'s' * (len(requests) > 1)} {listing(requests, 8)}"
+        if start > 16 and not bad[block.rows.position < start].any() and not block.rows.decode[bad].all():
+            text += f"; it starts at position {start}"
+    if block.rank is not None:
+        text += f"; the ranks disagree, and rank {block.rank} is furthest off"
+    if block.kind == "rotary":
+        text += ". Compare the engine's RoPE base and scaling with config.json (model.rotary_emb in transformers)"
+    return error("layers", f"{block.kind}-error", f"{text}.", block.name)

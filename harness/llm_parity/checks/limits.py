@@ -1,0 +1,41 @@
+"""Every limit, in one place. docs/benchmarks.md has the healthy peaks that they were set from."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Multiples of the noise floor. Each is about twice the highest score of any healthy run."""
+
+    block: float = 3.0
+    """A block's error, pooled over many rows."""
+    row: float = 12.0
+    """One row's error: a single draw from a long-tailed distribution."""
+    gain: float = 1.5
+    """A block's change of scale, in rounding units. Rounding has no direction, so this is the finer test."""
+    logprob: float = 3.0
+    position: float = 15.0
+    kl: float = 9.0
+    """KL grows as the square of the error."""
+    margin: float = 12.0
+    depth: float = 6.0
+    weight: float = 2.0
+    weight_row: float = 8.0
+
+
+def for_sample(many: float, one: float, count: int) -> float:
+    """The limit for a mean over `count` values: that of one value at first, and nearing that of many as 1/√count."""
+    return many + (one - many) * max(0.0, (count**-0.5 - 1 / 8) / (1 - 1 / 8))
+
+
+LEAST_FOR_KL = 32
+"""A few uncertain positions carry most of the KL, so it is judged over no fewer."""
+LEAST_FOR_GAIN = 8
+GIBBERISH_NATS = 5.0
+"""The truth finds a typical new token over a hundred times less likely than its own."""
+GROSS_KL = 1.0
+"""Beyond what any usable quantisation costs."""
+SAMPLING_SIGMAS = 5.0
+"""One healthy run in a million goes past it."""
+OWN_MARGIN = 1e-3
+"""The engine's own log-probabilities reach us rounded."""

@@ -1,0 +1,105 @@
+"""Scenario: evidence that the engine really took the path that the scenario names."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llm_parity.checks.outcome import Outcome, not_run
+from llm_parity.records.case import Workload
+from llm_parity.records.finding import info
+from llm_parity.records.measurements import Measurements
+from llm_parity.records.trace import Trace
+
+
+@dataclass(frozen=True)
+class Run:
+    workload: Workload
+    trace: Trace
+    measured: Measurements
+    compiled: bool | None
+
+    @property
+    def steps(self) -> list[list[tuple[int, int, int]]]:
+        return self.trace.ranks[0].steps if self.trace.ranks else []
+
+
+Shown = tuple[object, str]
+"""Whether the path was taken, and what was seen."""
+
+
+def _generated(run: Run) -> Shown:
+    count = sum(len(completion.token_ids) for completion in run.trace.completions)
+    return count, f"{len(run.workload.requests)} requests generated {count} tokens"
+
+
+def _long(run: Run) -> Shown:
+    last = max((len(run.workload.requests[p.request].token_ids) + p.index for p in run.measured.positions), default=0)
+    return last, f"tokens were compared up to position {last:,}"
+
+
+def _stop(run: Run) -> Shown:
+    count = sum(completion.finish == "stop" for completion in run.trace.completions)
+    return count, f"{count} of {len(run.trace.completions)} requests ended at a stop"
+
+
+def _batch(run: Run) -> Shown:
+    sizes = [len(step) for step in run.steps] or [0]
+    return min(sizes) == 1 < max(sizes), f"steps held from {min(sizes)} to {max(sizes)} requests"
+
+
+def _prefix_cache(run: Run) -> Shown:
+    counts = [completion.cached_tokens or 0 for completion in run.trace.completions]
+    return max(counts) and not min(counts), f"the cache supplied {counts} tokens to the requests"
+
+
+def _chunked_prefill(run: Run) -> Shown:
+    lengths = [len(request.token_ids) for request in run.workload.requests]
+    chunks = Counter(request for step in run.steps for request, start, _ in step if start < lengths[request])
+    most = max(chunks.values(), default=0)
+    return most > 1, f"a prompt was prefilled in up to {most} chunks"
+
+
+def _mixed_adapters(run: Run) -> Shown:
+    most = max((len({run.workload.requests[at].adapter for at, _, _ in step}) for step in run.steps), default=0)
+    return most > 1, f"one step served up to {most} of the base and its adapters"
+
+
+def _sampled(run: Run) -> Shown:
+    drawn = [position for position in run.measured.positions if position.draw]
+    others = sum(position.margin > 0 for position in drawn)
+    return others, f"{others} of {len(drawn)} sampled tokens were not the likeliest"
+
+
+def _compiled(run: Run) -> Shown:
+    return run.compiled, f"the engine's config has compilation {'on' if run.compiled else 'off'}"
+
+
+def _prompt_logprobs(run: Run) -> Shown:
+    count = len(run.measured.prompt_errors)
+    return count, f"{count} prompt tokens had their log-probabilities compared"
+
+
+def _adapter_reload(run: Run) -> Shown:
+    cached = max(completion.cached_tokens or 0 for completion in run.trace.completions)
+    return len(run.workload.adapters) > 1, f"an adapter took another's name, and {cached} tokens came from the cache"
+
+
+_EVIDENCE: dict[str, Callable[[Run], Shown]] = {
+    "long": _long,
+    "stop": _stop,
+    "batch": _batch,
+    "prefix-cache": _prefix_cache,
+    "chunked-prefill": _chunked_prefill,
+    "mixed-adapters": _mixed_adapters,
+    "sampled": _sampled,
+    "compiled": _compiled,
+    "prompt-logprobs": _prompt_logprobs,
+    "adapter-reload": _adapter_reload,
+}
+
+
+def check_scenario(name: str, run: Run) -> Outcome:
+    taken, seen = _EVIDENCE.get(name, _generated)(run)
+    if not taken:
+        return not_run("scenario", f"the engine did not take the {name} path: {seen}")
+    return Outcome("scenario", [info("scenario", "path-taken", f"{name}: {seen}.")])

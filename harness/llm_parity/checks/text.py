@@ -1,0 +1,151 @@
+"""Text in and out: tokenisation, added tokens, BOS, chat template, stopping, and decoded text."""
+
+import re
+from collections.abc import Iterator
+from typing import Protocol
+
+from llm_parity.checks.outcome import Outcome
+from llm_parity.records.case import Request
+from llm_parity.records.finding import Finding, error, info, listing, warning
+from llm_parity.records.trace import Completion, Remedies, TextQuery, TextReply
+
+
+class Tokenizer(Protocol):
+    @property
+    def bos(self) -> int | None: ...
+    @property
+    def eos(self) -> int | None: ...
+    @property
+    def added_tokens(self) -> dict[int, str]: ...
+    @property
+    def stop_tokens(self) -> set[int]: ...
+    @property
+    def stop_strings(self) -> list[str]: ...
+    def encode(self, text: str) -> list[int]: ...
+    def encode_by_file(self, text: str) -> list[int] | None: ...
+    def encode_chat(self, messages: list[dict[str, object]]) -> list[int]: ...
+    def decode(self, token_ids: list[int], skip_special: bool = False) -> str: ...
+    def decode_after(self, before: list[int], token_ids: list[int], skip_special: bool = False) -> str: ...
+
+
+def check_text(
+    query: TextQuery,
+    reply: TextReply,
+    exchanges: list[tuple[Request, Completion]],
+    tokenizer: Tokenizer,
+    remedies: Remedies,
+) -> Outcome:
+    every = [
+        *_encodings(query, reply, tokenizer, remedies),
+        *_stops(reply, tokenizer, remedies),
+        *(found for at, pair in enumerate(exchanges) for found in _output(at, *pair, tokenizer)),
+    ]
+    findings = list({finding.code: finding for finding in reversed(every)}.values())[::-1]
+    parts = {"tokenisation": reply.texts, "chats": reply.chats if query.chats else (), "stop tokens": reply.stop_tokens}
+    if unseen := [name for name, answer in parts.items() if answer is None]:
+        findings.append(info("text", "partly-compared", f"The engine does not show its {' or '.join(unseen)}."))
+    return Outcome("text", findings, ran=reply.texts is not None)
+
+
+def _encodings(query: TextQuery, reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> Iterator[Finding]:
+    for text, got in zip(query.texts, reply.texts or (), strict=False):
+        wanted, by_file = tokenizer.encode(text), tokenizer.encode_by_file(text)
+        if _same(got, wanted):
+            continue
+        if by_file is not None and _same(got, by_file):
+            message = (
+                f"The engine encodes {text[:40]!r} as tokenizer.json does, and transformers' AutoTokenizer does not. "
+                "That is the reference's doing: see which of the two your training used."
+            )
+            yield warning("text", "reference-tokenizer", message)
+        else:
+            yield _mismatch("tokenisation", f"{text[:40]!r}", got, wanted, tokenizer, remedies.tokenizer)
+    for chat, answer in zip(query.chats, reply.chats or (), strict=False):
+        wanted = tokenizer.encode_chat(chat)
+        if not _same(answer, wanted) and not _same(answer, tokenizer.encode_by_file(tokenizer.decode(wanted)) or []):
+            yield _mismatch("chat-template", "a chat", answer, wanted, tokenizer, remedies.chat_template)
+
+
+def _same(got: list[int] | int | str, wanted: list[int]) -> bool:
+    return got == (len(wanted) if isinstance(got, int) else wanted)
+
+
+def _mismatch(
+    code: str, what: str, got: list[int] | int | str, wanted: list[int], tokenizer: Tokenizer, remedy: str
+) -> Finding:
+    if isinstance(got, str):
+        return error("text", code, f"The engine refuses {what} that the reference takes ({got}). {remedy}")
+    if isinstance(got, int):
+        return error(
+            "text", code, f"The engine makes {got} tokens of {what}, and the reference {len(wanted)}. {remedy}"
+        )
+    if got == [tokenizer.bos, *wanted]:
+        how = "adds BOS twice" if wanted[:1] == [tokenizer.bos] else "adds a BOS that the reference does not"
+        return error("text", "bos", f"For {what}, the engine {how}. Send add_special_tokens=false. {remedy}")
+    if wanted == [tokenizer.bos, *got]:
+        return error("text", "bos", f"For {what}, the engine leaves out the BOS that the reference adds. {remedy}")
+    at = next((at for at, pair in enumerate(zip(got, wanted, strict=False)) if pair[0] != pair[1]), None)
+    at = min(len(got), len(wanted)) if at is None else at
+    added = [tokenizer.added_tokens[token] for token in wanted[at : at + 2] if token in tokenizer.added_tokens]
+    if added and code == "tokenisation":
+        return error("text", "added-token", f"The engine does not know the added token {added[0]!r}. {remedy}")
+    ours, theirs = (f"{ids[at : at + 6]} ({tokenizer.decode(ids[at : at + 6])!r})" for ids in (got, wanted))
+    text = f"From token {at} of {what}, the engine has {ours}, and the reference {theirs}. {remedy}"
+    return error("text", code, text)
+
+
+def _stops(reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> Iterator[Finding]:
+    def named(tokens: set[int] | frozenset[int]) -> str:
+        return listing(f"{tokenizer.decode([token])!r} ({token})" for token in sorted(tokens))
+
+    if reply.stop_tokens is not None:
+        if missed := tokenizer.stop_tokens - reply.stop_tokens:
+            text = f"The reference stops at {named(missed)}, and the engine runs on. {remedies.stop_tokens}"
+            yield error("text", "stop-token", text)
+        if extra := reply.stop_tokens - tokenizer.stop_tokens:
+            text = f"The engine stops at {named(extra)}, and transformers runs on. {remedies.stop_tokens}"
+            # To stop at the tokenizer's own EOS is what most people want, whatever the generation config says.
+            yield (warning if extra == {tokenizer.eos} else error)("text", "stop-token-extra", text)
+    if strings := [text for text in tokenizer.stop_strings if text not in tokenizer.added_tokens.values()]:
+        text = f"Engines do not read stop_strings from generation_config.json. Send stop={strings} with each request."
+        yield warning("text", "stop-string-default", text)
+    if reply.sampling_defaults:
+        settings = listing(f"{name}={value}" for name, value in reply.sampling_defaults.items())
+        text = f"The engine applies {settings} to every request that does not set them. {remedies.sampling_defaults}"
+        yield warning("text", "sampling-defaults", text)
+
+
+def _output(index: int, request: Request, completion: Completion, tokenizer: Tokenizer) -> Iterator[Finding]:
+    ids, prompt = completion.token_ids, list(request.token_ids)
+    if completion.text is None or completion.ids_from_text:
+        return
+    if request.stop_at_eos and (ends := [token for token in ids[:-1] if token in tokenizer.stop_tokens]):
+        yield error("text", "stop-token", f"Request {index} ran on past the stop token {ends[0]}.")
+    if request.stop and (passed := [s for s in request.stop if s in tokenizer.decode_after(prompt, ids[:-1], True)]):
+        yield error("text", "stop-string", f"Request {index} ran on past its stop string {passed[0]!r}.")
+        return
+    ended = bool(ids) and ids[-1] in {*tokenizer.stop_tokens, tokenizer.eos}
+    # Engines differ in whether they show special tokens, a last stop token and a first space. All are right.
+    wholes = [
+        decoded
+        for skip in (True, False)
+        for kept in ([ids, ids[:-1]] if ended else [ids])
+        for decoded in (tokenizer.decode_after(prompt, kept, skip), tokenizer.decode(kept, skip))
+    ]
+    cuts = [whole[: whole.index(stop)] for whole in wholes for stop in request.stop if stop in whole]
+    if len(ids) < request.max_tokens and not ended and not cuts:
+        yield error(
+            "text", "stopped-early", f"Request {index} stopped after {len(ids)} tokens, at no stop of any kind."
+        )
+    whole_characters = not tokenizer.decode(prompt[-8:]).endswith("\ufffd")
+    if whole_characters and _settled(completion.text) not in map(_settled, cuts or wholes):
+        wanted = (cuts or wholes)[0]
+        at = next((at for at, (a, b) in enumerate(zip(completion.text, wanted, strict=False)) if a != b), len(wanted))
+        got, wanted = (text[max(0, at - 10) : at + 20] for text in (completion.text, wanted))
+        message = f"The text of request {index} has {got!r}, and its tokens decode to {wanted!r}. Look at the engine's "
+        yield error("text", "decoded-text", message + "detokeniser; meanwhile, ask for token ids and decode them.")
+
+
+def _settled(text: str) -> str:
+    """Decoders differ in how many marks they put for broken bytes, and in whether they hold back the last ones."""
+    return re.sub("\ufffd+", "\ufffd", text).rstrip("\ufffd ")

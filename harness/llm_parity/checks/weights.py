@@ -1,0 +1,54 @@
+"""Weights: what the engine computes with, against the files."""
+
+from llm_parity.checks.limits import Limits
+from llm_parity.checks.outcome import Outcome, times
+from llm_parity.records.finding import Finding, error, info, listing
+from llm_parity.records.measurements import Weight
+
+_MOST_FINDINGS = 6
+_UNRELATED = 0.5
+
+
+def is_faulty(weight: Weight, limits: Limits) -> bool:
+    return weight.error > limits.weight * weight.floor or weight.worst_row_error > limits.weight_row * weight.floor
+
+
+def check_weights(weights: list[Weight], missing: list[str], unprobed: list[str], limits: Limits) -> Outcome:
+    """`missing` are in no file. `unprobed` are in the files, and the engine gave no way to see them."""
+    faulty = [weight for weight in weights if is_faulty(weight, limits) and weight.name not in missing]
+    unloaded = {weight.name for weight in faulty if weight.similarity < _UNRELATED and not weight.equals}
+    names = {weight.name for weight in weights}
+    text = "it is in no weight file, so the engine computes with whatever its memory held."
+    findings = [error("weights", "weight-missing", text, name) for name in missing]
+    if len(unloaded) > len(names) / 2:
+        text = (
+            f"The weights were not loaded: {len(unloaded)} of {len(names)} tensors in the engine bear no relation to "
+            "the files. Check load_format, and that the engine reads the kind of weight file that the folder has."
+        )
+        findings.append(error("weights", "weights-not-loaded", text, faulty[0].name))
+    else:
+        findings += [_finding(weight, limits) for weight in faulty]
+    if len(findings) > _MOST_FINDINGS:
+        text = f"More tensors are wrong: {listing(finding.where for finding in findings[_MOST_FINDINGS:])}."
+        findings = [*findings[:_MOST_FINDINGS], error("weights", "more-weights", text)]
+    if unprobed:
+        text = f"The engine does not show {listing(unprobed, 2)}. Block replay covers them."
+        findings.append(info("weights", "partly-audited", text))
+    return Outcome("weights", findings, {"weight_score": max(weight.error / weight.floor for weight in weights)})
+
+
+def _finding(weight: Weight, limits: Limits) -> Finding:
+    engine = "the engine" if weight.rank is None else f"rank {weight.rank}"
+    if weight.equals:
+        code, text = "weight-swapped", f"{engine} holds the values of {weight.equals} here. Check its mapping of names"
+    elif weight.similarity < _UNRELATED:
+        code, text = "weight-not-loaded", f"it was never loaded: what {engine} holds bears no relation to the file"
+    elif abs(weight.scale - 1) > 0.8 * weight.error:
+        code, text = "weight-altered", f"{engine} holds {weight.scale:.4g} times the file's values"
+    else:
+        pooled = weight.error > limits.weight * weight.floor
+        score = weight.error if pooled else weight.worst_row_error
+        code, text = "weight-altered", f"what {engine} holds differs from the file by {score:.2%}"
+        text += f"{', most' if pooled else ''} in row {weight.worst_row}: "
+        text += times(score / weight.floor, limits.weight if pooled else limits.weight_row)
+    return error("weights", code, f"{text}.", weight.name)

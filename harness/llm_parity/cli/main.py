@@ -1,0 +1,52 @@
+"""The `parity` command. Commands import what they need when they run, so that --help is quick."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from llm_parity import __version__
+from llm_parity.cli import check
+from llm_parity.errors import InputError, SetupError, describe
+
+app = typer.Typer(
+    help="Does the engine serve the model that transformers runs, and if not, where do they part?",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (check.check,):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"llm-parity {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # To clean up as after Ctrl-C.
+    try:
+        app(prog_name="parity")
+    except Exception as error:
+        import os
+
+        from llm_parity.report.terminal import show
+
+        expected = isinstance(error, (InputError, SetupError))
+        if not expected and os.environ.get("PARITY_DEBUG"):
+            raise
+        # Never exit 1, which would tell a script that the engine is at fault.
+        text = str(error) if expected else f"llm-parity failed: {describe(error)}. PARITY_DEBUG=1 shows where."
+        show(f"error: {text}", "red", stderr=True)
+        sys.exit(2 if isinstance(error, InputError) else 125)

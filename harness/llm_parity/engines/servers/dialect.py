@@ -1,0 +1,74 @@
+"""What the client of each kind of server provides."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from llm_parity.engines.protocol import Vocabulary
+from llm_parity.engines.servers.client import Client
+from llm_parity.records.case import Request
+from llm_parity.records.trace import Completion
+
+Chat = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A model that a server offers."""
+
+    name: str
+    path: str | None = None
+    is_adapter: bool = False
+
+
+class Dialect:
+    name: ClassVar[str]
+    takes_unlisted_adapters: ClassVar[bool] = False
+    """Its list of models may leave adapters out."""
+
+    def __init__(self, client: Client, version: object = None, own_model: object = None) -> None:
+        self.client, self.version = client, str(version or "unknown")
+        self._own_model = own_model
+
+    @classmethod
+    def detect(cls, client: Client) -> Self | None:
+        raise NotImplementedError
+
+    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
+        raise NotImplementedError
+
+    def tokenise(self, text: str, model: Listed) -> list[int] | int:
+        raise NotImplementedError
+
+    def tokenise_chat(self, chat: Chat, model: Listed) -> list[int] | int:
+        """Every OpenAI-compatible server tells how many tokens it made."""
+        body = {"model": model.name, "messages": chat, "max_tokens": 1}
+        return int(self.client.call("/v1/chat/completions", body)["usage"]["prompt_tokens"])
+
+    def models(self) -> list[Listed]:
+        offered = (self.client.optional("/v1/models") or {}).get("data") or []
+        listed = [Listed(str(item["id"]), item.get("root"), bool(item.get("parent"))) for item in offered]
+        return listed or ([Listed(str(self._own_model))] if self._own_model else [])
+
+
+def has(reply: object, *keys: str) -> bool:
+    return isinstance(reply, dict) and all(key in reply for key in keys)
+
+
+def token_ids(values: Any) -> list[int]:
+    ids = list(values)
+    if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
+        raise ValueError("a token id is not a whole number in range")
+    return ids
+
+
+def logprobs(pairs: Any) -> dict[int, float]:
+    """JSON has no NaN, so servers send null for one."""
+    found = {token: float("nan") if value is None else float(value) for token, value in pairs}
+    return dict(zip(token_ids(found), found.values(), strict=True))
+
+
+def prompt_text(request: Request, vocabulary: Vocabulary) -> str:
+    """The text that gives the request's ids, for a server that adds BOS itself."""
+    ids = list(request.token_ids)
+    bare = vocabulary.decode(ids[1:])
+    return bare if vocabulary.encode(bare) == ids else vocabulary.decode(ids)

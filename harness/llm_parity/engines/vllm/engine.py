@@ -1,0 +1,114 @@
+"""vLLM's Python class, behind the engine protocol."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from llm_parity.engines.protocol import Deployment, EngineFailure, Say, Traits
+from llm_parity.engines.vllm import environments, settings
+from llm_parity.engines.vllm.served import ServedByVllm
+from llm_parity.engines.vllm.worker_process import WorkerProcess
+from llm_parity.errors import InputError, SetupError
+from llm_parity.records.case import Case
+from llm_parity.records.report import EngineIdentity
+from llm_parity.records.trace import Remedies
+from llm_parity.system import cache, hardware, secrets
+
+_OWN_OPTIONS = {"model": "MODEL", "dtype": "--dtype", "trust_remote_code": "--trust-remote-code"}
+
+
+class VllmEngine:
+    """Imports vLLM once. Each load is a fork of that process, and so starts clean."""
+
+    traits = Traits(
+        "vllm",
+        formats=("as-is", "safetensors", "sharded", "bin", "bnb-nf4", "bnb-int8", "bnb-inflight", "lora"),
+        remedies=Remedies(
+            tokenizer="Serve with --tokenizer {folder} (here: --engine-arg tokenizer={folder}).",
+            chat_template="Serve with --tokenizer {folder}, or give its template with --chat-template.",
+            stop_tokens="Serve with --generation-config naming a folder whose generation_config.json has "
+            "eos_token_id {stops}, or send stop_token_ids with each request.",
+            sampling_defaults="They come from generation_config.json: --generation-config vllm turns that off.",
+        ),
+        probes=True,
+    )
+
+    def __init__(self, case: Case, scratch: Path, say: Say) -> None:
+        self._case, self._say = case, say
+        self.log = scratch / "engine.log"
+        self.log.touch()
+        self._worker: WorkerProcess | None = None
+        self._variables: dict[str, str] = {}
+        self._identity = EngineIdentity(name="vllm")
+        self._served: ServedByVllm | None = None
+        self._served_key, self._used = "", False
+
+    @staticmethod
+    def validate(case: Case) -> None:
+        if case.engine_python and case.engine.lower() != "vllm":
+            raise InputError(f"--engine {case.engine} and --engine-python each name an engine. Give one of them.")
+        environments.requirement(case.engine)
+        for name, option in _OWN_OPTIONS.items():
+            if name in case.engine_args:
+                raise InputError(f"The reference needs to know {name} too. Use {option}, not --engine-arg.")
+
+    def identity(self) -> EngineIdentity:
+        return self._identity
+
+    def warm_up(self, compiled: bool) -> None:
+        if self._worker is None and (python := environments.existing_python(self._case)):
+            with contextlib.suppress(SetupError):  # Loading reports it.
+                self._start(python, compiled)
+
+    def _start(self, python: str, compiled: bool) -> WorkerProcess:
+        variables = settings.environment(compiled, self._case.ranks, bool(hardware.gpus())) | self._case.engine_env
+        if self._worker is None or not self._worker.alive or variables != self._variables:
+            self.close()
+            environment = {**os.environ, **variables}
+            if python.startswith(str(cache.area("engines"))):
+                environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Without bytecode, every import takes twice as long.
+            self._worker, self._variables = WorkerProcess(python, environment, self.log), variables
+        return self._worker
+
+    def load(self, deployment: Deployment, fresh: bool) -> ServedByVllm:
+        arguments = settings.arguments(deployment)
+        content = [checkpoint.fingerprint for checkpoint in (deployment.model, *deployment.adapters)]
+        key = cache.digest(arguments, content, deployment.gpus)
+        if self._served is not None:
+            if self._served.is_open and key == self._served_key and not fresh:
+                self._served.timeout = deployment.timeout
+                return self._served
+            self._served.close()
+            self._served = None
+        if self._used:
+            self.log.write_bytes(b"")
+        self._used = True
+        if deployment.gpus and deployment.adapters and deployment.dtype == "float32":
+            raise EngineFailure("unsupported", "vLLM's LoRA kernels for GPUs need 16 bits. Use --dtype bfloat16.")
+        worker = self._start(environments.python_for(self._case, self._say), deployment.compiled)
+        found = worker.greeting(deployment.timeout)
+        self._identity = EngineIdentity(
+            name="vllm",
+            **{**found, "build": environments.BUILDS.get(found["build"], found["build"])},
+            settings=secrets.redact(arguments),
+            environment=secrets.redact(self._variables),
+        )
+        loaded = worker.call(
+            "load",
+            "loading the checkpoint",
+            "load-failed",
+            deployment.timeout,
+            arguments=arguments,
+            adapters=[adapter.folder.as_posix() for adapter in deployment.adapters],
+            environment={"CUDA_VISIBLE_DEVICES": ",".join(deployment.gpus)} if deployment.gpus else {},
+        )
+        self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"])
+        self._served, self._served_key = ServedByVllm(worker, self._identity, deployment), key
+        return self._served
+
+    def close(self) -> None:
+        if self._served is not None:
+            self._served.close()
+        if self._worker is not None:
+            self._worker.stop()
+        self._worker = self._served = None

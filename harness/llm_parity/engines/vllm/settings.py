@@ -1,0 +1,69 @@
+"""The arguments and environment that vLLM gets. All of them go into the report."""
+
+from typing import Any
+
+from llm_parity.checkpoints.adapter_keys import largest_rank
+from llm_parity.engines.protocol import Deployment
+
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
+_LEAST_CACHE, _MOST_CACHE = 2**28, 2**32
+
+
+def environment(compiled: bool, ranks: int, on_gpu: bool) -> dict[str, str]:
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        # With the scheduler in the same process, a batch is scheduled together, and the same way every time.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+    if on_gpu:
+        variables |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "TRITON_F32_DEFAULT": "ieee"}
+    elif ranks > 1:
+        variables |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+    if not compiled:
+        variables["TORCHDYNAMO_DISABLE"] = "1"
+    return variables
+
+
+def arguments(deployment: Deployment) -> dict[str, Any]:
+    chosen: dict[str, Any] = {
+        "model": deployment.model.source,
+        "dtype": deployment.dtype,
+        "enforce_eager": not deployment.compiled,
+        "max_model_len": deployment.max_length,
+        # A small cache leaves the reference room. With its size given, the share is only checked to be free.
+        "kv_cache_memory_bytes": _cache_bytes(deployment),
+        "gpu_memory_utilization": 0.2,
+        "worker_extension_cls": "parity_probes.Probes",
+    }
+    if deployment.revision:
+        chosen["revision"] = deployment.revision
+    if deployment.trust_remote_code:
+        chosen["trust_remote_code"] = True
+    if deployment.quantise_inflight:
+        chosen["quantization"] = "bitsandbytes"
+    if deployment.chunk_tokens:
+        size = deployment.chunk_tokens
+        chosen |= {"enable_chunked_prefill": True, "max_num_batched_tokens": size, "max_num_seqs": size}
+    if deployment.adapters:
+        rank = max(map(largest_rank, deployment.adapters))
+        allowed = next((size for size in _LORA_RANKS if size >= rank), rank)
+        chosen |= {"enable_lora": True, "max_loras": deployment.adapters_at_once, "max_lora_rank": allowed}
+    return chosen | deployment.arguments
+
+
+def _cache_bytes(deployment: Deployment) -> int:
+    config = deployment.model.config.get("text_config") or deployment.model.config
+    hidden = config.get("hidden_size") or config.get("n_embd") or 4096
+    heads = config.get("num_attention_heads") or 1
+    width = (config.get("num_key_value_heads") or heads) * (config.get("head_dim") or hidden // heads)
+    layers = config.get("num_hidden_layers") or config.get("n_layer") or 32
+    per_token = 2 * layers * width * (4 if deployment.dtype == "float32" else 2)
+    longest = deployment.arguments.get("max_model_len")
+    one_sequence = per_token * (max(deployment.max_length, longest if isinstance(longest, int) else 0) + 512)
+    needed = max(_LEAST_CACHE, one_sequence, min(per_token * deployment.total_tokens, _MOST_CACHE))
+    return 1 << (int(needed) - 1).bit_length()

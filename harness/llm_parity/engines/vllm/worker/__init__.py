@@ -1,0 +1,1 @@
+"""Runs in the engine's environment, as scripts: nothing here may import the harness."""

@@ -1,0 +1,109 @@
+"""The worker: imports vLLM once, then forks a clean process for each model. It speaks JSON lines on stdin and stdout."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import sys
+import traceback
+from typing import Any
+
+_MARK = b"\x1eparity "
+
+
+class Channel:
+    """Unbuffered, since parent and fork take turns on the same pipes."""
+
+    def __init__(self) -> None:
+        self._in, self._out = os.dup(0), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+
+    def receive(self) -> dict[str, Any] | None:
+        data = b""
+        while not data.endswith(b"\n"):
+            chunk = os.read(self._in, 1 << 20)
+            if not chunk:
+                return None
+            data += chunk
+        return dict(json.loads(data))
+
+    def send(self, **reply: Any) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        data = memoryview(_MARK + json.dumps(reply, default=str).encode() + b"\n")
+        while data:
+            data = data[os.write(self._out, data) :]
+
+
+def failure(error: BaseException, reusable: bool, remote: bool = False) -> dict[str, Any]:
+    traceback.print_exc()
+    text = f"{type(error).__name__}: {' '.join(str(error).split())}"[:1500]
+    if not str(error):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        text += f"`{frame.line}` in {os.path.basename(frame.filename)}"
+    setup = type(error).__name__ == "BadArgumentError"
+    return {"error": text, "reusable": reusable, "remote": remote, "setup": setup}
+
+
+def serve(channel: Channel, request: dict[str, Any] | None, forked: bool) -> dict[str, Any]:
+    """Answers calls on one model. Returns the last reply, which is sent once this process is gone."""
+    from parity_model import Model
+
+    model = Model()
+    while request is not None and request["call"] != "unload":
+        try:
+            channel.send(result=getattr(model, request["call"])(**request["arguments"]))
+        except Exception as error:
+            return failure(error, reusable=forked and not model.has_workers, remote=model.has_workers)
+        request = channel.receive()
+    model.shut_down()
+    return {"result": {"reusable": forked and not model.has_workers}}
+
+
+def serve_in_fork(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
+    read_end, write_end = os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.write(write_end, json.dumps(serve(channel, request, forked=True)).encode())
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+        except SystemExit as stop:
+            os._exit(stop.code if isinstance(stop.code, int) else 1)
+        finally:
+            os._exit(1)
+    os.close(write_end)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    os.set_blocking(read_end, False)
+    with os.fdopen(read_end, "rb") as pipe:
+        last = pipe.read()
+    return dict(json.loads(last)) if last else {"exit": code}
+
+
+def main() -> None:
+    channel = Channel()
+    try:
+        gc.disable()  # The import makes a million lasting objects, and collecting among them costs seconds.
+        import torch
+        from parity_identity import identify
+        from parity_model import preload
+
+        preload()
+        gc.freeze()
+        gc.enable()
+        channel.send(result=identify())
+    except Exception as error:
+        channel.send(**failure(error, reusable=False))
+        return
+    while (request := channel.receive()) is not None:
+        if torch.cuda.is_initialized():  # CUDA does not survive a fork.
+            channel.send(**serve(channel, request, forked=False))
+            return
+        channel.send(**serve_in_fork(channel, request))
+
+
+if __name__ == "__main__":
+    main()

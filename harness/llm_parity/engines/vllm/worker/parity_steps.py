@@ -1,0 +1,42 @@
+"""Which rows each step computes. vLLM has two model runners, which keep that in different places."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+Layout = list[tuple[str, int, int]]
+"""Request id, first position and number of rows, in the order of the rows."""
+
+
+def _first_runner(runner: Any, scheduled: Any, prepared: Any) -> Layout:
+    batch = runner.input_batch
+    return [
+        (name, int(batch.num_computed_tokens_cpu[at]), int(scheduled.num_scheduled_tokens[name]))
+        for at, name in enumerate(batch.req_ids)
+    ]
+
+
+def _second_runner(runner: Any, scheduled: Any, prepared: Any) -> Layout:
+    starts, positions = prepared.query_start_loc_np.tolist(), prepared.positions.tolist()
+    return [(name, positions[starts[at]], starts[at + 1] - starts[at]) for at, name in enumerate(prepared.req_ids)]
+
+
+def watch_steps(runner: Any, on_step: Callable[[Callable[[], Layout]], None]) -> Callable[[], None]:
+    """Calls `on_step` before each step, with a way to get its layout. Returns a way to stop."""
+    second = hasattr(runner, "prepare_inputs")
+    name, read = ("prepare_inputs", _second_runner) if second else ("_prepare_inputs", _first_runner)
+
+    def prepare(original: Callable[..., Any], scheduled: Any, *rest: Any, **options: Any) -> Any:
+        prepared = original(scheduled, *rest, **options)
+        on_step(lambda: read(runner, scheduled, prepared))
+        return prepared
+
+    return wrap(runner, name, prepare)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Puts `wrapper` around one object's method. Returns a way to undo that."""
+    original, was_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, lambda *args, **options: wrapper(original, *args, **options))
+    return lambda: setattr(owner, name, original) if was_own else delattr(owner, name)

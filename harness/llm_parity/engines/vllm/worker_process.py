@@ -1,0 +1,91 @@
+"""The harness's end of the worker: one JSON line out, one JSON line back."""
+
+import json
+import os
+import select
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from llm_parity.engines.protocol import EngineFailure, errors_in_log
+from llm_parity.records.finding import Verdict
+from llm_parity.system.processes import Child, describe_exit
+
+_SCRIPT = Path(__file__).parent / "worker" / "parity_main.py"
+_MARK = b"\x1eparity "  # A wrapper script may print to the same pipe.
+
+
+class WorkerProcess:
+    def __init__(self, python: str, environment: dict[str, str], log: Path) -> None:
+        self._log, self._unread = log, b""
+        self._greeting: dict[str, Any] | None = None
+        self.alive = True
+        with log.open("ab") as errors:
+            self._child = Child(
+                [python, str(_SCRIPT)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment
+            )
+
+    def greeting(self, timeout: float) -> dict[str, Any]:
+        """Waits until vLLM is imported. The answer says which vLLM it is."""
+        if self._greeting is None:
+            try:
+                self._greeting = self._receive("importing vLLM", "inconclusive", timeout, log_start=0)
+            except EngineFailure as failure:
+                self.stop()
+                raise EngineFailure("inconclusive", f"{failure} Check --engine-python.") from None
+        return self._greeting
+
+    def call(self, name: str, doing: str, on_failure: Verdict, timeout: float, **arguments: Any) -> Any:
+        pipe, log_start = self._child.process.stdin, self._log.stat().st_size
+        assert pipe is not None
+        try:
+            pipe.write(json.dumps({"call": name, "arguments": arguments}).encode() + b"\n")
+            pipe.flush()
+        except (BrokenPipeError, ValueError):
+            pass  # Receiving says how it died.
+        return self._receive(doing, on_failure, timeout, log_start)
+
+    def _receive(self, doing: str, on_failure: Verdict, timeout: float, log_start: int) -> Any:
+        try:
+            reply = self._next_reply(time.monotonic() + timeout)
+        except TimeoutError:
+            self.stop()
+            message = f"The engine hung while {doing}: no answer in {timeout:g} s. If it is only slow, raise --timeout."
+            raise EngineFailure(on_failure, message) from None
+        except BaseException:
+            self.stop()
+            raise
+        if "result" in reply:
+            return reply["result"]
+        if "exit" in reply:
+            self.stop()
+            how = describe_exit(reply["exit"])
+            raise EngineFailure(on_failure, f"The engine {how} while {doing}. {errors_in_log(self._log, log_start)}")
+        cause = errors_in_log(self._log, log_start) if reply["remote"] else ""
+        message = f"The engine failed while {doing}: {reply['error']} {cause}".strip()
+        if not reply["reusable"]:
+            self.stop()
+        raise EngineFailure("inconclusive", message) if reply["setup"] else EngineFailure.judged(on_failure, message)
+
+    def _next_reply(self, deadline: float) -> dict[str, Any]:
+        process = self._child.process
+        assert process.stdout is not None
+        while True:
+            while b"\n" in self._unread:
+                line, _, self._unread = self._unread.partition(b"\n")
+                if _MARK in line:
+                    return dict(json.loads(line.partition(_MARK)[2]))
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            ready = self.alive and select.select([process.stdout], [], [], 0.5)[0]
+            chunk = os.read(process.stdout.fileno(), 1 << 20) if ready else b""
+            self._unread += chunk
+            if not chunk and process.poll() is not None:
+                return {"exit": process.returncode}
+            if ready and not chunk:
+                time.sleep(0.05)
+
+    def stop(self) -> None:
+        self.alive = False
+        self._child.stop(grace=1)

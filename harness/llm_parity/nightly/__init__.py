@@ -1,0 +1,1 @@
+"""Runs a matrix of cases and compares it with earlier runs."""

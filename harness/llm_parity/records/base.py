@@ -1,0 +1,35 @@
+"""The base of every stored record."""
+
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from llm_parity.errors import InputError
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, populate_by_name=True, serialize_by_alias=True, protected_namespaces=())
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+
+
+def parse(kind: type[AnyRecord], data: dict[str, Any], source: Path | str) -> AnyRecord:
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{source}: {place}: {first['msg']}.") from None
+
+
+def require_version(found: object, supported: int, source: Path) -> None:
+    if found != supported:
+        raise InputError(
+            f"{source} has format version {found!r}, and this release reads version {supported}. "
+            "If a newer release wrote it, upgrade llm-parity."
+        )

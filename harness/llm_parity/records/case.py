@@ -1,0 +1,95 @@
+"""A case: one checkpoint, in one format, on one engine, under one workload."""
+
+from typing import Any
+
+from pydantic import Field
+
+from llm_parity.records.base import Record
+
+DTYPES = ("bfloat16", "float16", "float32")
+CHECKS = ("checkpoint", "text", "scenario", "tokens", "logits", "layer-logits", "layers", "weights", "gibberish")
+
+
+class Prompt(Record):
+    """Exactly one field is set."""
+
+    prompt: str | None = None
+    messages: tuple[dict[str, Any], ...] | None = None
+    token_ids: tuple[int, ...] | None = None
+
+
+class Request(Record):
+    token_ids: tuple[int, ...]
+    max_tokens: int
+    adapter: int | None = None
+    """Which of the case's adapters, or None for the base model."""
+    batch: int = 0
+    """Requests with the same number are sent together; lower numbers go first."""
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    stop_at_eos: bool = False
+    prompt_logprobs: bool = False
+
+
+class Workload(Record):
+    requests: tuple[Request, ...]
+    warm_cache: bool = False
+    """The prefix cache is kept from one batch to the next."""
+    chunk_tokens: int | None = None
+    compiled: bool = False
+    one_adapter_name: bool = False
+    """Each adapter takes the place of the last, under the same name."""
+
+    def batches(self) -> list[list[int]]:
+        """Request indexes, batch by batch."""
+        numbers = sorted({request.batch for request in self.requests})
+        return [[index for index, r in enumerate(self.requests) if r.batch == number] for number in numbers]
+
+    @property
+    def longest(self) -> int:
+        return max(len(request.token_ids) + request.max_tokens for request in self.requests)
+
+    @property
+    def adapters(self) -> list[int]:
+        return sorted({request.adapter for request in self.requests if request.adapter is not None})
+
+
+class Case(Record):
+    """All that is needed to run a case again."""
+
+    model: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    format: str = "as-is"
+    adapters: tuple[str, ...] = ()
+    base: str | None = None
+    reference: str | None = None
+    reference_format: str | None = None
+    reference_device: str | None = None
+    engine: str = "vllm"
+    engine_python: str | None = None
+    engine_args: dict[str, Any] = Field(default_factory=dict)
+    engine_env: dict[str, str] = Field(default_factory=dict)
+    served_model: str | None = None
+    launch: str | None = None
+    dtype: str | None = None
+    scenario: str = "plain"
+    prompts: tuple[Prompt, ...] = ()
+    prompts_file: str | None = None
+    max_tokens: int = Field(default=32, ge=1)
+    require: tuple[str, ...] = ()
+    no_install: bool = False
+    timeout: float = Field(default=900, gt=0)
+    workload: Workload | None = None
+    """Given by rerun, bisect and fuzz in place of the scenario's own."""
+    name: str | None = None
+    """What the case's id calls the model."""
+    engine_name: str | None = None
+    stand_in_for: str | None = None
+
+    @property
+    def ranks(self) -> int:
+        size = self.engine_args.get("tensor_parallel_size", 1)
+        return size if isinstance(size, int) else 1

@@ -1,0 +1,70 @@
+"""The part of a case's measurements that is stored, for people to look at."""
+
+from typing import Literal
+
+from llm_parity.records.base import Record
+
+
+class BlockSummary(Record):
+    name: str
+    prefill: float | None
+    """Error as a multiple of the floor."""
+    decode: float | None
+    worst_row: float
+    faulty: bool
+
+
+class LayerLogits(Record):
+    kl: float
+    floor: float
+    agreement: float
+
+
+class ErrorMap(Record):
+    """The worst score in each layer, over runs of neighbouring rows."""
+
+    columns: tuple[str, ...]
+    scores: tuple[tuple[float, ...], ...]
+
+
+class Choice(Record):
+    """A position at which the engine's token is not the truth's."""
+
+    index: int
+    kind: Literal["near-tie", "fault", "sampled"]
+    margin: float
+    noise: float
+    engine_top: tuple[tuple[str, float], ...]
+    truth_top: tuple[tuple[str, float], ...]
+
+
+class Text(Record):
+    request: int
+    prompt: str
+    """The end of the prompt."""
+    tokens: tuple[str, ...]
+    choices: tuple[Choice, ...]
+
+
+class Parting(Record):
+    request: int
+    shared: str
+    engine: str
+    reference: str
+    near_tie: bool
+
+
+class QuantisationCost(Record):
+    kl: float
+    agreement: float
+    against: str
+
+
+class Evidence(Record):
+    block_limit: float | None = None
+    blocks: tuple[BlockSummary, ...] = ()
+    layer_logits: tuple[LayerLogits, ...] = ()
+    error_map: ErrorMap | None = None
+    texts: tuple[Text, ...] = ()
+    parting: Parting | None = None
+    quantisation: QuantisationCost | None = None

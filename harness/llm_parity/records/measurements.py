@@ -1,0 +1,127 @@
+"""The engine's errors beside the twin's. The reference measures them, and the checks judge them."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+Top = list[tuple[int, float]]
+BlockKind = Literal["embedding", "norm", "attention", "mlp", "router", "sum", "head", "rotary"]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A sampled token, under the distribution that it should have come from."""
+
+    excess_mass: float
+    """The probability of all likelier tokens, less top-p. It is negative for a token that may be drawn."""
+    below_edge: float
+    """How far its logit is below that of the last token that may be drawn."""
+    deviation: float
+    """Its log-probability, less the expected one."""
+    variance: float
+
+
+@dataclass(frozen=True)
+class Position:
+    """One generated token. Errors are against the truth; each floor is the twin's error."""
+
+    request: int
+    index: int
+    token: int
+    margin: float
+    """How much the truth prefers its own token to this one, in nats."""
+    error_floor: float
+    kl_floor: float
+    error: float | None = None
+    """Root mean square log-probability error over the likeliest tokens. None where the engine gives none."""
+    kl: float | None = None
+    finite: bool = True
+    twin_finite: bool = True
+    own_margin: float = 0.0
+    """The same margin under the engine's own numbers: zero for a true greedy choice."""
+    truth_logprob: float = 0.0
+    truth_top: Top = field(default_factory=list)
+    engine_top: Top = field(default_factory=list)
+    draw: Draw | None = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    request: np.ndarray
+    position: np.ndarray
+    decode: np.ndarray
+
+
+@dataclass(frozen=True)
+class Block:
+    """One module, replayed on the engine's own input. The arrays have a value for each of `rows`."""
+
+    name: str
+    layer: int
+    kind: BlockKind
+    rows: Rows
+    error: np.ndarray
+    """Relative to the size of the truth's row."""
+    floor: np.ndarray
+    gain: np.ndarray
+    """The part of the error that is a change of scale, beyond any that the twin has too."""
+    unit: float
+    """One rounding unit of the arithmetic."""
+    rank: int | None = None
+    """Set where the ranks disagree: the one that is furthest off."""
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The hidden state after one layer, read through the final norm and the head."""
+
+    name: str
+    kl: float
+    kl_floor: float
+    error: float
+    error_floor: float
+    agreement: float
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    rank: int | None
+    error: float
+    floor: float
+    worst_row: int
+    worst_row_error: float
+    similarity: float
+    """The cosine between what the engine computes and what the file says."""
+    scale: float
+    equals: str | None = None
+    """Another tensor whose values the engine holds here."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A step within a block, replayed on the engine's own input to that step."""
+
+    name: str
+    rank: int | None
+    score: float
+    heads: dict[int, float] = field(default_factory=dict)
+
+
+@dataclass
+class Measurements:
+    unit: float
+    """One rounding unit of the engine's dtype."""
+    positions: list[Position] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
+    depths: list[Depth] = field(default_factory=list)
+    weights: list[Weight] = field(default_factory=list)
+    prompt_errors: list[tuple[float, float]] = field(default_factory=list)
+    """Error and floor of each prompt token's log-probability."""
+    unreplayed: list[int] = field(default_factory=list)
+    """Requests whose rows the trace lacks."""
+    trace_problem: str | None = None
+    """Why the engine's rows could not be matched to the requests."""
+    cost: list[tuple[float, bool]] = field(default_factory=list)
+    """For each position: KL from the unquantised model to the truth, and whether their tokens agree."""

@@ -1,0 +1,134 @@
+"""What a run found: the content of report.json."""
+
+from typing import Any, Literal
+
+from pydantic import Field, computed_field
+
+from llm_parity.records.base import Record
+from llm_parity.records.case import Case, Workload
+from llm_parity.records.evidence import Evidence
+from llm_parity.records.finding import CheckState, Finding, Verdict, errors_in, exit_code, worst
+
+SCHEMA = 1
+ChangeKind = Literal[
+    "newly failing", "lost coverage", "missing", "flaky", "still failing", "drifting", "fixed", "new", "unchanged"
+]
+
+
+class EngineIdentity(Record):
+    """A version alone does not identify an engine: forks reuse version strings."""
+
+    name: str
+    version: str = "unknown"
+    build: str | None = None
+    commit: str | None = None
+    code_hash: str | None = None
+    plugins: tuple[str, ...] = ()
+    libraries: dict[str, str] = Field(default_factory=dict)
+    device: str | None = None
+    compiled: bool | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+    environment: dict[str, str] = Field(default_factory=dict)
+
+
+class Provenance(Record):
+    role: str
+    source: str
+    revision: str | None
+    files: dict[str, str]
+    """SHA-256 by file name."""
+
+
+class Hardware(Record):
+    cpu: str
+    cores: int
+    memory_gb: int
+    gpus: tuple[str, ...]
+    system: str
+
+    @property
+    def kind(self) -> str:
+        """Runs are comparable where this is equal."""
+        return self.gpus[0] if self.gpus else self.cpu
+
+
+class CaseResult(Record):
+    id: str
+    model: str
+    format: str
+    dtype: str
+    scenario: str
+    engine: EngineIdentity
+    hardware: Hardware
+    verdict: Verdict
+    first_fault: str | None = None
+    findings: tuple[Finding, ...] = ()
+    checks: dict[str, CheckState] = Field(default_factory=dict)
+    metrics: dict[str, float] = Field(default_factory=dict)
+    seconds: float = 0.0
+    eager_only: bool = False
+    stand_in_for: str | None = None
+    known_fault: str | None = None
+    """The address of the report, where the case fails just as the known-faults file says."""
+    command: str = ""
+    log: str | None = None
+    bisect: str | None = None
+    """Like `log`, a path within the run folder."""
+    checkpoints: tuple[Provenance, ...] = ()
+    case: Case
+    workload: Workload | None = None
+    evidence: Evidence = Evidence()
+
+    @property
+    def errors(self) -> list[Finding]:
+        return errors_in(self.findings)
+
+
+class Change(Record):
+    case: str
+    kind: ChangeKind
+    detail: str = ""
+
+
+class TrendPoint(Record):
+    started: str
+    version: str
+    verdict: Verdict
+    kl_ratio: float | None
+
+
+class Report(Record):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    id: str
+    started: str
+    title: str = ""
+    versions: dict[str, str]
+    hardware: Hardware
+    cases: tuple[CaseResult, ...] = ()
+    pending: tuple[str, ...] = ()
+    """Cases that were planned and have not run."""
+    baseline: str | None = None
+    changes: tuple[Change, ...] = ()
+    trends: dict[str, tuple[TrendPoint, ...]] = Field(default_factory=dict)
+    changes_only: bool = False
+    """Failures that the baseline has too do not fail the run."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        """The worst verdict among the cases that are not known faults."""
+        verdicts: list[Verdict] = ["pass" if case.known_fault else case.verdict for case in self.cases]
+        return worst([*verdicts, "inconclusive"] if self.pending else verdicts)
+
+    @property
+    def lost_coverage(self) -> list[Change]:
+        return [change for change in self.changes if change.kind in ("lost coverage", "missing")]
+
+    @property
+    def exit_code(self) -> int:
+        if self.lost_coverage:
+            return 1
+        if not self.changes_only or self.pending:
+            return exit_code(self.verdict)
+        old = {change.case for change in self.changes if change.kind in ("still failing", "unchanged")}
+        return exit_code(worst(["pass", *(c.verdict for c in self.cases if not c.known_fault and c.id not in old)]))

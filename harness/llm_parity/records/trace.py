@@ -1,0 +1,138 @@
+"""What an engine did. Large tensors lie on disk, and are read when they are needed."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+LOGITS = "logits"
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A point in the model at which rows are recorded."""
+
+    module: str
+    """By its name in transformers."""
+    part: Literal["output", "input", "stream"] = "output"
+    """`stream` is the residual stream as a norm receives it."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.module}:{self.part}"
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]
+    text: str | None = None
+    top: list[dict[int, float]] = field(default_factory=list)
+    """The log-probabilities that the engine's API gave at each step; empty where it gives none."""
+    finish: str | None = None
+    cached_tokens: int | None = None
+    prompt_logprobs: list[float] = field(default_factory=list)
+    """Of each prompt token but the first."""
+    prompt_ids: list[int] | None = None
+    """What a server made of the prompt, where it takes text only."""
+    ids_from_text: bool = False
+    """The engine gave text alone, so the ids are the reference tokenizer's guess."""
+
+
+class RankTrace:
+    """One rank's rows, keyed by request, position and step.
+
+    The folder has `index.json`, and for each tap a file of raw rows in the order of the index.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        index = json.loads((folder / "index.json").read_text())
+        self.folder = folder
+        self.rank: int = index["rank"]
+        self.taps: dict[str, dict[str, Any]] = index["taps"]
+        self.problem: str | None = index["problem"]
+        self.rows = np.array(index["rows"], dtype=np.int64).reshape(-1, 4)
+        """Request, position, step and token id."""
+        self.logit_rows = np.array(index["logit_rows"], dtype=np.int64).reshape(-1, 2)
+        """Request and position."""
+        self.steps: list[list[tuple[int, int, int]]] = index["steps"]
+        """What each step computed: request, first position and number of rows."""
+
+    def read(self, key: str, rows: np.ndarray) -> torch.Tensor:
+        import torch
+
+        tap = self.taps[key]
+        dtype = getattr(torch, tap["dtype"])
+        stored = np.memmap(self.folder / tap["file"], np.uint8, "r").reshape(-1, tap["width"] * dtype.itemsize)
+        return torch.from_numpy(np.asarray(stored[rows])).view(dtype)
+
+
+@dataclass(frozen=True)
+class Trace:
+    completions: list[Completion]
+    ranks: list[RankTrace] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class WeightProbe:
+    """How part of one tensor answers a fixed input, or the values themselves for a vector."""
+
+    tensor: str
+    rank: int
+    response: torch.Tensor
+    rows: tuple[int, int]
+    columns: tuple[int, int] | None = None
+    probe: torch.Tensor | None = None
+    fused: tuple[str, int] | None = None
+    """For checkpoints that keep this tensor joined to others: the joined tensor, and the row where it starts."""
+
+
+@dataclass(frozen=True)
+class RotaryProbe:
+    """One query head before and after a layer's rotary embedding."""
+
+    module: str
+    positions: torch.Tensor
+    before: torch.Tensor
+    after: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Internals:
+    weights: list[WeightProbe]
+    rotary: list[RotaryProbe]
+
+
+@dataclass(frozen=True)
+class TextQuery:
+    texts: list[str]
+    chats: list[list[dict[str, Any]]]
+    stop_candidates: list[int]
+
+
+@dataclass(frozen=True)
+class TextReply:
+    """How one side turns text into tokens, and where it stops. None where it does not tell."""
+
+    texts: list[list[int] | int | str] | None = None
+    """Token ids, or their number where a server gives no more."""
+    chats: list[list[int] | int | str] | None = None
+    """A string is the error that the chat raised."""
+    stop_tokens: frozenset[int] | None = None
+    sampling_defaults: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Remedies:
+    """The engine settings that mend each kind of mismatch."""
+
+    tokenizer: str
+    chat_template: str
+    stop_tokens: str
+    sampling_defaults: str

@@ -1,0 +1,1 @@
+"""What transformers, PEFT and bitsandbytes compute."""

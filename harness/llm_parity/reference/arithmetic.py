@@ -1,0 +1,59 @@
+"""The twin's arithmetic: what an honest engine does in a given dtype and format.
+
+Matrix products are summed in float32 and rounded once, as 16-bit kernels do. That is also several times faster than
+16-bit products on a CPU that lacks them.
+"""
+
+from functools import partial
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+_INT8_OUTLIER = 6.0  # bitsandbytes keeps larger activations in 16 bits.
+_SLICE = 1 << 26
+
+
+def rounding_unit(dtype: torch.dtype) -> float:
+    """In float32 the order of a long sum outweighs the last rounding, so its unit is that of a sum of 256 terms."""
+    return float(torch.finfo(dtype).eps / 2) * (16 if dtype == torch.float32 else 1)
+
+
+def truth_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float32 else torch.float32
+
+
+def compute_dtype(dtype: torch.dtype, quantisation: str | None) -> torch.dtype:
+    """vLLM's BNB kernels work in bfloat16, whatever the model's dtype."""
+    return torch.bfloat16 if quantisation and quantisation.startswith("bnb") else dtype
+
+
+def is_projection(module: nn.Module) -> bool:
+    return isinstance(module, (nn.Linear, Conv1D))
+
+
+def imitate(module: nn.Module, dtype: torch.dtype, quantisation: str | None = None) -> None:
+    module.forward = partial(_project, module, dtype, quantisation)
+
+
+def _project(module: nn.Module, dtype: torch.dtype, quantisation: str | None, rows: torch.Tensor) -> torch.Tensor:
+    inner = compute_dtype(dtype, quantisation)
+    values = rows.to(inner).float()
+    if quantisation == "bnb-int8":
+        # The engine also spares columns that are outliers in other rows of its batch, which only lowers its error.
+        outliers = values.abs() >= _INT8_OUTLIER
+        values = torch.where(outliers, values, _to_int8(values.masked_fill(outliers, 0), values.shape[-1]))
+    elif quantisation and quantisation.startswith("gguf"):
+        values = _to_int8(values, 256 if "_K" in quantisation or "-IQ" in quantisation else 32)
+    weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+    parts = [values @ part.float().T for part in weight.split(max(1, _SLICE // weight.shape[1]))]
+    result = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    if module.bias is not None:
+        result = (result.to(inner).float() if quantisation else result) + module.bias.float()
+    return result.to(inner).to(dtype)
+
+
+def _to_int8(values: torch.Tensor, block: int) -> torch.Tensor:
+    blocks = values.unflatten(-1, (-1, block))
+    step = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    return ((blocks / step).round() * step).flatten(-2)

@@ -1,0 +1,34 @@
+"""Where the reference runs."""
+
+import math
+
+import torch
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.errors import InputError
+from llm_parity.system import hardware
+
+_WORKING_BYTES = 3 * 2**30
+
+
+def require_device(name: str) -> None:
+    try:
+        torch.zeros(1, device=name, dtype=torch.float64).item()
+    except Exception:
+        raise InputError(f"The reference cannot run on {name!r} here. Use --reference-device cpu or cuda:N.") from None
+
+
+def choose_device(model: Checkpoint, dtype: str, reserved: tuple[str, ...]) -> str:
+    """The case's first GPU if there is room beside the engine, else the CPU."""
+    if not reserved or not torch.cuda.is_available():
+        return "cpu"
+    device = f"cuda:{list(hardware.gpus()).index(reserved[0])}"
+    return device if torch.cuda.mem_get_info(device)[0] > memory_needed(model, dtype) else "cpu"
+
+
+def memory_needed(model: Checkpoint, dtype: str) -> int:
+    """For truth and twin: all that lies outside the layers, and one layer. An unknown family is loaded whole."""
+    family = model.family
+    shapes = model.expected or {name: info.shape for name, info in model.tensors.items()}
+    held = sum(math.prod(shape) for name, shape in shapes.items() if not family or not family.layer_of(name))
+    return held * (12 if dtype == "float32" else 8) + _WORKING_BYTES

@@ -1,0 +1,89 @@
+"""One side's pass over one batch, a block at a time."""
+
+import inspect
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from llm_parity.checkpoints.families import Half
+from llm_parity.reference.batch import Batch
+from llm_parity.reference.side import Side
+
+_FOR_ATTENTION = ("attention_mask", "position_embeddings", "position_ids")
+
+
+class Forward:
+    def __init__(self, side: Side, batch: Batch) -> None:
+        self.side, self._family = side, side.family
+        self.experts: torch.Tensor | None = None
+        """For each row, the experts that a router must choose."""
+        by_length: dict[int, list[int]] = defaultdict(list)
+        for at, sequence in enumerate(batch.sequences):
+            by_length[len(sequence.tokens)].append(at)
+        self.stream = torch.empty(batch.starts[-1], side.config.hidden_size, dtype=side.dtype, device=side.device)
+        self._groups: list[tuple[torch.Tensor, list[dict[str, Any]]]] = []
+        if "dynamic" in str(getattr(side.config, "rope_parameters", "")):
+            self._embed([[0]])  # Dynamic RoPE remembers its longest sequence, until a short one resets it.
+        for length, members in sorted(by_length.items()):
+            rows = torch.tensor([batch.starts[at] for at in members])[:, None] + torch.arange(length)
+            self.stream[rows], arguments = self._embed([batch.sequences[at].tokens for at in members])
+            self._groups.append((rows.to(side.device), arguments))
+
+    def _embed(self, tokens: list[list[int]]) -> tuple[torch.Tensor, list[dict[str, Any]]]:
+        """Runs transformers' own forward with the layers left out, to get the masks and angles that it gives each."""
+        layers, calls = self.side.model.get_submodule(self._family.layers), []
+        signature = inspect.signature(layers[0].forward)
+
+        def note(*args: Any, **options: Any) -> torch.Tensor:
+            calls.append(signature.bind(*args, **options).arguments)
+            return args[0]
+
+        for layer in layers:
+            layer.forward = note
+        try:
+            self.side.module(self._family.body)(torch.tensor(tokens, device=self.side.device), use_cache=False)
+        finally:
+            for layer in layers:
+                del layer.forward
+        return calls[0]["hidden_states"], [{key: call[key] for key in _FOR_ATTENTION if key in call} for call in calls]
+
+    @property
+    def order(self) -> torch.Tensor:
+        """The rows in the order in which attention takes them."""
+        return torch.cat([rows.flatten() for rows, _ in self._groups])
+
+    def angles(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """RoPE's cosines and sines for the longest sequence."""
+        cos, sin = self._groups[-1][1][layer]["position_embeddings"]
+        return cos[:1], sin[:1]
+
+    def apply(self, layer: int, name: str, rows: torch.Tensor) -> torch.Tensor:
+        """One block of a layer, on any input."""
+        block = self.side.model.get_submodule(f"{self._family.layers}.{layer}.{name}")
+        rows = rows.to(self.side.device, self.side.dtype)
+        if name == self._family.attention.block:
+            result = torch.empty_like(rows)
+            for members, arguments in self._groups:
+                result[members] = block(hidden_states=rows[members], **arguments[layer])[0]
+            return result
+        if name == self._family.mlp.block and self._family.router and self.experts is not None:
+            with getattr(block, self._family.router).register_forward_hook(partial(_route, self.experts)):
+                return block(rows[None])[0]
+        result = block(rows[None])
+        return result[0]  # The one batch; or a router's logits, which come first and have no batch.
+
+    def advance(self, layer: int, half: Half) -> dict[str, torch.Tensor]:
+        """Takes the stream through half a layer. Returns what each block gave."""
+        outputs, rows = {}, self.stream
+        for name in filter(None, (half.norm, half.block, half.after)):
+            rows = outputs[name] = self.apply(layer, name, rows)
+        self.stream = self.stream + rows
+        return outputs
+
+
+def _route(experts: torch.Tensor, router: Any, args: Any, output: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    logits, weights, _ = output
+    experts = experts.to(logits.device)
+    return logits, logits.to(weights.dtype).gather(1, experts).softmax(-1), experts

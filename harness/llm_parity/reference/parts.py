@@ -1,0 +1,94 @@
+"""Narrows a fault down within a block: which projection, which head, which rank."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from llm_parity.checkpoints.families import Half
+from llm_parity.records.measurements import Part
+from llm_parity.records.trace import Tap
+from llm_parity.reference import arithmetic
+from llm_parity.reference.alignment import Alignment
+from llm_parity.reference.batch import Batch
+from llm_parity.reference.forward import Forward
+from llm_parity.reference.scoring import compare_rows
+from llm_parity.reference.side import Side
+
+
+class Parts:
+    """The block's input goes through its first projections, then on to the last one's input, then through that."""
+
+    def __init__(self, side: Side, block: str) -> None:
+        family = side.family
+        self._block, self._layer = block, family.layer_of(block)
+        self._half: Half = family.attention if block.endswith(f".{family.attention.block}") else family.mlp
+        self._last = f"{block}.{self._half.last_projection}"
+        inner = [slot for name, slot in side.slots.items() if name.startswith(f"{block}.") and len(slot.shape) == 2]
+        modules = [slot.name.removesuffix(".weight") for slot in inner if arithmetic.is_projection(slot.module)]
+        self._first = [name for name in modules if name != self._last]
+        self._input = Tap(f"{family.layers}.{self._layer}.{self._half.norm}")
+        self.taps = [self._input, *map(Tap, self._first), Tap(self._last, "input"), Tap(block)] if modules else []
+        self.parts: list[Part] = []
+
+    def attach(self, batch: Batch, alignment: Alignment) -> "Parts":
+        self._ranks, self._rows = alignment.ranks, alignment.rows(batch)
+        return self
+
+    def _read(self, tap: Tap, device: torch.device) -> list[torch.Tensor]:
+        return [rank.read(tap.key, self._rows).to(device) for rank in self._ranks]
+
+    def before_layer(self, layer: int, passes: list[Forward]) -> None:
+        if layer != self._layer:
+            return
+        truth, unit = passes[0].side, passes[1].side.unit(self._block)
+        rows = self._read(self._input, truth.device)[0]
+        for name in self._first:
+            if len(self._ranks) == 1 or len(self._first) > 1:  # A joined projection is interleaved over the ranks.
+                expected = [one.side.module(name)(rows.to(one.side.dtype)) for one in passes]
+                self._by_rank(name, self._read(Tap(name), truth.device), expected, unit, None)
+        held = self._read(Tap(self._last, "input"), truth.device)
+        is_attention = self._half is truth.family.attention
+        width = sum(part.shape[1] for part in held) // truth.config.num_attention_heads if is_attention else None
+        inside = [self._inside(one, rows) for one in passes]
+        self._by_rank("attention heads" if is_attention else "activation", held, inside, unit, width)
+        expected = [one.side.module(self._last)(torch.cat(held, 1).to(one.side.dtype)) for one in passes]
+        score = _score(self._read(Tap(self._block), truth.device)[0], *expected, unit=unit)
+        self.parts.append(Part(self._last, None, score))
+
+    def _inside(self, forward: Forward, rows: torch.Tensor) -> torch.Tensor:
+        seen: list[torch.Tensor] = []
+        with forward.side.model.get_submodule(self._last).register_forward_pre_hook(partial(_keep, seen)):
+            forward.apply(self._layer or 0, self._half.block, rows)
+        joined = torch.cat(seen)
+        return joined[forward.order.argsort()] if self._half is forward.side.family.attention else joined
+
+    def _by_rank(
+        self, name: str, held: list[torch.Tensor], expected: list[torch.Tensor], unit: float, head: int | None
+    ) -> None:
+        for rank, rows in enumerate(held):
+            width = rows.shape[1]
+            start = rank * (expected[0].shape[1] // width) // len(held) * width
+            truth, twin = (values[:, start : start + width] for values in expected)
+            heads = {
+                (start + at) // head: _score(*(values[:, at : at + head] for values in (rows, truth, twin)), unit=unit)
+                for at in (range(0, width, head) if head else ())
+                if head
+            }
+            self.parts.append(Part(name, rank if len(held) > 1 else None, _score(rows, truth, twin, unit=unit), heads))
+
+    def after_half(self, layer: int, outputs: dict[str, torch.Tensor]) -> None:
+        pass
+
+    def finish(self, passes: list[Forward]) -> None:
+        pass
+
+
+def _keep(seen: list[torch.Tensor], module: Any, args: tuple[torch.Tensor, ...]) -> None:
+    seen.append(args[0].flatten(0, -2))
+
+
+def _score(engine: torch.Tensor, truth: torch.Tensor, twin: torch.Tensor, unit: float) -> float:
+    error, floor, _ = compare_rows(engine, truth, twin)
+    return float(np.sqrt(np.mean(error**2)) / max(np.sqrt(np.mean(floor**2)), unit))

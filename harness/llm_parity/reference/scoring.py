@@ -1,0 +1,42 @@
+"""The distances that everything is measured in."""
+
+import numpy as np
+import torch
+
+TOP = 20
+_HUGE = 1e6  # Stands for a result that is not finite, so that it can be sorted and stored.
+
+
+def compare_rows(
+    engine: torch.Tensor, truth: torch.Tensor, twin: torch.Tensor, scale: torch.Tensor | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each row: the engine's relative error, the twin's, and the engine's change of scale beyond the twin's."""
+    misses = [rows.to(truth.dtype) - truth for rows in (engine, twin)]
+    if scale is not None:
+        misses, truth = [miss / scale for miss in misses], truth / scale
+    size = truth.norm(dim=1).clamp_min(1e-15)
+    error, floor = (miss.norm(dim=1) / size for miss in misses)
+    own, twins = (torch.linalg.vecdot(miss, truth) / size**2 for miss in misses)
+    gain = torch.where(own.abs() < (own - twins).abs(), own, own - twins)
+    # Where even the truth is not finite, the input was not, and an earlier block is to blame.
+    error = torch.where(size.isfinite(), error.nan_to_num(_HUGE, _HUGE).clamp_max(_HUGE), 0)
+    floor, gain = (values.nan_to_num(0, 0, 0) for values in (floor, gain))
+    return error.float().cpu().numpy(), floor.float().cpu().numpy(), gain.float().cpu().numpy()
+
+
+def log_probabilities(logits: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """In the dtype and width of `like`. Tokens that `logits` lacks are all but impossible."""
+    values = logits.to(like.device, like.dtype)[:, : like.shape[1]].nan_to_num(0, 1e4, -1e4)
+    if values.shape[1] < like.shape[1]:
+        values = torch.nn.functional.pad(values, (0, like.shape[1] - values.shape[1]), value=-1e4)
+    return values.log_softmax(-1)
+
+
+def kl_divergence(truth: torch.Tensor, other: torch.Tensor, probabilities: torch.Tensor | None = None) -> torch.Tensor:
+    """Written as a sum of terms that are never negative, so that a tiny divergence is not lost in rounding."""
+    change = (other - truth).clamp_max_(60)
+    return torch.linalg.vecdot(truth.exp() if probabilities is None else probabilities, change.expm1().sub_(change))
+
+
+def rms_error(truth: torch.Tensor, other: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    return (other.gather(1, tokens) - truth.gather(1, tokens)).square().mean(1).sqrt()

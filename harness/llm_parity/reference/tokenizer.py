@@ -1,0 +1,132 @@
+"""Text in and out, as transformers does it."""
+
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.inspection.settings import id_list
+from llm_parity.errors import InputError, describe
+from llm_parity.reference.loading import load_config, quietly
+
+
+class ReferenceTokenizer:
+    """The adapter's own tokenizer and generation settings where it has them, else the model's."""
+
+    def __init__(self, model: Checkpoint, adapter: Checkpoint | None, trust_remote_code: bool) -> None:
+        self._model, self._adapter = model, adapter
+        self.owner = adapter if adapter is not None and adapter.has_tokenizer else model
+        if not self.owner.has_tokenizer:
+            raise InputError(f"{model.source} has no tokenizer. Save the model's own into its folder.")
+        config = load_config(model, trust_remote_code)
+        try:
+            with quietly():
+                self._tokenizer = AutoTokenizer.from_pretrained(
+                    self.owner.folder, config=config, trust_remote_code=trust_remote_code
+                )
+        except Exception as error:
+            problem = describe(error, 300)
+            raise InputError(
+                f"The tokenizer of {self.owner.source} is unreadable ({problem}). Save it again."
+            ) from None
+        self._tokenizer.model_max_length = 2**62  # Lengths are checked against the model's context, with a message.
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    @property
+    def size(self) -> int:
+        return len(self._tokenizer)
+
+    @property
+    def bos(self) -> int | None:
+        return self._tokenizer.bos_token_id
+
+    @property
+    def eos(self) -> int | None:
+        return self._tokenizer.eos_token_id
+
+    @property
+    def added_tokens(self) -> dict[int, str]:
+        return {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=special))
+
+    def encode_by_file(self, text: str) -> list[int] | None:
+        """What tokenizer.json says, which AutoTokenizer does not always follow."""
+        return self._file.encode(text).ids if self._file else None
+
+    @cached_property
+    def _file(self) -> Tokenizer | None:
+        path = self.owner.folder / "tokenizer.json"
+        return Tokenizer.from_file(str(path)) if path.name in self.owner.files else None
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        try:
+            return list(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+        except Exception as error:
+            reason = f"refuses a chat ({describe(error, 200)})" if self.has_chat_template else "is missing"
+            raise InputError(f"The chat template of {self.owner.source} {reason}. Use text prompts.") from None
+
+    def decode(self, token_ids: list[int], skip_special: bool = False) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special, clean_up_tokenization_spaces=False))
+
+    def decode_after(self, before: list[int], token_ids: list[int], skip_special: bool = False) -> str:
+        """In context, since SentencePiece drops the space at the start of a text."""
+        start = self.decode(before[-8:], skip_special)
+        whole = self.decode(before[-8:] + token_ids, skip_special)
+        return whole[len(start) :] if whole.startswith(start) else self.decode(token_ids, skip_special)
+
+    def token_for(self, text: str) -> int | None:
+        """The one token that reads like this."""
+        return self._by_text.get(text)
+
+    @cached_property
+    def _by_text(self) -> dict[str, int | None]:
+        table: dict[str, int | None] = {}
+        anchor = self.encode("a", special=False)
+        for token in range(self.size):
+            text = self.decode_after(anchor, [token])
+            table[text] = None if text in table or "\ufffd" in text else token
+        return table
+
+    @cached_property
+    def _generation(self) -> dict[str, Any]:
+        own = self._adapter.json("generation_config.json") if self._adapter else {}
+        return own or self._model.json("generation_config.json") or self._model.config
+
+    @property
+    def stop_strings(self) -> list[str]:
+        strings = self._generation.get("stop_strings") or []
+        return [strings] if isinstance(strings, str) else list(strings)
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        """With the stop strings that are tokens of their own, and the EOS that an adapter's tokenizer brings."""
+        stops = set(id_list(self._generation.get("eos_token_id")))
+        stops |= {index for index, text in self.added_tokens.items() if text in self.stop_strings}
+        return stops | set(id_list(self.eos) if self.owner is self._adapter else ())
+
+    @property
+    def stop_candidates(self) -> list[int]:
+        """Every token that some file names as an end."""
+        files = (self._model.config, self._model.json("generation_config.json"))
+        named = [token for file in files for token in id_list(file.get("eos_token_id"))]
+        return sorted(self.stop_tokens | {*named, *id_list(self.eos)})
+
+
+_loaded: dict[tuple[object, ...], ReferenceTokenizer] = {}
+
+
+def tokenizer_for(model: Checkpoint, adapter: Checkpoint | None, trust_remote_code: bool) -> ReferenceTokenizer:
+    """Cases of one model share theirs, since loading takes most of a second."""
+    key = (model.source, model.fingerprint, adapter and (adapter.source, adapter.fingerprint), trust_remote_code)
+    if key not in _loaded:
+        if len(_loaded) >= 4:
+            del _loaded[next(iter(_loaded))]
+        _loaded[key] = ReferenceTokenizer(model, adapter, trust_remote_code)
+    return _loaded[key]

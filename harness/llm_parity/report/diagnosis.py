@@ -1,0 +1,71 @@
+"""A case's result in words: the same for the terminal, pytest, JUnit and Markdown."""
+
+from collections import Counter
+
+from llm_parity.records.finding import Finding
+from llm_parity.records.report import CaseResult, Report
+from llm_parity.report.plain_text import one_line
+
+
+def label(case: CaseResult) -> str:
+    """The verdict, with what limits it."""
+    notes = ["known fault"] * bool(case.known_fault) + ["eager only"] * (case.eager_only and case.verdict == "pass")
+    return case.verdict + (f" ({', '.join(notes)})" if notes else "")
+
+
+def sentence(finding: Finding) -> str:
+    place = f"{finding.where}: " if finding.where and finding.where not in finding.message else ""
+    return one_line(place + finding.message)
+
+
+def checks_not_run(case: CaseResult) -> list[str]:
+    return [name for name, state in case.checks.items() if state == "not-run"]
+
+
+def notes(case: CaseResult) -> list[str]:
+    """What a reader should know beside the errors."""
+    lines = [f"warning ({found.check}): {sentence(found)}" for found in case.findings if found.severity == "warning"]
+    quiet = ("not-run", "pickled-weights", *(("path-taken",) if case.scenario == "plain" else ()))
+    lines += [f"note: {sentence(f)}" for f in case.findings if f.severity == "info" and f.code not in quiet]
+    reasons: dict[str, list[str]] = {}
+    for finding in (finding for finding in case.findings if finding.code == "not-run"):
+        reasons.setdefault(finding.message.removeprefix("Did not run: "), []).append(finding.check)
+    lines += [one_line(f"not run ({', '.join(checks)}): {reason}") for reason, checks in reasons.items()]
+    if cost := case.evidence.quantisation:
+        lines.append(
+            f"quantising cost: KL {cost.kl:g} from the unquantised model; {cost.agreement:.0%} of top tokens kept"
+        )
+    return lines
+
+
+def diagnosis(case: CaseResult) -> str:
+    lines = [f"{one_line(case.id)}: {label(case)}"]
+    if case.first_fault:
+        lines.append(f"first faulty module: {one_line(case.first_fault)}")
+    lines += [f"error ({finding.check}): {sentence(finding)}" for finding in case.errors]
+    if parting := case.evidence.parting:
+        where = " (at a near-tie)" if parting.near_tie else ""
+        lines.append(f"the texts part in request {parting.request}{where}, after {one_line(repr(parting.shared))}")
+        lines += [f"  engine:    {one_line(repr(parting.engine))}", f"  reference: {one_line(repr(parting.reference))}"]
+    elif case.verdict == "diverged" and case.metrics.get("token_agreement") == 1:
+        lines.append("the greedy texts are the same on these prompts, so comparing text would miss this")
+    lines += notes(case)
+    if case.known_fault:
+        lines.append(f"known fault: {one_line(case.known_fault)}")
+    return "\n  ".join([*lines, f"repeat with: {one_line(case.command)}"])
+
+
+def tally(report: Report) -> str:
+    counts = Counter("known fault" if case.known_fault else case.verdict for case in report.cases)
+    counts.update({"not run": len(report.pending)})
+    return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "no cases"
+
+
+def engine_line(case: CaseResult) -> str:
+    engine = case.engine
+    return one_line(f"{engine.name} {engine.version}" + (f" ({engine.build})" if engine.build else ""))
+
+
+def stand_ins(report: Report) -> list[str]:
+    pairs = dict.fromkeys((c.case.model, c.stand_in_for) for c in report.cases if c.stand_in_for)
+    return [one_line(f"STAND-IN: {used} ran in place of {wanted}, which is untested.") for used, wanted in pairs]

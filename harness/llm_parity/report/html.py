@@ -1,0 +1,2 @@
+def write_page(runs, path):
+    pass

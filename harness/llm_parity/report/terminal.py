@@ -1,0 +1,103 @@
+"""Progress and results in a terminal. Nothing printed here is read as markup."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from llm_parity.records.finding import Finding
+from llm_parity.records.report import CaseResult, Report
+from llm_parity.report import diagnosis
+from llm_parity.report.plain_text import one_line, printable
+from llm_parity.system import secrets
+
+_STYLES = {"pass": "green", "unsupported": "yellow", "inconclusive": "yellow", "warning": "yellow", "info": "dim"}
+
+
+def _console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def show(text: str, style: str | None = None, stderr: bool = False) -> None:
+    _console(stderr).print(printable(secrets.scrub(text)), style=style, soft_wrap=True)
+
+
+def show_table(header: Iterable[str], rows: Iterable[Iterable[str | Text]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for name in header:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row))
+    _console().print(table)
+
+
+class Progress:
+    """A line for each step, on standard error, and a spinner where that is a terminal."""
+
+    def __init__(self) -> None:
+        self._console, self._started = _console(stderr=True), time.monotonic()
+        self._status = self._console.status("")
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._status.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._status.stop()
+
+    def say(self, text: str) -> None:
+        line = one_line(secrets.scrub(text))
+        lasting = line.startswith(("[", "Installing"))
+        self._status.update(Text(line))
+        if lasting or not self._console.is_terminal:
+            self._console.print(f"{time.monotonic() - self._started:5.0f} s  {line}", soft_wrap=True)
+
+    def result(self, case: CaseResult) -> None:
+        self._console.print(f"{'':9}{diagnosis.label(case)}", style=_STYLES.get(case.verdict, "red"))
+
+
+def show_findings(findings: list[Finding]) -> None:
+    for finding in findings:
+        show(f"{finding.severity} {finding.code}: {diagnosis.sentence(finding)}", _STYLES.get(finding.severity, "red"))
+
+
+def show_report(report: Report, folder: Path | None) -> None:
+    def row(case: CaseResult) -> list[str | Text]:
+        scores = (f"{case.metrics[name]:.3g}" if name in case.metrics else "–" for name in ("kl_ratio", "block_score"))
+        ran = f"{len(case.checks) - len(diagnosis.checks_not_run(case))}/{len(case.checks)}"
+        verdict = Text(diagnosis.label(case), _STYLES.get(case.verdict, "red"))
+        return [case.id, verdict, ran, *scores, f"{case.seconds:.0f}"]
+
+    show("")
+    unfinished: list[list[str | Text]] = [[name, "not run"] for name in report.pending]
+    show_table(
+        ("case", "verdict", "checks run", "KL ÷ floor", "worst block", "s"), [*map(row, report.cases), *unfinished]
+    )
+    said: set[str] = set()
+    for case in report.cases:
+        if case.verdict != "pass":
+            show(f"\n{diagnosis.diagnosis(case)}")
+            if case.log and folder and case.verdict not in ("diverged", "gibberish"):
+                show(f"  engine log: {folder / case.log}")
+        elif new := [line for line in diagnosis.notes(case) if line not in said]:
+            said.update(new)
+            show("\n  ".join([f"\n{one_line(case.id)}:", *new]))
+    show("")
+    for change in (change for change in report.changes if change.kind != "unchanged" and report.baseline):
+        show(one_line(f"{change.kind}: {change.case} {change.detail}"))
+    for line in (
+        *diagnosis.stand_ins(report),
+        *dict.fromkeys(f"Engine: {diagnosis.engine_line(c)}" for c in report.cases),
+    ):
+        show(line)
+    where = f" Report: {folder / 'report.html'}" if folder else ""
+    show(f"Verdict: {report.verdict} ({diagnosis.tally(report)}).{where}", "bold")

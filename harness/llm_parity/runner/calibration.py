@@ -1,0 +1,75 @@
+"""The healthy margin as measured on this machine, and the limits that follow from it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import Field
+
+from llm_parity.checks.limits import Limits
+from llm_parity.records.base import Record, parse, require_version
+from llm_parity.records.finding import Finding, info
+from llm_parity.records.report import CaseResult
+from llm_parity.runner.machine import this_machine
+from llm_parity.system import cache
+from llm_parity.system.files import read_json, write_whole
+
+_SCHEMA = 1
+METRICS = {
+    "block": "block_score",
+    "row": "row_score",
+    "gain": "gain_score",
+    "logprob": "logprob_score",
+    "position": "position_score",
+    "kl": "kl_ratio",
+    "margin": "margin_score",
+    "depth": "depth_score",
+    "weight": "weight_score",
+}
+_HEADROOM = 1.5
+MOST_WIDENING = 2.0
+"""An engine that needs more than this is not healthy, and calibrating must not hide that."""
+
+
+class Calibration(Record):
+    schema_version: int = Field(default=_SCHEMA, alias="schema")
+    hardware: str
+    measured: str
+    engine: str
+    cases: int
+    peaks: dict[str, float]
+    """The highest healthy score, by the name of its limit."""
+
+    @property
+    def limits(self) -> Limits:
+        """Never tighter than the defaults, which rest on many more runs."""
+        usual = Limits()
+        known = {name: peak * _HEADROOM for name, peak in self.peaks.items() if name in METRICS}
+        widest = {name: getattr(usual, name) * MOST_WIDENING for name in known}
+        return replace(usual, **{n: min(max(getattr(usual, n), value), widest[n]) for n, value in known.items()})
+
+
+def path() -> Path:
+    return cache.area("calibration") / f"{cache.digest(this_machine().kind)}.json"
+
+
+def read(file: Path) -> Calibration:
+    data = read_json(file, limit_mb=1)
+    require_version(data.get("schema"), _SCHEMA, file)
+    return parse(Calibration, data, file)
+
+
+def peaks_of(results: list[CaseResult]) -> dict[str, float]:
+    seen = {name: [r.metrics[metric] for r in results if metric in r.metrics] for name, metric in METRICS.items()}
+    return {name: max(values) for name, values in seen.items() if values}
+
+
+def store(calibration: Calibration) -> None:
+    write_whole(path(), calibration.model_dump_json(indent=1))
+
+
+def current_limits() -> tuple[Limits, list[Finding]]:
+    if not path().is_file():
+        return Limits(), []
+    found = read(path())
+    text = f"The limits are those calibrated on {found.hardware} on {found.measured[:10]}, from {found.cases} cases."
+    return found.limits, [info("limits", "calibrated", text)]

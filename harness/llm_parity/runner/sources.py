@@ -1,0 +1,94 @@
+"""Finds a case's checkpoints and refuses bad input. It is quick, and runs before any engine starts."""
+
+from dataclasses import dataclass
+
+from llm_parity.checkpoints import formats
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.find import find, find_base, require_weights
+from llm_parity.checkpoints.gguf_layout import ARCHITECTURES
+from llm_parity.checkpoints.inspection.files import inspect_encoding
+from llm_parity.errors import InputError
+from llm_parity.records.case import Case
+from llm_parity.records.report import Provenance
+
+
+@dataclass(frozen=True)
+class Sources:
+    model: Checkpoint
+    adapters: tuple[Checkpoint, ...]
+    named_an_adapter: bool
+    reference_model: Checkpoint | None
+    reference_adapter: Checkpoint | None
+
+    @property
+    def original(self) -> Checkpoint:
+        """The model whose config and tokenizer the reference uses."""
+        return self.reference_model or self.model
+
+    def provenance(self) -> tuple[Provenance, ...]:
+        roles = [("model", self.model), *(("adapter", adapter) for adapter in self.adapters)]
+        named = [*roles, ("reference", self.reference_model), ("reference adapter", self.reference_adapter)]
+        return tuple(provenance(role, checkpoint) for role, checkpoint in named if checkpoint)
+
+
+def provenance(role: str, checkpoint: Checkpoint) -> Provenance:
+    return Provenance(role=role, source=checkpoint.source, revision=checkpoint.revision, files=checkpoint.hashes)
+
+
+def resolve(case: Case) -> Sources:
+    named, adapters = find(case.model, case.revision), [find(source) for source in case.adapters]
+    if full := next((adapter for adapter in adapters if not adapter.is_adapter), None):
+        raise InputError(f"--adapter {full.source} has no adapter_config.json. Give a full model as MODEL.")
+    reference = find(case.reference) if case.reference else None
+    reference_adapter = reference if reference and reference.is_adapter else None
+    sources = Sources(
+        find_base(named, case.base) if named.is_adapter else named,
+        (named, *adapters) if named.is_adapter else tuple(adapters),
+        named.is_adapter,
+        find_base(reference_adapter, case.base) if reference_adapter else reference,
+        reference_adapter,
+    )
+    if case.base and not named.is_adapter and not reference_adapter:
+        raise InputError("--base names the base of an adapter, and MODEL is a full model. Leave --base out.")
+    if sources.original.gguf:
+        raise InputError("A GGUF file is checked against the model that it was made from. Name that with --reference.")
+    if sources.model.gguf and sources.original.config["model_type"] not in ARCHITECTURES:
+        raise InputError(f"GGUF files are checked for these model types only: {', '.join(ARCHITECTURES)}.")
+    for checkpoint in filter(None, (sources.model, *sources.adapters, sources.reference_model, reference_adapter)):
+        require_weights(checkpoint)
+        if not checkpoint.gguf and (marked := next(inspect_encoding(checkpoint), None)):
+            raise InputError(f"{checkpoint.source}: {marked.message}")
+    formats.require_derivable(case.format, sources.model)
+    if case.reference_format and not (case.reference_format == "bnb-nf4" and sources.original.bnb_bits == 4):
+        formats.require_derivable(case.reference_format, sources.original)
+    return sources
+
+
+def require_fit(lengths: list[int], max_tokens: int, context: int) -> None:
+    for number, length in enumerate(lengths, 1):
+        if length + max_tokens > context:
+            raise InputError(
+                f"Prompt {number} has {length:,} tokens. With {max_tokens:,} to generate, that is longer than the "
+                f"context of {context:,}. Shorten it, or lower --max-tokens."
+            )
+
+
+def context_of(case: Case, sources: Sources) -> int:
+    given = case.engine_args.get("max_model_len")
+    return given if isinstance(given, int) and given > 0 else sources.original.context
+
+
+def require_prompts_fit(case: Case, sources: Sources) -> None:
+    """By tokenizer.json alone, which needs no slow import. Preparing checks again, exactly."""
+    context, model = context_of(case, sources), sources.original
+    if case.max_tokens >= context:
+        raise InputError(f"--max-tokens {case.max_tokens:,} leaves no room in the context of {context:,}. Lower it.")
+    lengths = [len(prompt.token_ids or ()) for prompt in case.prompts]
+    sizes = [len((prompt.prompt or "").encode()) for prompt in case.prompts]
+    if max(sizes, default=0) + case.max_tokens > context and "tokenizer.json" in model.files and model.token_count:
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(model.folder / "tokenizer.json"))
+        tokenizer.no_truncation()
+        lengths = [len(tokenizer.encode(p.prompt)) if p.prompt else len(p.token_ids or ()) for p in case.prompts]
+    require_fit(lengths, case.max_tokens, context)

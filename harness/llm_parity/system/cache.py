@@ -1,0 +1,128 @@
+"""The cache: entries appear whole or not at all, and any number of runs may share it."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from llm_parity.errors import InputError
+from llm_parity.system.processes import temporary_folder
+
+_PRUNABLE = ("checkpoints", "engines", "shipped", "tmp", "trials")
+_held: dict[Path, int] = {}
+
+
+def area(name: str) -> Path:
+    root = Path(os.environ.get("PARITY_CACHE") or user_cache_path("llm-parity")).expanduser().absolute()
+    try:
+        (root / name).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot use {root} as the cache: {error.strerror}. Set PARITY_CACHE to a folder.") from None
+    return root / name
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _lock(folder: Path, mode: int) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with temporary_folder(area("tmp")) as folder:
+        descriptor = _lock(folder, fcntl.LOCK_SH)
+        try:
+            yield folder
+        finally:
+            os.close(descriptor)
+
+
+def entry(kind: str, name: str, build: Callable[[Path], None]) -> Path:
+    """The folder of an entry, built if need be. It is safe from pruning until this process ends."""
+    folder = area(kind) / name
+    with FileLock(area("locks") / f"{kind}-{name}"):
+        if not folder.is_dir():
+            with scratch() as parent:
+                (parent / name).mkdir()
+                build(parent / name)
+                (parent / name).rename(folder)
+        if folder not in _held:
+            _held[folder] = _lock(folder, fcntl.LOCK_SH)
+        os.utime(folder)
+    return folder
+
+
+def require_space(folder: Path, needed: int, purpose: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(
+            f"{purpose} needs {needed / 1e9:.1f} GB, and the disk of {folder} has {free / 1e9:.1f} GB free. "
+            "Free some space (`parity cache prune`), or use another disk (PARITY_CACHE)."
+        )
+
+
+def file_sha256(path: Path) -> str:
+    """Remembered for as long as the file is untouched, since weights take minutes to hash."""
+    stat = path.stat()
+    stamp = digest(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    note = area("hashes") / stamp
+    if note.is_file() and len(known := note.read_text()) == 64:
+        return known
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if stat.st_size > 1 << 24:
+        note.write_text(found)
+    return found
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    idle_days: float
+
+
+def entries() -> list[Entry]:
+    """Least recently used first."""
+    found = []
+    for path in (path for kind in _PRUNABLE for path in area(kind).iterdir()):
+        with contextlib.suppress(FileNotFoundError):  # Another run may remove it meanwhile.
+            size = sum(file.lstat().st_size for file in path.rglob("*"))
+            found.append(Entry(path, size, (time.time() - path.stat().st_mtime) / 86400))
+    return sorted(found, key=lambda item: -item.idle_days)
+
+
+def prune(idle_days: float, keep_bytes: float) -> list[Entry]:
+    """Removes what has been idle that long, then the oldest until the rest fits. Entries in use stay."""
+    listed, removed = entries(), []
+    total = sum(item.size for item in listed)
+    for item in listed:
+        if item.idle_days < idle_days and total <= keep_bytes:
+            continue
+        with (
+            FileLock(area("locks") / f"{item.path.parent.name}-{item.path.name}"),
+            contextlib.suppress(BlockingIOError, FileNotFoundError),
+            scratch() as trash,
+        ):
+            os.close(_lock(item.path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            item.path.rename(trash / "entry")
+            total -= item.size
+            removed.append(item)
+    return removed

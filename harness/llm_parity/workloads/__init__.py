@@ -1,0 +1,1 @@
+"""Prompts and scenarios: what the engine is asked to do."""

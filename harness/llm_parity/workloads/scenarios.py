@@ -1,0 +1,140 @@
+"""The scenarios: each builds a workload that takes one path through the engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+from llm_parity.records.case import Request, Workload
+
+Ids = tuple[int, ...]
+_LONG = 1536
+_SHARED_PREFIX = 272  # Just over two of the largest cache blocks, which hold 128 tokens.
+_CHUNK = 64
+_DRAWS = 512  # Enough to tell temperature 0.8 from 1.
+
+
+@dataclass(frozen=True)
+class Material:
+    """What scenarios are made from, already tokenised."""
+
+    prompts: list[Ids]
+    chats: list[Ids]
+    filler: Ids
+    max_tokens: int
+    adapter: int | None
+    context: int
+    original_context: int | None
+    """Where RoPE is scaled: the length that the model had before."""
+
+    def request(self, token_ids: Ids, **changes: Any) -> Request:
+        return Request(**{"token_ids": token_ids, "max_tokens": self.max_tokens, "adapter": self.adapter, **changes})
+
+    def fill(self, length: int, spare: int = 0) -> Ids:
+        return tuple(islice(cycle(self.filler), max(1, min(length, self.context - self.max_tokens - spare))))
+
+    def short(self, count: int) -> list[Ids]:
+        """The first prompts, without the longest if there are others."""
+        longest = max(self.prompts, key=len)
+        return list(islice(cycle([ids for ids in self.prompts if ids != longest] or self.prompts), count))
+
+
+def _of(requests: list[Request], **settings: Any) -> Workload:
+    return Workload(requests=tuple(requests), **settings)
+
+
+def plain(material: Material) -> Workload:
+    return _of([material.request(ids) for ids in material.prompts])
+
+
+def long(material: Material) -> Workload:
+    return _of(
+        [material.request(material.fill(material.original_context + 64 if material.original_context else _LONG))]
+    )
+
+
+def chat(material: Material) -> Workload:
+    return _of([material.request(ids, stop_at_eos=True) for ids in material.chats])
+
+
+def stop(material: Material) -> Workload:
+    # Some end a token, and some lie within one.
+    strings = [(".", "\n"), ("he", "is", "r"), (" ",)]
+    pairs = zip(material.short(6), cycle(strings))
+    requests = [material.request(ids, stop=stops, stop_at_eos=True) for ids, stops in pairs]
+    return _of(requests + [material.request(ids, stop_at_eos=True) for ids in material.chats[:1]])
+
+
+def batch(material: Material) -> Workload:
+    prompts = material.prompts if len(material.prompts) > 1 else [*material.prompts, material.fill(24)]
+    steps = min(material.max_tokens, 8)
+    alone = [material.request(ids, batch=number, max_tokens=steps) for number, ids in enumerate(prompts[:8], 1)]
+    return _of([material.request(ids) for ids in prompts] + alone)
+
+
+def prefix_cache(material: Material) -> Workload:
+    prefix = material.fill(_SHARED_PREFIX, spare=16)
+    first, second = (prefix + ids[-16:] for ids in material.short(2))
+    requests = [material.request(first), material.request(first, batch=1), material.request(second, batch=1)]
+    if material.adapter is not None:
+        requests.append(material.request(first, batch=2, adapter=None))
+    return _of(requests, warm_cache=True)
+
+
+def chunked_prefill(material: Material) -> Workload:
+    prompts = material.prompts
+    if max(map(len, prompts)) <= _CHUNK:
+        prompts = [*prompts, material.fill(3 * _CHUNK + 1)]
+    return _of([material.request(ids) for ids in prompts], chunk_tokens=_CHUNK)
+
+
+def mixed_adapters(material: Material) -> Workload:
+    orders = enumerate([(None, 0, 1), (1, None, 0)])
+    pairs = [(number, pair) for number, order in orders for pair in zip(material.short(3), order, strict=True)]
+    return _of([material.request(ids, adapter=adapter, batch=number) for number, (ids, adapter) in pairs])
+
+
+def sampled(material: Material) -> Workload:
+    prompts = material.short(min(64, -(-_DRAWS // material.max_tokens)))
+    return _of([material.request(ids, temperature=0.8, top_p=0.95, seed=seed) for seed, ids in enumerate(prompts)])
+
+
+def compiled(material: Material) -> Workload:
+    return plain(material).but(compiled=True)
+
+
+def prompt_logprobs(material: Material) -> Workload:
+    return _of([material.request(ids, prompt_logprobs=True) for ids in material.short(2)])
+
+
+def adapter_reload(material: Material) -> Workload:
+    prompt = material.fill(_SHARED_PREFIX)
+    requests = [material.request(prompt, adapter=number, batch=number) for number in (0, 1)]
+    return _of(requests, warm_cache=True, one_adapter_name=True)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    build: Callable[[Material], Workload]
+    adapters: int = 0
+    """How many it needs. Seeded ones make up for those that the user does not give."""
+    needs_chat: bool = False
+    needs_control: bool = False
+    """It sets or watches the engine's scheduler, which a server's API does not allow."""
+    in_all: bool = True
+
+
+SCENARIOS = {
+    "plain": Scenario(plain),
+    "long": Scenario(long),
+    "chat": Scenario(chat, needs_chat=True),
+    "stop": Scenario(stop),
+    "batch": Scenario(batch, needs_control=True),
+    "prefix-cache": Scenario(prefix_cache, needs_control=True),
+    "chunked-prefill": Scenario(chunked_prefill, needs_control=True),
+    "mixed-adapters": Scenario(mixed_adapters, adapters=2, needs_control=True),
+    "sampled": Scenario(sampled),
+    "compiled": Scenario(compiled, needs_control=True),
+    "prompt-logprobs": Scenario(prompt_logprobs, needs_control=True, in_all=False),
+    "adapter-reload": Scenario(adapter_reload, adapters=2, needs_control=True, in_all=False),
+}
