@@ -7,6 +7,15 @@ class InputError(Exception):
     """The user's input cannot be used. The message names the cause and the way out."""
 
 
+class UnsuitedError(InputError):
+    """The format or scenario is valid, but not for this model, engine or machine."""
+
+    def __init__(self, message: str, skips: bool = False) -> None:
+        super().__init__(message)
+        self.skips = skips
+        """A suite skips the test even where it asked for this by name."""
+
+
 class SetupError(Exception):
     """The reference or the engine's environment failed, so there is no judgement."""
 

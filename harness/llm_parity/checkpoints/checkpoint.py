@@ -37,6 +37,8 @@ class Checkpoint:
     remote_tensors: dict[str, dict[str, TensorInfo]] = field(default_factory=dict)
     """Headers of weight files that were not downloaded."""
     gguf: str | None = None
+    renamed: dict[str, TensorInfo] | None = None
+    """The tensors under the names that they were meant to have."""
 
     @property
     def is_adapter(self) -> bool:
@@ -163,6 +165,8 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
         """By full name: a checkpoint of the bare body, as GPT-2's is, lacks the body's prefix."""
+        if self.renamed is not None:
+            return self.renamed
         found = {key: info for file in self.weight_files for key, info in self.tensors_in(file).items()}
         body = f"{self.family.body}." if self.family else ""
         return {(body + key if body + key in self.expected else key): info for key, info in found.items()}

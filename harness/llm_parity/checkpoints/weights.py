@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.errors import SetupError
@@ -35,7 +35,8 @@ class FileWeights:
             return "bnb-4bit"
         return "bnb-int8" if name.endswith(".weight") and name.removesuffix("weight") + "SCB" in tensors else None
 
-    def get(self, name: str) -> torch.Tensor | None:
+    def get(self, name: str, scalars: torch.dtype | None = None) -> torch.Tensor | None:
+        """`scalars` rounds the offset of doubly quantised scales, as an engine that loads it in the model's dtype."""
         checkpoint = self._checkpoint
         if name not in checkpoint.tensors:
             return None
@@ -46,7 +47,10 @@ class FileWeights:
             from bitsandbytes.functional import QuantState
 
             parts = {key: checkpoint.read(key) for key in checkpoint.tensors if key.startswith(f"{name}.")}
-            return _dequantise(stored, QuantState.from_dict(parts, device="cpu"))
+            state = QuantState.from_dict(parts, device="cpu")
+            if scalars and state.nested:
+                state.offset = state.offset.to(scalars).float()
+            return _dequantise(stored, state)
         if not stored.is_floating_point():
             raise SetupError(f"{name} is quantised, and its state is not in the files. Export the checkpoint again.")
         return stored
@@ -82,9 +86,9 @@ def is_projection(checkpoint: Checkpoint, name: str) -> bool:
     return in_stack and name.endswith(".weight") and len(shape) == 2 and not name.endswith(".gate.weight")
 
 
-def _dequantise(packed: torch.Tensor, state: object) -> torch.Tensor:
+def _dequantise(packed: torch.Tensor, state: Any) -> torch.Tensor:
     import torch
     from bitsandbytes.functional import dequantize_4bit
 
-    state.dtype = torch.float32  # type: ignore[attr-defined]
+    state.dtype = torch.float32
     return dequantize_4bit(packed.view(torch.uint8).reshape(-1, 1), state)

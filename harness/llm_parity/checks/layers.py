@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llm_parity.checks.limits import LEAST_FOR_GAIN, Limits, for_sample
+from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample
 from llm_parity.checks.outcome import Outcome, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import Block, Measurements
@@ -45,14 +45,23 @@ class Scored:
         return bool(self.pooled or self.scaled or self.rows.max() > self.row_limit)
 
 
-def score_block(block: Block, limits: Limits) -> Scored:
+def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
+    """A kernel's own bias is the same in every layer, so a change of scale is measured from that of the other layers."""
+    biases = {}
+    for kind in ("attention", "mlp", "norm"):
+        gains = [float(np.median(block.gain)) / block.unit for block in blocks if block.kind == kind]
+        biases[kind] = float(np.clip(np.median(gains), -MOST_TRUNCATION, 0)) if gains else 0.0
+    return [_score_block(block, biases.get(block.kind, 0.0) * block.unit, limits) for block in blocks]
+
+
+def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
     # The twin's error in one row is a single draw, so it counts only where it is above the typical one.
     typical = max(float(np.median(block.floor)), block.unit)
     rows = block.error / np.maximum(block.floor, typical)
     phases = []
     for name, chosen in (("prefill", ~block.rows.decode), ("decode", block.rows.decode)):
         if count := int(chosen.sum()):
-            gain = float(np.median(block.gain[chosen])) if count >= LEAST_FOR_GAIN else 0.0
+            gain = float(np.median(block.gain[chosen])) - bias if count >= LEAST_FOR_GAIN else 0.0
             score = float(np.sqrt(np.mean(rows[chosen].astype(float) ** 2)))
             limit = for_sample(limits.block, limits.row, count)
             gain_limit = for_sample(limits.gain, limits.row / 2, count)
@@ -61,7 +70,7 @@ def score_block(block: Block, limits: Limits) -> Scored:
 
 
 def check_layers(measured: Measurements, limits: Limits) -> Outcome:
-    scored = [score_block(block, limits) for block in measured.blocks]
+    scored = score_blocks(measured.blocks, limits)
     faulty = [item for item in scored if item.is_faulty]
     findings = [_finding(item) for item in faulty]
     if len(findings) > _MOST_FINDINGS:

@@ -1,5 +1,6 @@
 """Every limit, in one place. docs/benchmarks.md has the healthy peaks that they were set from."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -22,6 +23,10 @@ class Limits:
     weight: float = 2.0
     weight_row: float = 8.0
 
+    def widened_for(self, runs: int) -> "Limits":
+        """The highest of many draws grows with the logarithm of their number."""
+        return Limits(**{name: limit * (1 + math.log10(runs) / 5) for name, limit in vars(self).items()})
+
 
 def for_sample(many: float, one: float, count: int) -> float:
     """The limit for a mean over `count` values: that of one value at first, and nearing that of many as 1/√count."""
@@ -31,6 +36,9 @@ def for_sample(many: float, one: float, count: int) -> float:
 LEAST_FOR_KL = 32
 """A few uncertain positions carry most of the KL, so it is judged over no fewer."""
 LEAST_FOR_GAIN = 8
+MOST_TRUNCATION = 2.2
+"""Rounding units by which a kernel may shrink its output in every layer. One that cuts bits off, where others round,
+loses 0.72 units each time, and vLLM's AVX2 attention does that twice."""
 GIBBERISH_NATS = 5.0
 """The truth finds a typical new token over a hundred times less likely than its own."""
 GROSS_KL = 1.0

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from llm_parity import __version__
-from llm_parity.cli import check
+from llm_parity.cli import bisect, cache, calibrate, check, fuzz, history, inspect, repair, report, rerun, run
 from llm_parity.errors import InputError, SetupError, describe
 
 app = typer.Typer(
@@ -17,8 +17,20 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (check.check,):
+for command in (
+    check.check,
+    inspect.inspect,
+    repair.repair,
+    rerun.rerun,
+    bisect.bisect,
+    fuzz.fuzz,
+    run.run,
+    report.report,
+    history.history,
+    calibrate.calibrate,
+):
     app.command()(command)
+app.add_typer(cache.cache, name="cache")
 
 
 def _show_version(asked: bool) -> None:

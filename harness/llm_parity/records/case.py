@@ -42,6 +42,9 @@ class Workload(Record):
     one_adapter_name: bool = False
     """Each adapter takes the place of the last, under the same name."""
 
+    adapter_slots: int | None = None
+    """How many adapters the engine holds at once. By default, as many as the requests use."""
+
     def batches(self) -> list[list[int]]:
         """Request indexes, batch by batch."""
         numbers = sorted({request.batch for request in self.requests})

@@ -62,6 +62,7 @@ class QuantisationCost(Record):
 
 class Evidence(Record):
     block_limit: float | None = None
+    row_limit: float | None = None
     blocks: tuple[BlockSummary, ...] = ()
     layer_logits: tuple[LayerLogits, ...] = ()
     error_map: ErrorMap | None = None

@@ -107,6 +107,8 @@ class Report(Record):
     cases: tuple[CaseResult, ...] = ()
     pending: tuple[str, ...] = ()
     """Cases that were planned and have not run."""
+    unfinished: bool = False
+    """A matrix run that was cut short, and can go on."""
     baseline: str | None = None
     changes: tuple[Change, ...] = ()
     trends: dict[str, tuple[TrendPoint, ...]] = Field(default_factory=dict)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from llm_parity.errors import InputError, did_you_mean
+from llm_parity.records import bisection
 from llm_parity.records.base import parse, require_version
 from llm_parity.records.finding import FAILURES, listing
 from llm_parity.records.report import SCHEMA, CaseResult, Report
@@ -15,7 +16,7 @@ _REPORT_LIMIT_MB = 1024
 
 
 def load(folder: Path) -> Report:
-    path = folder if folder.is_file() else folder / REPORT
+    path = folder / REPORT
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {REPORT}. Name the folder that --out wrote.")
     data = read_json(path, _REPORT_LIMIT_MB)
@@ -42,7 +43,7 @@ def require_replaceable(folder: Path) -> None:
 def clear(folder: Path) -> None:
     """Removes what an earlier run wrote. Files that the user put there stay."""
     require_replaceable(folder)
-    for name in (PAGE, SUMMARY, JUNIT):
+    for name in (PAGE, SUMMARY, JUNIT, bisection.RESULT, bisection.ISSUE, bisection.REPRO):
         (folder / name).unlink(missing_ok=True)
     for name in (LOGS, BISECTS):
         shutil.rmtree(folder / name, ignore_errors=True)

@@ -19,6 +19,15 @@ def rounding_unit(dtype: torch.dtype) -> float:
     return float(torch.finfo(dtype).eps / 2) * (16 if dtype == torch.float32 else 1)
 
 
+def order_spread(dtype: torch.dtype) -> float:
+    """How much more than the twin an honest kernel may err, by summing in another order.
+
+    In 16 bits the sums are exact next to the roundings. In float32 they are all of the error, and oneDNN's order has
+    twice the error of MKL's on rows of 576, with more to come on longer ones.
+    """
+    return 3.0 if dtype == torch.float32 else 1.0
+
+
 def truth_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float32 else torch.float32
 

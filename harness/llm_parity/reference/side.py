@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.errors import SetupError
 from llm_parity.reference import arithmetic
 from llm_parity.reference.intended import Intended
@@ -116,6 +117,14 @@ class Side:
         kind = self.quantisation(name)
         if not self.is_twin or kind == "bnb-int8":
             return values
+        held = self._intended.weights
+        if (
+            kind == "bnb-4bit"
+            and isinstance(held, FileWeights)
+            and held.quantisation(name)
+            and not self.family.transposed
+        ):
+            values = held.get(name, scalars=self.dtype)
         if self._intended.stored_dtype and not kind:
             values = values.to(getattr(torch, self._intended.stored_dtype))
         return values.to(arithmetic.compute_dtype(self.dtype, kind))

@@ -33,7 +33,7 @@ def audit_weights(probes: list[WeightProbe], twin: Side) -> list[Weight]:
 
 def _locate(probe: WeightProbe, twin: Side) -> tuple[str, int] | None:
     """The reference's name for the tensor, and the row at which the probed part of it begins."""
-    for name, offset in filter(None, [(probe.tensor, 0), probe.fused]):
+    for name, offset in filter(None, [probe.fused, (probe.tensor, 0)]):
         if twin.family.module_name(name) in twin.slots:
             return twin.family.module_name(name), offset
     return None

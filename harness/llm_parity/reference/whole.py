@@ -55,6 +55,9 @@ class WholeReference:
             model, self.skipped_keys = attach_adapter(model, adapter)
         return model
 
+    def merged(self) -> torch.nn.Module:
+        return self._models[0].merge_and_unload()
+
     def run(self, batch: Batch, observers: Sequence[Observer] = (), twin: bool = True) -> Logits:
         def logits_of(model: torch.nn.Module) -> torch.Tensor:
             inputs = (torch.tensor([sequence.tokens], device=self._intended.device) for sequence in batch.sequences)

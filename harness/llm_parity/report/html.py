@@ -1,2 +1,138 @@
-def write_page(runs, path):
-    pass
+"""The report as one page that works offline. A case's details are packed, and drawn only when it is opened."""
+
+import base64
+import gzip
+import hashlib
+import json
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from llm_parity.records import bisection
+from llm_parity.records.finding import FAILURES, worst
+from llm_parity.records.report import CaseResult, Report
+from llm_parity.report import diagnosis, issue
+from llm_parity.report.headline import headline
+from llm_parity.report.merging import Run, merge
+from llm_parity.report.plain_text import printable
+from llm_parity.system import cache
+from llm_parity.system.files import write_whole
+
+_PAGE = Path(__file__).parent / "page"
+_ALL_LOGS, _ONE_LOG = 3 * 2**20, 64 * 2**10
+_SIGNS = {"pass": "✓", "fail": "✗", "known": "!", "open": "?", "skipped": "○"}
+_NIGHTS = 14
+
+
+def state_of(case: CaseResult) -> str:
+    return (
+        "known"
+        if case.known_fault
+        else "fail"
+        if case.verdict in FAILURES
+        else "pass"
+        if case.verdict == "pass"
+        else "open"
+    )
+
+
+def anchor(case_id: str) -> str:
+    return f"case-{cache.digest(case_id)[:10]}"
+
+
+def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> Report:
+    report, folders = merge(runs, baseline)
+    log_limit = min(_ONE_LOG, _ALL_LOGS // max(1, len(report.cases)))
+    order = list(_SIGNS)[1:4]
+    cases = sorted(report.cases, key=lambda case: [*order, "pass"].index(state_of(case)))
+    script = "\n".join((_PAGE / name).read_text() for name in ("elements.js", "charts.js", "case.js", "page.js"))
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_PAGE),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    page = environment.get_template("page.html").render(
+        report=report,
+        headline=headline(report),
+        cases=cases,
+        packed={case.id: _pack(case, report, folders[case.id], log_limit) for case in cases},
+        changes=[change for change in report.changes if change.kind != "unchanged"] if report.baseline else [],
+        change_of={change.case: change.kind for change in report.changes} if report.baseline else {},
+        matrix=_matrix(report),
+        nights=_nights(report),
+        engines=list({cache.digest(c.engine.but(settings={}, environment={})): c.engine for c in cases}.values()),
+        machines=list(dict.fromkeys([report.hardware, *(case.hardware for case in cases)])),
+        words=diagnosis,
+        state_of=state_of,
+        anchor=anchor,
+        signs=_SIGNS,
+        style=Markup((_PAGE / "page.css").read_text()),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    write_whole(path, page)
+    return report
+
+
+def _within(folder: Path, name: str | None) -> Path | None:
+    """A run folder may come from anywhere, so the paths in it must not lead out."""
+    path = (folder / name).resolve() if name else None
+    return path if path and path.is_relative_to(folder.resolve()) and path.is_file() else None
+
+
+def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str:
+    log, bisected = _within(folder, case.log), _within(folder, case.bisect)
+    content = log.read_bytes() if log else b""
+    data = case.model_dump(mode="json", exclude={"case", "workload", "hardware"}) | {
+        "log": content[-log_limit:].decode(errors="replace"),
+        "log_cut": len(content) > log_limit and case.log,
+        "bisect": issue.summary(bisection.load(bisected)) if bisected else [],
+        "trend": [point.model_dump() for point in report.trends.get(case.id, ())],
+    }
+    return base64.b64encode(gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)).decode()
+
+
+def _matrix(report: Report) -> dict[str, Any]:
+    """Each cell shows the worst of its cases."""
+    groups: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
+    for case in report.cases:
+        groups[case.model, case.format].append(case)
+    pending = Counter((name.split("/")[0], name.split("/")[1]) for name in report.pending if "/" in name)
+    cells = {}
+    for key in (*groups, *pending):
+        cases = groups.get(key, [])
+        unknown = [case for case in cases if not case.known_fault and case.verdict != "pass"]
+        verdict = worst(case.verdict for case in unknown)
+        shown = next((c for c in unknown if c.verdict == verdict), None) or max(
+            cases, key=lambda c: bool(c.known_fault), default=None
+        )
+        state = state_of(shown) if shown and (unknown or not pending[key]) else "skipped"
+        count = sum(state_of(case) == state for case in cases) or pending[key]
+        text = {"skipped": "not run", "known": "known fault"}.get(state) or (shown.verdict if shown else "")
+        total = len(cases) + pending[key]
+        cells[key] = {"state": state, "text": text, "count": count, "total": total, "case": shown and shown.id}
+    stand_ins = {case.model for case in report.cases if case.stand_in_for}
+    models, formats = (list(dict.fromkeys(key[at] for key in cells)) for at in (0, 1))
+    return {"models": models, "formats": formats, "cells": cells, "stand_ins": stand_ins}
+
+
+def _nights(report: Report) -> list[dict[str, Any]]:
+    runs = defaultdict(list)
+    for point in (point for points in report.trends.values() for point in points):
+        runs[point.started].append(point)
+    return [
+        {
+            "started": started,
+            "versions": ", ".join(sorted({point.version for point in points})),
+            "passed": sum(point.verdict == "pass" for point in points),
+            "failed": sum(point.verdict in FAILURES for point in points),
+            "total": len(points),
+        }
+        for started, points in sorted(runs.items())[-_NIGHTS:]
+    ]

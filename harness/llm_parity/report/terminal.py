@@ -13,10 +13,13 @@ from rich.text import Text
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import CaseResult, Report
 from llm_parity.report import diagnosis
+from llm_parity.report.headline import headline
+from llm_parity.report.history import Row
 from llm_parity.report.plain_text import one_line, printable
 from llm_parity.system import secrets
 
 _STYLES = {"pass": "green", "unsupported": "yellow", "inconclusive": "yellow", "warning": "yellow", "info": "dim"}
+_SIGNS = {"pass": "✓", "unsupported": "?", "inconclusive": "?"}
 
 
 def _console(stderr: bool = False) -> Console:
@@ -54,15 +57,38 @@ class Progress:
     def __exit__(self, *details: object) -> None:
         self._status.stop()
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, briefly: bool = False) -> None:
         line = one_line(secrets.scrub(text))
         lasting = line.startswith(("[", "Installing"))
         self._status.update(Text(line))
-        if lasting or not self._console.is_terminal:
+        if lasting or not (briefly or self._console.is_terminal):
             self._console.print(f"{time.monotonic() - self._started:5.0f} s  {line}", soft_wrap=True)
+
+    def say_briefly(self, text: str) -> None:
+        """For searches, whose small steps would fill a log."""
+        self.say(text, briefly=True)
 
     def result(self, case: CaseResult) -> None:
         self._console.print(f"{'':9}{diagnosis.label(case)}", style=_STYLES.get(case.verdict, "red"))
+
+    def named_result(self, case: CaseResult) -> None:
+        self.say(f"[{diagnosis.label(case)}] {case.id}")
+
+
+def show_trends(runs: list[list[Row]]) -> None:
+    cases: dict[tuple[str, str], dict[int, Row]] = {}
+    for at, run in enumerate(runs):
+        for row in run:
+            cases.setdefault((row.hardware, row.case), {})[at] = row
+    for hardware in dict.fromkeys(hardware for hardware, _ in cases):
+        show(f"{one_line(hardware)}: {len(runs)} runs, oldest first. ✓ passed, ✗ failed, ? no judgement, · did not run")
+        for (_, name), rows in (item for item in cases.items() if item[0][0] == hardware):
+            signs = "".join(_SIGNS.get(rows[at].verdict, "✗") if at in rows else "·" for at in range(len(runs)))
+            first, last = rows[min(rows)], rows[max(rows)]
+            ratio = (
+                f"  KL ÷ floor {first.kl_ratio:.3g} → {last.kl_ratio:.3g}" if first.kl_ratio and last.kl_ratio else ""
+            )
+            print(one_line(f"{signs}  {name}  {last.verdict} on {last.engine_version}{ratio}"))
 
 
 def show_findings(findings: list[Finding]) -> None:
@@ -100,4 +126,4 @@ def show_report(report: Report, folder: Path | None) -> None:
     ):
         show(line)
     where = f" Report: {folder / 'report.html'}" if folder else ""
-    show(f"Verdict: {report.verdict} ({diagnosis.tally(report)}).{where}", "bold")
+    show(f"{headline(report)[1]} ({diagnosis.tally(report)}).{where}", "bold")

@@ -26,7 +26,7 @@ METRICS = {
     "weight": "weight_score",
 }
 _HEADROOM = 1.5
-MOST_WIDENING = 2.0
+_MOST_WIDENING = 2.0
 """An engine that needs more than this is not healthy, and calibrating must not hide that."""
 
 
@@ -44,8 +44,9 @@ class Calibration(Record):
         """Never tighter than the defaults, which rest on many more runs."""
         usual = Limits()
         known = {name: peak * _HEADROOM for name, peak in self.peaks.items() if name in METRICS}
-        widest = {name: getattr(usual, name) * MOST_WIDENING for name in known}
-        return replace(usual, **{n: min(max(getattr(usual, n), value), widest[n]) for n, value in known.items()})
+        return replace(
+            usual, **{n: min(max(getattr(usual, n), value), getattr(widest(), n)) for n, value in known.items()}
+        )
 
 
 def path() -> Path:
@@ -58,13 +59,21 @@ def read(file: Path) -> Calibration:
     return parse(Calibration, data, file)
 
 
-def peaks_of(results: list[CaseResult]) -> dict[str, float]:
-    seen = {name: [r.metrics[metric] for r in results if metric in r.metrics] for name, metric in METRICS.items()}
-    return {name: max(values) for name, values in seen.items() if values}
+def widest() -> Limits:
+    return Limits(**{name: limit * _MOST_WIDENING for name, limit in vars(Limits()).items()})
 
 
-def store(calibration: Calibration) -> None:
-    write_whole(path(), calibration.model_dump_json(indent=1))
+def store(healthy: list[CaseResult], when: str) -> Calibration:
+    seen = {name: [r.metrics[metric] for r in healthy if metric in r.metrics] for name, metric in METRICS.items()}
+    found = Calibration(
+        hardware=this_machine().kind,
+        measured=when,
+        engine=f"{healthy[0].engine.name} {healthy[0].engine.version}",
+        cases=len(healthy),
+        peaks={name: max(values) for name, values in seen.items() if values},
+    )
+    write_whole(path(), found.model_dump_json(indent=1))
+    return found
 
 
 def current_limits() -> tuple[Limits, list[Finding]]:

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from llm_parity.checks.layers import Scored, score_block
+from llm_parity.checks.layers import Scored, score_blocks
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.tokens import faulty_positions, noise_at
 from llm_parity.records.evidence import (
@@ -33,9 +33,10 @@ def _short(value: float) -> float:
 
 def gather(prepared: Prepared, seen: Observation, limits: Limits) -> Evidence:
     measured = seen.measured
-    scored = [score_block(block, limits) for block in measured.blocks]
+    scored = score_blocks(measured.blocks, limits)
     return Evidence(
         block_limit=limits.block if scored else None,
+        row_limit=limits.row if scored else None,
         blocks=_blocks(scored),
         layer_logits=tuple(
             LayerLogits(kl=_short(depth.kl), floor=_short(depth.kl_floor), agreement=_short(depth.agreement))

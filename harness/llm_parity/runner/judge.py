@@ -112,6 +112,8 @@ def verdict_of(outcomes: list[Outcome], prepared: Prepared) -> tuple[Verdict, li
         return "diverged", []
     # A search changes the workload, and so need not keep to the scenario's path.
     needed = {"tokens", *prepared.case.require, *(() if prepared.case.workload else ("scenario",))}
+    if "all" in needed:  # All that there are in this mode: compiled code cannot be probed.
+        needed |= states.keys() - ({"layers", "layer-logits"} if prepared.workload.compiled else set())
     skipped = [name for name, state in states.items() if name in needed and state == "not-run"]
     text = "This check is required and did not run, so there is no judgement."
     return ("inconclusive" if skipped else "pass"), [warning(name, "required", text) for name in skipped]

@@ -10,7 +10,7 @@ from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import absolute
 from llm_parity.engines.protocol import Traits
 from llm_parity.engines.registry import traits_of
-from llm_parity.errors import InputError, choose
+from llm_parity.errors import InputError, UnsuitedError, choose
 from llm_parity.records.case import CHECKS, DTYPES, Case, Prompt
 from llm_parity.runner import options as given
 from llm_parity.runner.naming import case_id
@@ -57,7 +57,7 @@ def first_case(model: given.Location, options: Options) -> Case:
         prompts=prompts,
         prompts_file=prompts_file,
         max_tokens=options.max_tokens,
-        require=CHECKS if "all" in required else tuple(required),
+        require=tuple(required),
         no_install=options.no_install,
         timeout=options.timeout,
     )
@@ -74,7 +74,9 @@ def _prompts(options: Options) -> tuple[tuple[Prompt, ...], str | None]:
     return tuple(Prompt(prompt=text) for text in texts), None
 
 
-def plan(model: given.Location, options: Options, name: str | None = None) -> list[Case]:
+def plan(
+    model: given.Location, options: Options, name: str | None = None, mix_adapters: bool = False, download: bool = True
+) -> list[Case]:
     """Every case that the options ask for. Bad input is refused here, before any engine starts."""
     wanted_formats = [choose("format", item, [*formats.FORMATS, "all"]) for item in given.names(options.format)]
     wanted_scenarios = [choose("scenario", item, [*SCENARIOS, "all"]) for item in given.names(options.scenario or ())]
@@ -82,20 +84,17 @@ def plan(model: given.Location, options: Options, name: str | None = None) -> li
     if not wanted_formats or not dtypes:
         raise InputError("--format and --dtype each need at least one name.")
     shared = first_case(model, options).but(name=name)
-    traits, sources = traits_of(shared), resolve(shared)
+    traits, sources = traits_of(shared), resolve(shared, download)
     require_prompts_fit(shared, sources)
     if not wanted_scenarios:
         # Production on a GPU runs compiled, so a pass there should cover that too.
         eager = shared.engine_args.get("enforce_eager") is not None
         wanted_scenarios = ["plain", "compiled"] if hardware.gpus() and traits.probes and not eager else ["plain"]
     axes = product(_formats(wanted_formats, traits, sources), dtypes, _scenarios(wanted_scenarios, traits, sources))
-    cases = [
-        case
-        for format_name, dtype, scenario in axes
-        for case in _by_adapter(
-            shared.but(format=format_name, dtype=dtype or _default_dtype(traits, sources), scenario=scenario), sources
-        )
-    ]
+    usual = _default_dtype(traits, sources)
+    cases = [shared.but(format=kind, dtype=dtype or usual, scenario=scenario) for kind, dtype, scenario in axes]
+    if not mix_adapters:
+        cases = [one for case in cases for one in _by_adapter(case, sources)]
     for case in cases:
         traits_of(case)
         formats.require_derivable(case.format, sources.model)
@@ -125,7 +124,7 @@ def _formats(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[st
             yield "gguf"
         elif name not in (*traits.formats, *traits.on_request):
             way_out = " To try other formats on a server, give the command that starts it with --launch."
-            raise InputError(
+            raise UnsuitedError(
                 f"The format {name} does not suit this engine. Choose from: {', '.join(traits.formats)}."
                 + way_out * (traits.formats == ("as-is",))
             )
@@ -153,7 +152,7 @@ def _scenarios(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[
             suited = (item for item in SCENARIOS if not scenario_obstacle(item, traits, sources))
             yield from (item for item in suited if SCENARIOS[item].in_all)
         elif reason := scenario_obstacle(name, traits, sources):
-            raise InputError(f"The scenario {name} cannot run: {reason}.")
+            raise UnsuitedError(f"The scenario {name} cannot run: {reason}.")
         else:
             yield name
 

@@ -48,7 +48,7 @@ class Prepared:
             quantise_inflight=quantises_inflight(case, self.served),
             max_length=min(context, max(_LEAST_LENGTH, 1 << (workload.longest - 1).bit_length())),
             total_tokens=sum(len(request.token_ids) + request.max_tokens for request in workload.requests),
-            adapters_at_once=1 if workload.one_adapter_name else max(1, len(workload.adapters)),
+            adapters_at_once=1 if workload.one_adapter_name else workload.adapter_slots or len(workload.adapters) or 1,
             chunk_tokens=workload.chunk_tokens,
             compiled=workload.compiled or case.engine_args.get("enforce_eager") is False,
             arguments=case.engine_args,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llm_parity.errors import InputError
 from llm_parity.records import run_folder
+from llm_parity.records.case import Case
 from llm_parity.records.finding import FAILURES, info
 from llm_parity.records.report import CaseResult, Report
 from llm_parity.report import html
@@ -39,6 +40,13 @@ def require_outside(folder: Path, sources: list[str | None]) -> None:
     for source in filter(None, sources):
         if Path(source).is_dir() and folder.resolve().is_relative_to(Path(source).resolve()):
             raise InputError(f"{folder} lies within the checkpoint {source}, which is never written to. Give --out.")
+
+
+def require_writable(folder: Path, cases: list[Case]) -> None:
+    run_folder.require_replaceable(folder)
+    require_outside(
+        folder, [path for case in cases for path in (case.model, case.base, case.reference, *case.adapters)]
+    )
 
 
 class Recording:

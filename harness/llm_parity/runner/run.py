@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from llm_parity.errors import SetupError
-from llm_parity.records import run_folder
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import CaseResult, Report
 from llm_parity.runner.naming import case_id
-from llm_parity.runner.recording import Recording, require_outside
+from llm_parity.runner.recording import Recording, require_writable
 from llm_parity.runner.session import Session, refused
 
 
@@ -23,10 +22,7 @@ def run_cases(
 ) -> Report:
     """All cases are prepared first, so that bad input is refused before an engine loads anything."""
     if out is not None:
-        run_folder.require_replaceable(out)
-        require_outside(
-            out, [path for case in cases for path in (case.model, case.base, case.reference, *case.adapters)]
-        )
+        require_writable(out, cases)
     session.warm_up(cases[0])
     session.say("Reading the checkpoint")
     prepared, problems = {}, {}

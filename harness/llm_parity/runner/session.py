@@ -44,7 +44,7 @@ class Session:
         self.limits, self._limit_notes = current_limits()
         self._engine: Engine | None = None
         self._engine_key = ""
-        self._resources = contextlib.ExitStack()
+        self._resources, self._reservation = contextlib.ExitStack(), contextlib.ExitStack()
         self._gpus: tuple[str, ...] = ()
         self._references: dict[str, Reference] = {}
 
@@ -56,8 +56,16 @@ class Session:
 
     def close(self) -> None:
         """The next case gets a new engine process."""
+        self.release()
         self._engine = None
         self._resources.close()
+
+    def release(self) -> None:
+        """Unloads the model and gives its GPUs back. The imported engine stays."""
+        if self._engine is not None:
+            self._engine.unload()
+        self._reservation.close()
+        self._gpus = ()
 
     def engine_for(self, case: Case) -> Engine:
         key = cache.digest(case.engine, case.engine_python, case.engine_env, case.launch, case.served_model)
@@ -65,7 +73,7 @@ class Session:
         if self._engine is None or key != self._engine_key:
             self.close()
             self._engine = registry.create(case, self._resources.enter_context(cache.scratch()), self.say)
-            self._engine_key, self._gpus = key, ()
+            self._engine_key = key
             self._resources.callback(self._engine.close)
         return self._engine
 
@@ -84,8 +92,7 @@ class Session:
             if case.ranks > len(hardware.gpus()):
                 raise SetupError(f"The case needs {case.ranks} GPUs, and this machine has {len(hardware.gpus())}.")
             self.say("Waiting for a free GPU")
-            self._gpus = tuple(self._resources.enter_context(hardware.reserve_gpus(case.ranks)))
-            self._resources.callback(engine.close)  # It must be gone before another run gets its GPUs.
+            self._gpus = tuple(self._reservation.enter_context(hardware.reserve_gpus(case.ranks)))
         self.say("Loading the engine")
         return engine.load(prepared.deployment(self._gpus), fresh)
 

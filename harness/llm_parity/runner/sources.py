@@ -25,6 +25,10 @@ class Sources:
         """The model whose config and tokenizer the reference uses."""
         return self.reference_model or self.model
 
+    @property
+    def all(self) -> list[Checkpoint]:
+        return list(filter(None, (self.model, *self.adapters, self.reference_model, self.reference_adapter)))
+
     def provenance(self) -> tuple[Provenance, ...]:
         roles = [("model", self.model), *(("adapter", adapter) for adapter in self.adapters)]
         named = [*roles, ("reference", self.reference_model), ("reference adapter", self.reference_adapter)]
@@ -35,17 +39,21 @@ def provenance(role: str, checkpoint: Checkpoint) -> Provenance:
     return Provenance(role=role, source=checkpoint.source, revision=checkpoint.revision, files=checkpoint.hashes)
 
 
-def resolve(case: Case) -> Sources:
-    named, adapters = find(case.model, case.revision), [find(source) for source in case.adapters]
+def resolve(case: Case, download: bool = True) -> Sources:
+    """Without `download`, weights on the hub stay there."""
+    named, adapters = (
+        find(case.model, case.revision, download),
+        [find(source, weights=download) for source in case.adapters],
+    )
     if full := next((adapter for adapter in adapters if not adapter.is_adapter), None):
         raise InputError(f"--adapter {full.source} has no adapter_config.json. Give a full model as MODEL.")
-    reference = find(case.reference) if case.reference else None
+    reference = find(case.reference, weights=download) if case.reference else None
     reference_adapter = reference if reference and reference.is_adapter else None
     sources = Sources(
-        find_base(named, case.base) if named.is_adapter else named,
+        find_base(named, case.base, download) if named.is_adapter else named,
         (named, *adapters) if named.is_adapter else tuple(adapters),
         named.is_adapter,
-        find_base(reference_adapter, case.base) if reference_adapter else reference,
+        find_base(reference_adapter, case.base, download) if reference_adapter else reference,
         reference_adapter,
     )
     if case.base and not named.is_adapter and not reference_adapter:
@@ -54,8 +62,9 @@ def resolve(case: Case) -> Sources:
         raise InputError("A GGUF file is checked against the model that it was made from. Name that with --reference.")
     if sources.model.gguf and sources.original.config["model_type"] not in ARCHITECTURES:
         raise InputError(f"GGUF files are checked for these model types only: {', '.join(ARCHITECTURES)}.")
-    for checkpoint in filter(None, (sources.model, *sources.adapters, sources.reference_model, reference_adapter)):
-        require_weights(checkpoint)
+    for checkpoint in sources.all:
+        if checkpoint.has_data:
+            require_weights(checkpoint)
         if not checkpoint.gguf and (marked := next(inspect_encoding(checkpoint), None)):
             raise InputError(f"{checkpoint.source}: {marked.message}")
     formats.require_derivable(case.format, sources.model)

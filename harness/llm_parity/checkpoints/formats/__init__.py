@@ -9,7 +9,7 @@ from pathlib import Path
 from llm_parity.checkpoints.checkpoint import Checkpoint, in_folder
 from llm_parity.checkpoints.find import find, short_name
 from llm_parity.checkpoints.formats import bnb, gguf_file, lora, plain
-from llm_parity.errors import InputError
+from llm_parity.errors import UnsuitedError
 from llm_parity.system import cache
 from llm_parity.system.files import safe_name
 
@@ -56,7 +56,7 @@ def obstacle(name: str, model: Checkpoint) -> str | None:
 
 def require_derivable(name: str, model: Checkpoint) -> None:
     if reason := obstacle(name, model):
-        raise InputError(f"Cannot derive {name} from {model.source}: {reason}. Use the format as-is.")
+        raise UnsuitedError(f"Cannot derive {name} from {model.source}: {reason}. Use the format as-is.")
 
 
 def derive(name: str, model: Checkpoint, say: Callable[[str], None]) -> Checkpoint:

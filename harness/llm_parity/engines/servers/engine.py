@@ -64,6 +64,9 @@ class RunningEngine:
         return self._served
 
     def close(self) -> None:
+        self.unload()
+
+    def unload(self) -> None:
         if self._served is not None:
             self._served.close()
         self._served = None

@@ -78,8 +78,7 @@ class VllmEngine:
             if self._served.is_open and key == self._served_key and not fresh:
                 self._served.timeout = deployment.timeout
                 return self._served
-            self._served.close()
-            self._served = None
+            self.unload()
         if self._used:
             self.log.write_bytes(b"")
         self._used = True
@@ -106,9 +105,13 @@ class VllmEngine:
         self._served, self._served_key = ServedByVllm(worker, self._identity, deployment), key
         return self._served
 
-    def close(self) -> None:
+    def unload(self) -> None:
         if self._served is not None:
             self._served.close()
+        self._served = None
+
+    def close(self) -> None:
+        self.unload()
         if self._worker is not None:
             self._worker.stop()
-        self._worker = self._served = None
+        self._worker = None

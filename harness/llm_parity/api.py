@@ -1,0 +1,44 @@
+"""The Python interface."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm_parity.errors import InputError, did_you_mean
+from llm_parity.records import run_folder
+from llm_parity.records.report import Report
+from llm_parity.runner.options import Location, Options
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def check(model: Location, *, out: Location | None = None, **options: Any) -> Report:
+    """Does what `parity check` does. Options have the flags' names, with underscores.
+
+    A run folder is written only where `out` names one. Bad input raises InputError; all else is a verdict.
+    """
+    from llm_parity.runner.naming import model_name
+    from llm_parity.runner.plan import plan
+    from llm_parity.runner.recording import new_report
+    from llm_parity.runner.run import run_cases
+    from llm_parity.runner.session import Session
+
+    for name in options.keys() - Options.__dataclass_fields__.keys():
+        raise InputError(f"check has no option {name!r}.{did_you_mean(name, Options.__dataclass_fields__)}")
+    cases = plan(model, Options(**options))
+    with Session() as session:
+        return run_cases(session, cases, new_report(model_name(cases[0]), []), None if out is None else Path(out))
+
+
+def load_report(run_dir: Location) -> Report:
+    """The report in a run folder."""
+    return run_folder.load(Path(run_dir))
+
+
+def history(folder: Location = "reports/history") -> pandas.DataFrame:
+    """One row for each case of each run, oldest first."""
+    from llm_parity.report.history import read
+
+    return read(Path(folder))

@@ -1,0 +1,70 @@
+"""Is this the same fault?"""
+
+import re
+from dataclasses import dataclass
+
+from llm_parity.records.bisection import Outcome
+from llm_parity.records.finding import UNJUDGED
+from llm_parity.records.report import CaseResult
+from llm_parity.runner.scope import Scope
+
+_NUMERIC = ("tokens", "logits", "layer-logits", "layers", "weights", "gibberish")
+_ENGINE = ("load-failed", "crashed", "unsupported")
+
+
+def _how_it_ended(result: CaseResult) -> str:
+    text = " ".join(finding.message for finding in result.errors if finding.check == "engine")
+    match = re.search(r"\w+(Error|Exception)\b|SIG[A-Z]+|hung", text)
+    return match[0] if match else ""
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    """An engine's verdict, `numeric`, `text` or `checkpoint`."""
+    mark: str
+    """The engine's exception, the first faulty module, or the finding's code."""
+    needs_internals: bool = False
+
+    @classmethod
+    def of(cls, result: CaseResult) -> "Fault":
+        if result.verdict in _ENGINE:
+            return cls(result.verdict, _how_it_ended(result))
+        numeric = [finding for finding in result.errors if finding.check in _NUMERIC]
+        if not numeric:
+            first = next((finding for finding in result.errors if finding.check == "text"), result.errors[0])
+            return cls(first.check, first.code)
+        replayed = any(
+            found.where == result.first_fault and found.code != "rotary-error"
+            for found in numeric
+            if found.check == "layers"
+        )
+        return cls("numeric", result.first_fault or "", needs_internals=bool(result.first_fault) and not replayed)
+
+    @property
+    def scope(self) -> Scope:
+        """Only the checks that can show it."""
+        numeric = self.kind == "numeric"
+        return Scope(text=self.kind in ("text", "crashed"), layers=numeric, weights=self.needs_internals, explain=False)
+
+    def outcome(self, result: CaseResult) -> Outcome:
+        if self._is_in(result):
+            return "hit"
+        if result.verdict in UNJUDGED:
+            return "skipped"
+        # A fault that only a look inside can show is not shown to be gone where there was no such look.
+        blind = self.kind == "numeric" and self.mark and result.checks.get("layers") == "not-run"
+        if result.verdict == "pass":
+            return "skipped" if blind else "clean"
+        return "other"
+
+    def _is_in(self, result: CaseResult) -> bool:
+        if self.kind in _ENGINE:
+            return result.verdict == self.kind and _how_it_ended(result) == self.mark
+        if self.kind != "numeric":
+            return any((finding.check, finding.code) == (self.kind, self.mark) for finding in result.errors)
+        if not any(finding.check in _NUMERIC for finding in result.errors):
+            return False
+        if self.mark and result.checks.get("layers") != "not-run":
+            return result.first_fault == self.mark
+        return True

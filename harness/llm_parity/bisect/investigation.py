@@ -1,0 +1,183 @@
+"""The whole search, stage by stage. Its result is worth having after each."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from llm_parity.bisect import history, layers, options, repro
+from llm_parity.bisect.fault import Fault
+from llm_parity.bisect.trials import OutOfTimeError, Trials
+from llm_parity.bisect.workload import Shrinker
+from llm_parity.engines.protocol import EngineFailure
+from llm_parity.engines.registry import traits_of
+from llm_parity.errors import SetupError
+from llm_parity.records import bisection
+from llm_parity.records.bisection import Bisection, Boundary
+from llm_parity.records.case import Case, Workload
+from llm_parity.records.report import CaseResult
+from llm_parity.report.issue import issue_text
+from llm_parity.runner.naming import without_secrets
+from llm_parity.runner.session import Session
+from llm_parity.runner.stored import changed_files, stored_case
+from llm_parity.system.files import write_whole
+
+_FIRST_TRIES, _REPEATS = 5, 4
+
+
+class Investigation:
+    def __init__(self, session: Session, result: CaseResult, out: Path, seconds: float) -> None:
+        self._session, self._result, self._out = session, result, out
+        self._trials = Trials(session, Fault.of(result), seconds)
+        self._original = self._case = stored_case(result)
+        self._last = result
+        self.found = Bisection(
+            case_id=result.id, verdict=result.verdict, first_fault=result.first_fault, case=self._case
+        )
+        for finding in changed_files(result, self._case):
+            self._note(finding.message)
+
+    def _note(self, text: str) -> None:
+        self.found = self.found.but(notes=(*self.found.notes, text))
+
+    def _set(self, **changes: object) -> None:
+        self.found = self.found.but(**changes)
+
+    def run(self, points: history.Versions | history.Commits | None = None) -> Bisection:
+        stages: list[Callable[[], None]] = [self._minimise, self._options, self._confirm]
+        try:
+            if self._reproduce():
+                for stage in stages:
+                    stage()
+            if points:
+                self._history(points)
+            if self.found.reproduced:
+                self._prove()
+                self._check_repro()
+            self._set(complete=True)
+        except OutOfTimeError:
+            self._note(
+                "The time budget ran out. Run the same command again: it goes on from the trials that are cached."
+            )
+        finally:
+            self._write()
+        return self.found
+
+    def _reproduce(self) -> bool:
+        for tries in range(1, _FIRST_TRIES + 1):
+            outcome, result = self._trials.live("reproduce", "the case as it ran", self._case, fresh=tries > 1)
+            self._trials.remember_for(result)
+            if outcome == "hit":
+                self._last = result
+                self._set(reproduced=True)
+                if tries > 1:
+                    self._measure_rate(misses=tries - 1, repeats=2 * _REPEATS)
+                return True
+            if outcome != "clean":
+                break
+        self._set(rate=0.0)
+        self._note(f"The fault did not show again in {tries} tries; the last verdict was {result.verdict}.")
+        return False
+
+    def _measure_rate(self, misses: int, repeats: int) -> None:
+        hits = 1 + sum(self._trials.live("rate", "the same again", self._case)[0] == "hit" for _ in range(repeats))
+        self._set(rate=round(hits / (1 + misses + repeats), 2))
+        self._trials.allow_for(hits / (1 + misses + repeats))
+
+    def _minimise(self) -> None:
+        if self._trials.fault.kind in ("load-failed", "unsupported") and self._case.workload:
+            # No request was reached. One for each adapter keeps the deployment the same.
+            firsts = {request.adapter: request for request in self._case.workload.requests}.values()
+            requests = tuple(request.but(token_ids=request.token_ids[:1], max_tokens=1) for request in firsts)
+            self._case = self._case.but(workload=self._case.workload.but(requests=requests))
+            return
+
+        def fails(change: str, workload: Workload) -> bool:
+            if hit := self._trials.run("workload", change, self._case.but(workload=workload)) == "hit":
+                self._case = self._case.but(workload=workload)
+            return hit
+
+        assert self._case.workload is not None
+        Shrinker(self._case.workload, fails).shrink()
+
+    def _options(self) -> None:
+        before, needs = self._case, []
+        for name, move in options.moves(self._case, traits_of(self._case).probes):
+            outcome = self._trials.run("options", f"without {name}", move(self._case))
+            if outcome == "hit":
+                self._case = move(self._case)
+            elif outcome == "skipped":
+                self._note(f"Whether the fault needs {name} is unknown: the case could not be judged without it.")
+            else:
+                needs.append(name)
+                self._set(needs=tuple(needs))
+        if before.workload != self._case.workload:
+            self._minimise()
+
+    def _confirm(self) -> None:
+        """A loaded engine keeps state, so the result counts only if a fresh one shows it too."""
+        for _ in range(1 if self.found.rate is None else _FIRST_TRIES * 2):
+            outcome, result = self._trials.live("confirm", "on a fresh engine", self._case, fresh=True)
+            if outcome == "hit":
+                self._last = result
+                self._set(findings=tuple(result.errors))
+                if self.found.rate is None and self._trials.fault.kind in ("numeric", "text"):
+                    self._measure_rate(misses=0, repeats=_REPEATS)
+                    if self.found.rate != 1:  # A miss may have misled the search, so it runs again, with retries.
+                        self._start_again()
+                return
+        if self._trials.always_fresh:
+            self._case = self._original
+            self._note("No smaller case held up on a fresh engine, so this is the case as it ran.")
+            return
+        self._note("The fault depends on what the engine did before, so every trial got a fresh one.")
+        self._trials.always_fresh = True
+        self._case = self._original
+        self._measure_rate(misses=0, repeats=_REPEATS)
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self._set(needs=())
+        self._minimise()
+        self._options()
+        self._confirm()
+
+    def _history(self, points: history.Versions | history.Commits) -> None:
+        def found(boundary: Boundary) -> None:
+            self._set(boundary=boundary)
+
+        if reason := history.search(points, self._trials, self._case, found):
+            self._note(reason)
+
+    def _prove(self) -> None:
+        first = self._result.first_fault
+        if not first or self._last.checks.get("layers") == "not-run" or self._trials.fault.kind != "numeric":
+            return
+        # The smallest case was cut for the first fault, and may not show a second.
+        others = {block.name for block in self._result.evidence.blocks if block.faulty}
+        named = {finding.where for finding in self._last.errors}
+        covers = others <= named or any(finding.code == "more-blocks" for finding in self._last.errors)
+        try:
+            case = self._case if covers else self._original
+            self._set(layers=tuple(layers.prove(self._session, case, first, self._trials.require_time)))
+        except (EngineFailure, SetupError) as error:
+            self._note(f"The blame could not be tested: {error}")
+
+    def _check_repro(self) -> None:
+        self._trials.require_time()
+        self._write()
+        self._session.close()
+        self._session.say("[repro] Running repro.py")
+        confirmed = repro.confirm(self._out / bisection.REPRO, self._case)
+        self._set(repro_confirmed=confirmed)
+        if confirmed is False:
+            self._note(
+                "repro.py does not show this fault: its checks are simpler than the harness's. Use `parity rerun`."
+            )
+
+    def _write(self) -> None:
+        case: Case = without_secrets(self._case)
+        assert case.workload is not None
+        self._set(case=case, requests=case.workload.requests, trials=tuple(self._trials.log))
+        write_whole(self._out / bisection.RESULT, self.found.model_dump_json(indent=1))
+        script = repro.script(self._session.prepare(self._case), self._trials.fault, self._session.limits)
+        write_whole(self._out / bisection.REPRO, script)
+        write_whole(self._out / bisection.ISSUE, issue_text(self.found, self._result, script))

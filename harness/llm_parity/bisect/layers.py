@@ -1,0 +1,58 @@
+"""Proves the blame: with the reference's output in place of a module's, the divergence must go."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from llm_parity.checks.layers import score_blocks
+from llm_parity.checks.logits import check_logits
+from llm_parity.engines.protocol import Probes
+from llm_parity.records.bisection import Blame
+from llm_parity.records.case import Case
+from llm_parity.records.trace import Trace
+from llm_parity.reference.measure import measure
+from llm_parity.reference.outputs import write_outputs
+from llm_parity.runner.explain import narrow
+from llm_parity.runner.observe import taps_of
+from llm_parity.runner.session import Session
+from llm_parity.system import cache
+
+_ONE_BY_ONE = 4  # Past this many it is a fault of every layer, and the rest are replaced together.
+
+
+def prove(session: Session, case: Case, first: str, require_time: Callable[[], None]) -> list[Blame]:
+    prepared = session.prepare(case)
+    served, reference = session.load(prepared), session.references(prepared)[0]
+    workload, taps, family = prepared.workload, taps_of(prepared), prepared.intent.truth.family
+    assert family is not None
+
+    def run(replaced: list[str], tokens: Trace | None) -> tuple[Trace, list[str], float | None, bool]:
+        """The modules that are still faulty, and whether the logits are within noise."""
+        require_time()
+        with cache.scratch() as folder:
+            probes = Probes(folder, taps)
+            if tokens is not None:
+                # The engine decodes its earlier tokens again, so that the reference's rows fit whatever it would choose.
+                write_outputs(reference, workload, tokens.completions, replaced, folder / "outputs.safetensors")
+                forced = [completion.token_ids for completion in tokens.completions]
+                probes = replace(probes, forced_tokens=forced, replacements=folder / "outputs.safetensors")
+            trace = served.generate(workload, probes, prepared.tokenizer)
+            measured = measure(reference, workload, trace, taps, lens=False)
+        faulty = {family.block_of(s.block.name) for s in score_blocks(measured.blocks, session.limits) if s.is_faulty}
+        logits = check_logits(measured, session.limits)
+        clean = logits.state == "passed" and bool(measured.blocks) and all(p.finite for p in measured.positions)
+        return trace, sorted(faulty - set(replaced), key=family.order), logits.metrics.get("logprob_score"), clean
+
+    trace, faulty, score, clean = run([], None)
+    faulty = faulty or [first]
+    blames: list[Blame] = []
+    while faulty and family.head not in faulty[:1]:
+        modules = faulty[:1] if len(blames) < _ONE_BY_ONE else [name for name in faulty if name != family.head]
+        session.say(f"[layers] Replacing the output of {modules[0]}" + " and of the rest" * (len(modules) > 1))
+        parts = narrow(prepared, served, reference, modules[0], session.limits) if len(blames) < _ONE_BY_ONE else []
+        _, faulty, after, clean = run([*(blame.module for blame in blames), *modules], trace)
+        words = tuple(part.message for part in parts)
+        blames += [Blame(module=m, proved=False, parts=words, score_before=score, score_after=after) for m in modules]
+        score = after
+    # The head comes last, and has nothing after it: replaying it is the proof.
+    blames += [Blame(module=family.head, proved=False, score_before=score)] * (family.head in faulty)
+    return [blame.but(proved=clean or family.head in faulty) for blame in blames]

@@ -1,0 +1,84 @@
+"""The moves from a failing case toward the plainest one."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from llm_parity.checkpoints.formats import FORMATS
+from llm_parity.records.case import Case, Workload
+from llm_parity.runner.sources import resolve
+
+Move = Callable[[Case], Case]
+
+
+def _workload(case: Case) -> Workload:
+    assert case.workload is not None
+    return case.workload
+
+
+def _set(case: Case, **changes: Any) -> Case:
+    return case.but(workload=_workload(case).but(**changes))
+
+
+def _each_request(case: Case, **changes: Any) -> Case:
+    return _set(case, requests=tuple(request.but(**changes) for request in _workload(case).requests))
+
+
+def _no_adapter(case: Case) -> Case:
+    sources = resolve(case)
+    if sources.named_an_adapter:
+        case = case.but(model=sources.model.source, base=None, revision=None)
+    if sources.adapters and sources.reference_adapter:
+        case = case.but(reference=None, base=None)
+    plain_format = "as-is" if FORMATS[case.format].seeded_adapter else case.format
+    return _each_request(case.but(adapters=(), format=plain_format), adapter=None)
+
+
+def _one_adapter(case: Case) -> Case:
+    requests = (request.but(adapter=request.adapter and 0) for request in _workload(case).requests)
+    return _set(case, requests=tuple(requests))
+
+
+def _unbatched(case: Case) -> Case:
+    workload = _workload(case)
+    order = [workload.requests[index] for batch in workload.batches() for index in batch]
+    return _set(case, requests=tuple(request.but(batch=at) for at, request in enumerate(order)))
+
+
+def _without(field: str, key: str, case: Case) -> Case:
+    return case.but(**{field: {name: value for name, value in getattr(case, field).items() if name != key}})
+
+
+def moves(case: Case, has_control: bool) -> Iterator[tuple[str, Move]]:
+    """Each takes one option away, and has that option's name. Those that keep the engine loaded come first."""
+    workload = _workload(case)
+    requests = workload.requests
+    if any(len(batch) > 1 for batch in workload.batches()):
+        yield "batching", _unbatched
+    if workload.warm_cache:
+        yield "prefix-cache", partial(_set, warm_cache=False)
+    if any(request.temperature for request in requests):
+        yield "sampling", partial(_each_request, temperature=0.0, top_p=1.0, seed=0)
+    if any(request.stop or request.stop_at_eos for request in requests):
+        yield "stopping", partial(_each_request, stop=(), stop_at_eos=False)
+    if any(request.prompt_logprobs for request in requests):
+        yield "prompt-logprobs", partial(_each_request, prompt_logprobs=False)
+    if workload.one_adapter_name:
+        yield "adapter-reload", partial(_set, one_adapter_name=False)
+    if workload.compiled:
+        yield "compiled", partial(_set, compiled=False)
+    if workload.chunk_tokens:
+        yield "chunked-prefill", partial(_set, chunk_tokens=None)
+    if max(workload.adapters, default=0) > 0:
+        yield "second adapter", _one_adapter
+    if workload.adapters or case.adapters or FORMATS[case.format].seeded_adapter:
+        yield "adapter", _no_adapter
+    plainest = "gguf" if FORMATS[case.format].gguf else "as-is"
+    if case.format != plainest and not FORMATS[case.format].seeded_adapter:
+        yield f"format={case.format}", lambda current: current.but(format=plainest)
+    for key in case.engine_args:
+        yield f"engine-arg {key}", partial(_without, "engine_args", key)
+    if has_control and case.dtype != "float32":
+        yield f"dtype={case.dtype}", lambda current: current.but(dtype="float32")
+    for key in case.engine_env:
+        yield f"engine-env {key}", partial(_without, "engine_env", key)

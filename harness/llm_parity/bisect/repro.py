@@ -1,0 +1,97 @@
+"""Writes repro.py: the template, with one case's data in it."""
+
+import inspect
+import os
+import pprint
+import sys
+from pathlib import Path
+from typing import Any
+
+from llm_parity.bisect.fault import Fault
+from llm_parity.checkpoints.formats import FORMATS, lora
+from llm_parity.checks.limits import Limits, for_sample
+from llm_parity.engines.registry import traits_of
+from llm_parity.engines.vllm import environments, settings
+from llm_parity.errors import SetupError
+from llm_parity.records.case import Case
+from llm_parity.runner.naming import command_for, without_secrets
+from llm_parity.runner.prepare import Prepared
+from llm_parity.system import hardware, processes, secrets
+
+_TEMPLATE = Path(__file__).with_name("repro_template.py.txt")
+_FOR_A_SERVER = '''"""Exits 1 while the fault is there. This engine is behind an API, so the script needs llm-parity as its client."""
+
+import shlex
+import subprocess
+
+raise SystemExit(subprocess.call(shlex.split({command!r})))
+'''
+
+
+def script(prepared: Prepared, fault: Fault, limits: Limits) -> str:
+    if not prepared.traits.probes:
+        return _FOR_A_SERVER.format(command=command_for(without_secrets(prepared.case)))
+    # Data goes in by repr alone, so nothing from a checkpoint or a prompt can become code.
+    data = pprint.pformat(_data(prepared, fault, limits), width=116, compact=True, sort_dicts=False)
+    recipe = f"RANK, ALPHA = {lora.RANK}, {lora.ALPHA}\n\n\n{inspect.getsource(lora.seeded_pair)}"
+    before, _, after = _TEMPLATE.read_text().replace("# SEEDED ADAPTER\n", recipe).partition("CASE = {}")
+    return f"{before}CASE = {data}{after}"
+
+
+def _data(prepared: Prepared, fault: Fault, limits: Limits) -> dict[str, Any]:
+    case, sources, workload, deployment = prepared.case, prepared.sources, prepared.workload, prepared.deployment()
+    arguments = settings.arguments(deployment)
+    environment = settings.environment(deployment.compiled, case.ranks, bool(hardware.gpus())) | case.engine_env
+    family, tokenizer = prepared.intent.truth.family, prepared.tokenizer
+    replayable = fault.kind == "numeric" and family and fault.mark and case.ranks == 1 and not deployment.compiled
+    layer = family.layer_of(fault.mark) if family and replayable else None
+    in_layer = family is not None and layer is not None and fault.mark != f"{family.layers}.{layer}"
+    query = prepared.text_query
+
+    def public(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in secrets.redact(values).items() if value != secrets.REDACTED}
+
+    data: dict[str, Any] = {
+        "model": sources.model.source,
+        "revision": deployment.revision
+        or (sources.model.revision if sources.model.source != str(sources.model.folder) else None),
+        "format": case.format if FORMATS[case.format].write else "as-is",
+        "adapters": [
+            *(adapter.source for adapter in sources.adapters),
+            *range(len(sources.adapters), len(prepared.adapters)),
+        ],
+        "reference": sources.reference_model and sources.reference_model.source,
+        "reference_adapter": sources.reference_adapter and sources.reference_adapter.source,
+        "reference_format": case.reference_format,
+        "engine": public(
+            {k: v for k, v in arguments.items() if k not in ("model", "revision", "worker_extension_cls")}
+        ),
+        "environment": public(environment),
+        **workload.model_dump(include={"requests", "warm_cache", "one_adapter_name"}, mode="json"),
+        "kind": fault.kind,
+        "block": [fault.mark, family.file_name(fault.mark)] if family and in_layer else None,
+        "limits": {
+            "logprob": round(
+                for_sample(limits.logprob, limits.position, sum(r.max_tokens for r in workload.requests)), 1
+            ),
+            "position": limits.position,
+            "block": limits.block,
+            "row": limits.row,
+        },
+    }
+    if fault.kind == "text":
+        data["text"] = {"tokenizer": tokenizer.owner.source, "texts": query.texts, "chats": query.chats}
+        data["text"]["stop_tokens"] = sorted(tokenizer.stop_tokens)
+    return data
+
+
+def confirm(path: Path, case: Case) -> bool | None:
+    """Whether the script shows the fault on the engine that has it. None where it could not be run."""
+    python = environments.existing_python(case) if traits_of(case).probes else sys.executable
+    if python is None:
+        return None
+    try:
+        code, _ = processes.run([python, str(path)], case.timeout, env={**os.environ, **case.engine_env})
+    except SetupError:
+        return None
+    return {0: False, 1: True}.get(code)

@@ -1,0 +1,90 @@
+"""Runs trials within a time budget, and remembers them, so that an interrupted search goes on where it was."""
+
+import math
+import time
+from collections.abc import Callable
+
+from llm_parity import __version__
+from llm_parity.bisect.fault import Fault
+from llm_parity.records.bisection import Outcome, Trial
+from llm_parity.records.case import Case
+from llm_parity.records.report import CaseResult
+from llm_parity.runner.session import Session
+from llm_parity.system import cache
+from llm_parity.system.files import write_whole
+
+_MOST_TRIES = 12
+_MISS_CHANCE = 0.05
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+class Trials:
+    def __init__(self, session: Session, fault: Fault, seconds: float) -> None:
+        self.session, self.fault, self.deadline = session, fault, time.monotonic() + seconds
+        self.log: list[Trial] = []
+        self.always_fresh = False
+        self._tries = 1
+        self._memory = cache.area("trials")
+        self._context: object = None
+
+    def remember_for(self, result: CaseResult) -> None:
+        """Trials are kept for this engine, by its identity and not its version alone, and for these very files."""
+        engine = result.engine
+        identity = (engine.name, engine.version, engine.commit, engine.code_hash, engine.plugins, engine.libraries)
+        files = [found.files for found in result.checkpoints]
+        if engine.code_hash:  # A server can change behind its address without saying so.
+            self._context = (__version__, identity, files, self.fault, self.session.limits, result.hardware)
+            self._memory = cache.entry("trials", cache.digest(self._context), lambda folder: None)
+
+    def allow_for(self, rate: float) -> None:
+        """A fault that comes and goes gets enough tries that a miss is unlikely."""
+        if rate < 1:
+            self._tries = min(_MOST_TRIES, math.ceil(math.log(_MISS_CHANCE) / math.log(1 - max(rate, 0.01))))
+
+    def require_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTimeError
+
+    def live(self, stage: str, change: str, case: Case, fresh: bool = False) -> tuple[Outcome, CaseResult]:
+        self.require_time()
+        started = time.monotonic()
+        result = self.session.run(case, self.fault.scope, fresh or self.always_fresh).result
+        outcome = self.fault.outcome(result)
+        detail = (
+            next((finding.message[:300] for finding in result.errors), "") if outcome in ("other", "skipped") else ""
+        )
+        seconds = round(time.monotonic() - started, 1)
+        self.note(
+            Trial(stage=stage, change=change, outcome=outcome, verdict=result.verdict, detail=detail, seconds=seconds)
+        )
+        return outcome, result
+
+    def note(self, trial: Trial) -> None:
+        self.log.append(trial)
+        self.session.say(
+            f"[trial {len(self.log)}] {trial.stage}: {trial.change}: {trial.outcome}{' (cached)' * trial.cached}"
+        )
+
+    def run(
+        self, stage: str, change: str, case: Case, key: object = None, set_up: Callable[[], str | None] = lambda: None
+    ) -> Outcome:
+        """`key` stands for the case in the cache, and `set_up` may give a reason to skip it."""
+        note = self._memory / f"{cache.digest(key or case.model_dump(), self.always_fresh, self._tries)}.json"
+        if self._context and note.is_file():
+            trial = Trial.model_validate_json(note.read_bytes())
+            self.note(trial.but(stage=stage, change=change, cached=True, seconds=0.0))
+            return trial.outcome
+        self.require_time()
+        if reason := set_up():
+            self.note(Trial(stage=stage, change=change, outcome="skipped", detail=reason))
+            return "skipped"
+        for _ in range(self._tries):
+            outcome, _ = self.live(stage, change, case)
+            if outcome != "clean":
+                break
+        if self._context and outcome != "skipped":  # A skip may be the network's doing.
+            write_whole(note, self.log[-1].model_dump_json())
+        return outcome

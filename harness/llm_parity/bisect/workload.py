@@ -1,0 +1,61 @@
+"""Shrinks a workload to the fewest requests, prompt tokens and decode steps."""
+
+import functools
+from collections.abc import Callable
+
+from llm_parity.bisect.search import fewest, least
+from llm_parity.records.case import Request, Workload
+
+Fails = Callable[[str, Workload], bool]
+
+
+class Shrinker:
+    """`best` always fails, so a search that is cut short still has a result."""
+
+    def __init__(self, workload: Workload, fails: Fails) -> None:
+        self.best, self._fails = workload, fails
+
+    def _accepts(self, change: str, requests: list[Request]) -> bool:
+        candidate = self.best.but(requests=tuple(requests))
+        if candidate != self.best and not self._fails(change, candidate):
+            return False
+        self.best = candidate
+        return True
+
+    def _cap(self, what: str, high: int, cut: Callable[[Request, int], Request], only: int | None = None) -> None:
+        start = self.best.requests
+        whose = "" if only is None else f" in request {only}"
+
+        @functools.cache
+        def holds(size: int) -> bool:
+            requests = [cut(request, size) if only in (None, at) else request for at, request in enumerate(start)]
+            return self._accepts(f"at most {size} {what}{whose}", requests)
+
+        # If one less is too few, it is as small as it gets, and a search would be wasted.
+        if high > 1 and not holds(1) and holds(high - 1):
+            least(high - 1, holds)
+
+    def shrink(self) -> Workload:
+        # Whole-batch cuts come first: they make every later trial quick, and they keep shared prefixes shared.
+        self._cap("steps", max(request.max_tokens for request in self.best.requests), _fewer_steps)
+        self._cap("prompt tokens", max(len(request.token_ids) for request in self.best.requests), _start_of_prompt)
+        fewest(self.best.requests, lambda kept: self._accepts(f"{len(kept)} requests", kept))
+        several = len(self.best.requests) > 1
+        for at in range(len(self.best.requests)):
+            if several:
+                self._cap("steps", self.best.requests[at].max_tokens, _fewer_steps, at)
+            self._cap("prompt tokens", len(self.best.requests[at].token_ids), _start_of_prompt, at)
+            self._cap("last prompt tokens", len(self.best.requests[at].token_ids), _end_of_prompt, at)
+        return self.best
+
+
+def _fewer_steps(request: Request, size: int) -> Request:
+    return request.but(max_tokens=min(request.max_tokens, size))
+
+
+def _start_of_prompt(request: Request, size: int) -> Request:
+    return request.but(token_ids=request.token_ids[:size])
+
+
+def _end_of_prompt(request: Request, size: int) -> Request:
+    return request.but(token_ids=request.token_ids[-size:])

@@ -1,0 +1,50 @@
+"""`parity bisect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from llm_parity.cli import options as o
+from llm_parity.errors import InputError
+
+
+def bisect(
+    run_dir: o.RunDir,
+    case: o.CaseId = None,
+    versions: Annotated[str | None, typer.Option(help="Search these releases of vLLM.", metavar="A..B")] = None,
+    git: Annotated[Path | None, typer.Option(help="Search the commits of this checkout.", metavar="REPO")] = None,
+    good: Annotated[str | None, typer.Option(help="A commit without the fault.", metavar="REV")] = None,
+    bad: Annotated[str | None, typer.Option(help="A commit with it.", metavar="REV")] = None,
+    build: Annotated[str | None, typer.Option(help="A shell command that builds a commit.", metavar="CMD")] = None,
+    budget: Annotated[float, typer.Option(help="Seconds after which no trial starts.", metavar="S", min=0)] = 3600,
+    out: Annotated[Path | None, typer.Option(help="Default: within the run folder.", metavar="DIR")] = None,
+) -> None:
+    """Find the options, the smallest workload, the module and the release or commit that a failure needs.
+
+    Writes bisect.json, issue.md and repro.py. Exits 0 where the search finished, and 125 where it did not.
+    """
+    from llm_parity.bisect import folders, history
+    from llm_parity.records import run_folder
+    from llm_parity.report import issue, terminal
+    from llm_parity.runner.session import Session
+
+    if (versions and git) or bool(git) != bool(good) or bool(git) != bool(bad) or (build and not git):
+        raise InputError("Give --versions A..B, or --git REPO with --good and --bad (and --build), or neither.")
+    result = run_folder.pick(run_folder.load(run_dir), case)
+    folder = folders.choose(run_dir, result, out)
+    if versions and result.engine.name != "vllm":
+        raise InputError("--versions searches vLLM's releases, and this case ran on a server. Use --git.")
+    points: history.Versions | history.Commits | None = history.Versions.between(versions) if versions else None
+    if git and good and bad:
+        points = history.Commits.between(git, good, bad, build)
+    try:
+        with terminal.Progress() as progress, Session(progress.say_briefly) as session:
+            found = folders.bisect_into(session, result, folder, budget, points)
+    except KeyboardInterrupt:
+        terminal.show("Interrupted. The same command goes on from the trials that are cached.", stderr=True)
+        raise typer.Exit(130) from None
+    if out is None:
+        folders.link(run_dir, result, folder)
+    terminal.show("\n".join(["", *issue.summary(found), f"{len(found.trials)} trials. The results are in {folder}."]))
+    raise typer.Exit(0 if found.complete and (found.boundary if points else found.reproduced) else 125)

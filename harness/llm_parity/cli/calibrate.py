@@ -1,0 +1,56 @@
+"""`parity calibrate`."""
+
+from typing import Annotated
+
+import typer
+
+from llm_parity.cli import options as o
+
+
+def calibrate(
+    model: Annotated[
+        str, typer.Argument(help="A model that this engine is known to serve well.", metavar="MODEL")
+    ] = "HuggingFaceTB/SmolLM2-135M",
+    engine: o.Engine = None,
+    engine_python: o.EnginePython = None,
+    engine_arg: o.EngineArg = None,
+    engine_env: o.EngineEnv = None,
+    format: o.Format = None,
+    dtype: o.Dtype = None,
+    scenario: o.Scenario = None,
+    max_tokens: o.MaxTokens = None,
+    no_install: o.NoInstall = False,
+    reset: Annotated[bool, typer.Option("--reset", help="Go back to the default limits.")] = False,
+) -> None:
+    """Measure the healthy margin on this hardware, and store it for later runs. Exits 1 if the engine is not healthy."""
+    arguments = o.given(locals())
+    from llm_parity.checks.limits import Limits
+    from llm_parity.report import diagnosis, terminal
+    from llm_parity.runner import calibration
+    from llm_parity.runner.options import Options
+    from llm_parity.runner.plan import plan
+    from llm_parity.runner.recording import new_report
+    from llm_parity.runner.run import run_cases
+    from llm_parity.runner.session import Session
+
+    if reset:
+        calibration.path().unlink(missing_ok=True)
+        terminal.show("Later runs use the default limits.")
+        return
+    usual = {"dtype": "bfloat16,float16,float32", "scenario": "plain,long,chunked-prefill"}
+    cases = plan(model, Options(**usual | arguments))
+    with terminal.Progress() as progress, Session(progress.say) as session:
+        session.limits = calibration.widest()
+        report = run_cases(session, cases, new_report("calibration", []), None, progress.result)
+    passed = [case for case in report.cases if case.verdict == "pass"]
+    if unhealthy := [case for case in report.cases if not passed or case.verdict not in ("pass", "unsupported")]:
+        terminal.show(diagnosis.diagnosis(unhealthy[0]))
+        terminal.show("This does not pass even within the widest limits, so nothing was stored.", "red")
+        raise typer.Exit(report.exit_code)
+    found = calibration.store(passed, report.started)
+    rows = (
+        [name, f"{peak:.2f}", f"{getattr(Limits(), name):g}", f"{getattr(found.limits, name):.3g}"]
+        for name, peak in found.peaks.items()
+    )
+    terminal.show_table(("score", "healthy peak", "default limit", "limit here"), rows)
+    terminal.show(f"Stored in {calibration.path()}. Later runs on {found.hardware} use it, and say so.")

@@ -1,0 +1,31 @@
+"""`parity inspect`."""
+
+from typing import Annotated
+
+import typer
+
+from llm_parity.cli import options as o
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(help="A checkpoint or adapter: a folder or a hub id.", metavar="PATH")],
+    base: Annotated[str | None, typer.Option(help="An adapter's base, or a GGUF's original.", metavar="MODEL")] = None,
+    revision: o.Revision = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Say what will go wrong in serving, from the files alone. Exits 1 where a finding is an error."""
+    import json
+
+    from llm_parity.checkpoints import inspection
+    from llm_parity.records.finding import errors_in
+    from llm_parity.report import terminal
+
+    findings = inspection.inspect(path, base, revision)
+    errors = errors_in(findings)
+    if as_json:
+        print(json.dumps({"findings": [finding.model_dump() for finding in findings]}, indent=1))
+    else:
+        terminal.show_findings(findings)
+        warnings = sum(finding.severity == "warning" for finding in findings)
+        terminal.show(f"Errors: {len(errors)}. Warnings: {warnings}.", "bold")
+    raise typer.Exit(1 if errors else 0)

@@ -1,0 +1,73 @@
+"""`parity run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from llm_parity.cli import options as o
+from llm_parity.errors import InputError, choose
+
+
+def run(
+    matrix_file: Annotated[Path, typer.Argument(help="The matrix.", metavar="MATRIX.toml")],
+    out: o.Out = None,
+    list_cases: Annotated[bool, typer.Option("--list", help="List the cases, and run none.")] = False,
+    history: Annotated[Path | None, typer.Option(help="Default: reports/history.", metavar="DIR")] = None,
+    baseline: Annotated[str | None, typer.Option(help="A run folder, or a run's id.", metavar="RUN")] = None,
+    known_faults: Annotated[Path | None, typer.Option(help="In place of the matrix's.", metavar="FILE")] = None,
+    fail_on: Annotated[str | None, typer.Option(help="any (default) or changes.", metavar="WHAT")] = None,
+    release: Annotated[
+        bool, typer.Option("--release", help="Install nothing, require all checks, and fail on any failure.")
+    ] = False,
+    bisect_budget: Annotated[float | None, typer.Option(help="Seconds for new failures.", metavar="S", min=0)] = None,
+    jobs: Annotated[int | None, typer.Option(help="Cases at once. Default: one a GPU.", metavar="N", min=1)] = None,
+    ray: Annotated[str | None, typer.Option(help="Spread the cases over a Ray cluster.", metavar="ADDRESS")] = None,
+    engine: o.Engine = None,
+    engine_python: o.EnginePython = None,
+    engine_arg: o.EngineArg = None,
+    engine_env: o.EngineEnv = None,
+    served_model: o.ServedModel = None,
+    launch: o.Launch = None,
+    require: o.Require = None,
+    no_install: o.NoInstall = False,
+    timeout: o.Timeout = None,
+) -> None:
+    """Run a matrix of cases, and compare it with the last run. With the same --out, a run that was cut short goes on."""
+    overrides = o.given(locals()) | ({"no_install": True, "require": "all"} if release else {})
+    from llm_parity.nightly import matrix as matrices
+    from llm_parity.nightly.job import Job
+    from llm_parity.report import terminal
+    from llm_parity.runner.naming import case_id
+    from llm_parity.runner.recording import default_folder, new_report
+    from llm_parity.runner.session import Session
+    from llm_parity.system import hardware
+
+    wanted = fail_on and choose("--fail-on", fail_on, ("any", "changes"))
+    if release and wanted == "changes":
+        raise InputError("A release fails on every failure that is not a known fault. Leave out --fail-on changes.")
+    matrix = matrices.load(matrix_file, overrides)
+    matrix.known_faults = known_faults or matrix.known_faults
+    matrix.bisect_budget = matrix.bisect_budget if bisect_budget is None else bisect_budget
+    for name, reason in matrix.left_out.items():
+        terminal.show(f"Left out {name}: {reason}", stderr=True)
+    if list_cases:
+        terminal.show("\n".join(map(case_id, matrix.cases)))
+        return
+    job = Job(
+        matrix,
+        history or matrix.history or Path("reports/history"),
+        baseline,
+        changes_only=not release and (wanted or matrix.fail_on) == "changes",
+        jobs=jobs or len(hardware.gpus()) or 1,
+        ray=ray,
+    )
+    folder = out or default_folder(new_report("", []))
+    try:
+        with terminal.Progress() as progress, Session(progress.say_briefly) as session:
+            report = job.run(session, folder, progress.named_result if ray or job.jobs > 1 else progress.result)
+    except KeyboardInterrupt:
+        terminal.show(f"Interrupted. To go on, run the same command with --out {folder}.", stderr=True)
+        raise typer.Exit(130) from None
+    terminal.show_report(report, folder)
+    raise typer.Exit(report.exit_code)

@@ -1,0 +1,1 @@
+"""Looks for faults that no fixed prompt shows."""

@@ -1,0 +1,34 @@
+"""Fuzzes each case into a run folder."""
+
+from pathlib import Path
+
+from llm_parity.records import run_folder
+from llm_parity.records.case import Case
+from llm_parity.records.finding import info
+from llm_parity.records.report import Report
+from llm_parity.runner.naming import case_id
+from llm_parity.runner.recording import Recording, file_name, require_writable
+from llm_parity.runner.session import Session
+from llm_parity.system.files import write_whole
+
+
+def fuzz_cases(session: Session, cases: list[Case], seed: int, count: int, report: Report, out: Path) -> Report:
+    require_writable(out, cases)
+    session.warm_up(cases[0])
+    from llm_parity.fuzz.campaign import Campaign  # It imports torch, and the engine starts meanwhile.
+
+    campaigns = [Campaign(session, session.prepare(case)) for case in cases]
+    recording = Recording(report.but(pending=tuple(map(case_id, cases))), out)
+    try:
+        for campaign in campaigns:
+            done = session.run(campaign.search(seed, count), fresh=True)
+            examples = f"{run_folder.LOGS}/{file_name(done.result.id)}.examples.jsonl"
+            write_whole(out / examples, "".join(f"{workload.model_dump_json()}\n" for workload in campaign.examples))
+            text = f"Fuzzing with seed {seed} ran {len(campaign.examples)} examples, which are kept in {examples}."
+            if campaign.unconfirmed:
+                text += f" {campaign.unconfirmed} failed once, and not on a fresh engine: the fault may come and go."
+            note = info("scenario", "fuzzed", text).but(severity="warning" if campaign.unconfirmed else "info")
+            recording.add(done.result.but(findings=(*done.result.findings, note)), done.log)
+    finally:
+        recording.finish()
+    return recording.report

@@ -1,0 +1,121 @@
+"""A matrix run: its cases, the comparison with earlier runs, bisecting what is new, and the reports."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from llm_parity.bisect import folders
+from llm_parity.bisect.history import Commits, Versions
+from llm_parity.errors import InputError, SetupError
+from llm_parity.nightly import cluster, local
+from llm_parity.nightly.matrix import Matrix
+from llm_parity.records import bisection, known_faults, run_folder
+from llm_parity.records.case import Case
+from llm_parity.records.finding import warning
+from llm_parity.records.report import CaseResult, Report
+from llm_parity.report import history
+from llm_parity.report.changes import with_changes
+from llm_parity.report.history import Row
+from llm_parity.report.junit import junit
+from llm_parity.report.markdown import summary
+from llm_parity.runner import naming
+from llm_parity.runner.recording import Recording, file_name, new_report, require_writable
+from llm_parity.runner.session import Finished, Session
+from llm_parity.system import processes
+from llm_parity.system.files import write_whole
+
+
+@dataclass(frozen=True)
+class Job:
+    matrix: Matrix
+    history: Path
+    baseline: str | None = None
+    """A run folder, or the id of a run in the history."""
+    changes_only: bool = False
+    jobs: int = 1
+    ray: str | None = None
+
+    def open(self, out: Path) -> Recording:
+        """Goes on with an unfinished run of these very cases, and otherwise starts anew."""
+        require_writable(out, self.matrix.cases)
+        planned = {naming.case_id(case): naming.without_secrets(case) for case in self.matrix.cases}
+        if (out / run_folder.REPORT).is_file() and (earlier := run_folder.load(out)).unfinished:
+            kept = tuple(case for case in earlier.cases if planned.get(case.id) == case.case)
+            pending = tuple(name for name in planned if name not in {case.id for case in kept})
+            return Recording(earlier.but(cases=kept, pending=pending), out, resume=True)
+        return Recording(new_report(self.matrix.name, list(planned)).but(unfinished=True), out)
+
+    def run(self, session: Session, out: Path, on_result: Callable[[CaseResult], None]) -> Report:
+        faults = known_faults.load(self.matrix.known_faults) if self.matrix.known_faults else []
+        baseline = self._named_baseline()
+        recording = self.open(out)
+        if recording.report.cases:
+            session.say(f"[resuming] {len(recording.report.cases)} cases are finished already")
+        cases = [case for case in self.matrix.cases if naming.case_id(case) in recording.report.pending]
+        try:
+            for done in self._execute(session, cases):
+                on_result(recording.add(known_faults.apply(faults, self._with_commit(done.result)), done.log))
+            rows = history.rows_of(recording.report)
+            earlier = history.comparable_runs(history.read(self.history), rows)
+            compared = with_changes(recording.report.but(changes_only=self.changes_only), earlier, baseline)
+            recording.update(**dict(compared))
+            history.append(self.history, rows)
+            self._bisect_new_failures(session, recording, out, [*earlier, baseline or []])
+            recording.update(unfinished=False)
+        finally:
+            write_whole(out / run_folder.SUMMARY, summary(recording.report))
+            write_whole(out / run_folder.JUNIT, junit(recording.report))
+            recording.finish()
+        return recording.report
+
+    def _execute(self, session: Session, cases: list[Case]) -> Iterator[Finished]:
+        if self.ray and cases:
+            return cluster.on_cluster(self.ray, cases)
+        return local.side_by_side(cases, self.jobs) if self.jobs > 1 else local.one_by_one(session, cases)
+
+    def _named_baseline(self) -> list[Row] | None:
+        frame = history.read(self.history)  # Also so that a damaged history is refused before the night's work.
+        if self.baseline is None:
+            return None
+        if Path(self.baseline).is_dir():
+            return history.rows_of(run_folder.load(Path(self.baseline)))
+        if not (runs := history.runs_in(frame[frame.run == self.baseline])):
+            raise InputError(f"--baseline {self.baseline} is neither a run folder nor a run in {self.history}.")
+        return runs[0]
+
+    def _with_commit(self, result: CaseResult) -> CaseResult:
+        if checkout := self.matrix.checkouts.get(result.id):
+            code, output = processes.run(["git", "-C", str(checkout.repo), "rev-parse", "HEAD"], timeout=60)
+            return result.but(engine=result.engine.but(commit=output.strip())) if code == 0 else result
+        return result
+
+    def _bisect_new_failures(self, session: Session, recording: Recording, out: Path, earlier: list[list[Row]]) -> None:
+        new = {change.case for change in recording.report.changes if change.kind == "newly failing"}
+        deadline = time.monotonic() + self.matrix.bisect_budget
+        for result in [case for case in recording.report.cases if case.id in new and not case.known_fault]:
+            if result.bisect or (seconds := deadline - time.monotonic()) <= 0:
+                continue
+            session.say(f"[bisecting] {result.id}")
+            good = [row for run in earlier for row in run if row.case == result.id and row.verdict == "pass"]
+            place = f"{run_folder.BISECTS}/{file_name(result.id)}"
+            try:
+                folders.bisect_into(
+                    session, result, out / place, seconds, self._span(result, good[-1]) if good else None
+                )
+                result = result.but(bisect=f"{place}/{bisection.RESULT}")
+            except (InputError, SetupError) as error:
+                result = result.but(findings=(*result.findings, warning("bisect", "not-bisected", str(error))))
+            recording.update(cases=tuple(result if case.id == result.id else case for case in recording.report.cases))
+
+    def _span(self, result: CaseResult, good: Row) -> Versions | Commits | None:
+        """From the last good engine to this one, where they differ."""
+        checkout, engine = self.matrix.checkouts.get(result.id), result.engine
+        if checkout and good.engine_commit and engine.commit and engine.commit != good.engine_commit:
+            return Commits.between(checkout.repo, good.engine_commit, engine.commit, checkout.build)
+        if engine.name == "vllm" and engine.version != good.engine_version:
+            try:
+                return Versions.between(f"{good.engine_version}..{engine.version}")
+            except (InputError, SetupError):
+                return None  # Builds between releases: the options and the workload are still worth finding.
+        return None

@@ -1,0 +1,184 @@
+"""Reads a matrix file, and lists its cases."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from llm_parity.checkpoints.formats import FORMATS
+from llm_parity.errors import InputError, UnsuitedError, choose
+from llm_parity.records.case import Case
+from llm_parity.records.settings_file import TEXTS, Kinds, SettingsFile, as_list
+from llm_parity.runner import naming
+from llm_parity.runner.options import Options, engine_arguments, engine_environment
+from llm_parity.runner.plan import distinct, dtype_name, plan
+from llm_parity.workloads.scenarios import SCENARIOS
+
+_VERSION = 1
+MOST_CASES = 20_000
+_SHARED: Kinds = {
+    "prompts": str,
+    "max_tokens": int,
+    "timeout": (int, float),
+    "require": TEXTS,
+    "no_install": bool,
+    "reference_device": str,
+}
+_TOP: Kinds = {
+    **dict.fromkeys(("name", "known_faults", "history", "fail_on"), str),
+    **dict.fromkeys(("formats", "dtypes", "scenarios"), TEXTS),
+    **dict.fromkeys(("models", "engines"), (list, str)),
+    "tensor_parallel": list,
+    "exclude": list,
+    "bisect_budget": (int, float),
+    **_SHARED,
+}
+_MODEL: Kinds = {
+    **dict.fromkeys(("model", "name", "revision", "base", "reference", "reference_format", "prompts"), str),
+    "adapter": TEXTS,
+    "trust_remote_code": bool,
+}
+_ENGINE: Kinds = {
+    **dict.fromkeys(("engine", "name", "engine_python", "served_model", "launch", "git", "build"), str),
+    **dict.fromkeys(("engine_arg", "engine_env"), (dict, list)),
+}
+_EXCLUDE: Kinds = dict.fromkeys(("model", "format", "engine", "dtype", "scenario"), TEXTS)
+_PATHS = ("model", "base", "reference", "adapter", "prompts", "engine_python", "git")
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """Where an engine's commits are, for bisecting."""
+
+    repo: Path
+    build: str | None
+
+
+@dataclass
+class Matrix:
+    name: str
+    known_faults: Path | None
+    history: Path | None
+    fail_on: str
+    bisect_budget: float
+    cases: list[Case] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Combinations that cannot run, with the reason."""
+    checkouts: dict[str, Checkout] = field(default_factory=dict)
+    """By case id."""
+
+
+def load(path: Path, overrides: dict[str, Any]) -> Matrix:
+    """`overrides` are options from the command line. Nothing large is downloaded."""
+    file = SettingsFile(path, _VERSION, _TOP)
+    top = file.top
+    matrix = Matrix(
+        name=top.get("name", path.stem),
+        known_faults=path.parent / top["known_faults"] if "known_faults" in top else None,
+        history=path.parent / top["history"] if "history" in top else None,
+        fail_on=_named(file, "fail_on", "any", lambda name: choose("fail_on", name, ("any", "changes")))[0],
+        bisect_budget=top.get("bisect_budget", 900),
+    )
+    if not top.get("models"):
+        file.refuse("", "", 'name at least one model, as in models = ["HuggingFaceTB/SmolLM2-135M"].')
+    sizes = top.get("tensor_parallel", [1])
+    if not sizes or not all(type(size) is int and size > 0 for size in sizes):
+        file.refuse("tensor_parallel", "", "tensor_parallel must list whole numbers above zero.")
+    engines = _entries(file, "engines", "engine", _ENGINE) or [{}]
+    axes = [
+        _entries(file, "models", "model", _MODEL),
+        _named(file, "formats", "as-is", lambda name: choose("format", name, [*FORMATS, "all"])),
+        engines,
+        sizes,
+        _named(file, "dtypes", "auto", lambda name: dtype_name(name) or "auto"),
+        _named(file, "scenarios", "plain", lambda name: choose("scenario", name, [*SCENARIOS, "all"])),
+    ]
+    combinations = product(*axes)
+    exclusions = [rule for _, rule in file.tables("exclude", _EXCLUDE)]
+    if not all(exclusions):
+        file.refuse("", "", "an [[exclude]] table with no keys would exclude every case.")
+    shared = _located({key: top[key] for key in _SHARED if key in top}, path.parent)
+    if (count := len(axes[0]) * len(axes[1]) * len(engines) * len(sizes) * len(axes[4]) * len(axes[5])) > MOST_CASES:
+        file.refuse("", "", f"it has {count:,} combinations, and the limit is {MOST_CASES:,}. Split it up.")
+    for model, kind, engine, ranks, dtype, scenario in combinations:
+        options = shared | {"format": kind, "dtype": dtype, "scenario": scenario}
+        _add(matrix, model, engine, len(engines) > 1, ranks, options, overrides, exclusions)
+    matrix.cases = distinct(matrix.cases)
+    if not matrix.cases:
+        file.refuse("", "", f"no case is left. {next(iter(matrix.left_out.values()), 'Check the exclusions.')}")
+    return matrix
+
+
+def _add(
+    matrix: Matrix,
+    model: dict[str, Any],
+    engine: dict[str, Any],
+    several_engines: bool,
+    ranks: int,
+    options: dict[str, Any],
+    overrides: dict[str, Any],
+    exclusions: list[dict[str, Any]],
+) -> None:
+    options = {k: v for k, v in (options | model | engine | overrides).items() if k in Options.__dataclass_fields__}
+    for name, parse in (("engine_arg", engine_arguments), ("engine_env", engine_environment)):
+        options[name] = parse(engine.get(name, ())) | parse(overrides.get(name, ()))
+    options["engine_arg"] |= {"tensor_parallel_size": ranks} if ranks > 1 else {}
+    spec = engine.get("engine", "")
+    label = engine.get("name") or (spec if several_engines and spec.lower().startswith("vllm==") else None)
+    try:
+        cases = plan(model["model"], Options(**options), model.get("name"), download=False)
+    except UnsuitedError as error:
+        matrix.left_out["/".join((model["model"], options["format"], label or spec or "vllm", options["scenario"]))] = (
+            str(error)
+        )
+        return
+    for case in (case.but(engine_name=label) for case in cases):
+        if not any(_excludes(rule, case) for rule in exclusions):
+            matrix.cases.append(case)
+            if "git" in engine:
+                matrix.checkouts[naming.case_id(case)] = Checkout(Path(engine["git"]), engine.get("build"))
+
+
+def _named(file: SettingsFile, key: str, default: str, valid: Any) -> list[Any]:
+    names = []
+    for name in as_list(file.top.get(key, default)):
+        try:
+            names.append(valid(name))
+        except InputError as error:
+            file.refuse(name, key, str(error))
+    return names
+
+
+def _entries(file: SettingsFile, key: str, main: str, kinds: Kinds) -> list[dict[str, Any]]:
+    """Each is a name, or a table."""
+    file.top[key] = [{main: item} if isinstance(item, str) else item for item in as_list(file.top.get(key, []))]
+    tables = file.tables(key, kinds, required=("model",) if main == "model" else ())
+    return [_located(table, file.path.parent) for _, table in tables]
+
+
+def _located(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Paths start from the matrix's own folder."""
+
+    def located(value: str) -> str:
+        return str((folder / value).absolute()) if value and (folder / value).exists() else value
+
+    paths = {key: table[key] for key in _PATHS if key in table}
+    return table | {key: located(v) if isinstance(v, str) else list(map(located, v)) for key, v in paths.items()}
+
+
+def _excludes(rule: dict[str, Any], case: Case) -> bool:
+    values = {
+        "model": (case.model, naming.model_name(case)),
+        "engine": (case.engine, naming.case_id(case).split("/")[-3]),
+        "format": (case.format,),
+        "scenario": (case.scenario,),
+        "dtype": (
+            case.dtype or "",
+            {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}.get(case.dtype or "", ""),
+        ),
+    }
+    return all(
+        any(fnmatchcase(value.lower(), pattern.lower()) for pattern in as_list(patterns) for value in values[key])
+        for key, patterns in rule.items()
+    )

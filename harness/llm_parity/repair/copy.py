@@ -1,0 +1,119 @@
+"""Chooses the repair, and puts the copy in place only once it is whole and verified."""
+
+from pathlib import Path
+
+from llm_parity.checkpoints import formats
+from llm_parity.checkpoints.checkpoint import Checkpoint, in_folder
+from llm_parity.checkpoints.find import find, find_base, require_weights
+from llm_parity.checkpoints.inspection import inspect_model, inspect_pair
+from llm_parity.checkpoints.inspection.codes import CODES
+from llm_parity.checkpoints.weights import FileWeights
+from llm_parity.engines.protocol import Say
+from llm_parity.errors import InputError, choose
+from llm_parity.records.finding import errors_in
+from llm_parity.reference.intended import Intended
+from llm_parity.reference.model import Reference, computing
+from llm_parity.reference.tokenizer import ReferenceTokenizer
+from llm_parity.repair import adapter as adapters
+from llm_parity.repair.merge import write_merged
+from llm_parity.repair.model import write_mended
+from llm_parity.repair.outcome import RefusedError, Repaired
+from llm_parity.repair.verify import verify
+from llm_parity.runner.recording import require_outside
+from llm_parity.system import cache
+from llm_parity.system.processes import temporary_folder
+
+
+def repair(
+    source: str,
+    out: Path,
+    base: str | None = None,
+    merge: bool = False,
+    merge_into: str | None = None,
+    trust_remote_code: bool = False,
+    say: Say = lambda text: None,
+) -> Repaired:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists already, and is left alone. Give --out a new folder.")
+    into = merge_into and choose("base to merge into", merge_into.replace("z", "s"), ("original", "dequantised"))
+    checkpoint = require_weights(find(source))
+    if checkpoint.gguf:
+        raise InputError("A GGUF file is mended by converting it again, from a sound checkpoint.")
+    if not checkpoint.is_adapter and (base or merge or into):
+        raise InputError(f"{source} is a full model. --base, --merge and --merge-into are for adapters.")
+    model = require_weights(find_base(checkpoint, base)) if checkpoint.is_adapter else checkpoint
+    require_outside(out, [str(checkpoint.folder), str(model.folder)])
+    try:
+        out.absolute().parent.mkdir(parents=True, exist_ok=True)
+        with temporary_folder(out.absolute().parent, f".{out.name}.partial-") as folder:
+            if checkpoint.is_adapter:
+                done = _adapter(checkpoint, model, folder, merge, into, trust_remote_code, say)
+            else:
+                done = _model(model, folder, trust_remote_code, say)
+            folder.rename(out)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another place.") from None
+    return done
+
+
+def _intended(model: Checkpoint, trust: bool, values: Checkpoint | None = None) -> Intended:
+    weights = FileWeights(values or model)
+    return Intended(model, weights, weights, "bfloat16", "", trust_remote_code=trust)
+
+
+def _require_space(model: Checkpoint, folder: Path) -> None:
+    size = sum(info.nbytes for info in model.tensors.values())
+    cache.require_space(folder, size * (16 // (model.bnb_bits or 16)), "The copy")
+
+
+def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
+    _require_space(source, folder)
+    say("Writing the copy")
+    meant, changes = write_mended(source, folder)
+    copy = in_folder(folder)
+    # transformers cannot read settings with a byte order mark, so those come from the copy.
+    marked = any(change.endswith("UTF-8.") for change in changes)
+    say("Verifying it on the reference")
+    intended = Reference(_intended(copy if marked else source, trust, meant), (None,))
+    mended = Reference(_intended(copy, trust), (None,), twin=False)
+    verified = verify(intended, mended, ReferenceTokenizer(copy, None, trust), rounded=False)
+    return Repaired(changes or ["Nothing needed mending: this is a plain copy."], verified)
+
+
+def _base_to_merge_into(base: Checkpoint, into: str | None, say: Say) -> Checkpoint:
+    if base.quantisation and into != "dequantised":
+        raise InputError(
+            f"The base {base.source} is quantised. To keep what QLoRA trained, give --merge-into dequantised. To merge "
+            "into the original, give --merge-into original and name the unquantised model with --base."
+        )
+    return formats.derive("bnb-nf4", base, say) if into == "dequantised" and not base.quantisation else base
+
+
+def _adapter(
+    source: Checkpoint, base: Checkpoint, folder: Path, merge: bool, into: str | None, trust: bool, say: Say
+) -> Repaired:
+    with cache.scratch() as staging:
+        meant, changes = adapters.write_with_true_keys(source, base, staging)
+        for found in errors_in([*inspect_pair(meant, base), *inspect_model(base)]):
+            if found.code == "adapter-not-lora" or (CODES[found.code].decisive and "larger" not in found.code):
+                raise RefusedError(found.message)
+        reason = "you asked for it" if merge or into else adapters.reason_to_merge(meant, base)
+        if reason is None:
+            changes += adapters.write_stripped(meant, base, folder)
+            reason = None if changes else "a full checkpoint serves on any engine"
+        if reason is None:
+            copy = Reference(_intended(base, trust), (in_folder(folder),), twin=False)
+        else:
+            for stale in folder.iterdir():
+                stale.unlink()
+            base = _base_to_merge_into(base, into, say)
+            _require_space(base, folder)
+            say("Merging")
+            kind = "the dequantised base" if base.quantisation else base.source
+            changes.append(f"Merged the adapter into {kind}, since {reason}.")
+            with computing():
+                changes += write_merged(_intended(base, trust), meant, folder)
+            copy = Reference(_intended(in_folder(folder), trust), (None,), twin=False)
+        say("Verifying the copy on the reference")
+        intended = Reference(_intended(base, trust), (meant,))
+        return Repaired(changes, verify(intended, copy, ReferenceTokenizer(base, meant, trust), reason is not None))

@@ -1,0 +1,64 @@
+"""Merges an adapter, its embeddings and its tokenizer into a full checkpoint, a tensor at a time."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from llm_parity.checkpoints import adapter_keys
+from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
+from llm_parity.checkpoints.writer import write_json, write_tensors
+from llm_parity.reference.intended import Intended
+from llm_parity.reference.merged import MergedWeights
+from llm_parity.reference.tokenizer import ReferenceTokenizer
+from llm_parity.reference.whole import WholeReference
+from llm_parity.repair.model import copy_settings
+
+_TOKENIZER = re.compile(r"token|vocab|merges|chat_template")
+
+
+def write_merged(base: Intended, adapter: Checkpoint, folder: Path) -> list[str]:
+    model, changes = base.model, []
+    dtype = next((i.dtype for i in model.tensors.values() if len(i.shape) == 2 and "float" in i.dtype), "bfloat16")
+    copy_settings(model, folder)
+    if base.family is None:
+        WholeReference(base, adapter, twin=False).merged().to(getattr(torch, dtype)).save_pretrained(folder)
+    else:
+        changes += _write_weights(base, adapter, folder, getattr(torch, dtype))
+    if adapter.has_tokenizer:
+        for name in filter(_TOKENIZER.search, model.small_files):
+            (folder / name).unlink()
+        for name in filter(_TOKENIZER.search, adapter.small_files):
+            shutil.copyfile(adapter.folder / name, folder / name)
+        changes.append("Took the adapter's tokenizer.")
+    generation = adapter.json("generation_config.json") or model.json("generation_config.json")
+    stops = sorted(ReferenceTokenizer(model, adapter, base.trust_remote_code).stop_tokens)
+    if stops and generation.get("eos_token_id") not in (stops, stops[0] if len(stops) == 1 else stops):
+        generation = {**generation, "eos_token_id": stops, "_from_model_config": False}
+        changes.append(f"Set eos_token_id to {stops} in generation_config.json, so that engines stop there.")
+    write_json(folder / "generation_config.json", generation)
+    return changes
+
+
+def _write_weights(base: Intended, adapter: Checkpoint, folder: Path, dtype: torch.dtype) -> list[str]:
+    model, merged = base.model, MergedWeights(base, adapter)
+    embedding, head = adapter_keys.vocabulary_tensors(model)
+
+    def value(name: str) -> torch.Tensor:
+        tensor = merged.get(name)
+        assert tensor is not None
+        return tensor.to(dtype)
+
+    untie = head not in model.expected and not value(head).equal(value(embedding))
+
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, value(name)) for name in [*model.expected, *([head] if untie else [])])
+
+    write_tensors(folder, tensors())
+    size = adapter_keys.vocabulary_size(adapter, model)
+    config = {key: item for key, item in model.config.items() if key != "quantization_config"} | {"vocab_size": size}
+    write_json(folder / CONFIG, config | ({"tie_word_embeddings": False} if untie else {}))
+    changes = ["Gave the head its own weights, since it is no longer the embedding."] * untie
+    return changes + [f"Enlarged the vocabulary to {size:,} tokens."] * (size > model.vocab_size)

@@ -1,0 +1,136 @@
+"""The history: a folder with one Parquet file for each run. Writers never share a file, and a kill leaves no half."""
+
+from __future__ import annotations
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llm_parity.errors import InputError, describe
+from llm_parity.records.base import require_version
+from llm_parity.records.finding import Verdict
+from llm_parity.records.report import CaseResult, Report
+from llm_parity.report.plain_text import spreadsheet_cell
+from llm_parity.system import cache
+from llm_parity.system.files import safe_name, write_whole
+
+if TYPE_CHECKING:
+    import pandas
+
+SCHEMA = 1
+MOST_RUNS = 30
+
+
+@dataclass(frozen=True)
+class Row:
+    """One case of one run."""
+
+    run: str
+    started: str
+    matrix: str
+    hardware: str
+    case: str
+    model: str
+    format: str
+    dtype: str
+    scenario: str
+    engine: str
+    engine_version: str
+    engine_commit: str
+    identity: str
+    """Equal where the engine's code, plugins and settings, and the checkpoint's files, are all equal."""
+    verdict: Verdict
+    first_fault: str
+    known_fault: str
+    checks_run: str
+    kl_ratio: float | None
+    block_score: float | None
+    seconds: float
+
+
+_NUMBERS = ("kl_ratio", "block_score", "seconds")
+
+
+def row_of(report: Report, case: CaseResult) -> Row:
+    engine = case.engine
+    return Row(
+        report.id,
+        report.started,
+        report.title,
+        case.hardware.kind,
+        case.id,
+        case.model,
+        case.format,
+        case.dtype,
+        case.scenario,
+        engine.name,
+        engine.version,
+        engine.commit or "",
+        cache.digest(engine.model_dump(), [found.files for found in case.checkpoints]),
+        case.verdict,
+        case.first_fault or "",
+        case.known_fault or "",
+        ",".join(name for name, state in case.checks.items() if state != "not-run"),
+        case.metrics.get("kl_ratio"),
+        case.metrics.get("block_score"),
+        case.seconds,
+    )
+
+
+def rows_of(report: Report) -> list[Row]:
+    return [row_of(report, case) for case in report.cases]
+
+
+def append(folder: Path, rows: list[Row]) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    columns = [(field.name, "float64" if field.name in _NUMBERS else "string") for field in fields(Row)]
+    schema = pyarrow.schema([("schema", "int8"), *columns])
+    content = io.BytesIO()
+    table = pyarrow.Table.from_pylist([{"schema": SCHEMA, **asdict(row)} for row in rows], schema)
+    pyarrow.parquet.write_table(table, content, compression="zstd")
+    write_whole(folder / f"{safe_name(rows[0].run)}.parquet", content.getvalue())
+
+
+def read(folder: Path) -> pandas.DataFrame:
+    import pandas
+    import pyarrow
+    import pyarrow.parquet
+
+    def table_in(path: Path) -> pyarrow.Table:
+        try:
+            table = pyarrow.parquet.ParquetFile(path).read(use_threads=False)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise InputError(f"{path} is damaged ({describe(error, 120)}). Move it out of the history.") from None
+        require_version(table["schema"][0].as_py() if "schema" in table.column_names else None, SCHEMA, path)
+        return table
+
+    with ThreadPoolExecutor(4) as pool:
+        tables = list(pool.map(table_in, folder.glob("[!.]*.parquet")))
+    if not tables:
+        return pandas.DataFrame(columns=[field.name for field in fields(Row)])
+    tables.sort(key=lambda table: table["started"][0].as_py())
+    return pyarrow.concat_tables(tables).drop_columns("schema").combine_chunks().to_pandas()
+
+
+def comparable_runs(frame: pandas.DataFrame, now: list[Row]) -> list[list[Row]]:
+    """The latest runs of the same matrix, on the same hardware, in one of the same dtypes. Oldest first."""
+    same = frame[(frame.matrix == now[0].matrix) & (frame.run != now[0].run)]
+    same = same[same.hardware.isin({row.hardware for row in now})]
+    runs = same[same.dtype.isin({row.dtype for row in now})].run.unique()[-MOST_RUNS:]
+    return runs_in(same[same.run.isin(runs)])
+
+
+def runs_in(frame: pandas.DataFrame) -> list[list[Row]]:
+    plain = frame.astype(object).where(frame.notna(), None)
+    return [[Row(**row) for row in group.to_dict("records")] for _, group in plain.groupby("run", sort=False)]
+
+
+def as_csv(frame: pandas.DataFrame) -> str:
+    """No cell can be taken for a formula."""
+    texts = [name for name in frame.columns if name not in _NUMBERS]
+    safe = {name: frame[name].map({value: spreadsheet_cell(value) for value in frame[name].unique()}) for name in texts}
+    return str(frame.assign(**safe).to_csv(index=False))

@@ -1,0 +1,29 @@
+"""JUnit XML, for CI systems."""
+
+from xml.etree import ElementTree
+
+from llm_parity.records.finding import FAILURES
+from llm_parity.records.report import Report
+from llm_parity.report.diagnosis import diagnosis
+from llm_parity.report.plain_text import one_line
+
+
+def junit(report: Report) -> bytes:
+    suite = ElementTree.Element("testsuite", name=one_line(report.title), timestamp=report.started)
+
+    def add(name: str, seconds: float, outcome: str | None, message: str, text: str = "") -> None:
+        test = ElementTree.SubElement(suite, "testcase", classname="parity", name=one_line(name), time=str(seconds))
+        if outcome:
+            ElementTree.SubElement(test, outcome, message=one_line(message)).text = text
+
+    for case in report.cases:
+        outcome = "skipped" if case.known_fault else "failure" if case.verdict in FAILURES else "error"
+        add(case.id, case.seconds, None if case.verdict == "pass" else outcome, case.verdict, diagnosis(case))
+    for name in report.pending:
+        add(name, 0, "error", "did not run")
+    for change in report.lost_coverage:
+        add(f"{change.case} (coverage)", 0, "failure", change.detail)
+    suite.set("tests", str(len(suite)))
+    for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))
+    return bytes(ElementTree.tostring(suite, encoding="utf-8", xml_declaration=True))

@@ -1,0 +1,30 @@
+"""A job summary."""
+
+from llm_parity.records.report import Report
+from llm_parity.report import diagnosis
+from llm_parity.report.headline import headline
+from llm_parity.report.plain_text import code_block, markdown
+
+_MOST_DIAGNOSES = 20  # GitHub drops a summary of over 1 MB.
+
+
+def summary(report: Report) -> str:
+    def table(header: list[str], rows: list[list[str]]) -> str:
+        return "\n".join("| " + " | ".join(map(markdown, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+
+    engines = "; ".join(dict.fromkeys(map(diagnosis.engine_line, report.cases)))
+    parts = [
+        f"# {markdown(report.title)}: {headline(report)[1]}",
+        markdown(f"{diagnosis.tally(report)}. Engine: {engines}. Hardware: {report.hardware.kind}."),
+        *(f"**{markdown(line)}**" for line in diagnosis.stand_ins(report)),
+    ]
+    if report.baseline:
+        changed = [[change.kind, change.case, change.detail] for change in report.changes if change.kind != "unchanged"]
+        parts += [f"## Changes since {markdown(report.baseline)}"]
+        parts += [table(["Change", "Case", "Detail"], changed) if changed else "None."]
+    failing = [case for case in report.cases if case.verdict != "pass" and not case.known_fault]
+    if failing:
+        parts += ["## Failures", *(code_block(diagnosis.diagnosis(case)) for case in failing[:_MOST_DIAGNOSES])]
+    rows = [[case.id, diagnosis.label(case), ", ".join(diagnosis.checks_not_run(case))] for case in report.cases]
+    rows += [[name, "not run", "all"] for name in report.pending]
+    return "\n\n".join([*parts, "## Cases", table(["Case", "Verdict", "Checks not run"], rows)]) + "\n"

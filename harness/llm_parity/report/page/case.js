@@ -1,0 +1,86 @@
+// The inside of one case.
+
+const STATES = { passed: ["pass", "✓"], failed: ["fail", "✗"], "not-run": ["skipped", "○"], error: ["fail", "✗"], warning: ["open", "!"], info: ["skipped", "i"] };
+const badge = (state, text) => html("span", { class: `badge ${STATES[state][0]}` }, `${STATES[state][1]} ${text}`);
+const section = (title, ...content) => [html("h3", {}, title), ...content];
+const quoted = (text) => JSON.stringify(text);
+
+function layerChart({ evidence, first_fault }) {
+  const depth = 1 + Math.max(...evidence.blocks.map((block) => Number(block.name.match(/\.(\d+)/)?.[1] ?? -1)));
+  const labels = ["in", ...Array(depth).keys(), "out"];
+  const series = ["attention", "MLP", "norms, sums and the rest"].map((name) => ({ name, values: labels.map(() => null) }));
+  const column = (name) => (/\.\d+/.test(name) ? Number(name.match(/\.(\d+)/)[1]) + 1 : /embed|wte|wpe/.test(name) ? 0 : depth + 1);
+  const notes = [];
+  for (const block of evidence.blocks) {
+    const { values } = series[/attn$/.test(block.name) ? 0 : /mlp$/.test(block.name) ? 1 : 2], at = column(block.name);
+    values[at] = Math.max(values[at] ?? 0, block.prefill ?? 0, block.decode ?? 0);
+    if (block.faulty) notes[at] ??= `faulty: ${block.name} (prefill ${number(block.prefill)}, decode ${number(block.decode)}, worst row ${number(block.worst_row)})`;
+  }
+  return lineChart({
+    title: "Error by layer", note: "Each block's error on the engine's own input, as a multiple of the noise floor.",
+    xName: "layer", labels, series, notes, least: 0.1,
+    rules: [{ at: 1, name: "floor" }, { at: evidence.block_limit, name: "limit" }],
+    marks: first_fault ? [{ at: column(first_fault), name: "first fault" }] : [],
+  });
+}
+
+const logitChart = (depths) => lineChart({
+  title: "Logits per layer", note: "KL from the truth, with each layer's hidden state read through the head.",
+  xName: "layer", labels: [...depths.keys()], least: 1e-14,
+  series: [{ name: "engine", values: depths.map((depth) => depth.kl) }, { name: "noise floor", values: depths.map((depth) => depth.floor) }],
+  notes: depths.map((depth) => `${Math.round(100 * depth.agreement)}% of top tokens agree`),
+});
+
+const trendChart = (points) => lineChart({
+  title: "Over the nights", note: "KL as a multiple of the noise floor. A cross marks a run that did not pass.",
+  xName: "run", labels: points.map((point) => point.started.slice(5, 10)), least: 0.1,
+  series: [{ name: "KL ÷ floor", values: points.map((point) => point.kl_ratio) }], rules: [{ at: 1, name: "floor" }],
+  marks: points.flatMap((point, at) => (point.verdict === "pass" ? [] : [{ at, name: "✗" }])),
+  notes: points.map((point) => `${point.verdict} on ${point.version}`),
+});
+
+function tokenByToken(text) {
+  const readout = html("output", { "aria-live": "polite" });
+  const shown = (token) => token.replaceAll("\n", "↵");
+  const top = (choices) => choices.map(([token, logprob]) => `${quoted(token)} ${logprob}`).join("   ") || "not kept";
+  const tokens = text.tokens.map((token, index) => {
+    const choice = text.choices.find((one) => one.index === index);
+    if (!choice) return html("span", { class: "token" }, shown(token));
+    const sign = { fault: "✗", "near-tie": "≈", sampled: "~" }[choice.kind];
+    const button = html("button", { type: "button", class: `token ${choice.kind}`, "aria-label": `${choice.kind}: ${token}` }, shown(token), sign, choice.kind !== "sampled" && html("span", { class: "prompt" }, shown(choice.truth_top[0][0])));
+    const tell = () => {
+      readout.textContent = printable(`Token ${index}, ${choice.kind}: margin ${choice.margin}, noise ${choice.noise}\nengine:    ${top(choice.engine_top)}\nreference: ${top(choice.truth_top)}`);
+    };
+    button.addEventListener("focus", tell);
+    button.addEventListener("click", tell);
+    return button;
+  });
+  return html("div", { class: "text" }, html("p", {}, html("span", { class: "prompt" }, `${text.request}: ${shown(text.prompt)}`), tokens), readout);
+}
+
+function caseBody(data, anchor) {
+  const { evidence } = data, { parting, quantisation } = evidence;
+  const finding = (one) => html("li", {}, badge(one.severity, one.check), " ", one.where && !one.message.includes(one.where) && [html("code", {}, one.where), ": "], one.message, " ", html("span", { class: "quiet" }, one.code));
+  const pairs = (entries) => html("dl", {}, entries.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+  const files = data.checkpoints.map((one) => `${one.role}: ${one.source} ${one.revision ?? ""}\n${Object.entries(one.files).map(([name, hash]) => `  ${hash}  ${name}`).join("\n")}`);
+  return html("div", { class: "body" },
+    html("p", { class: "checks" }, Object.entries(data.checks).map(([name, state]) => badge(state, `${name}: ${state.replace("-", " ")}`)), html("a", { href: `#${anchor}` }, "Link to this case")),
+    data.first_fault && html("p", {}, html("strong", {}, "First faulty module: "), html("code", {}, data.first_fault)),
+    data.known_fault && html("p", {}, html("strong", {}, "Known fault: "), data.known_fault),
+    html("ul", {}, data.findings.map(finding)),
+    data.bisect.length > 0 && section("Bisect", html("ul", { class: "bisect" }, data.bisect.map((line) => html("li", {}, line)))),
+    html("div", { class: "charts" },
+      evidence.blocks.length > 0 && layerChart(data),
+      evidence.error_map && errorMap(evidence.error_map, evidence.row_limit),
+      evidence.layer_logits.length > 0 && logitChart(evidence.layer_logits),
+      data.trend.length > 1 && trendChart(data.trend)),
+    parting && section(`Where the texts part${parting.near_tie ? " (at a near-tie)" : ""}`, pairs([["after", parting.shared], ["engine", parting.engine], ["reference", parting.reference]].map(([name, text]) => [name, html("code", {}, quoted(text))]))),
+    evidence.texts.length > 0 && section("Token by token",
+      html("p", { class: "quiet" }, "The engine's text. Where the reference would choose another token, that follows in grey, after ≈ for a near-tie or ✗ for a fault; ~ is a sampled token. Choose one to see both sides' top choices."),
+      evidence.texts.map(tokenByToken)),
+    quantisation && section("What quantising cost", html("p", {}, `KL ${quantisation.kl} from ${quantisation.against}, and ${Math.round(100 * quantisation.agreement)}% of top tokens kept. This is no fault of the engine.`)),
+    section("To repeat it", html("pre", {}, data.command)),
+    folded("Measurements", table(["name", "value"], [...Object.entries(data.metrics), ["seconds", data.seconds]])),
+    folded("Engine settings and files", html("pre", {}, [JSON.stringify({ ...data.engine.settings, ...data.engine.environment }, null, 1), ...files].join("\n\n"))),
+    data.log && folded(data.log_cut ? `Engine log (its end; all of it is in ${data.log_cut})` : "Engine log", html("pre", { tabindex: 0 }, data.log.replaceAll("\r", "\n"))));
+}

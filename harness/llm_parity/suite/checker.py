@@ -1,0 +1,110 @@
+"""The object that the `parity` fixture gives a test."""
+
+from os import fspath
+from pathlib import Path
+from typing import Any, Self
+
+import pytest
+
+from llm_parity.errors import InputError, UnsuitedError
+from llm_parity.records import known_faults
+from llm_parity.records.case import Case
+from llm_parity.records.report import CaseResult
+from llm_parity.report.diagnosis import diagnosis
+from llm_parity.report.plain_text import printable
+from llm_parity.runner import naming
+from llm_parity.runner.options import Location, Options
+from llm_parity.runner.plan import plan
+from llm_parity.runner.session import Finished, Session
+from llm_parity.runner.sources import resolve
+from llm_parity.suite.cases import Asked, with_command_line
+from llm_parity.suite.gathering import run_folder_of
+from llm_parity.system import cache, hardware
+
+
+class Runner:
+    """One for each pytest process."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        named, usual = config.getoption("parity_known_faults"), config.getini("parity_known_faults")
+        try:
+            run_folder_of(config)
+            path = Path(named) if named else config.rootpath / usual if usual else None
+            self.faults = known_faults.load(path) if path else []
+            self._session = Session()
+        except InputError as error:
+            pytest.exit(f"llm-parity: {printable(str(error))}", returncode=pytest.ExitCode.USAGE_ERROR)
+        self._stand_ins: dict[str, Finished] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._session.close()
+
+    def run(self, case: Case) -> Finished:
+        """One model that stands in for several runs each case once."""
+        key = cache.digest(case.but(stand_in_for=None).model_dump())
+        if not case.stand_in_for or key not in self._stand_ins:
+            done = self._session.run(case)
+            if hardware.gpus():
+                self._session.release()  # Another xdist worker may be waiting for the GPU.
+            if case.stand_in_for:
+                self._stand_ins[key] = Finished(done.result, done.log)
+            return done
+        done, names = self._stand_ins[key], {"id": naming.case_id(case), "model": naming.model_name(case)}
+        stored = naming.without_secrets(case)
+        return Finished(done.result.but(**names, stand_in_for=case.stand_in_for, case=stored, seconds=0.0), done.log)
+
+
+class Checker:
+    def __init__(self, runner: Runner, asked: Asked | None, results: list[Any]) -> None:
+        self._runner, self._asked, self._results = runner, asked, results
+
+    def check(
+        self, model: Location | None = None, *, expect: str = "pass", name: str | None = None, **options: Any
+    ) -> CaseResult:
+        """Fails the test, with the diagnosis, unless the verdict is `expect`. A known fault is an expected failure."""
+        results = [self._run(case, expect) for case in self._plan(model, name, options)]
+        if wrong := [result for result in results if result.verdict != expect and not result.known_fault]:
+            start = "" if expect == "pass" else f"Expected {expect}.\n"
+            pytest.fail(start + "\n".join(map(diagnosis, wrong)), pytrace=False)
+        if known := next((result for result in results if result.verdict != expect), None):
+            pytest.xfail(f"known fault: {known.known_fault}")
+        return results[0]
+
+    def _plan(self, model: Location | None, name: str | None, options: dict[str, Any]) -> list[Case]:
+        asked = self._asked if model is None else Asked(fspath(model), {})
+        problem = "parity.check() needs a model: pass one, or mark the test with pytest.mark.parity(model)."
+        try:
+            if asked is not None:
+                merged = with_command_line(self._runner.config, asked.options | options)
+                cases = plan(asked.model, Options(**merged), name)
+                _require_ranks(cases[0])
+                return [case.but(stand_in_for=asked.stand_in_for) for case in cases]
+        except InputError as error:
+            problem = printable(str(error))
+            if isinstance(error, UnsuitedError) and asked and (asked.optional or error.skips):
+                pytest.skip(problem)
+        pytest.fail(problem, pytrace=False)
+
+    def _run(self, case: Case, expect: str) -> CaseResult:
+        done = self._runner.run(case)
+        result = known_faults.apply(self._runner.faults, done.result)
+        if result.verdict == expect != "pass":
+            result = done.result.but(known_fault="The test plants this failure, and expects it.")
+        self._results.append((result.model_dump_json(), done.log))
+        return result
+
+
+def _require_ranks(case: Case) -> None:
+    if case.ranks == 1:
+        return
+    config = resolve(case).original.config
+    heads = config.get("num_attention_heads") or config.get("n_head") or case.ranks
+    if heads % case.ranks:
+        raise UnsuitedError(f"The model's {heads} heads cannot be split over {case.ranks} ranks.")
+    if hardware.gpus() and case.ranks > len(hardware.gpus()):
+        text = f"This needs {case.ranks} GPUs, and the machine has {len(hardware.gpus())}."
+        raise UnsuitedError(text, skips=not case.require)

@@ -1,0 +1,44 @@
+"""One run folder for a whole pytest run."""
+
+from pathlib import Path
+
+import pytest
+
+from llm_parity.records import run_folder
+from llm_parity.records.known_faults import NOW_PASSES
+from llm_parity.records.report import CaseResult
+from llm_parity.report import diagnosis
+from llm_parity.report.plain_text import one_line
+from llm_parity.runner.recording import Recording, default_folder, new_report
+
+
+def run_folder_of(config: pytest.Config) -> Path | None:
+    if not (named := config.getoption("parity_out")):
+        return None
+    run_folder.require_replaceable(Path(named))
+    return Path(named)
+
+
+class Gathering:
+    def __init__(self, config: pytest.Config) -> None:
+        report = new_report(" ".join(["pytest", *config.args]), [])
+        self._folder = run_folder_of(config) or config.invocation_params.dir / default_folder(report)
+        self._recording = Recording(report, self._folder)
+
+    def add(self, stored: str, log: str) -> None:
+        result = CaseResult.model_validate_json(stored)
+        taken = [case.id for case in self._recording.report.cases if case.id.partition("#")[0] == result.id]
+        self._recording.add(result.but(id=f"{result.id}#{len(taken) + 1}") if taken else result, log)
+
+    def finish(self) -> None:
+        self._recording.finish()
+
+    def summary(self) -> list[str]:
+        report = self._recording.report
+        mended = [(case, found) for case in report.cases for found in case.findings if found.code == NOW_PASSES]
+        return [
+            *diagnosis.stand_ins(report),
+            *(one_line(f"KNOWN FAULT NOW PASSES: {case.id}: {found.message}") for case, found in mended),
+            *dict.fromkeys(f"Engine: {diagnosis.engine_line(case)}" for case in report.cases),
+            f"Cases: {diagnosis.tally(report)}. Report: {self._folder / run_folder.PAGE}",
+        ]

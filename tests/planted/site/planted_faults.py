@@ -1,0 +1,333 @@
+"""A vLLM plugin that changes a loaded model's arithmetic.
+
+Faults come from `additional_config["planted"]`, from DEFAULT, and from the JSON file that PLANTED_FILE names. The file is
+read again at every step, so that a benchmark can try many faults on one engine.
+"""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+DEFAULT = []
+
+
+def register():
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    if getattr(GPUModelRunner, "planted", False):
+        return
+    GPUModelRunner.planted = True
+    load, prepare = BaseModelLoader.load_model, GPUModelRunner._prepare_inputs
+
+    def load_model(loader, vllm_config, *args, **options):
+        if any(fault["kind"] == "load_error" for fault in _asked(vllm_config)):
+            raise KeyError("planted.weight")
+        return load(loader, vllm_config, *args, **options)
+
+    def prepare_inputs(runner, scheduled, *args, **options):
+        if not hasattr(runner, "plants"):
+            runner.plants = Plants(runner)
+        runner.plants.begin_step(scheduled)
+        return prepare(runner, scheduled, *args, **options)
+
+    BaseModelLoader.load_model, GPUModelRunner._prepare_inputs = load_model, prepare_inputs
+
+
+def _asked(config):
+    file = Path(os.environ.get("PLANTED_FILE", ""))
+    return [
+        *DEFAULT,
+        *config.additional_config.get("planted", []),
+        *(json.loads(file.read_text()) if file.is_file() else []),
+    ]
+
+
+class Plants:
+    def __init__(self, runner):
+        self.runner, self.model, self.faults, self.undo = runner, runner.get_model(), [], []
+
+    def begin_step(self, scheduled):
+        import torch
+        from vllm.distributed import get_tensor_model_parallel_rank
+
+        batch, rows = self.runner.input_batch, []
+        for slot, name in enumerate(batch.req_ids):
+            start = int(batch.num_computed_tokens_cpu[slot])
+            span = range(start, start + scheduled.num_scheduled_tokens[name])
+            rows += [(slot, position, int(batch.num_prompt_tokens[slot])) for position in span]
+        self.slot, self.position, self.prompt_length = torch.tensor(rows).T
+        if (faults := _asked(self.runner.vllm_config)) != self.faults:
+            while self.undo:
+                self.undo.pop()()
+            self.faults = faults
+            for fault in faults:
+                if fault.get("rank") in (None, get_tensor_model_parallel_rank()):
+                    getattr(self, fault["kind"])(fault)
+
+    def rows(self, fault):
+        """Those of this step that the fault acts on."""
+        chosen = self.position >= fault.get("from_position", 0)
+        decode = self.position >= self.prompt_length
+        if "phase" in fault:
+            chosen &= decode if fault["phase"] == "decode" else ~decode
+        if "slot" in fault:
+            chosen &= self.slot == fault["slot"]
+        if "position" in fault:
+            chosen &= self.position == fault["position"]
+        return chosen
+
+    def module(self, fault, inner=""):
+        return self.model.get_submodule(fault["module"] + inner)
+
+    def put(self, owner, name, value):
+        if name in vars(owner) or not callable(value):
+            old = getattr(owner, name)
+            self.undo.append(lambda: setattr(owner, name, old))
+        else:
+            self.undo.append(lambda: delattr(owner, name))
+        setattr(owner, name, value)
+
+    def after(self, module, change):
+        """In front of other hooks, as if the module itself computed this."""
+
+        def hook(module, args, output):
+            change(output[0] if isinstance(output, tuple) else output)
+
+        self.undo.append(module.register_forward_hook(hook, prepend=True).remove)
+
+    def before(self, module, change):
+        self.undo.append(module.register_forward_pre_hook(lambda module, args: change(*args), prepend=True).remove)
+
+    def edit(self, tensor, change):
+        old = tensor.data.clone()
+        change(tensor.data)
+        self.undo.append(lambda: tensor.data.copy_(old))
+
+    def linear_as(self, layer, apply):
+        """Changes what the layer computes with, whether or not its weights are packed."""
+        import copy
+
+        layer = getattr(layer, "base_layer", layer)
+        method, original = copy.copy(layer.quant_method), layer.quant_method.apply
+        method.apply = lambda layer, x, bias=None: apply(lambda rows=x, bias=bias: original(layer, rows, bias), x)
+        self.put(layer, "quant_method", method)
+
+    # Faults of arithmetic: the weights stay as they are.
+
+    def output_scale(self, fault):
+        def change(rows):
+            chosen = self.rows(fault)
+            rows[chosen] = (rows[chosen].float() * fault["by"]).to(rows.dtype)
+
+        self.after(self.module(fault), change)
+
+    def output_noise(self, fault):
+        import torch
+
+        def change(rows):
+            noise = torch.randn(rows.shape, generator=torch.Generator().manual_seed(len(rows)))
+            noise *= fault["by"] * rows.float().square().mean(1, keepdim=True).sqrt() * self.rows(fault)[:, None]
+            rows.copy_(rows.float() + noise)
+
+        self.after(self.module(fault), change)
+
+    def attention_scale(self, fault):
+        attention = self.module(fault, ".attn").impl
+        self.put(attention, "scale", attention.scale * fault["by"])
+
+    def zero_query_head(self, fault):
+        size = self.module(fault).head_dim
+
+        def change(query, *rest):
+            query[:, fault["head"] * size : (fault["head"] + 1) * size] = 0
+
+        self.before(self.module(fault, ".attn"), change)
+
+    def activation(self, fault):
+        import torch.nn.functional as functional
+
+        function, mlp = getattr(functional, fault["name"]), self.module(fault)
+        if hasattr(mlp, "act_fn"):
+            self.put(mlp.act_fn, "forward", lambda x: function(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
+        else:
+            self.put(mlp.act, "forward", lambda x: function(x))
+
+    def rope_base(self, fault):
+        rotary = next(module.rotary_emb for module in self.model.modules() if hasattr(module, "rotary_emb"))
+        self.put(rotary, "base", float(fault["base"]))
+        self.edit(rotary.cos_sin_cache, lambda table: table.copy_(rotary._compute_cos_sin_cache()))
+
+    def rope_shift(self, fault):
+        """Decode steps rotate by the wrong position."""
+        attention = self.module(fault)
+        forward = attention.forward
+        self.put(
+            attention,
+            "forward",
+            lambda positions, hidden_states: forward(positions + fault["by"] * self.rows(fault), hidden_states),
+        )
+
+    def norm_epsilon(self, fault):
+        norm = self.module(fault)
+        self.put(norm, "variance_epsilon" if hasattr(norm, "variance_epsilon") else "eps", fault["epsilon"])
+
+    def mask(self, fault):
+        """A prompt's rows see only a window, or see the future."""
+        import torch
+
+        attention, held = self.module(fault, ".attn"), []
+
+        def change(output):
+            query, key, value = (part.float().unflatten(1, (-1, attention.head_size)).transpose(0, 1) for part in held)
+            back = self.position[:, None] - self.position
+            seen = (
+                (self.slot[:, None] == self.slot) & (back >= -fault.get("ahead", 0)) & (back < fault.get("window", 1e9))
+            )
+            mixed = torch.nn.functional.scaled_dot_product_attention(
+                query[None], key[None], value[None], seen, scale=attention.impl.scale, enable_gqa=True
+            )
+            whole = torch.isin(self.slot, self.slot[self.position == 0])
+            output[whole] = mixed[0].transpose(0, 1).flatten(1)[whole].to(output.dtype)
+
+        self.before(attention, lambda *parts: held.__setitem__(slice(None), parts))
+        self.after(attention, change)
+
+    def cache_precision(self, fault):
+        import torch
+
+        def change(query, key, value):
+            for part in (key, value):
+                part.copy_(part.to(getattr(torch, fault["dtype"])).to(part.dtype))
+
+        self.before(self.module(fault, ".attn"), change)
+
+    def cache_write_lost(self, fault):
+        def change(query, key, value):
+            value[self.rows(fault)] = 0
+
+        self.before(self.module(fault, ".attn"), change)
+
+    def residual_scale(self, fault):
+        def change(hidden, residual):
+            residual.mul_(fault["by"])
+
+        self.before(self.module(fault), change)
+
+    def logits_scale(self, fault):
+        self.after(self.model.logits_processor, lambda logits: logits.copy_(logits.float() * fault["by"]))
+
+    def sampler_temperature(self, fault):
+        """The reported log-probabilities stay right, and the draws do not."""
+        sampler = self.runner.sampler
+        sample = sampler.sample
+        self.put(sampler, "sample", lambda logits, *rest, **options: sample(logits / fault["by"], *rest, **options))
+
+    def adapter_scale(self, fault):
+        """With a phase, it acts on steps that hold no row of the other phase."""
+        layer = self.module(fault)
+        apply = layer._apply_lora_to_output
+
+        def scaled(x, output):
+            base = output.clone()
+            change = apply(x, output).float() - base.float()
+            change[self.rows(fault)] *= fault["by"]
+            return (base.float() + change).to(base.dtype)
+
+        self.put(layer, "_apply_lora_to_output", scaled)
+
+    # Faults of the weights.
+
+    def weight_scale(self, fault):
+        layer = self.module(fault)
+        if hasattr(layer, "quant_method") and not hasattr(layer, "embedding_dim"):
+            self.linear_as(layer, lambda apply, x: (apply().float() * fault["by"]).to(x.dtype))
+        else:
+            self.edit(layer.weight, lambda weight: weight.copy_(weight.float() * fault["by"]))
+
+    def weight_row_lost(self, fault):
+        import torch
+
+        self.linear_as(self.module(fault), lambda apply, x: apply().index_fill(1, torch.tensor([fault["row"]]), 0))
+
+    def weights_swapped(self, fault):
+        other = self.model.get_submodule(fault["other"])
+        method = other.quant_method
+        self.linear_as(self.module(fault), lambda apply, x: method.apply(other, x, None))
+
+    def bias_lost(self, fault):
+        self.edit(self.module(fault).bias, lambda bias: bias.zero_())
+
+    def quantisation_scale(self, fault):
+        weight = self.module(fault).weight
+        state = weight.bnb_quant_state[0]
+        scales = state.state2.absmax if getattr(state, "nested", False) else getattr(state, "absmax", state)
+        self.edit(scales, lambda values: values.mul_(fault["by"]))
+
+    # Failures.
+
+    def not_finite(self, fault):
+        self.after(self.module(fault), lambda rows: rows.fill_(float("nan")))
+
+    def killed(self, fault):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def hang(self, fault):
+        if "marker" in fault:
+            Path(fault["marker"]).write_text(str(os.getpid()))
+        time.sleep(3600)
+
+    def raises(self, fault):
+        raise RuntimeError(fault["text"])
+
+    # Harmless changes of arithmetic, of the kinds by which one kernel differs from another.
+
+    def linears(self):
+        from vllm.model_executor.layers.linear import LinearBase
+
+        return [module for module in self.model.modules() if isinstance(module, LinearBase)]
+
+    def split_sums(self, fault):
+        """Each product is summed in two halves, which are rounded apart, as over two ranks."""
+
+        def in_halves(apply, x):
+            first, second = x.clone(), x.clone()
+            first[:, 1::2], second[:, ::2] = 0, 0
+            return apply(first) + apply(second, None)
+
+        for layer in self.linears():
+            self.linear_as(layer, in_halves)
+
+    def float32_products(self, fault):
+        """Another kernel: float32 throughout, and the terms in reverse order."""
+        import torch
+
+        for layer in self.linears():
+            eye = torch.eye(layer.input_size_per_partition, dtype=layer.params_dtype)
+            weight = layer.weight.data.T if layer.weight.numel() else layer.quant_method.apply(layer, eye, None)
+            weight, bias = weight.float().flip(0), 0 if layer.bias is None else layer.bias.data.float()
+
+            def product(apply, x, weight=weight, bias=bias):
+                # The weight audit asks for the product without the bias.
+                return (x.float().flip(1) @ weight + (bias if apply.__defaults__[1] is not None else 0)).to(x.dtype)
+
+            self.linear_as(layer, product)
+
+    def float32_elementwise(self, fault):
+        """Norms and activations round once, as fused kernels do."""
+        import torch
+
+        def norm(module, x, residual=None):
+            total = x.float() if residual is None else x.float() + residual.float()
+            scale = (total.square().mean(-1, keepdim=True) + module.variance_epsilon).rsqrt()
+            normed = (total * scale * module.weight.float()).to(x.dtype)
+            return normed if residual is None else (normed, total.to(x.dtype))
+
+        for module in self.model.modules():
+            if type(module).__name__ == "RMSNorm":
+                self.put(module, "forward", lambda *args, module=module: norm(module, *args))
+            elif type(module).__name__ == "SiluAndMul":
+                silu = torch.nn.functional.silu
+                self.put(module, "forward", lambda x: (silu(x.float().chunk(2, -1)[0]) * x.chunk(2, -1)[1]).to(x.dtype))
