@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from llm_parity.checkpoints import gguf_layout
@@ -14,10 +15,16 @@ if TYPE_CHECKING:
 FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
+@functools.lru_cache(maxsize=2)
+def _open(path: str, fingerprint: str) -> Any:
+    """Parsing a vocabulary takes the library seconds."""
+    return gguf_layout.library().GGUFReader(path)
+
+
 class GgufWeights:
     def __init__(self, file: Checkpoint, original: Checkpoint) -> None:
         try:
-            self._reader = gguf_layout.library().GGUFReader(file.source)
+            self._reader = _open(file.source, file.fingerprint)
         except InputError:
             raise
         except Exception as error:

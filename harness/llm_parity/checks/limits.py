@@ -28,13 +28,11 @@ class Limits:
         return Limits(**{name: limit * (1 + math.log10(runs) / 5) for name, limit in vars(self).items()})
 
 
-def for_sample(many: float, one: float, count: int) -> float:
+def for_sample(many: float, one: float, count: float) -> float:
     """The limit for a mean over `count` values: that of one value at first, and nearing that of many as 1/√count."""
     return many + (one - many) * max(0.0, (count**-0.5 - 1 / 8) / (1 - 1 / 8))
 
 
-LEAST_FOR_KL = 32
-"""A few uncertain positions carry most of the KL, so it is judged over no fewer."""
 LEAST_FOR_GAIN = 8
 MOST_TRUNCATION = 2.2
 """Rounding units by which a kernel may shrink its output in every layer. One that cuts bits off, where others round,

@@ -1,13 +1,17 @@
 """Logits: log-probability error and KL divergence against the truth, as multiples of the twin's."""
 
+import math
+from collections.abc import Callable
 from itertools import groupby
 from statistics import fmean
 
-from llm_parity.checks.limits import LEAST_FOR_KL, Limits, for_sample
+from llm_parity.checks.limits import Limits, for_sample
 from llm_parity.checks.outcome import Outcome, not_run, times
 from llm_parity.checks.tokens import noise_at
-from llm_parity.records.finding import error, listing
+from llm_parity.records.finding import Finding, error, listing
 from llm_parity.records.measurements import Measurements, Position
+
+Noise = Callable[[Position], float]
 
 
 def check_logits(measured: Measurements, limits: Limits) -> Outcome:
@@ -15,49 +19,65 @@ def check_logits(measured: Measurements, limits: Limits) -> Outcome:
     if not positions:
         return not_run("logits", "the engine gave no finite log-probabilities")
     noise = noise_at(measured)
+    errors, divergence = _errors(positions, noise, limits), _divergence(positions, noise, limits)
+    findings = [*errors.findings, *divergence.findings, *_prompts(measured, fmean(map(noise, positions)), limits)]
+    return Outcome("logits", findings, errors.metrics | divergence.metrics, requests=errors.requests)
+
+
+def _limit(limits: Limits, count: int) -> float:
+    return for_sample(limits.logprob, limits.position, count)
+
+
+def _errors(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
+    """Over all positions, over each request, and at each position, since pooling hides one bad row."""
 
     def score(group: list[Position]) -> float:
         return fmean((position.error or 0) / noise(position) for position in group)
 
-    def limit(count: int) -> float:
-        return for_sample(limits.logprob, limits.position, count)
+    def is_over(group: list[Position]) -> bool:
+        return score(group) > _limit(limits, len(group))
 
-    by_request = {request: list(group) for request, group in groupby(positions, lambda position: position.request)}
-    worst = max(positions, key=lambda position: score([position]))
-    kl = fmean(position.kl or 0 for position in positions)
-    kl_floor = max(fmean(position.kl_floor * position.twin_finite for position in positions), measured.unit**2)
-    metrics = {
-        "logprob_rms": fmean((position.error or 0) ** 2 for position in positions) ** 0.5,
-        "logprob_score": score(positions),
-        "position_score": score([worst]),
-        "kl": kl,
-        "kl_ratio": kl / kl_floor,
+    requests = {request: list(group) for request, group in groupby(positions, lambda position: position.request)}
+    worst, rms = max(positions, key=lambda one: score([one])), fmean((p.error or 0) ** 2 for p in positions) ** 0.5
+    failing = {at for at, group in requests.items() if is_over(group) or any(is_over([one]) for one in group)}
+    groups = {
+        f"(rms {rms:.2g})": positions,
+        **{f"in request {at}": group for at, group in requests.items()},
+        f"at token {worst.index} of request {worst.request}": [worst],
     }
-    failing = {request for request, group in by_request.items() if score(group) > limit(len(group))}
-    failing |= {position.request for position in positions if score([position]) > limits.position}
     findings = []
-    if score(positions) > limit(len(positions)) or failing:
-        if score(positions) > limit(len(positions)):
-            text = f"Log-probability error (rms {metrics['logprob_rms']:.2g}) is {times(score(positions), limit(len(positions)))}"
-        elif score([worst]) > limits.position:
-            text = f"At token {worst.index} of request {worst.request}, log-probability error is "
-            text += times(score([worst]), limits.position)
-        else:
-            group = by_request[min(failing)]
-            text = f"Log-probability error in request {min(failing)} is {times(score(group), limit(len(group)))}"
-        only = f". Of {len(by_request)} requests it shows in {listing(sorted(failing), 8)}" * (
-            0 < len(failing) < len(by_request)
-        )
-        findings.append(error("logits", "logprob-error", f"{text}{only}."))
-    kl_limit = for_sample(limits.kl, limits.position**2, len(positions))
-    if len(positions) >= LEAST_FOR_KL and metrics["kl_ratio"] > kl_limit:
-        findings.append(
-            error("logits", "kl-divergence", f"KL divergence ({kl:.2g}) is {times(kl / kl_floor, kl_limit)}.")
-        )
-    if measured.prompt_errors:
-        misses, floors = zip(*measured.prompt_errors, strict=True)
-        ratio = fmean(misses) / max(fmean(floors), fmean(map(noise, positions)))
-        if ratio > limit(len(misses)):
-            text = f"The error of the prompts' log-probabilities is {times(ratio, limit(len(misses)))}."
-            findings.append(error("logits", "prompt-logprob-error", text))
+    if where := next((where for where, group in groups.items() if is_over(group)), None):
+        text = f"Log-probability error {where} is {times(score(groups[where]), _limit(limits, len(groups[where])))}."
+        if 0 < len(failing) < len(requests):
+            text += f" Of {len(requests)} requests, it shows in {listing(sorted(failing), 8)}."
+        findings.append(error("logits", "logprob-error", text))
+    metrics = {"logprob_rms": rms, "logprob_score": score(positions), "position_score": score([worst])}
     return Outcome("logits", findings, metrics, requests=frozenset(failing))
+
+
+def _divergence(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
+    """A few uncertain positions carry most of the KL, and the twin's at those is a few draws that may be lucky.
+
+    So the floor is no less than half of what noise of the twin's size gives on average, and the limit goes by how many
+    positions really count.
+    """
+    expected = [
+        noise(position) ** 2 / 2 * max(1e-3, 1 - sum(math.exp(2 * value) for _, value in position.truth_top))
+        for position in positions
+    ]
+    floor = max(fmean(position.kl_floor * position.twin_finite for position in positions), fmean(expected) / 2)
+    kl = fmean(position.kl or 0 for position in positions)
+    counting = sum(expected) ** 2 / sum(value**2 for value in expected)
+    limit = for_sample(limits.kl, limits.position**2, counting)
+    text = f"KL divergence ({kl:.2g}) is {times(kl / floor, limit)}."
+    findings = [error("logits", "kl-divergence", text)] if kl / floor > limit else []
+    return Outcome("logits", findings, {"kl": kl, "kl_ratio": kl / floor})
+
+
+def _prompts(measured: Measurements, typical: float, limits: Limits) -> list[Finding]:
+    if not measured.prompt_errors:
+        return []
+    misses, floors = zip(*measured.prompt_errors, strict=True)
+    ratio, limit = fmean(misses) / max(fmean(floors), typical), _limit(limits, len(misses))
+    text = f"The error of the prompts' log-probabilities is {times(ratio, limit)}."
+    return [error("logits", "prompt-logprob-error", text)] if ratio > limit else []

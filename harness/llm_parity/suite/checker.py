@@ -13,7 +13,7 @@ from llm_parity.records.report import CaseResult
 from llm_parity.report.diagnosis import diagnosis
 from llm_parity.report.plain_text import printable
 from llm_parity.runner import naming
-from llm_parity.runner.options import Location, Options
+from llm_parity.runner.options import Location, Names, Options, names
 from llm_parity.runner.plan import plan
 from llm_parity.runner.session import Finished, Session
 from llm_parity.runner.sources import resolve
@@ -53,9 +53,9 @@ class Runner:
             if case.stand_in_for:
                 self._stand_ins[key] = Finished(done.result, done.log)
             return done
-        done, names = self._stand_ins[key], {"id": naming.case_id(case), "model": naming.model_name(case)}
+        done, labels = self._stand_ins[key], {"id": naming.case_id(case), "model": naming.model_name(case)}
         stored = naming.without_secrets(case)
-        return Finished(done.result.but(**names, stand_in_for=case.stand_in_for, case=stored, seconds=0.0), done.log)
+        return Finished(done.result.but(**labels, stand_in_for=case.stand_in_for, case=stored, seconds=0.0), done.log)
 
 
 class Checker:
@@ -63,14 +63,15 @@ class Checker:
         self._runner, self._asked, self._results = runner, asked, results
 
     def check(
-        self, model: Location | None = None, *, expect: str = "pass", name: str | None = None, **options: Any
+        self, model: Location | None = None, *, expect: Names = "pass", name: str | None = None, **options: Any
     ) -> CaseResult:
         """Fails the test, with the diagnosis, unless the verdict is `expect`. A known fault is an expected failure."""
-        results = [self._run(case, expect) for case in self._plan(model, name, options)]
-        if wrong := [result for result in results if result.verdict != expect and not result.known_fault]:
-            start = "" if expect == "pass" else f"Expected {expect}.\n"
+        expected = names(expect)
+        results = [self._run(case, expected) for case in self._plan(model, name, options)]
+        if wrong := [result for result in results if result.verdict not in expected and not result.known_fault]:
+            start = "" if expected == ["pass"] else f"Expected {' or '.join(expected)}.\n"
             pytest.fail(start + "\n".join(map(diagnosis, wrong)), pytrace=False)
-        if known := next((result for result in results if result.verdict != expect), None):
+        if known := next((result for result in results if result.verdict not in expected), None):
             pytest.xfail(f"known fault: {known.known_fault}")
         return results[0]
 
@@ -89,10 +90,10 @@ class Checker:
                 pytest.skip(problem)
         pytest.fail(problem, pytrace=False)
 
-    def _run(self, case: Case, expect: str) -> CaseResult:
+    def _run(self, case: Case, expected: list[str]) -> CaseResult:
         done = self._runner.run(case)
         result = known_faults.apply(self._runner.faults, done.result)
-        if result.verdict == expect != "pass":
+        if result.verdict in expected and result.verdict != "pass":
             result = done.result.but(known_fault="The test plants this failure, and expects it.")
         self._results.append((result.model_dump_json(), done.log))
         return result

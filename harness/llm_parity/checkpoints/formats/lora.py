@@ -17,7 +17,7 @@ RANK, ALPHA = 8, 16
 
 
 def seeded_pair(name: str, weight: torch.Tensor, seed: int) -> dict[str, torch.Tensor]:
-    """A and B for a weight of shape (out, in), such that the adapter changes it by 5% of its size."""
+    """A and B for a weight of shape (out, in), such that the adapter changes it by 10% of its size."""
     import zlib
 
     import torch
@@ -25,7 +25,7 @@ def seeded_pair(name: str, weight: torch.Tensor, seed: int) -> dict[str, torch.T
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
     down = torch.randn(RANK, weight.shape[1], generator=generator) / weight.shape[1] ** 0.5
     up = torch.randn(weight.shape[0], RANK, generator=generator)
-    up *= 0.05 * weight.float().norm() / (up.norm() * ALPHA / RANK)
+    up *= 0.1 * weight.float().norm() / (up.norm() * ALPHA / RANK)
     return {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
 
 

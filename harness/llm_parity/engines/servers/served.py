@@ -36,6 +36,7 @@ class ServedOverHttp:
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
         self._client, self._post_mortem, self._on_close = Client(url, deployment.timeout), post_mortem, on_close
+        self.url = url
         self.notes = [f"A server does not tell its dtype, so {deployment.dtype} was assumed. Set it with --dtype."]
         with self._reading():
             self._dialect = next(filter(None, (kind.detect(self._client) for kind in DIALECTS)))

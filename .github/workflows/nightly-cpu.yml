@@ -1,0 +1,28 @@
+name: Nightly (CPU)
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+permissions:
+  contents: read
+  actions: read
+concurrency: nightly-cpu
+jobs:
+  nightly:
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: ./.github/actions/restore-history
+        with:
+          artifact: history-cpu
+      - run: make nightly
+        env:
+          ENGINE: ${{ vars.PARITY_CPU_ENGINE }}
+      - if: ${{ !cancelled() }}
+        uses: ./.github/actions/keep-results
+        with:
+          artifact: history-cpu

@@ -1,0 +1,27 @@
+"""The search's own logic, with a scripted engine."""
+
+import random
+from types import SimpleNamespace
+
+from llm_parity.bisect import investigation
+from llm_parity.checks.limits import Limits
+from llm_parity.records.case import Case, Request, Workload
+from tests.stored import failing, passing
+
+
+def test_a_fault_that_comes_and_goes_is_retried_and_its_rate_reported(tiny_model, tmp_path, monkeypatch):
+    chance = random.Random(0)
+    workload = Workload(requests=[Request(token_ids=range(1, 40), max_tokens=4)] * 2)
+    result = failing().but(case=Case(model=str(tiny_model), dtype="float32"), workload=workload, checkpoints=())
+
+    def run(case, scope, fresh):
+        reaches = max(len(request.token_ids) for request in case.workload.requests) >= 10
+        return SimpleNamespace(result=result if reaches and chance.random() < 0.5 else passing())
+
+    session = SimpleNamespace(run=run, say=print, limits=Limits(), prepare=str, close=str)
+    for name, value in (("repro.script", ""), ("repro.confirm", None), ("layers.prove", [])):
+        monkeypatch.setattr(f"llm_parity.bisect.{name}", lambda *arguments, value=value: value)
+    found = investigation.Investigation(session, result, tmp_path, 60).run()
+    assert 0.2 <= found.rate <= 0.8
+    assert [len(request.token_ids) for request in found.requests] == [10]
+    assert "comes and goes" in (tmp_path / "issue.md").read_text()

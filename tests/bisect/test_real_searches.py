@@ -1,0 +1,90 @@
+import subprocess
+
+import pytest
+
+import llm_parity
+from llm_parity.engines.vllm.environments import python_for
+from llm_parity.records import bisection
+from llm_parity.records.case import Case
+from suites.findings import said
+from suites.variants import train_adapter
+from tests.planted import fault, planted
+from tests.planted.repository import Repository
+
+pytestmark = pytest.mark.engine
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def bisected(cli, tmp_path):
+    def run(model, *arguments, **options):
+        assert llm_parity.check(model, out=tmp_path / "run", **{"max_tokens": 4} | options).exit_code == 1
+        ran = cli("bisect", tmp_path / "run", *arguments, "--out", tmp_path / "found")
+        assert ran.code == 0, ran.text
+        return bisection.load(tmp_path / "found" / "bisect.json")
+
+    return run
+
+
+def test_a_leaking_adapter_shrinks_to_two_requests(bisected, small, tmp_path):
+    found = bisected(small, scenario="mixed-adapters", dtype="float32")
+    assert sorted(request.adapter is None for request in found.requests) == [False, True]
+    assert max(len(request.token_ids) + request.max_tokens for request in found.requests) <= 8
+    assert ({"adapter", "batching"} == set(found.needs), found.rate, found.repro_confirmed) == (True, 1, True)
+    assert "repro.py" in (tmp_path / "found" / "issue.md").read_text()
+
+
+@slow
+def test_two_faults_are_both_named_and_proved_and_a_late_one_sets_the_length(bisected, cli, small, tmp_path):
+    late = fault("output_scale", module="model.layers.1.mlp", by=1.5, from_position=200)
+    head = fault("zero_query_head", module="model.layers.2.self_attn", head=4)
+    found = bisected(small, **planted(late, head, max_num_seqs=32))
+    assert [(len(request.token_ids), request.max_tokens) for request in found.requests] == [(201, 1)]
+    assert found.needs == ("engine-arg additional_config", "engine-env PYTHONPATH")
+    assert [(blame.module, blame.proved) for blame in found.layers] == [
+        ("model.layers.1.mlp", True),
+        ("model.layers.2.self_attn", True),
+    ]
+    assert "down_proj" in found.layers[0].parts[0]
+    assert "attention head 4:" in found.layers[1].parts[0]
+    assert cli("bisect", tmp_path / "run", "--budget", 0, "--out", tmp_path / "found").code == 125
+    assert cli("bisect", tmp_path / "run", "--out", tmp_path / "found").code == 0
+    again = bisection.load(tmp_path / "found" / "bisect.json")
+    assert all(trial.cached for trial in again.trials if trial.stage in ("workload", "options"))
+
+
+@slow
+def test_git_finds_the_bad_commit_past_one_that_does_not_build(bisected, small, tmp_path):
+    repository, wrong = Repository(tmp_path / "engine"), fault("output_scale", module="model.layers.1.mlp", by=1.2)
+    commits = [repository.commit(*faults, builds=at != 3) for at, faults in enumerate([(), (), *[(wrong,)] * 4])]
+    arguments = ("--git", repository.folder, "--good", commits[0], "--bad", "HEAD", "--build", repository.build)
+    found = bisected(small, *arguments, engine_env={"PYTHONPATH": repository.folder}, dtype="float32")
+    assert found.boundary == bisection.Boundary(before=commits[1], after=commits[2], change="broke")
+    assert [trial.change for trial in found.trials if trial.outcome == "skipped"] == [commits[3]]
+    assert repository.git("worktree", "list").count("\n") == 0
+
+
+@slow
+def test_versions_names_the_release_that_mended_alpha_pattern(bisected, small, tmp_path):
+    adapter = train_adapter(small, tmp_path / "adapter", alpha_pattern={"v_proj": 64})
+    found = bisected(adapter, "--versions", "0.27.1..0.32.0", engine="vllm==0.27.1", dtype="float32")
+    assert (found.boundary.change, found.boundary.untested) == ("fixed", ())
+    assert sum(trial.stage == "versions" for trial in found.trials) <= 5
+    for version, code in ((found.boundary.before, 1), (found.boundary.after, 0)):
+        python = python_for(Case(model="", engine=f"vllm=={version}"), print)
+        assert subprocess.run([python, tmp_path / "found" / "repro.py"], timeout=600).returncode == code
+
+
+def test_fuzzing_finds_the_leak_with_no_hint(cli, small, tmp_path):
+    adapter = train_adapter(small, tmp_path / "adapter")
+    assert cli("fuzz", adapter, "--dtype", "float32", "--out", tmp_path / "run").code == 1
+    (case,) = llm_parity.load_report(tmp_path / "run").cases
+    assert said(case, "adapter-leaked")
+    assert len(case.workload.requests) == 2
+
+
+@slow
+def test_300_examples_raise_no_alarm_on_a_healthy_engine(cli, small, tmp_path):
+    assert cli("fuzz", small, "--examples", 300, "--out", tmp_path).code == 0
+    assert said(llm_parity.load_report(tmp_path).cases[0], "fuzzed", "info")
+    assert len(next(tmp_path.glob("logs/*.jsonl")).read_text().splitlines()) == 300

@@ -1,0 +1,173 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm_parity.checks.gibberish import check_gibberish
+from llm_parity.checks.layer_logits import check_layer_logits
+from llm_parity.checks.layers import check_layers
+from llm_parity.checks.limits import Limits
+from llm_parity.checks.logits import check_logits
+from llm_parity.checks.tokens import check_tokens
+from llm_parity.checks.weights import check_weights
+from llm_parity.records.case import Request
+from llm_parity.records.measurements import Block, Depth, Measurements, Rows, Weight
+from llm_parity.records.trace import Completion
+from llm_parity.reference.positions import compare_positions
+from llm_parity.reference.scoring import compare_rows
+from suites.findings import said
+
+UNIT, LIMITS = 2**-8, Limits()
+seeds, counts = st.integers(0, 2**16), st.integers(1, 80)
+sizes = st.floats(1e-4, 1)
+
+
+def random(seed, count, width=200):
+    return 3 * torch.randn(count, width, generator=torch.Generator().manual_seed(seed))
+
+
+def positions(truth, engine, tokens=None, top_only=False, **sampling):
+    tokens = engine.argmax(1).tolist() if tokens is None else tokens
+    top = engine.log_softmax(-1).topk(5)
+    reported = [dict(zip(ids.tolist(), values.tolist(), strict=True)) for values, ids in zip(*top, strict=True)]
+    request = Request(token_ids=(1,), max_tokens=len(truth), **sampling)
+    places, completion = [(0, at) for at in range(len(truth))], Completion(tokens, top=reported if top_only else [])
+    found = compare_positions(places, (request,), [completion], [truth, truth.bfloat16()], None if top_only else engine)
+    return Measurements(UNIT, positions=found)
+
+
+def blocks(truth, engine, decode_from=40):
+    at = np.arange(len(truth))
+    rows = Rows(np.zeros_like(at), at, at >= decode_from)
+    return Measurements(
+        UNIT, blocks=[Block("model.layers.0.mlp", 0, "mlp", rows, *compare_rows(engine, truth, truth.bfloat16()), UNIT)]
+    )
+
+
+@given(seeds, counts, st.booleans(), st.booleans())
+def test_equal_traces_pass(seed, count, as_twin, top_only):
+    truth = random(seed, count)
+    engine = truth.bfloat16().float() if as_twin else truth
+    measured = positions(truth, engine, top_only=top_only)
+    outcomes = [check_tokens(measured, LIMITS, str), check_logits(measured, LIMITS), check_gibberish(measured)]
+    assert [outcome.state for outcome in [*outcomes, check_layers(blocks(truth, engine), LIMITS)]] == ["passed"] * 4
+
+
+@given(seeds, counts, sizes, st.floats(1.1, 10))
+def test_a_larger_error_never_scores_lower(seed, count, size, factor):
+    truth, direction = random(seed, count), random(seed + 1, count)
+    for check, measure, names in (
+        (check_layers, blocks, ("block_score", "row_score")),
+        (check_logits, positions, ("kl_ratio",)),
+    ):
+        less, more = (check(measure(truth, truth + size * by * direction), LIMITS) for by in (1, factor))
+        assert all(more.metrics[name] >= less.metrics[name] for name in names)
+        assert less.state == "passed" or more.state == "failed"
+
+
+@pytest.mark.parametrize("top_only", [False, True])
+def test_logits_beyond_noise_fail(top_only):
+    truth = random(0, 64)
+    assert "times the noise floor" in said(
+        check_logits(positions(truth, truth + random(1, 64) / 10, top_only=top_only), LIMITS), "logprob-error"
+    )
+
+
+def test_a_near_tie_may_flip_and_a_clear_choice_may_not():
+    truth = random(0, 8)
+    for margin, state in ((0.01, "passed"), (1.0, "failed")):
+        truth[0, :2] = torch.tensor([15.0, 15.0 - margin])
+        engine = truth.clone()
+        engine[0, 1] = 15.001
+        assert check_tokens(positions(truth, engine), LIMITS, str).state == state
+
+
+def test_a_token_that_is_not_the_engines_own_best_is_the_samplers_fault():
+    truth = random(0, 1)
+    truth[0, :2] = torch.tensor([15.0, 14.99])
+    assert "sampler" in said(check_tokens(positions(truth, truth, tokens=[1]), LIMITS, str), "token-not-greedy")
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "code"),
+    [
+        (0.8, 0.95, None),
+        (1.0, 0.95, "sampling-distribution"),
+        (0.4, 0.95, "sampling-distribution"),
+        (0.8, 1, "token-outside-nucleus"),
+    ],
+)
+def test_sampled_tokens_must_come_from_the_right_distribution(temperature, top_p, code):
+    truth = random(0, 512)
+    ranked = (truth / temperature).softmax(-1).sort(descending=True)
+    weights = ranked.values * (ranked.values.cumsum(1) - ranked.values < top_p)
+    tokens = ranked.indices.gather(1, weights.multinomial(1, generator=torch.Generator().manual_seed(0)))[:, 0].tolist()
+    outcome = check_tokens(positions(truth, truth, tokens, temperature=0.8, top_p=0.95), LIMITS, str)
+    assert said(outcome, code) if code else outcome.state == "passed"
+
+
+def test_noise_and_nan_are_gibberish_and_a_shared_loop_is_not():
+    truth = random(0, 32)
+    assert said(check_gibberish(positions(truth, random(1, 32))), "unlikely-text")
+    assert said(check_gibberish(positions(truth, truth * torch.nan, [0] * 32)), "not-finite")
+    truth[:, 7] = 30
+    assert check_gibberish(positions(truth, truth)).state == "passed"
+
+
+def test_nonsense_that_repeats_until_the_truth_predicts_it_is_gibberish():
+    truth = random(0, 32)
+    truth[0, 7], truth[1:, 7] = -5, 30
+    assert check_gibberish(positions(truth, torch.zeros(32, 200).index_fill(1, torch.tensor([7]), 1))).state == "failed"
+
+
+@pytest.mark.parametrize(
+    ("rows", "by", "words"),
+    [
+        (slice(None), 1.01, "1.0% too large"),
+        (slice(400, None), 1.05, "decode steps only"),
+        (slice(17, 18), 1.1, "at position 17"),
+    ],
+)
+def test_a_block_fails_on_a_change_of_scale_in_decode_alone_and_in_one_row(rows, by, words):
+    truth = random(0, 464)
+    engine = truth.clone()
+    engine[rows] *= by
+    assert words in said(check_layers(blocks(truth, engine, decode_from=400), LIMITS), "mlp-error")
+
+
+def test_a_kernel_that_truncates_in_every_layer_is_no_fault_and_hides_none():
+    truth = random(0, 128)
+
+    def outcome(*scales):
+        every = [replace(blocks(truth, truth * by).blocks[0], name=f"layer{at}") for at, by in enumerate(scales)]
+        return check_layers(Measurements(UNIT, blocks=every), LIMITS)
+
+    assert outcome(0.993, 0.993, 0.993).state == "passed"
+    assert [found.where for found in outcome(0.993, 1.003, 0.993).findings] == ["layer1"]
+    assert outcome(0.98, 0.98, 0.98).state == "failed"
+
+
+def test_logits_per_layer_say_where_hidden_states_part():
+    measured = positions(random(0, 64), random(0, 64))
+    measured.depths = [Depth(f"layer{at}", 1e-3, 1e-3, 0.05, 0.05, 1) for at in range(3)]
+    assert check_layer_logits(measured, LIMITS).state == "passed"
+    measured.depths[2] = replace(measured.depths[2], error=1)
+    assert "after layer2" in said(check_layer_logits(measured, LIMITS), "hidden-states-part")
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"),
+    [
+        ({"error": 0.02, "scale": 1.02}, "weight-altered"),
+        ({"worst_row_error": 1.0}, "weight-altered"),
+        ({"error": 1.0, "similarity": 0.0}, "weight-not-loaded"),
+        ({"error": 1.4, "similarity": 0.0, "equals": "b"}, "weight-swapped"),
+    ],
+)
+def test_each_way_that_a_weight_is_wrong_has_its_code(changes, code):
+    sound = [Weight(name, None, UNIT / 2, UNIT, 0, UNIT, 1.0, 1.0) for name in "abc"]
+    assert check_weights(sound, [], [], LIMITS).state == "passed"
+    assert said(check_weights([replace(sound[0], **changes), *sound[1:]], [], [], LIMITS), code)

@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import pytest
+
+from llm_parity.checkpoints.find import find
+from llm_parity.checks.scenario import Run, check_scenario
+from llm_parity.checks.text import check_text
+from llm_parity.records.case import Request, Workload
+from llm_parity.records.finding import errors_in
+from llm_parity.records.measurements import Measurements
+from llm_parity.records.trace import Completion, Remedies, TextQuery, TextReply, Trace
+from llm_parity.reference.tokenizer import ReferenceTokenizer
+from llm_parity.workloads.scenarios import SCENARIOS
+from suites.findings import said
+from suites.variants import INSTRUCT
+
+CHAT = [{"role": "user", "content": "Hi"}]
+QUERY = TextQuery(["a  1", "x<|im_end|>"], [CHAT], [0, 2])
+REMEDIES = Remedies("Set the tokenizer.", "Set the template.", "Set the stops.", "Turn them off.")
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return ReferenceTokenizer(find(INSTRUCT, weights=False), None, False)
+
+
+@pytest.fixture
+def outcome(tokenizer):
+    honest = TextReply(
+        [tokenizer.encode(text) for text in QUERY.texts], [tokenizer.encode_chat(CHAT)], frozenset({2}), {}
+    )
+
+    def run(tokens="🦀 one. Two", text="🦀 one. Two", stop=(), spare=0, change=lambda reply: {}):
+        ids = tokenizer.encode(tokens)
+        request = Request(token_ids=(81,), max_tokens=len(ids) + spare, stop=stop, stop_at_eos=True)
+        return check_text(
+            QUERY, replace(honest, **change(honest)), [(request, Completion(ids, text))], tokenizer, REMEDIES
+        )
+
+    return run
+
+
+def test_equal_text_has_no_finding(outcome):
+    assert outcome().findings == []
+    assert outcome("🦀 one.", "🦀 one", stop=(".",), spare=3).findings == []
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "remedy"),
+    [
+        (lambda reply: {"texts": [[81, 33], reply.texts[1]]}, "tokenisation", "tokenizer"),
+        (lambda reply: {"texts": [2, 2]}, "tokenisation", "tokenizer"),
+        (lambda reply: {"texts": [reply.texts[0], [104, 44, 108]]}, "added-token", "tokenizer"),
+        (lambda reply: {"chats": [[1, *reply.chats[0]]]}, "bos", "add_special_tokens"),
+        (lambda reply: {"chats": [reply.chats[0][:-1]]}, "chat-template", "template"),
+        (lambda reply: {"chats": ["there is no template"]}, "chat-template", "template"),
+        (lambda reply: {"stop_tokens": frozenset()}, "stop-token", "stops"),
+        (lambda reply: {"stop_tokens": frozenset({0, 2})}, "stop-token-extra", "stops"),
+    ],
+)
+def test_a_mismatch_of_input_names_the_setting_that_mends_it(outcome, change, code, remedy):
+    assert remedy in said(outcome(change=change), code, "error")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        ({"text": "\ufffd\ufffd one. Two"}, "decoded-text"),
+        ({"stop": (".",)}, "stop-string"),
+        ({"spare": 5}, "stopped-early"),
+        ({"tokens": "a<|im_end|>b", "text": "ab"}, "stop-token"),
+    ],
+)
+def test_a_mismatch_of_output_fails(outcome, arguments, code):
+    assert said(outcome(**arguments), code, "error")
+
+
+def test_where_the_engine_follows_tokenizer_json_and_transformers_does_not_it_is_a_warning(outcome, tokenizer):
+    assert tokenizer.encode_by_file("a  1") != tokenizer.encode("a  1")
+    result = outcome(change=lambda reply: {"texts": [tokenizer.encode_by_file(text) for text in QUERY.texts]})
+    assert said(result, "reference-tokenizer", "warning")
+    assert not errors_in(result.findings)
+
+
+@pytest.mark.parametrize("name", [n for n in SCENARIOS if n not in ("plain", "chat")])
+def test_a_scenario_whose_path_was_not_taken_did_not_run(name):
+    workload = Workload(requests=[Request(token_ids=(1,), max_tokens=1)])
+    run = Run(workload, Trace([Completion([5], finish="length", cached_tokens=0)]), Measurements(1), compiled=False)
+    assert check_scenario(name, run).state == "not-run"
+    assert check_scenario("plain", run).state == "passed"

@@ -1,0 +1,87 @@
+import os
+import shutil
+import signal
+import sys
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+
+from llm_parity.cli.main import main
+from llm_parity.runner.options import Options
+from llm_parity.runner.plan import plan
+from llm_parity.runner.session import Session
+from tests import tiny
+from tests.planted import ENVIRONMENT
+
+hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """So that a calibration in the user's cache changes no test."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PARITY_CACHE", os.environ.get("PARITY_CACHE", str(folder)))
+        yield
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.write("llama", tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def model(tiny_model, tmp_path):
+    """A copy that a test may damage."""
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def small():
+    from suites.variants import shallow
+
+    return shallow()
+
+
+@pytest.fixture(scope="session")
+def session():
+    with Session() as shared:
+        yield shared
+
+
+@pytest.fixture
+def check(session):
+    """One case on the real engine, which has the plugin that plants faults."""
+
+    def run(model, **options):
+        usual = {"max_tokens": 8} | ({} if {"engine", "launch"} & options.keys() else {"engine_env": ENVIRONMENT})
+        (case,) = plan(model, Options(**usual | options))
+        return session.run(case).result
+
+    return run
+
+
+@dataclass
+class Ran:
+    code: int
+    text: str
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, session):
+    """The `parity` command, in this process."""
+
+    def run(*arguments):
+        session.release()
+        monkeypatch.setattr(sys, "argv", ["parity", *map(str, arguments)])
+        monkeypatch.setenv("PARITY_DEBUG", "1")
+        handler = signal.getsignal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as stop:
+            main()
+        signal.signal(signal.SIGTERM, handler)
+        return Ran(stop.value.code or 0, "".join(capsys.readouterr()))
+
+    return run

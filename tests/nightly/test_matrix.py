@@ -1,0 +1,102 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from llm_parity.errors import InputError
+from llm_parity.nightly import matrix
+from llm_parity.records import known_faults
+from llm_parity.records.finding import error
+from llm_parity.runner.naming import case_id
+from suites.findings import said
+from tests.needs import program
+from tests.stored import failing, passing
+
+ROOT = Path(__file__).parents[2]
+MATRIX = """
+models = ["model"]
+formats = ["SafeTensors", "bin", "gguf"]
+
+dtypes = ["bf16", "float32"]
+[[exclude]]
+format = "BIN"
+dtype = "fp32"
+"""
+FAULT = """
+[[fault]]
+report = "https://example.invalid/1"
+versions = ">=0.30,<0.33"
+cases = "*"
+verdict = "Diverged"
+first_fault = "model.layers.*"
+"""
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_matrix_lists_its_cases_however_it_was_saved(cli, model, tmp_path, encoding, end):
+    (tmp_path / "m.toml").write_text(MATRIX, encoding, newline=end)
+    loaded = matrix.load(tmp_path / "m.toml", {})
+    ids = [
+        f"model/{kind}/vllm/{dtype}/plain"
+        for kind, dtype in [("safetensors", "bfloat16"), ("safetensors", "float32"), ("bin", "bfloat16")]
+    ]
+    assert list(map(case_id, loaded.cases)) == ids
+    ran = cli("run", tmp_path / "m.toml", "--list")
+    assert (ran.code, ids[2] in ran.text, "Left out" in ran.text) == (0, True, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("dtypes", "dtpyes", r"line 5: unknown key 'dtpyes'. Did you mean 'dtypes'"),
+        ("format =", "fromat =", r"line 7, in \[\[exclude\]\] number 1: .* Did you mean 'format'"),
+        ('"gguf"', '"guf"', "line 3, in formats: .* Did you mean 'gguf'"),
+        ('["model"]', "[]", "at least one model"),
+        ('["model"]', '[{model = "model", adaptor = "x"}]', "Did you mean 'adapter'"),
+        ("dtypes", 'max_tokens = "8"\ndtypes', "whole number"),
+        ("dtypes", "version = 2\ndtypes", "upgrade"),
+        ("]\n[[", "\n[[", "not valid TOML"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_place(model, tmp_path, old, new, words):
+    (tmp_path / "m.toml").write_text(MATRIX.replace(old, new))
+    with pytest.raises(InputError, match=words):
+        matrix.load(tmp_path / "m.toml", {})
+
+
+def test_a_release_never_fails_on_changes_only(cli, tmp_path):
+    assert cli("run", tmp_path / "m.toml", "--release", "--fail-on", "changes").code == 2
+
+
+def test_a_known_fault_counts_only_where_it_fails_as_recorded(tmp_path):
+    (tmp_path / "k.toml").write_text(FAULT, "utf-16", newline="\r\n")
+    faults, known = known_faults.load(tmp_path / "k.toml"), failing()
+    assert known_faults.apply(faults, known).known_fault == "https://example.invalid/1"
+    others = (
+        known.but(first_fault="lm_head"),
+        known.but(verdict="gibberish"),
+        known.but(engine=known.engine.but(version="0.33.0")),
+    )
+    assert [known_faults.apply(faults, other).known_fault for other in others] == [None] * 3
+    assert "no longer shows" in said(known_faults.apply(faults, passing()), "known-fault-passes", "warning")
+
+
+def test_a_known_fault_does_not_excuse_another_kind_beside_it(tmp_path):
+    (tmp_path / "k.toml").write_text(FAULT + 'code = "mlp-error"')
+    faults, known = known_faults.load(tmp_path / "k.toml"), failing()
+    assert known_faults.apply(faults, known).known_fault
+    assert not known_faults.apply(faults, known.but(findings=(*known.findings, error("text", "bos", "")))).known_fault
+
+
+def test_the_shipped_matrix_and_known_faults_load():
+    nightly = matrix.load(ROOT / "suites" / "nightly.toml", {})
+    assert len(nightly.cases) > 10
+    assert known_faults.load(nightly.known_faults)
+
+
+def test_actionlint_finds_nothing_in_the_workflows():
+    subprocess.run(
+        [program("actionlint"), "-config-file", ".github/actionlint.yaml", *ROOT.glob(".github/workflows/*")],
+        cwd=ROOT,
+        check=True,
+    )

@@ -1,0 +1,64 @@
+"""What a release stored opens in every later one. The samples are never edited: a new version adds a folder."""
+
+import json
+
+import pytest
+
+import llm_parity
+from llm_parity.nightly import matrix
+from llm_parity.records import bisection, known_faults
+from llm_parity.records.case import Workload
+from llm_parity.records.finding import exit_code, worst
+from llm_parity.runner import calibration
+from llm_parity.runner.session import Session
+from tests.stored import SAMPLES, passing
+
+
+def within(stored, loaded):
+    if isinstance(stored, dict):
+        return all(key in loaded and within(value, loaded[key]) for key, value in stored.items())
+    if isinstance(stored, list):
+        return all(within(*pair) for pair in zip(stored, loaded, strict=True))
+    return stored == loaded
+
+
+@pytest.mark.parametrize(
+    ("file", "load"),
+    [
+        ("run/report.json", lambda path: llm_parity.load_report(path.parent)),
+        ("run/bisect.json", bisection.load),
+        ("calibration.json", calibration.read),
+        ("fuzz-example.json", lambda path: Workload.model_validate_json(path.read_bytes())),
+    ],
+)
+def test_json_opens_whole(file, load):
+    assert within(json.loads((SAMPLES / file).read_text()), load(SAMPLES / file).model_dump(mode="json"))
+
+
+def test_history_known_faults_and_matrix_open():
+    assert set(llm_parity.history(SAMPLES / "history").verdict) == {"pass", "diverged"}
+    assert known_faults.load(SAMPLES / "known-faults.toml")[0].code == "adapter-leaked"
+    assert len(matrix.load(SAMPLES / "matrix.toml", {}).cases) == 3
+
+
+def test_a_newer_format_is_refused_with_the_way_out(tmp_path):
+    (tmp_path / "report.json").write_text('{"schema": 99}')
+    with pytest.raises(llm_parity.InputError, match="upgrade"):
+        llm_parity.load_report(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "code"), [(["pass"], 0), (["pass", "unsupported"], 125), (["inconclusive", "crashed"], 1), ([], 125)]
+)
+def test_any_failure_wins_and_then_no_judgement(verdicts, code):
+    assert exit_code(worst(verdicts)) == code
+
+
+def test_a_calibration_widens_limits_only_so_far_and_later_runs_say_so(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PARITY_CACHE", str(tmp_path))
+    usual = Session().limits
+    calibration.store([passing().but(metrics={"block_score": 2.4, "row_score": 100, "gain_score": 0.1})], "2026-01-01")
+    limits = Session().limits
+    assert (limits.block, limits.row, limits.gain) == (pytest.approx(3.6), 2 * usual.row, usual.gain)
+    findings = llm_parity.check(tiny_model, engine_python="false").cases[0].findings
+    assert "calibrated" in [finding.code for finding in findings]

@@ -1,0 +1,33 @@
+import json
+
+from llm_parity.records.case import Request, Workload
+from llm_parity.records.trace import RankTrace
+from llm_parity.reference.alignment import Alignment
+from llm_parity.reference.batch import Batch, Sequence
+
+SEQUENCES = [Sequence(0, [7, 8], 2), Sequence(1, [7, 9], 2)]
+
+
+def aligned(folder, rows, adapters=(None, None)):
+    """Each row is a request, a position and a token."""
+    index = {"rank": 0, "taps": {}, "problem": None, "logit_rows": [], "steps": [[(0, 0, 2), (1, 0, 2)]]}
+    (folder / "index.json").write_text(json.dumps(index | {"rows": [(r, at, 0, token) for r, at, token in rows]}))
+    requests = [Request(token_ids=s.tokens, max_tokens=1, adapter=a) for s, a in zip(SEQUENCES, adapters, strict=True)]
+    return Alignment([RankTrace(folder)], [], Workload(requests=requests), SEQUENCES)
+
+
+def test_rows_are_found_in_any_order_and_a_repeated_row_counts_once(tmp_path):
+    alignment = aligned(tmp_path, [(1, 1, 9), (0, 0, 7), (1, 0, 7), (0, 1, 8), (0, 0, 7)])
+    assert alignment.rows(Batch(SEQUENCES)).tolist() == [4, 3, 2, 0]
+
+
+def test_a_row_with_the_wrong_token_stops_replay(tmp_path):
+    alignment = aligned(tmp_path, [(0, 0, 7), (0, 1, 9), (1, 0, 7), (1, 1, 8)])
+    assert "other tokens" in alignment.problem
+    assert not any(map(alignment.covers, SEQUENCES))
+
+
+def test_cached_rows_come_from_a_request_with_the_same_start_and_adapter(tmp_path):
+    rows = [(0, 0, 7), (0, 1, 8), (1, 1, 9)]
+    assert aligned(tmp_path, rows).rows(Batch(SEQUENCES)).tolist() == [0, 1, 0, 2]
+    assert not aligned(tmp_path, rows, adapters=(None, 0)).covers(SEQUENCES[1])

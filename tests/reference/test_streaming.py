@@ -1,0 +1,94 @@
+"""The reference takes models apart. These tests hold it to what transformers and PEFT compute with them whole."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from llm_parity.checkpoints import formats
+from llm_parity.checkpoints.families import FAMILIES
+from llm_parity.checkpoints.find import find
+from llm_parity.checkpoints.weights import FileWeights
+from llm_parity.reference.batch import MOST_ROWS, Batch, Sequence, batches_of
+from llm_parity.reference.intended import Intended
+from llm_parity.reference.merged import MergedWeights
+from llm_parity.reference.model import Reference, computing
+from suites.variants import train_adapter
+from tests import tiny
+
+SEQUENCES = [list(range(5, 25)), [9, 3, 200], list(range(90, 110))]
+
+
+def intended(folder):
+    model = find(str(folder))
+    return Intended(model, FileWeights(model), FileWeights(model), "bfloat16", "")
+
+
+def ours(meant, adapter=None):
+    batch = Batch([Sequence(at, tokens, 1) for at, tokens in enumerate(SEQUENCES)])
+    with computing():
+        return Reference(meant, (adapter and find(str(adapter)),)).variant(0).run(batch)(np.arange(batch.starts[-1]))
+
+
+def whole(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+@torch.no_grad()
+def logits(model):
+    return torch.cat([model.eval()(torch.tensor([tokens])).logits[0] for tokens in SEQUENCES])
+
+
+@pytest.mark.parametrize("model_type", [*FAMILIES, "granite"])
+def test_the_truth_is_transformers_and_the_twin_is_near_it(tmp_path, model_type):
+    folder = tiny.write(model_type, tmp_path)
+    truth, twin = ours(intended(folder))
+    torch.testing.assert_close(truth, logits(whole(folder)), atol=1e-4, rtol=1e-4)
+    assert twin.dtype == torch.bfloat16
+    assert 1e-3 < (twin - truth).norm() / truth.norm() < 0.2
+    assert model_type == "granite" or find(str(folder)).expected.keys() == find(str(folder)).tensors.keys()
+
+
+ADAPTERS = {
+    "patterns": {"alpha_pattern": {"v_proj": 64}, "rank_pattern": {"q_proj": 2}, "use_rslora": True},
+    "dora": {"use_dora": True},
+    "pissa": {"init_lora_weights": "pissa"},
+    "embeddings": {"targets": ("q_proj", "embed_tokens", "lm_head"), "change_rows": True},
+    "saved modules": {"modules_to_save": ["lm_head", "down_proj", "norm"], "change_rows": True},
+    "trained tokens": {"trainable_token_indices": [9, 10]},
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapter_acts_as_in_peft_whether_kept_apart_or_merged(tiny_model, tmp_path, kind):
+    adapter, base = train_adapter(tiny_model, tmp_path, **ADAPTERS[kind]), intended(tiny_model)
+    wanted = logits(PeftModel.from_pretrained(whole(tiny_model), adapter))
+    assert (wanted - logits(whole(tiny_model))).abs().max() > 0.01
+    torch.testing.assert_close(ours(base, adapter)[0], wanted, atol=1e-4, rtol=1e-4)
+    merged = replace(base, weights=MergedWeights(base, find(str(adapter))))
+    torch.testing.assert_close(ours(merged)[0], wanted, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["bnb-nf4", "bnb-int8"])
+def test_the_twin_of_a_bnb_model_errs_as_much_as_bitsandbytes_does(tiny_model, name):
+    folder = formats.derive(name, find(str(tiny_model)), print).folder
+    truth, twin = ours(intended(folder))
+    real = logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16))
+    assert 0.5 < (real - truth).norm() / (twin - truth).norm() < 2
+
+
+def test_a_layer_holds_weights_only_while_it_runs(tiny_model):
+    reference = Reference(intended(tiny_model), ()).variant(None)
+    projection = reference.truth.module("model.layers.1.mlp.up_proj")
+    with reference.layer(1):
+        assert projection.weight.untyped_storage().nbytes() == 4 * 128 * 64
+    assert projection.weight.untyped_storage().nbytes() == 4
+
+
+def test_batches_are_bounded_however_many_prompts_there_are():
+    batches = list(batches_of([Sequence(at, [1] * 100, 1) for at in range(100)]))
+    assert max(batch.starts[-1] for batch in batches) <= MOST_ROWS
+    assert sum(len(batch.sequences) for batch in batches) == 100

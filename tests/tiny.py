@@ -1,0 +1,33 @@
+"""Seeded models of a few kilobytes, for tests that need files or the reference and no engine."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from llm_parity.reference.loading import quietly
+
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256, "tie_word_embeddings": True}
+SPECIAL = {
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "mixtral": SIZES | {"num_local_experts": 4, "tie_word_embeddings": False},
+    "mistral": SIZES | {"sliding_window": 8},
+    "gemma2": SIZES | {"sliding_window": 8, "attn_logit_softcapping": 1.0},
+    "gemma3_text": SIZES | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+}
+
+
+def write(model_type, folder, **changes):
+    alphabet = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(alphabet)}, [("a", "b")]))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    ids = {"vocab_size": len(alphabet), "eos_token_id": 0, "bos_token_id": 0, "pad_token_id": 0}
+    with quietly(), torch.no_grad():
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(model_type, **SPECIAL.get(model_type, SIZES) | ids | changes)
+        model = AutoModelForCausalLM.from_config(config)
+        for values in model.parameters():
+            values += 0.1 * torch.randn(values.shape)
+        model.bfloat16().save_pretrained(folder)
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    return folder
