@@ -42,7 +42,7 @@ def rewrite(source, folder, tensors=None, config=None, file="model.safetensors",
 
 
 def shallow(source=SMOL, layers=(0, 1, 2, 29)):
-    """Some of a model's trained layers. Its text is poor, but its numbers are those of a real model, and it is quick."""
+    """Some of a model's trained layers. Its text is poor, but its numbers are a real model's, and it is quick."""
     marker, depth = ("h.", "n_layer") if "gpt2" in source else ("model.layers.", "num_hidden_layers")
 
     def keep(table):

@@ -1,4 +1,4 @@
-"""The `parity` fixture and marker. Every pytest run imports this file, so it imports nothing until a suite is in use."""
+"""The `parity` fixture and marker. Every pytest run imports this, so it imports nothing until a suite is in use."""
 
 from __future__ import annotations
 

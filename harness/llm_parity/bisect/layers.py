@@ -31,7 +31,7 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
         with cache.scratch() as folder:
             probes = Probes(folder, taps)
             if tokens is not None:
-                # The engine decodes its earlier tokens again, so that the reference's rows fit whatever it would choose.
+                # The engine decodes its earlier tokens again, so that the reference's rows fit them.
                 write_outputs(reference, workload, tokens.completions, replaced, folder / "outputs.safetensors")
                 forced = [completion.token_ids for completion in tokens.completions]
                 probes = replace(probes, forced_tokens=forced, replacements=folder / "outputs.safetensors")

@@ -19,7 +19,7 @@ from llm_parity.runner.prepare import Prepared
 from llm_parity.system import hardware, processes, secrets
 
 _TEMPLATE = Path(__file__).with_name("repro_template.py.txt")
-_FOR_A_SERVER = '''"""Exits 1 while the fault is there. This engine is behind an API, so the script needs llm-parity as its client."""
+_FOR_A_SERVER = '''"""Exits 1 while the fault is there. It needs llm-parity, as the server's client."""
 
 import shlex
 import subprocess

@@ -51,7 +51,7 @@ def write_tensors(
         shards.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, keys in enumerate(shards):
         name = file if len(shards) == 1 else f"{stem}-{number + 1:05}-of-{len(shards):05}.{suffix}"
         (folder / f"{number}.partial").rename(folder / name)

@@ -46,7 +46,7 @@ class Scored:
 
 
 def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
-    """A kernel's own bias is the same in every layer, so a change of scale is measured from that of the other layers."""
+    """A kernel's own bias is the same in every layer, so a change of scale is measured from the other layers'."""
     biases = {}
     for kind in ("attention", "mlp", "norm"):
         gains = [float(np.median(block.gain)) / block.unit for block in blocks if block.kind == kind]

@@ -58,14 +58,14 @@ def _errors(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
 def _divergence(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
     """A few uncertain positions carry most of the KL, and the twin's at those is a few draws that may be lucky.
 
-    So the floor is no less than half of what noise of the twin's size gives on average, and the limit goes by how many
-    positions really count.
+    So the floor is no less than an eighth of what noise of the twin's size gives on average, and the limit goes by
+    how many positions really count.
     """
     expected = [
         noise(position) ** 2 / 2 * max(1e-3, 1 - sum(math.exp(2 * value) for _, value in position.truth_top))
         for position in positions
     ]
-    floor = max(fmean(position.kl_floor * position.twin_finite for position in positions), fmean(expected) / 2)
+    floor = max(fmean(position.kl_floor * position.twin_finite for position in positions), fmean(expected) / 8)
     kl = fmean(position.kl or 0 for position in positions)
     counting = sum(expected) ** 2 / sum(value**2 for value in expected)
     limit = for_sample(limits.kl, limits.position**2, counting)

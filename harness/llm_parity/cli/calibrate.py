@@ -1,6 +1,6 @@
 """`parity calibrate`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,7 +22,7 @@ def calibrate(
     no_install: o.NoInstall = False,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the default limits.")] = False,
 ) -> None:
-    """Measure the healthy margin on this hardware, and store it for later runs. Exits 1 if the engine is not healthy."""
+    """Measure the healthy margin on this hardware, and store it for later runs. Exits 1 on a faulty engine."""
     arguments = o.given(locals())
     from llm_parity.checks.limits import Limits
     from llm_parity.report import diagnosis, terminal
@@ -37,7 +37,7 @@ def calibrate(
         calibration.path().unlink(missing_ok=True)
         terminal.show("Later runs use the default limits.")
         return
-    usual = {"dtype": "bfloat16,float16,float32", "scenario": "plain,long,chunked-prefill"}
+    usual: dict[str, Any] = {"dtype": "bfloat16,float16,float32", "scenario": "plain,long,chunked-prefill"}
     cases = plan(model, Options(**usual | arguments))
     with terminal.Progress() as progress, Session(progress.say) as session:
         session.limits = calibration.widest()

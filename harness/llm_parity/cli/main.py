@@ -1,5 +1,6 @@
 """The `parity` command. Commands import what they need when they run, so that --help is quick."""
 
+import gc
 import signal
 import sys
 from typing import Annotated
@@ -48,6 +49,7 @@ def _options(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # To clean up as after Ctrl-C.
+    gc.set_threshold(100_000)  # Importing torch and transformers makes a million lasting objects.
     try:
         app(prog_name="parity")
     except Exception as error:

@@ -33,7 +33,7 @@ def run(
     no_install: o.NoInstall = False,
     timeout: o.Timeout = None,
 ) -> None:
-    """Run a matrix of cases, and compare it with the last run. With the same --out, a run that was cut short goes on."""
+    """Run a matrix of cases, and compare it with the last run. With the same --out, an interrupted run goes on."""
     overrides = o.given(locals()) | ({"no_install": True, "require": "all"} if release else {})
     from llm_parity.nightly import matrix as matrices
     from llm_parity.nightly.job import Job

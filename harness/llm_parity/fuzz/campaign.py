@@ -23,7 +23,7 @@ _QUICK = Scope(text=False, weights=False, explain=False)
 
 
 class _Found(BaseException):
-    """Not an Exception, so that Hypothesis stops at once: each trial costs seconds, and our own shrinker needs fewer."""
+    """Not an Exception, so that Hypothesis stops at once: trials cost seconds, and our shrinker needs fewer."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What Hypothesis draws: lengths around block and chunk edges, shared prefixes, special tokens, odd text, mixed batches."""
+"""What Hypothesis draws: lengths at block and chunk edges, shared prefixes, odd tokens and text, mixed batches."""
 
 from hypothesis import strategies as st
 
@@ -38,7 +38,8 @@ def workloads(
         for insert in draw(st.lists(inserts, max_size=2)):
             at = draw(st.integers(0, length - 1))
             tokens[at:at] = insert
-        if earlier and draw(st.booleans()):
+        shares = draw(st.booleans())
+        if earlier and shares:
             shared = draw(st.sampled_from(earlier)).token_ids[: draw(st.sampled_from(_EDGES))]
             return (*shared, *tokens[:12])[: context - steps]
         return tuple(tokens[:length])

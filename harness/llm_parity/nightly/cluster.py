@@ -1,4 +1,4 @@
-"""Spreads cases over a Ray cluster. Nodes share no disk: local checkpoints go out, and results come back, as objects."""
+"""Spreads cases over a Ray cluster. Nodes share no disk: checkpoints and results travel as objects."""
 
 import os
 from collections.abc import Iterator

@@ -9,10 +9,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from llm_parity.errors import InputError, choose
 from llm_parity.records.finding import FAILURES, warning
 from llm_parity.records.report import CaseResult
-from llm_parity.records.settings_file import TEXTS, SettingsFile, as_list
+from llm_parity.records.settings_file import TEXTS, Kinds, SettingsFile, as_list
 
 _VERSION = 1
-_KEYS = {
+_KEYS: Kinds = {
     **dict.fromkeys(("report", "summary", "engine", "versions", "device", "verdict", "first_fault", "message"), str),
     "cases": TEXTS,
     "code": str,

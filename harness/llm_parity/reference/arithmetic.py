@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 _INT8_OUTLIER = 6.0  # bitsandbytes keeps larger activations in 16 bits.
-_SLICE = 1 << 26
+_SLICE = 1 << 21  # A 16-bit matrix is widened in slices that stay in the cache.
 
 
 def rounding_unit(dtype: torch.dtype) -> float:
@@ -55,7 +55,8 @@ def _project(module: nn.Module, dtype: torch.dtype, quantisation: str | None, ro
     elif quantisation and quantisation.startswith("gguf"):
         values = _to_int8(values, 256 if "_K" in quantisation or "-IQ" in quantisation else 32)
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-    parts = [values @ part.float().T for part in weight.split(max(1, _SLICE // weight.shape[1]))]
+    rows_at_once = len(weight) if weight.dtype == torch.float32 else max(1, _SLICE // weight.shape[1])
+    parts = [values @ part.float().T for part in weight.split(rows_at_once)]
     result = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if module.bias is not None:
         result = (result.to(inner).float() if quantisation else result) + module.bias.float()

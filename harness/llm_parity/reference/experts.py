@@ -18,7 +18,8 @@ def engine_choice(
     if not len(unsure):
         return chosen
     above, tied = logits[unsure] > last[unsure], logits[unsure] == last[unsure]
-    generator, options, misses = torch.Generator().manual_seed(0), [], []
+    generator, misses = torch.Generator().manual_seed(0), []
+    options: list[torch.Tensor] = []
     for _ in range(_TIE_BREAKS):
         order = 3 * above + tied * (1 + torch.rand(tied.shape[1], generator=generator).to(tied.device))
         truth.experts = order.topk(count).indices.sort().values

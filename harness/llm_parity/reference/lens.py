@@ -42,11 +42,8 @@ class Lens:
                 truth = logits[0].log_softmax(-1)
                 twin, engine = (log_probabilities(other, truth) for other in logits[1:])
                 top, probabilities = truth.topk(TOP).indices, truth.exp()
-                self.depths.append(
-                    Depth(
-                        f"{side.family.layers}.{len(self.depths)}",
-                        *(float(kl_divergence(truth, other, probabilities).mean()) for other in (engine, twin)),
-                        *(float(rms_error(truth, other, top).mean()) for other in (engine, twin)),
-                        agreement=float((engine.argmax(1) == top[:, 0]).float().mean()),
-                    )
-                )
+                kl, kl_floor = (float(kl_divergence(truth, other, probabilities).mean()) for other in (engine, twin))
+                error, floor = (float(rms_error(truth, other, top).mean()) for other in (engine, twin))
+                agreement = float((engine.argmax(1) == top[:, 0]).float().mean())
+                name = f"{side.family.layers}.{len(self.depths)}"
+                self.depths.append(Depth(name, kl, kl_floor, error, floor, agreement))

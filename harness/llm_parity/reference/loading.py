@@ -40,7 +40,7 @@ def load_config(model: Checkpoint, trust_remote_code: bool) -> Any:
                 f"{model.source} needs its own Python code. Read that code, then allow it with --trust-remote-code."
             ) from None
         raise InputError(
-            f"transformers cannot read the config.json of {model.source} ({describe(error, 300)}). Mend or export it again."
+            f"transformers cannot read the config.json of {model.source} ({describe(error, 300)}). Mend it."
         ) from None
     if model.bnb_bits:
         del config.quantization_config  # The reference gets the dequantised values.

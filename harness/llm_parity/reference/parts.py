@@ -89,6 +89,7 @@ def _keep(seen: list[torch.Tensor], module: Any, args: tuple[torch.Tensor, ...])
     seen.append(args[0].flatten(0, -2))
 
 
-def _score(engine: torch.Tensor, truth: torch.Tensor, twin: torch.Tensor, unit: float) -> float:
-    error, floor, _ = compare_rows(engine, truth, twin)
+def _score(*rows: torch.Tensor, unit: float) -> float:
+    """Of the engine's rows, the truth's and the twin's."""
+    error, floor, _ = compare_rows(*rows)
     return float(np.sqrt(np.mean(error**2)) / max(np.sqrt(np.mean(floor**2)), unit))

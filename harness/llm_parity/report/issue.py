@@ -12,9 +12,8 @@ def summary(found: Bisection) -> list[str]:
     if boundary := found.boundary:
         if boundary.untested:
             span = f"after {boundary.before}, and no later than {boundary.after}"
-            lines.append(
-                f"It {'broke' if boundary.change == 'broke' else 'was fixed'} {span}. Not run: {listing(boundary.untested)}."
-            )
+            what = "broke" if boundary.change == "broke" else "was fixed"
+            lines.append(f"It {what} {span}. Not run: {listing(boundary.untested)}.")
         elif boundary.change == "broke":
             lines.append(f"It broke in {boundary.after}. The last good one is {boundary.before}.")
         else:

@@ -58,7 +58,12 @@ def decide(case: Case, sources: Sources, served: Checkpoint, adapters: tuple[Che
         source = formats.derive(case.reference_format or "", model, say)
         weights = InflightWeights(model, 1) if wanted.inflight else FileWeights(source)
     merging = sources.reference_adapter if not sources.adapters else None
-    parts = [model.fingerprint, case.reference_format, merging and merging.fingerprint, case.trust_remote_code]
+    parts: list[object] = [
+        model.fingerprint,
+        case.reference_format,
+        merging and merging.fingerprint,
+        case.trust_remote_code,
+    ]
     truth = Intended(model, weights, held, case.dtype or "bfloat16", "", trust_remote_code=case.trust_remote_code)
     if merging:
         size = adapter_keys.vocabulary_size(merging, model)

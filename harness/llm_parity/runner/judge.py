@@ -60,7 +60,7 @@ def checkpoint_outcome(findings: list[Finding], engine_failed: bool) -> Outcome:
 def _reference_gaps(prepared: Prepared, reference: Reference) -> list[Finding]:
     """What transformers and PEFT made up or skipped in silence, where inspecting could not see it."""
     known, findings = {finding.code for finding in prepared.inspection}, []
-    for variant in map(reference.variant, prepared.workload.adapters or [None]):
+    for variant in map(reference.variant, dict.fromkeys(request.adapter for request in prepared.workload.requests)):
         for name in variant.missing_tensors[:4]:
             text = f"{name} is in no weight file, so both sides make it up. Download or export the checkpoint again."
             findings.append(error("checkpoint", "tensor-missing", text, name))

@@ -87,9 +87,13 @@ def observe(
         cost = unquantised if scope.explain else None
         measured = measure(reference, workload, trace, taps, internals, cost, lens=scope.explain)
         measured.positions = _unambiguous(measured.positions, trace, prepared)
-        _last.clear()
+        forget()
         _last[key] = measured
     return Observation(workload, trace, _last[key], reply, no_layers)
+
+
+def forget() -> None:
+    _last.clear()
 
 
 def _content(folder: Path) -> list[str]:

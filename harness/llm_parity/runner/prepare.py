@@ -63,10 +63,10 @@ class Prepared:
         texts = [*(prompt.prompt for prompt in prompts if prompt.prompt), *TOKENIZER_PROBES]
         texts += ["a".join(["", *dict.fromkeys(added[:16] + added[-48:]), ""])] if added else []
         room = self.deployment().max_length
-        chats = [prompt.messages for prompt in prompts if prompt.messages] or [chat.messages for chat in DEFAULT_CHATS]
+        chats = [prompt for prompt in prompts if prompt.messages] or DEFAULT_CHATS
         return TextQuery(
             [text for text in texts if len(self.tokenizer.encode(text)) < room - 16],
-            [list(chat or ()) for chat in chats] if self.tokenizer.has_chat_template else [],
+            [list(chat.messages or ()) for chat in chats] if self.tokenizer.has_chat_template else [],
             self.tokenizer.stop_candidates,
         )
 

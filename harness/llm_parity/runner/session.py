@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
@@ -37,7 +38,7 @@ class Finished:
 
 
 class Session:
-    """One engine is alive at a time. Modules that import torch are imported late, so that the engine starts meanwhile."""
+    """One engine is alive at a time. What needs torch is imported late, so that the engine starts meanwhile."""
 
     def __init__(self, say: Say = lambda text: None) -> None:
         self.say = say
@@ -113,6 +114,12 @@ class Session:
         truth, *unquantised = self._references.values()
         return truth, next(iter(unquantised), None)
 
+    def _build_reference(self, prepared: Prepared) -> None:
+        """Loading keeps one core busy, so this is free. A failure here comes again where it is reported."""
+        for reference in filter(None, self.references(prepared)):
+            for request in prepared.workload.requests:
+                reference.variant(request.adapter)
+
     def run(self, case: Case, scope: Scope = _WHOLE, fresh: bool = False) -> Finished:
         """Never raises for the case's sake: bad input gives `inconclusive`, so that other cases go on."""
         started = time.monotonic()
@@ -131,7 +138,10 @@ class Session:
         started, served = started or time.monotonic(), None
         engine = self.engine_for(prepared.case)
         try:
-            served = self.load(prepared, fresh)
+            with ThreadPoolExecutor(1) as meanwhile:
+                if not hardware.gpus():  # On a GPU, the reference gets what room the engine leaves.
+                    meanwhile.submit(self._build_reference, prepared)
+                served = self.load(prepared, fresh)
             judged = attempt.attempt(prepared, served, self.references(prepared), scope, self.limits, self.say)
         except EngineFailure as failure:
             judged = attempt.after_engine_failure(failure, prepared, self.references(prepared)[0])

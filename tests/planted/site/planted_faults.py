@@ -1,6 +1,6 @@
 """A vLLM plugin that changes a loaded model's arithmetic.
 
-Faults come from `additional_config["planted"]`, from DEFAULT, and from the JSON file that PLANTED_FILE names. The file is
+Faults come from `additional_config["planted"]`, from DEFAULT, and from the JSON file that PLANTED_FILE names. That is
 read again at every step, so that a benchmark can try many faults on one engine.
 """
 
@@ -319,6 +319,8 @@ class Plants:
         """Norms and activations round once, as fused kernels do."""
         import torch
 
+        silu = torch.nn.functional.silu
+
         def norm(module, x, residual=None):
             total = x.float() if residual is None else x.float() + residual.float()
             scale = (total.square().mean(-1, keepdim=True) + module.variance_epsilon).rsqrt()
@@ -329,5 +331,4 @@ class Plants:
             if type(module).__name__ == "RMSNorm":
                 self.put(module, "forward", lambda *args, module=module: norm(module, *args))
             elif type(module).__name__ == "SiluAndMul":
-                silu = torch.nn.functional.silu
                 self.put(module, "forward", lambda x: (silu(x.float().chunk(2, -1)[0]) * x.chunk(2, -1)[1]).to(x.dtype))

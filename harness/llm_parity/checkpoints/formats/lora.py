@@ -34,7 +34,8 @@ def write(model: Checkpoint, folder: Path, seed: int) -> None:
     if not names:
         raise InputError(f"{model.source} has no linear layers to adapt. Give an adapter of your own with --adapter.")
     transposed = model.family is not None and model.family.transposed
-    weights, tensors = FileWeights(model), {}
+    weights = FileWeights(model)
+    tensors: dict[str, torch.Tensor] = {}
     for name in names:
         weight = weights.get(name)
         assert weight is not None

@@ -44,15 +44,15 @@ def _pairs(adapter: Checkpoint, keys: list[AdapterKey]) -> Iterator[Finding]:
     if lone := sorted(halves["A"].keys() ^ halves["B"].keys()):
         yield found("adapter-pair-incomplete", f"{listing(lone)} lacks lora_A or lora_B. Save it again.", lone[0])
     pairs = [(halves["A"][module], halves["B"][module]) for module in halves["A"] if module in halves["B"]]
+    only_pairs = all(key.kind in ("A", "B") for key in keys)
     if not adapter.has_data:
         yield found("data-not-read", "The adapter's values were not downloaded, so it may still be all zeros.")
-    elif all(key.is_lora for key in keys) and not any(all(adapter.read(k).any() for k in pair) for pair in pairs):
-        if not adapter.config.get("use_dora"):
-            yield found(
-                "adapter-zero",
-                "In every module lora_A or lora_B is all zeros, so the adapter has no effect. It was saved before "
-                "training, or from a wrapped or sharded model. Save the trained one again.",
-            )
+    elif only_pairs and not any(all(adapter.read(key).any() for key in pair) for pair in pairs):
+        yield found(
+            "adapter-zero",
+            "In every module lora_A or lora_B is all zeros, so the adapter has no effect. It was saved before "
+            "training, or from a wrapped or sharded model. Save the trained one again.",
+        )
 
 
 def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> Iterator[Finding]:

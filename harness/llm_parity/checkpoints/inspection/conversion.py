@@ -31,7 +31,7 @@ def inspect_values(copy: Weights, intended: Weights, original: Checkpoint) -> li
         if wanted is None:
             continue
         label = f"{name} ({copy.names.get(name)})" if isinstance(copy, GgufWeights) else name
-        if held is not None and held.shape != wanted.shape and held.shape == wanted.shape[::-1]:
+        if held is not None and original.family and original.family.transposed and copy.quantisation(name):
             held = held.T  # BNB stores GPT-2's projections output first.
         if held is None or held.shape != wanted.shape:
             problem = "is missing" if held is None else f"has shape {list(held.shape)}, not {list(wanted.shape)}"
@@ -41,9 +41,6 @@ def inspect_values(copy: Weights, intended: Weights, original: Checkpoint) -> li
         size = wanted.norm().clamp_min(1e-30)
         if (distance := float((held - wanted).norm() / size)) <= limit:
             continue
-        if original.family and original.family.transposed and held.ndim == 2 and held.shape[0] == held.shape[1]:
-            if (held.T - wanted).norm() / size <= limit and copy.quantisation(name):
-                continue
         problem = f"differs from the original by {distance:.1%}, and its type explains {limit:.1%}"
         if isinstance(copy, GgufWeights) and (copy.raw(copy.names[name]) - wanted).norm() / size <= limit:
             problem = "has its rows in transformers' order: they were not permuted for llama.cpp's rotary embedding"

@@ -29,7 +29,7 @@ class OpenAi(Dialect):
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
         text = prompt_text(request, vocabulary)
         # From the most that such a server may take to the least.
-        offers = [{"logprobs": 5}, {"logprobs": 5, "prompt": text}, {}, {"prompt": text}]
+        offers: list[dict[str, Any]] = [{"logprobs": 5}, {"logprobs": 5, "prompt": text}, {}, {"prompt": text}]
         for offer in offers:
             try:
                 choice = self.client.call("/v1/completions", _body(request, model) | offer)["choices"][0]

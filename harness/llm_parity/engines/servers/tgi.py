@@ -15,8 +15,8 @@ def generate_body(request: Request, text: str, model: Listed) -> dict[str, Any]:
     parameters = {"max_new_tokens": request.max_tokens, "details": True, "top_n_tokens": _TOP}
     parameters |= {"do_sample": bool(request.temperature), "return_full_text": False}
     extra: dict[str, Any] = {"stop": list(request.stop)}
-    if request.temperature:  # TGI refuses a temperature of 0 and a top-p of 1.
-        extra |= {"temperature": request.temperature, "seed": request.seed}
+    if request.temperature:  # TGI's API rules out a temperature of 0, a top-p of 1 and a seed of 0.
+        extra |= {"temperature": request.temperature, "seed": request.seed + 1}
         extra |= {"top_p": request.top_p} if request.top_p < 1 else {}
     if model.is_adapter:
         extra["adapter_id"] = model.name

@@ -67,6 +67,8 @@ class VllmEngine:
             environment = {**os.environ, **variables}
             if python.startswith(str(cache.area("engines"))):
                 environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Without bytecode, every import takes twice as long.
+                # Releases that share a cache evict each other's notes on architectures, which take 10 s to make.
+                environment.setdefault("VLLM_CACHE_ROOT", str(Path(python).parents[1] / "cache"))
             self._worker, self._variables = WorkerProcess(python, environment, self.log), variables
         return self._worker
 

@@ -1,4 +1,4 @@
-"""The worker: imports vLLM once, then forks a clean process for each model. It speaks JSON lines on stdin and stdout."""
+"""The worker: imports vLLM once, then forks a clean process for each model. It speaks JSON lines."""
 
 from __future__ import annotations
 

@@ -82,7 +82,8 @@ class Model:
         return list(self._llm.collective_rpc("parity_call", args=(name, arguments)))
 
     def generate(self, workload: dict[str, Any], recording: dict[str, Any]) -> list[dict[str, Any]]:
-        requests, replies = workload["requests"], {}
+        requests = workload["requests"]
+        replies: dict[int, dict[str, Any]] = {}
         self._on_ranks("start", **recording)
         for order, number in enumerate(sorted({request["batch"] for request in requests})):
             if order == 0 or not workload["warm_cache"]:
@@ -126,7 +127,8 @@ class Model:
         """Takes the prompt down the path that a user's would take, and stops it just before the scheduler."""
         from vllm import SamplingParams
 
-        engine, seen = self._llm.llm_engine, []
+        engine = self._llm.llm_engine
+        seen: list[Any] = []
         add_request = engine.add_request
 
         def intercept(request_id: str, rendered: Any, *rest: Any, **options: Any) -> Any:

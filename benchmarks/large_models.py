@@ -1,0 +1,78 @@
+"""Checkpoints of Llama 2's shapes: inspecting one of 70B, and checking 7B's layers on the real engine."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks.measuring import PARITY, hardware, measure, table, target
+from llm_parity.checkpoints.families import FAMILIES, Shapes
+from llm_parity.checkpoints.find import find
+from llm_parity.checkpoints.writer import copy_small_files, write_json, write_tensors
+from llm_parity.system import cache
+from suites.variants import SMOL
+
+_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "num_key_value_heads": 32}
+_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+
+
+def _start(folder: Path, sizes: dict[str, int], layers: int) -> Shapes:
+    """With SmolLM2's tokenizer, whose vocabulary is half as large again as Llama 2's."""
+    small = find(SMOL)
+    config = small.config | sizes | {"num_hidden_layers": layers, "tie_word_embeddings": False}
+    copy_small_files(small, folder)
+    write_json(folder / "config.json", config)
+    return FAMILIES["llama"].tensors(config)
+
+
+def _write_sparse(folder: Path) -> None:
+    shapes, weight_map = list(_start(folder, _70B, 80).items()), {}
+    for shard in range(15):
+        name, header, end = f"model-{shard + 1:05}-of-00015.safetensors", {}, 0
+        for key, shape in shapes[shard::15]:
+            header[key] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+            weight_map[key] = name
+        with (folder / name).open("wb") as file:
+            text = json.dumps(header).encode()
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+    write_json(folder / "model.safetensors.index.json", {"weight_map": weight_map})
+
+
+def _write_seeded(folder: Path, layers: int) -> None:
+    pool = (0.02 * torch.randn(2**28, generator=torch.Generator().manual_seed(0))).bfloat16()
+
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        for at, (name, shape) in enumerate(_start(folder, _7B, layers).items()):
+            values = pool[at * 100_003 :][: math.prod(shape)].view(shape)
+            yield name, values + 1 if len(shape) == 1 else values
+
+    write_tensors(folder, tensors())
+
+
+def run() -> dict[str, str]:
+    with cache.scratch() as folder:
+        _write_sparse(folder)
+        inspected = measure([*PARITY, "inspect", folder], interval=0.02)
+    peaks = {}
+    for layers in (8, 16):
+        with cache.scratch() as folder, cache.scratch() as out:
+            _write_seeded(folder, layers)
+            (out / "prompts.txt").write_text("Bread rises in a warm kitchen because\nThe ferry leaves at")
+            options = ["--prompts", out / "prompts.txt", "--max-tokens", 4, "--require", "all", "--out", out / "run"]
+            peaks[layers] = measure([*PARITY, "check", folder, "--scenario", "plain", *options]).own_gigabytes
+    growth = peaks[16] / peaks[8] - 1
+    rows = [
+        ["`inspect` on 70B's shape: time", "2 s", f"{inspected.seconds:.2f} s", target(inspected.seconds, 2)],
+        [
+            "`inspect` on 70B's shape: memory",
+            "300 MB",
+            f"{inspected.own_gigabytes * 1000:.0f} MB",
+            target(inspected.own_gigabytes, 0.3),
+        ],
+        ["Reference's peak, 8 of 7B's layers", "4 GB", f"{peaks[8]:.2f} GB", target(peaks[8], 4)],
+        ["Its growth with 16 layers", "15%", f"{growth:.1%}", target(growth, 0.15)],
+    ]
+    return {"large-models": table(["", "Target", "Measured", ""], rows, hardware())}

@@ -1,0 +1,48 @@
+"""A report of 500 cases, and a history of 1,000 such nights."""
+
+import random
+import shutil
+import time
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from benchmarks.measuring import PARITY, hardware, measure, table, target
+from llm_parity.records import run_folder
+from llm_parity.report import history
+from llm_parity.system import cache
+from tests.browser import chromium
+from tests.stored import SAMPLES, sample_report
+
+CASES, NIGHTS = 500, 1000
+
+
+def run() -> dict[str, str]:
+    sample, draw = sample_report(), random.Random(0)
+    cases = [sample.cases[at % len(sample.cases)] for at in range(CASES)]
+    named = [case.but(id=f"model{at // 8}/{at}", model=f"model{at // 8}") for at, case in enumerate(cases)]
+    report = sample.but(cases=tuple(named), changes=())
+    with cache.scratch() as folder:
+        run_folder.save(shutil.copytree(SAMPLES / "run", folder / "run"), report)
+        built = measure([*PARITY, "report", folder / "run", "--out", folder / "page.html"]).seconds
+        size = (folder / "page.html").stat().st_size / 1e6
+        with chromium() as browser:
+            page, started = browser.new_page(), time.monotonic()
+            page.goto((folder / "page.html").as_uri())
+            page.get_by_text(f"{CASES} of {CASES} shown").wait_for()
+            opened = time.monotonic() - started
+        rows = history.rows_of(report)
+        for night in range(NIGHTS):
+            when = (datetime(2024, 1, 1, tzinfo=UTC) + timedelta(night)).isoformat()
+            varied = [
+                replace(row, run=f"run{night}", started=when, kl_ratio=draw.random(), seconds=draw.random())
+                for row in rows
+            ]
+            history.append(folder / "history", varied)
+        answered = measure([*PARITY, "history", folder / "history"]).seconds
+    results = [
+        ["Building the page", "10 s", f"{built:.1f} s", target(built, 10)],
+        ["Its size", "10 MB", f"{size:.1f} MB", target(size, 10)],
+        ["Opening it in Chromium", "2 s", f"{opened:.2f} s", target(opened, 2)],
+        ["`parity history` over 1,000 nights", "2 s", f"{answered:.2f} s", target(answered, 2)],
+    ]
+    return {"reports": table(["", "Target", "Measured", ""], results, hardware())}
