@@ -18,7 +18,7 @@ slow = pytest.mark.slow
 @pytest.fixture
 def bisected(cli, tmp_path):
     def run(model, *arguments, **options):
-        assert llm_parity.check(model, out=tmp_path / "run", **{"max_tokens": 4} | options).exit_code == 1
+        assert llm_parity.check(model, out=tmp_path / "run", **{"max_tokens": 2} | options).exit_code == 1
         ran = cli("bisect", tmp_path / "run", *arguments, "--out", tmp_path / "found")
         assert ran.code == 0, ran.text
         return bisection.load(tmp_path / "found" / "bisect.json")

@@ -4,10 +4,13 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
+from llm_parity.checkpoints.formats import gguf_file
 from llm_parity.checkpoints.inspection import inspect
 from llm_parity.checkpoints.weights import FileWeights, InflightWeights
 from llm_parity.errors import InputError
 from llm_parity.records.finding import errors_in
+from llm_parity.runner.options import Options
+from llm_parity.runner.plan import plan
 from suites.variants import GPT2, SMOL
 
 TENSOR = "model.layers.1.mlp.down_proj.weight"
@@ -75,3 +78,9 @@ def test_a_folder_of_the_hubs_cache_stands_for_its_snapshot(model, tmp_path):
     (tmp_path / "models--a--b" / "snapshots").mkdir(parents=True)
     model.rename(tmp_path / "models--a--b" / "snapshots" / "abc123")
     assert find(str(tmp_path / "models--a--b")).revision == "abc123"
+
+
+def test_a_gguf_in_bfloat16_is_judged_against_that_noise(tiny_model, tmp_path):
+    gguf_file.write(find(str(tiny_model)), tmp_path, "BF16")
+    (case,) = plan(tmp_path / gguf_file.FILE, Options(reference=tiny_model, engine="http://127.0.0.1:1"))
+    assert case.dtype == "bfloat16"

@@ -76,6 +76,14 @@ def test_logits_beyond_noise_fail(top_only):
     )
 
 
+def test_a_flip_of_experts_is_noise_only_where_each_side_chose_its_own():
+    measured = positions(random(0, 64), random(0, 64))
+    measured.positions[3] = replace(measured.positions[3], error_floor=0.5)
+    measured.positions[9] = replace(measured.positions[9], error=0.6)
+    assert check_logits(measured, LIMITS).state == "failed"
+    assert check_logits(replace(measured, free_routing=True), LIMITS).state == "passed"
+
+
 def test_a_near_tie_may_flip_and_a_clear_choice_may_not():
     truth = random(0, 8)
     for margin, state in ((0.01, "passed"), (1.0, "failed")):

@@ -67,6 +67,18 @@ def test_a_quantised_gguf_keeps_the_cost_apart_from_the_verdict(check, small):
 
 
 @pytest.mark.slow
+def test_arithmetic_that_the_twin_cannot_copy_gives_a_cost_and_no_judgement(check, small):
+    program("llama-server")
+    result = check(small, engine="llama.cpp", engine_arg={"cache_type_k": "q4_0"})
+    assert (result.verdict, result.checks["logits"], result.checks["gibberish"]) == (
+        "inconclusive",
+        "not-run",
+        "passed",
+    )
+    assert result.evidence.quantisation.kl > 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["attention dropped", "RoPE"])
 @pytest.mark.parametrize("server", ["llama-server", "vllm serve"])
 def test_a_server_that_serves_a_broken_model_fails(check, url_of, tmp_path, server, how):

@@ -105,6 +105,10 @@ class Checkpoint:
         return int(length)
 
     @property
+    def has_experts(self) -> bool:
+        return bool((self.config.get("text_config") or self.config).get("num_experts_per_tok"))
+
+    @property
     def vocab_size(self) -> int:
         return int((self.config.get("text_config") or self.config).get("vocab_size") or self.token_count)
 

@@ -13,7 +13,8 @@ from llm_parity.records.measurements import Measurements, Position
 def noise_at(measured: Measurements) -> Callable[[Position], float]:
     """The twin's error at one position is a single draw, so it counts only where it is above the typical one."""
     floors = sorted(position.error_floor for position in measured.positions if position.twin_finite)
-    typical = max(floors[len(floors) // 2] if floors else 0, measured.unit)
+    # Where experts are chosen freely, a near-tie among them may flip at any position, as it did at the twin's worst.
+    typical = max(floors[-1 if measured.free_routing else len(floors) // 2] if floors else 0, measured.unit)
     return lambda position: max(position.error_floor if position.twin_finite else 0, typical)
 
 

@@ -1,6 +1,7 @@
 """The `parity` command. Commands import what they need when they run, so that --help is quick."""
 
 import gc
+import io
 import signal
 import sys
 from typing import Annotated
@@ -49,6 +50,8 @@ def _options(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # To clean up as after Ctrl-C.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's text may be in any script, and a locale ASCII.
     gc.set_threshold(100_000)  # Importing torch and transformers makes a million lasting objects.
     try:
         app(prog_name="parity")

@@ -12,7 +12,7 @@ from llm_parity.nightly import cluster, local
 from llm_parity.nightly.matrix import Matrix
 from llm_parity.records import bisection, known_faults, run_folder
 from llm_parity.records.case import Case
-from llm_parity.records.finding import warning
+from llm_parity.records.finding import FAILURES, warning
 from llm_parity.records.report import CaseResult, Report
 from llm_parity.report import history
 from llm_parity.report.changes import with_changes
@@ -91,10 +91,11 @@ class Job:
         return result
 
     def _bisect_new_failures(self, session: Session, recording: Recording, out: Path, earlier: list[list[Row]]) -> None:
-        new = {change.case for change in recording.report.changes if change.kind == "newly failing"}
+        kinds = ("newly failing", "new") if recording.report.baseline else ()
+        new = {change.case for change in recording.report.changes if change.kind in kinds}
         deadline = time.monotonic() + self.matrix.bisect_budget
         for result in [case for case in recording.report.cases if case.id in new and not case.known_fault]:
-            if result.bisect or (seconds := deadline - time.monotonic()) <= 0:
+            if result.verdict not in FAILURES or result.bisect or (seconds := deadline - time.monotonic()) <= 0:
                 continue
             session.say(f"[bisecting] {result.id}")
             good = [row for run in earlier for row in run if row.case == result.id and row.verdict == "pass"]

@@ -35,7 +35,7 @@ class KnownFault:
 
     def concerns(self, result: CaseResult) -> bool:
         named = any(fnmatchcase(result.id.lower(), pattern.lower()) for pattern in self.cases)
-        return named and self.engine == result.engine.name and self.device in (None, result.engine.device)
+        return named and self.engine.lower() == result.engine.name and self.device in (None, result.engine.device)
 
     def has_version(self, result: CaseResult) -> bool:
         if self.versions == "*":
@@ -60,14 +60,15 @@ def load(path: Path) -> list[KnownFault]:
     for place, table in file.tables("fault", _KEYS, required=("report", "versions", "cases", "verdict")):
         try:
             verdict = choose("verdict", table["verdict"], (*FAILURES, "unsupported"))
+            device = table.get("device") and choose("device", table["device"], ("cpu", "cuda", "xpu", "tpu"))
             SpecifierSet("" if table["versions"] == "*" else table["versions"])
         except InputError as error:
-            file.refuse(table["verdict"], place, str(error))
+            file.refuse("", place, str(error))
         except InvalidSpecifier:
             file.refuse(table["versions"], place, "versions must be a range such as '>=0.27.1,<0.33', or '*'.")
         if not table.keys() & {"code", "first_fault", "message"}:
             file.refuse("", place, "say how it fails, with code, first_fault or message.")
-        faults.append(KnownFault(**{**table, "verdict": verdict, "cases": as_list(table["cases"])}))
+        faults.append(KnownFault(**{**table, "verdict": verdict, "device": device, "cases": as_list(table["cases"])}))
     return faults
 
 

@@ -121,6 +121,8 @@ class Measurements:
     """Error and floor of each prompt token's log-probability."""
     unreplayed: list[int] = field(default_factory=list)
     """Requests whose rows the trace lacks."""
+    free_routing: bool = False
+    """A mixture of experts in which each side chose its own."""
     trace_problem: str | None = None
     """Why the engine's rows could not be matched to the requests."""
     cost: list[tuple[float, bool]] = field(default_factory=list)

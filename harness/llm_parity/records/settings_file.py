@@ -24,7 +24,8 @@ _CALLED = {
 class SettingsFile:
     def __init__(self, path: Path, version: int, kinds: Kinds) -> None:
         self.path, self.top = path, read_toml(path)
-        require_version(self.top.get("version", version), version, path)
+        if isinstance(self.top.get("version"), int):
+            require_version(self.top["version"], version, path)
         self.check(self.top, {"version": int, **kinds}, "")
 
     def refuse(self, word: str, place: str, problem: str) -> NoReturn:

@@ -40,6 +40,7 @@ def measure(
     rest = [sequence for sequence in sequences if not (alignment and alignment.covers(sequence))]
     if alignment:
         found.trace_problem, found.unreplayed = alignment.problem, [sequence.request for sequence in rest]
+    found.free_routing = bool(rest) and reference.intended.model.has_experts
     rotary = internals.rotary if internals else []
     with computing():
         for group in (traced, rest):

@@ -48,7 +48,7 @@ def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> R
     log_limit = min(_ONE_LOG, _ALL_LOGS // max(1, len(report.cases)))
     order = list(_SIGNS)[1:4]
     cases = sorted(report.cases, key=lambda case: [*order, "pass"].index(state_of(case)))
-    script = "\n".join((_PAGE / name).read_text() for name in ("elements.js", "charts.js", "case.js", "page.js"))
+    script = "\n".join((_PAGE / name).read_text("utf-8") for name in ("elements.js", "charts.js", "case.js", "page.js"))
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_PAGE),
         autoescape=True,
@@ -72,7 +72,7 @@ def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> R
         state_of=state_of,
         anchor=anchor,
         signs=_SIGNS,
-        style=Markup((_PAGE / "page.css").read_text()),
+        style=Markup((_PAGE / "page.css").read_text("utf-8")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import absolute
+from llm_parity.checkpoints.gguf_weights import GgufWeights
 from llm_parity.engines.protocol import Traits
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError, UnsuitedError, choose
@@ -91,6 +92,8 @@ def plan(
         eager = shared.engine_args.get("enforce_eager") is not None
         wanted_scenarios = ["plain", "compiled"] if hardware.gpus() and traits.probes and not eager else ["plain"]
     axes = product(_formats(wanted_formats, traits, sources), dtypes, _scenarios(wanted_scenarios, traits, sources))
+    if traits.dtype and "float32" in dtypes:
+        raise UnsuitedError(f"{traits.name} computes in 16 bits, whatever the file holds. Leave --dtype out.")
     usual = _default_dtype(traits, sources)
     cases = [shared.but(format=kind, dtype=dtype or usual, scenario=scenario) for kind, dtype, scenario in axes]
     if not mix_adapters:
@@ -113,6 +116,9 @@ def distinct(cases: list[Case]) -> list[Case]:
 
 def _default_dtype(traits: Traits, sources: Sources) -> str:
     """As engines choose: the checkpoint's own if that has 16 bits."""
+    if sources.model.gguf:  # llama.cpp rounds its activations to the type of the matrix.
+        stored = GgufWeights(sources.model, sources.original)
+        return "bfloat16" if any(stored.type_of(name) == "BF16" for name in stored.names) else "float16"
     return traits.dtype or ("float16" if sources.original.dtype == "float16" else "bfloat16")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from llm_parity.engines import registry
 from llm_parity.engines.protocol import Engine, EngineFailure, Say, Served
+from llm_parity.engines.vllm.environments import INSTALLING
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult, EngineIdentity
@@ -30,6 +32,12 @@ _LOG_LIMIT = 4 * 2**20
 _WHOLE = Scope()
 
 
+def _installs_only(text: str) -> None:
+    """Even where no progress is shown, nothing is installed unannounced."""
+    if text.startswith(INSTALLING):
+        print(text, file=sys.stderr)
+
+
 @dataclass(frozen=True)
 class Finished:
     result: CaseResult
@@ -40,7 +48,7 @@ class Finished:
 class Session:
     """One engine is alive at a time. What needs torch is imported late, so that the engine starts meanwhile."""
 
-    def __init__(self, say: Say = lambda text: None) -> None:
+    def __init__(self, say: Say = _installs_only) -> None:
         self.say = say
         self.limits, self._limit_notes = current_limits()
         self._engine: Engine | None = None

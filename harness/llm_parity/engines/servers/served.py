@@ -1,6 +1,7 @@
 """A model behind an HTTP API, whatever kind of server that is."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,6 +42,8 @@ class ServedOverHttp:
         with self._reading():
             self._dialect = next(filter(None, (kind.detect(self._client) for kind in DIALECTS)))
             self._model = self._pick(deployment, served_model)
+        if not deployment.model.gguf and re.search(r"(?i)q\d_.*\.gguf$", self._model.name):
+            self.notes.append("The server's file looks quantised. Give it as MODEL, and the original as --reference.")
         settings = {**settings, "served_model": self._model.name, "assumed_dtype": deployment.dtype}
         self.identity = EngineIdentity(name=self._dialect.name, version=self._dialect.version, settings=settings)
 
