@@ -139,8 +139,10 @@ class TestETwoSetsOfWeights:
         if 1 < ranks > torch.cuda.device_count() > 0:
             pytest.skip(f"needs {ranks} GPUs")
         folder = add_consolidated(rewrite(small, tmp_path / "model", shard_bytes=6e7))
-        result = check(folder, format=kind, engine_arg={"tensor_parallel_size": ranks})
-        assert "two sets of weights" in said(result, "spare-weight-set", "warning")
+        # The BNB loader follows the index. The default one takes the folder for Mistral's own format.
+        verdict, severity = ("load-failed", "error") if kind == "as-is" else ("pass", "warning")
+        result = check(folder, format=kind, engine_arg={"tensor_parallel_size": ranks}, expect=verdict)
+        assert "Drop consolidated.safetensors" in said(result, "two-weight-sets", severity)
 
     def test_without_an_index_under_tensor_parallelism(self, check, small, tmp_path):
         if 3 > torch.cuda.device_count() > 0:

@@ -34,9 +34,10 @@ def test_rope_settings_hold_past_the_original_length(check, small, tmp_path, rop
     assert check(with_rope(small, tmp_path, 1024, **rope), scenario="long").workload.longest > 256
 
 
-def test_dynamic_ntk_is_a_difference_of_policy(check, small, tmp_path):
-    """vllm#55910. transformers scales by each sequence's length, and vLLM by the longest that it allows."""
-    result = check(with_rope(small, tmp_path, 256, rope_type="dynamic", factor=4.0), scenario="long", expect="diverged")
+def test_dynamic_ntk_past_the_original_length(check, small, tmp_path):
+    """vllm#55910. Once that is mended, the two sides will still differ, by policy."""
+    model = with_rope(small, tmp_path, 256, rope_type="dynamic", factor=4.0)
+    result = check(model, scenario="long", expect="diverged")
     assert "by policy" in said(result, "rope-policy")
     assert result.first_fault == "model.layers.0.self_attn"
 

@@ -51,7 +51,7 @@ def without_scales(model):
 
 
 def spare_set(folder, index):
-    add_consolidated(folder)
+    edit_json(add_consolidated(folder) / "params.json")
 
 
 MODEL_FAULTS = {

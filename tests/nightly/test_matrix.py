@@ -82,7 +82,7 @@ def test_a_known_fault_counts_only_where_it_fails_as_recorded(tmp_path):
 
 
 def test_a_known_fault_does_not_excuse_another_kind_beside_it(tmp_path):
-    (tmp_path / "k.toml").write_text(FAULT + 'code = "mlp-error"')
+    (tmp_path / "k.toml").write_text(FAULT + 'code = "weight-altered"')
     faults, known = known_faults.load(tmp_path / "k.toml"), failing()
     assert known_faults.apply(faults, known).known_fault
     assert not known_faults.apply(faults, known.but(findings=(*known.findings, error("text", "bos", "")))).known_fault

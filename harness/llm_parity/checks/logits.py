@@ -49,7 +49,7 @@ def _errors(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
     if where := next((where for where, group in groups.items() if is_over(group)), None):
         text = f"Log-probability error {where} is {times(score(groups[where]), _limit(limits, len(groups[where])))}."
         if 0 < len(failing) < len(requests):
-            text += f" Of {len(requests)} requests, it shows in {listing(sorted(failing), 8)}."
+            text += f" It shows in request{'s' * (len(failing) > 1)} {listing(sorted(failing), 8)} only."
         findings.append(error("logits", "logprob-error", text))
     metrics = {"logprob_rms": rms, "logprob_score": score(positions), "position_score": score([worst])}
     return Outcome("logits", findings, metrics, requests=frozenset(failing))

@@ -15,7 +15,7 @@ from llm_parity.records.trace import Internals, Remedies, Tap, TextQuery, TextRe
 Say = Callable[[str], None]
 _UNSUPPORTED = re.compile(
     r"not (yet |currently )?(be )?support|only supports|NotImplementedError|Unknown quantization method|"
-    r"unknown model architecture|Unsupported model type",
+    r"unknown model architecture|(?-i:Unsupported) ",
     re.IGNORECASE,
 )
 _NO_ROOM = re.compile(r"out of memory|OutOfMemory|Cannot allocate memory|Free memory on device|No space left", re.I)

@@ -1,7 +1,7 @@
 """Findings and verdicts."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, get_args
 
 from llm_parity.records.base import Record
 
@@ -31,6 +31,16 @@ def warning(check: str, code: str, message: str, where: str | None = None) -> Fi
 
 def info(check: str, code: str, message: str, where: str | None = None) -> Finding:
     return Finding(check=check, severity="info", code=code, where=where, message=message)
+
+
+def by_importance(findings: Iterable[Finding]) -> list[Finding]:
+    """Errors first, and among them causes before symptoms."""
+
+    def rank(finding: Finding) -> tuple[int, bool]:
+        symptom = finding.check in ("tokens", "logits", "layer-logits") and not finding.code.startswith("adapter")
+        return get_args(Severity).index(finding.severity), symptom
+
+    return sorted(findings, key=rank)
 
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:

@@ -7,7 +7,7 @@ from pydantic import Field, computed_field
 from llm_parity.records.base import Record
 from llm_parity.records.case import Case, Workload
 from llm_parity.records.evidence import Evidence
-from llm_parity.records.finding import CheckState, Finding, Verdict, errors_in, exit_code, worst
+from llm_parity.records.finding import CheckState, Finding, Verdict, by_importance, errors_in, exit_code, worst
 
 SCHEMA = 1
 ChangeKind = Literal[
@@ -81,7 +81,7 @@ class CaseResult(Record):
 
     @property
     def errors(self) -> list[Finding]:
-        return errors_in(self.findings)
+        return by_importance(errors_in(self.findings))
 
 
 class Change(Record):

@@ -18,13 +18,6 @@ def sentence(finding: Finding) -> str:
     return one_line(place + finding.message)
 
 
-def main_error(case: CaseResult) -> Finding:
-    """The one that says most: a cause where there is one, else the one at the first faulty module."""
-    symptoms = ("tokens", "logits", "layer-logits", "gibberish")
-    causes = (found for found in case.errors if found.check not in symptoms or found.code.startswith("adapter"))
-    return next(causes, case.errors[0])
-
-
 def checks_not_run(case: CaseResult) -> list[str]:
     return [name for name, state in case.checks.items() if state == "not-run"]
 

@@ -20,8 +20,9 @@ def summary(found: Bisection) -> list[str]:
             lines.append(f"It was fixed in {boundary.after}. The last bad one is {boundary.before}.")
     if found.reproduced:
         lines.append(f"It needs: {', '.join(found.needs)}." if found.needs else "It needs none of the options tried.")
+        lines.append(f"The smallest case runs {found.case.format} in {found.case.dtype}.")
         lines += [
-            f"Smallest case, request {at}: {len(request.token_ids)} prompt tokens, {request.max_tokens} to generate, "
+            f"Its request {at}: a prompt of length {len(request.token_ids)}, {request.max_tokens} to generate, "
             f"{'no adapter' if request.adapter is None else f'adapter {request.adapter}'}, batch {request.batch}."
             for at, request in enumerate(found.requests[:8])
         ]

@@ -146,5 +146,5 @@ def parting(prepared: Prepared, seen: Observation, reference: Reference, limits:
         shared=prepared.tokenizer.decode(shared[-12:]),
         engine=prepared.tokenizer.decode_after(shared, generated[position.index :][:_CONTINUATION]),
         reference=prepared.tokenizer.decode_after(shared, [own, *rest]),
-        near_tie=position not in faults,
+        near_tie=position.finite and position not in faults,
     )

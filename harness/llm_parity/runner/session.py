@@ -14,6 +14,7 @@ from llm_parity.engines.protocol import Engine, EngineFailure, Say, Served
 from llm_parity.engines.vllm.environments import INSTALLING
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
+from llm_parity.records.finding import by_importance
 from llm_parity.records.report import CaseResult, EngineIdentity
 from llm_parity.runner import naming
 from llm_parity.runner.calibration import current_limits
@@ -179,8 +180,7 @@ def refused(case: Case, reason: str) -> Finished:
 
 def _result(case: Case, judged: Judgement, engine: EngineIdentity) -> CaseResult:
     stored = naming.without_secrets(case)
-    order = {"error": 0, "warning": 1, "info": 2}
-    findings = sorted(dict.fromkeys(judged.findings), key=lambda finding: order[finding.severity])
+    findings = by_importance(dict.fromkeys(judged.findings))
     return CaseResult(
         id=naming.case_id(case),
         model=naming.model_name(case),

@@ -20,13 +20,14 @@ def inspect_files(model: Checkpoint) -> Iterator[Finding]:
     spare = [name for name in others if re.match(r"(pytorch_model|consolidated).*\.(bin|pth|pt)$", name)]
     stray = [name for name in others if name.endswith((".bin", ".pt")) and name not in spare]
     if second:
-        indexed = model.index_file is not None and not pickled
-        risk = "that ignores the index" if indexed else "that finds no index, as here,"
+        # vLLM takes a consolidated file for Mistral's own format even past an index, and then needs params.json.
+        half_mistral = any(name.startswith("consolidated") for name in second) and "params.json" not in model.files
+        skipped = model.index_file is not None and not pickled and not half_mistral
         yield found(
-            "spare-weight-set" if indexed else "two-weight-sets",
-            f"There are two sets of weights: transformers reads {listing(model.weight_files, 2)}, and an engine {risk} "
-            f"reads {listing(second)} too, and fails on its keys or takes its values. Drop {listing(second)}: "
-            "`parity repair` writes a copy without.",
+            "spare-weight-set" if skipped else "two-weight-sets",
+            f"There are two sets of weights: transformers reads {listing(model.weight_files, 2)}. An engine "
+            f"{'may read' if skipped else 'reads'} {listing(second)} too or instead, and fails on its keys or takes "
+            f"its values. Drop {listing(second)}: `parity repair` writes a copy without.",
             second[0],
         )
     if spare:

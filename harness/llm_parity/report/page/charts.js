@@ -1,6 +1,6 @@
 // Two small SVG charts. A charting library would be most of the file's weight, in a page that must travel whole.
 
-const WIDTH = 560, HEIGHT = 240, LEFT = 56, RIGHT = 14, TOP = 18, BOTTOM = 36;
+const WIDTH = 560, HEIGHT = 240, LEFT = 56, RIGHT = 40, TOP = 18, BOTTOM = 36;
 const STYLES = [["first", "●"], ["second", "■"], ["third", "▲"]];
 
 /** The pointer and the arrow keys move a cursor over a grid, and `describe` says what is under it. */
@@ -51,7 +51,7 @@ function lineChart({ title, note, xName, labels, series, rules = [], marks = [],
   }
   for (const rule of rules) {
     drawing.push(svg("line", { class: "rule", x1: LEFT, x2: WIDTH - RIGHT, y1: y(rule.at), y2: y(rule.at) }));
-    drawing.push(svg("text", { x: WIDTH - RIGHT, y: y(rule.at) - 4, "text-anchor": "end" }, rule.name));
+    drawing.push(svg("text", { x: WIDTH - RIGHT + 4, y: y(rule.at) + 4 }, rule.name));
   }
   series.forEach((one, index) => {
     const [style, sign] = STYLES[index];
