@@ -34,15 +34,19 @@ def run() -> dict[str, str]:
         for night in range(NIGHTS):
             when = (datetime(2024, 1, 1, tzinfo=UTC) + timedelta(night)).isoformat()
             varied = [
-                replace(row, run=f"run{night}", started=when, kl_ratio=draw.random(), seconds=draw.random())
+                replace(row, run=f"run{night:04}", started=when, kl_ratio=draw.random(), seconds=draw.random())
                 for row in rows
             ]
             history.append(folder / "history", varied)
         answered = measure([*PARITY, "history", folder / "history"]).seconds
+        started = time.monotonic()
+        history.read(folder / "history")
+        loaded = time.monotonic() - started
     results = [
         ["Building the page", "10 s", f"{built:.1f} s", target(built, 10)],
         ["Its size", "10 MB", f"{size:.1f} MB", target(size, 10)],
         ["Opening it in Chromium", "2 s", f"{opened:.2f} s", target(opened, 2)],
         ["`parity history` over 1,000 nights", "2 s", f"{answered:.2f} s", target(answered, 2)],
+        ["All of them as a DataFrame", "2 s", f"{loaded:.2f} s", target(loaded, 2)],
     ]
     return {"reports": table(["", "Target", "Measured", ""], results, hardware())}

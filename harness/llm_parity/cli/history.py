@@ -19,7 +19,7 @@ def history(
     from llm_parity.report import terminal
     from llm_parity.system.files import write_whole
 
-    frame = stored.read(folder)
+    frame = stored.read(folder, None if csv else last)
     if frame.empty:
         raise InputError(f"{folder} holds no history. `parity run` adds to it; name its folder if it is elsewhere.")
     frame = frame[frame.case.str.contains(case, regex=False)] if case else frame
@@ -29,4 +29,4 @@ def history(
         write_whole(csv, stored.as_csv(frame))
         terminal.show(f"Wrote {len(frame):,} rows to {csv}.")
     else:
-        terminal.show_trends(stored.runs_in(frame[frame.run.isin(frame.run.unique()[-last:])]))
+        terminal.show_trends(stored.runs_in(frame))

@@ -95,7 +95,8 @@ def append(folder: Path, rows: list[Row]) -> None:
     write_whole(folder / f"{safe_name(rows[0].run)}.parquet", content.getvalue())
 
 
-def read(folder: Path) -> pandas.DataFrame:
+def read(folder: Path, last: int | None = None) -> pandas.DataFrame:
+    """A run's id begins with its time, so the `last` runs are found without opening the others."""
     import pandas
     import pyarrow
     import pyarrow.parquet
@@ -109,7 +110,7 @@ def read(folder: Path) -> pandas.DataFrame:
         return table
 
     with ThreadPoolExecutor(4) as pool:
-        tables = list(pool.map(table_in, folder.glob("[!.]*.parquet")))
+        tables = list(pool.map(table_in, sorted(folder.glob("[!.]*.parquet"))[-(last or 0) :]))
     if not tables:
         return pandas.DataFrame(columns=[field.name for field in fields(Row)])
     tables.sort(key=lambda table: table["started"][0].as_py())
