@@ -5,7 +5,8 @@ import pytest
 from suites.variants import INSTRUCT, SMOL
 
 BASE, CHAT, LARGE = (f"meta-llama/Llama-2-{size}-hf" for size in ("7b", "7b-chat", "13b"))
-SMALL = {"model": SMOL, "max_tokens": 8}
+SHORT_PROMPTS = ["Bread rises in a warm kitchen because", "def median(values):", "17 + 26 =", "Река течёт на север, и"]
+SMALL = {"model": SMOL, "max_tokens": 8, "prompts": SHORT_PROMPTS}
 SMALL_CHAT = {**SMALL, "model": INSTRUCT}
 PATHS = ["long", "stop", "batch", "prefix-cache", "chunked-prefill", "mixed-adapters", "sampled", "compiled"]
 

@@ -26,6 +26,7 @@ def bisected(cli, tmp_path):
     return run
 
 
+@slow
 def test_a_leaking_adapter_shrinks_to_two_requests(bisected, small, tmp_path):
     found = bisected(small, scenario="mixed-adapters", dtype="float32")
     assert sorted(request.adapter is None for request in found.requests) == [False, True]
