@@ -62,6 +62,9 @@ def test_a_ray_cluster_gives_the_verdicts_of_a_serial_run_though_a_node_is_kille
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, this keeps Ray on loopback.
     from ray.cluster_utils import Cluster
 
+    # Its API server asks cloud metadata addresses which cloud this is, even with usage statistics off.
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *arguments, **options: None)
+
     matrix = write_matrix(tmp_path, small, formats=["as-is", "bin"], scenarios=["plain", "mixed-adapters"])
     assert cli("run", matrix, "--out", tmp_path / "serial").code == 1
     cluster, nodes = Cluster(), []
