@@ -70,6 +70,7 @@ def test_the_same_engine_passes_once_the_faults_are_gone(check_with):
         (fault("output_scale", module="model.embed_tokens", by=1.05), "model.embed_tokens", "embedding-error"),
         (fault("norm_epsilon", module=at(0, "input_layernorm"), epsilon=1e-2), at(0, "input_layernorm"), "norm-error"),
         (fault("residual_scale", module=at(1, "post_attention_layernorm"), by=1.05), "model.layers.1", "sum-error"),
+        (fault("attention_never_called", module="model.layers.2"), at(2, "self_attn"), "block-skipped"),
         (fault("logits_scale", by=1.05), "lm_head", "head-error"),
         (
             fault("weights_swapped", module=at(1, "mlp.down_proj"), other=at(2, "mlp.down_proj")),

@@ -70,6 +70,9 @@ def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
 
 
 def check_layers(measured: Measurements, limits: Limits) -> Outcome:
+    if measured.skipped_blocks:
+        text = "the engine did not run it once for each token, as it did in other layers. No block could be replayed."
+        return Outcome("layers", [error("layers", "block-skipped", text, name) for name in measured.skipped_blocks])
     scored = score_blocks(measured.blocks, limits)
     faulty = [item for item in scored if item.is_faulty]
     findings = [_finding(item) for item in faulty]

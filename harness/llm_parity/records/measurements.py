@@ -121,6 +121,7 @@ class Measurements:
     """Error and floor of each prompt token's log-probability."""
     unreplayed: list[int] = field(default_factory=list)
     """Requests whose rows the trace lacks."""
+    skipped_blocks: list[str] = field(default_factory=list)
     free_routing: bool = False
     """A mixture of experts in which each side chose its own."""
     trace_problem: str | None = None

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from llm_parity.checkpoints.families import Family
 from llm_parity.records.case import Workload
 from llm_parity.records.trace import RankTrace, Tap
 from llm_parity.reference.batch import Batch, Sequence
@@ -57,6 +58,16 @@ class Alignment:
         return np.concatenate([self._own[sequence.request] for sequence in batch.sequences])
 
 
+def skipped_blocks(ranks: list[RankTrace], taps: list[Tap], family: Family) -> list[str]:
+    """Blocks that did not run once for each token, where the same block did in most layers: so it is not the probe."""
+    skipped = []
+    for leaf in (family.attention.block, family.mlp.block) if ranks and not any(r.problem for r in ranks) else ():
+        blocks = [tap for tap in taps if tap.module.endswith(f".{leaf}")]
+        absent = [tap.module for tap in blocks if any(tap.key not in rank.taps for rank in ranks)]
+        skipped += absent if 2 * len(absent) < len(blocks) else []
+    return skipped
+
+
 def _structural_problem(ranks: list[RankTrace], taps: list[Tap]) -> str | None:
     if not ranks:
         return "the engine recorded no rows"
@@ -64,7 +75,7 @@ def _structural_problem(ranks: list[RankTrace], taps: list[Tap]) -> str | None:
         if rank.problem:
             return rank.problem
         if absent := [tap.module for tap in taps if tap.key not in rank.taps]:
-            return f"the probe on {absent[0]} never fired"
+            return f"the probe on {absent[0]} did not get one row for each token"
         if not np.array_equal(rank.rows, ranks[0].rows):
             return "the ranks computed different rows"
     return None

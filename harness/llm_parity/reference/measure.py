@@ -10,7 +10,7 @@ from llm_parity.records.case import Workload
 from llm_parity.records.measurements import Block, Measurements, Rows
 from llm_parity.records.trace import LOGITS, Internals, Tap, Trace
 from llm_parity.reference import arithmetic
-from llm_parity.reference.alignment import Alignment
+from llm_parity.reference.alignment import Alignment, skipped_blocks
 from llm_parity.reference.batch import Batch, sequences_of
 from llm_parity.reference.lens import Lens
 from llm_parity.reference.model import Reference, computing
@@ -40,6 +40,8 @@ def measure(
     rest = [sequence for sequence in sequences if not (alignment and alignment.covers(sequence))]
     if alignment:
         found.trace_problem, found.unreplayed = alignment.problem, [sequence.request for sequence in rest]
+    if taps and reference.intended.family:
+        found.skipped_blocks = skipped_blocks(trace.ranks, taps, reference.intended.family)
     found.free_routing = bool(rest) and reference.intended.model.has_experts
     rotary = internals.rotary if internals else []
     with computing():

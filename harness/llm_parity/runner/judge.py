@@ -36,7 +36,7 @@ def run_checks(
         check_tokens(measured, limits, lambda token: prepared.tokenizer.decode([token])),
         check_logits(measured, limits),
         check_layer_logits(measured, limits) if measured.depths else not_run("layer-logits", no_rows),
-        check_layers(measured, limits) if measured.blocks else not_run("layers", no_rows),
+        check_layers(measured, limits) if measured.blocks or measured.skipped_blocks else not_run("layers", no_rows),
         _weights(prepared, seen, limits),
         check_gibberish(measured),
     ]

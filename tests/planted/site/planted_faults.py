@@ -134,6 +134,15 @@ class Plants:
 
         self.after(self.module(fault), change)
 
+    def attention_never_called(self, fault):
+        layer = self.module(fault)
+
+        def forward(positions, hidden, residual):
+            hidden, residual = layer.post_attention_layernorm(hidden, residual)
+            return layer.mlp(hidden), residual
+
+        self.put(layer, "forward", forward)
+
     def attention_scale(self, fault):
         attention = self.module(fault, ".attn").impl
         self.put(attention, "scale", attention.scale * fault["by"])

@@ -149,6 +149,5 @@ class Recorder:
             undo()
         for key, count in self._counts.items():
             if count != len(self._index["logit_rows" if key == "logits" else "rows"]):
-                self._index["problem"] = self._index["problem"] or f"{key} did not get one row for each token"
                 del self._index["taps"][key]
         (self._folder / "index.json").write_text(json.dumps(self._index))
