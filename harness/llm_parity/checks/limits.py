@@ -1,4 +1,4 @@
-"""Every limit, in one place. docs/benchmarks.md has the healthy peaks that they were set from."""
+"""Every limit, in one place."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
-    """Multiples of the noise floor. Each is about twice the highest score of any healthy run."""
+    """Multiples of the noise floor. Each lies well above the highest score of a healthy vLLM on a CPU."""
 
     block: float = 3.0
     """A block's error, pooled over many rows."""

@@ -1,9 +1,13 @@
 """The options that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+Command = Callable[..., None]
 
 
 def _option(text: str, metavar: str | None = None, *flags: str) -> Any:
@@ -51,6 +55,19 @@ Require = Annotated[list[str] | None, _option("Checks that must run, or all; els
 NoInstall = Annotated[bool, _option("Never build an environment for the engine.", None, "--no-install")]
 Timeout = Annotated[float | None, _option("Seconds to wait for each answer of the engine. Default: 900.", "S")]
 Out = Annotated[Path | None, _option("The run folder. Default: a new one under reports/.", "DIR")]
+
+
+def with_options_of(source: Command) -> Callable[[Command], Command]:
+    """Gives a command all of another's options. It receives those that it does not name as keywords."""
+
+    def decorate(command: Command) -> Command:
+        own = {name: p for name, p in inspect.signature(command).parameters.items() if p.kind is not p.VAR_KEYWORD}
+        every = {**inspect.signature(source).parameters, **own}
+        command.__signature__ = inspect.Signature(list(every.values()))  # type: ignore[attr-defined]
+        command.__annotations__ = {name: parameter.annotation for name, parameter in every.items()}
+        return command
+
+    return decorate
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Where the reference runs."""
 
+import gc
 import math
+import os
 
 import torch
 
@@ -20,10 +22,17 @@ def require_device(name: str) -> None:
 
 def choose_device(model: Checkpoint, dtype: str, reserved: tuple[str, ...]) -> str:
     """The case's first GPU if there is room beside the engine, else the CPU."""
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # As nvidia-smi numbers them.
     if not reserved or not torch.cuda.is_available():
         return "cpu"
     device = f"cuda:{list(hardware.gpus()).index(reserved[0])}"
     return device if torch.cuda.mem_get_info(device)[0] > memory_needed(model, dtype) else "cpu"
+
+
+def free_gpu_memory() -> None:
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def memory_needed(model: Checkpoint, dtype: str) -> int:

@@ -74,6 +74,11 @@ class Session:
         """Unloads the model and gives its GPUs back. The imported engine stays."""
         if self._engine is not None:
             self._engine.unload()
+        if self._gpus:
+            from llm_parity.reference.device import free_gpu_memory
+
+            self._references = {}
+            free_gpu_memory()
         self._reservation.close()
         self._gpus = ()
 
