@@ -66,7 +66,7 @@ def _run(session: Session, state: State, faults_file: Path) -> Run:
     pairs = [Pair(*map(torch.stack, zip(*request, strict=True))) for request in rows.values()]
     flagged = {OURS: result.verdict in FAILURES} | {name: not passes(pairs) for name, passes in PEERS.items()}
     surprise = "" if result.first_fault == state.module and flagged[OURS] == bool(state.module) else " <--"
-    print(result.id, state.planted, result.verdict, result.first_fault, result.seconds, result.metrics, surprise)
+    print(result.id, state.planted, result.verdict, result.first_fault, result.seconds, flagged, surprise)
     return Run(state, result, flagged)
 
 

@@ -49,8 +49,8 @@ def run(
     matrix = matrices.load(matrix_file, overrides)
     matrix.known_faults = known_faults or matrix.known_faults
     matrix.bisect_budget = matrix.bisect_budget if bisect_budget is None else bisect_budget
-    for name, reason in matrix.left_out.items():
-        terminal.show(f"Left out {name}: {reason}", stderr=True)
+    for reason in dict.fromkeys(matrix.left_out):
+        terminal.show(f"Left out: {reason}", stderr=True)
     if list_cases:
         terminal.show("\n".join(map(case_id, matrix.cases)))
         return

@@ -63,8 +63,8 @@ class Matrix:
     fail_on: str
     bisect_budget: float
     cases: list[Case] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
-    """Combinations that cannot run, with the reason."""
+    left_out: list[str] = field(default_factory=list)
+    """Why some combinations cannot run."""
     checkouts: dict[str, Checkout] = field(default_factory=dict)
     """By case id."""
 
@@ -106,7 +106,7 @@ def load(path: Path, overrides: dict[str, Any]) -> Matrix:
         _add(matrix, model, engine, len(engines) > 1, ranks, options, overrides, exclusions)
     matrix.cases = distinct(matrix.cases)
     if not matrix.cases:
-        file.refuse("", "", f"no case is left. {next(iter(matrix.left_out.values()), 'Check the exclusions.')}")
+        file.refuse("", "", f"no case is left. {next(iter(matrix.left_out), 'Check the exclusions.')}")
     return matrix
 
 
@@ -129,9 +129,7 @@ def _add(
     try:
         cases = plan(model["model"], Options(**options), model.get("name"), download=False)
     except UnsuitedError as error:
-        matrix.left_out["/".join((model["model"], options["format"], label or spec or "vllm", options["scenario"]))] = (
-            str(error)
-        )
+        matrix.left_out.append(str(error))
         return
     for case in (case.but(engine_name=label) for case in cases):
         if not any(_excludes(rule, case) for rule in exclusions):
