@@ -130,7 +130,7 @@ _HEALTHY = {
     (DISTIL, "float16", "bin", None): 20,
     (GPT2, "bfloat16", "sharded", None): 10,
     (INSTRUCT, "float32", "lora", None): 8,
-    (INSTRUCT, "float32", "bnb-inflight", None): 3,
+    (INSTRUCT, "float16", "bnb-inflight", None): 3,
     (INSTRUCT, "float16", "bnb-int8", None): 3,
     (DISTIL, "float32", "safetensors", 1): 10,
     (DISTIL, "bfloat16", "safetensors", 1): 6,

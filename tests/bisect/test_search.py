@@ -58,5 +58,5 @@ def test_another_kind_of_failure_is_not_a_hit():
         failing().but(verdict="crashed", findings=(error("engine", "crashed", "KeyError: x"),)),
     )
     tried = (failing(), passing(), failing().but(first_fault="lm_head"), crash, passing().but(verdict="inconclusive"))
-    assert [fault.outcome(result) for result in tried] == ["hit", "clean", "other", "other", "skipped"]
+    assert [fault.outcome(result) for result in tried] == ["hit", "clean", "other", "skipped", "skipped"]
     assert Fault.of(crash).outcome(crash.but(findings=(error("engine", "crashed", "ValueError: x"),))) == "other"

@@ -50,7 +50,9 @@ class Fault:
     def outcome(self, result: CaseResult) -> Outcome:
         if self._is_in(result):
             return "hit"
-        if result.verdict in UNJUDGED:
+        # An engine that does not get as far as the fault says nothing about it.
+        stops_sooner = result.verdict == "load-failed" or (result.verdict == "crashed" and self.kind not in _ENGINE)
+        if result.verdict in UNJUDGED or stops_sooner:
             return "skipped"
         # A fault that only a look inside can show is not shown to be gone where there was no such look.
         blind = self.kind == "numeric" and self.mark and result.checks.get("layers") == "not-run"

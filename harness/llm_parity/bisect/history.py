@@ -116,9 +116,7 @@ def search(points: Versions | Commits, trials: Trials, case: Case, found: Callab
 
         def has_fault(index: int) -> bool | None:
             outcome = attempt(names[index])
-            # An engine that does not get as far as the fault says nothing about it.
-            blocked = outcome == "other" and trials.log[-1].verdict in ("load-failed", "crashed")
-            return None if outcome == "skipped" or blocked else outcome == "hit"
+            return None if outcome == "skipped" else outcome == "hit"
 
         def first_that_runs(indexes: range) -> tuple[int, bool] | None:
             return next(((index, answer) for index in indexes if (answer := has_fault(index)) is not None), None)

@@ -38,7 +38,7 @@ def by_importance(findings: Iterable[Finding]) -> list[Finding]:
 
     def rank(finding: Finding) -> tuple[int, bool]:
         symptom = finding.check in ("tokens", "logits", "layer-logits") and not finding.code.startswith("adapter")
-        return get_args(Severity).index(finding.severity), symptom
+        return get_args(Severity).index(finding.severity), symptom and finding.severity == "error"
 
     return sorted(findings, key=rank)
 

@@ -64,7 +64,9 @@ def measure(
             found.weights = audit_weights(internals.weights, held.sides[1])
     found.blocks = _joined(found.blocks)
     found.positions.sort(key=lambda position: (position.request, position.index))
-    _widen_floors(found, arithmetic.order_spread(getattr(torch, reference.intended.dtype)))
+    intended = reference.intended
+    if not any(map(intended.served.quantisation, intended.model.expected)):  # Quantised kernels round in 16 bits.
+        _widen_floors(found, arithmetic.order_spread(getattr(torch, intended.dtype)))
     return found
 
 
@@ -72,6 +74,7 @@ def _widen_floors(found: Measurements, by: float) -> None:
     found.blocks = [replace(block, floor=block.floor * by) for block in found.blocks]
     found.positions = [replace(p, error_floor=p.error_floor * by, kl_floor=p.kl_floor * by**2) for p in found.positions]
     found.depths = [replace(d, error_floor=d.error_floor * by, kl_floor=d.kl_floor * by**2) for d in found.depths]
+    found.weights = [replace(weight, floor=weight.floor * by) for weight in found.weights]
     found.prompt_errors = [(error, floor * by) for error, floor in found.prompt_errors]
 
 
