@@ -104,6 +104,11 @@ class Investigation:
             outcome = self._trials.run("options", f"without {name}", move(self._case))
             if outcome == "hit":
                 self._case = move(self._case)
+            elif (
+                outcome == "other"
+                and self._trials.run("options", f"without {name}, as it ran", move(self._original)) == "hit"
+            ):
+                continue  # The smallest case only just shows the fault, and without this option it shows elsewhere first.
             elif outcome == "skipped":
                 self._note(f"Whether the fault needs {name} is unknown: the case could not be judged without it.")
             else:
