@@ -108,7 +108,7 @@ class Investigation:
                 outcome == "other"
                 and self._trials.run("options", f"without {name}, as it ran", move(self._original)) == "hit"
             ):
-                continue  # The smallest case only just shows the fault, and without this option it shows elsewhere first.
+                continue  # The smallest case only just shows the fault, and now shows it elsewhere first.
             elif outcome == "skipped":
                 self._note(f"Whether the fault needs {name} is unknown: the case could not be judged without it.")
             else:
