@@ -49,7 +49,10 @@ class Client:
         except Refused:
             return None
 
-    def call(self, path: str, body: dict[str, Any] | None = None, must_be_json: bool = True) -> Any:
+    def call(
+        self, path: str, body: dict[str, Any] | None = None, must_be_json: bool = True, final: bytes | None = None
+    ) -> Any:
+        """An error reply with `final` in it is a refusal, whatever its status."""
         import httpx
 
         for attempt in range(_TRIES):
@@ -73,7 +76,7 @@ class Client:
                         if not must_be_json:
                             return None
                         problem = f"a malformed reply, which is not JSON: {content[:80]!r}"
-                elif status == 501 or (status < 500 and status not in (408, 429)):
+                elif status == 501 or (final and final in content) or (status < 500 and status not in (408, 429)):
                     raise Refused(f"{self.url}{path} refused the request with {problem}")
                 wait = min(float(retry_after), _LONGEST_WAIT) if retry_after.isdecimal() else wait
             if attempt < _TRIES - 1:

@@ -28,6 +28,7 @@ class Dialect:
     def __init__(self, client: Client, version: object = None, own_model: object = None) -> None:
         self.client, self.version = client, str(version or "unknown")
         self._own_model = own_model
+        self.notes: set[str] = set()
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:

@@ -1,12 +1,15 @@
 """llama.cpp's server, by its native API."""
 
+from dataclasses import replace
 from typing import Self
 
 from llm_parity.engines.protocol import Vocabulary
-from llm_parity.engines.servers.client import Client
+from llm_parity.engines.servers.client import Client, Refused
 from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, token_ids
 from llm_parity.records.case import Request
 from llm_parity.records.trace import Completion
+
+_BROKEN_TEXT = "Failed to parse input"
 
 
 class LlamaServer(Dialect):
@@ -34,7 +37,16 @@ class LlamaServer(Dialect):
             "cache_prompt": False,
         }
         # ignore_eos is not sent: llama.cpp meets it by banning the token, which changes what is greedy.
-        reply = self.client.call("/completion", body)
+        try:
+            reply = self.client.call("/completion", body, final=_BROKEN_TEXT.encode())
+        except Refused as refusal:
+            if _BROKEN_TEXT not in str(refusal):
+                raise
+            self.notes.add("llama.cpp fails where its own text is not valid UTF-8, so some requests were cut short.")
+            shorter = request.but(max_tokens=request.max_tokens // 2)
+            return (
+                replace(self.complete(shorter, model, vocabulary), text=None) if shorter.max_tokens else Completion([])
+            )
         ids, steps = token_ids(reply["tokens"]), list(reply.get("completion_probabilities") or [])
         top = []
         for token in ids:

@@ -97,6 +97,7 @@ class ServedOverHttp:
                     completions.update(zip(indexes, pool.map(complete, indexes), strict=True))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        self.notes += sorted(self._dialect.notes)
         return Trace([completions[index] for index in range(len(workload.requests))])
 
     def internals(self, folder: Path, positions: list[int]) -> Internals | None:

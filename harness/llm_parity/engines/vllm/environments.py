@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from llm_parity.engines.protocol import Say
-from llm_parity.errors import InputError, SetupError, describe
+from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.system import cache, hardware, processes
 from llm_parity.system.files import safe_name
@@ -96,7 +96,7 @@ def _build(wanted: str, folder: Path, say: Say) -> None:
         _uv(*install, "--no-deps", f"{_BNB_PLUGIN}=={'0.0.3' if newer else '0.0.2'}")
 
 
-def _uv(*arguments: str) -> None:
+def _uv(*arguments: str, failure: str = "The engine could not be installed") -> str:
     from uv import find_uv_bin
 
     environment = dict(os.environ)
@@ -106,17 +106,12 @@ def _uv(*arguments: str) -> None:
         environment.setdefault("UV_DEFAULT_INDEX", environment["PIP_INDEX_URL"])
     code, output = processes.run([find_uv_bin(), *arguments], _INSTALL_SECONDS, env=environment, cwd="/")
     if code:
-        raise SetupError(f"The engine could not be installed: {' '.join(output.split())[-700:]}")
+        raise SetupError(f"{failure}: {' '.join(output.split())[-700:]}")
+    return output
 
 
 def releases() -> list[Version]:
     """Those that the package index has for this kind of machine, oldest first."""
-    import httpx
-
-    index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("PIP_INDEX_URL") or "https://pypi.org/simple"
-    try:
-        page = httpx.get(f"{index.rstrip('/')}/{distribution()}/", follow_redirects=True, timeout=60)
-        page.raise_for_status()
-    except httpx.HTTPError as error:
-        raise SetupError(f"Cannot list the releases of {distribution()}: {describe(error, 200)}") from None
-    return sorted({Version(found) for found in re.findall(r"vllm(?:_cpu)?-(\d[\d.]*(?:\.post\d+)?)-[cp]", page.text)})
+    output = _uv("tool", "run", "pip", "index", "versions", distribution(), failure="Cannot list the releases")
+    listed = re.search(r"Available versions: (.*)", output)
+    return sorted(map(Version, listed[1].split(", "))) if listed else []
