@@ -23,8 +23,7 @@ EAGER = {"TORCHDYNAMO_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 def broken(source, folder, how):
     if how == "attention dropped":
-        layer = 12 if source == SMOL else 1
-        return rewrite(source, folder, lambda table: table[f"model.layers.{layer}.self_attn.o_proj.weight"].zero_())
+        return rewrite(source, folder, lambda table: table["model.layers.12.self_attn.o_proj.weight"].zero_())
     edit_json(with_files(source, folder) / "config.json", rope_theta=10_000)
     return folder
 
@@ -92,7 +91,8 @@ def test_a_server_that_serves_a_broken_model_fails(check, url_of, tmp_path, serv
 @pytest.mark.slow
 def test_a_users_gguf_with_a_bad_tensor_is_located(check, small, tmp_path):
     program("llama-server")
-    gguf_file.write(find(str(broken(small, tmp_path / "broken", "attention dropped"))), tmp_path, "F16")
+    wrong = rewrite(small, tmp_path / "wrong", lambda table: table["model.layers.1.self_attn.o_proj.weight"].mul_(1.05))
+    gguf_file.write(find(str(wrong)), tmp_path, "F16")
     result = check(tmp_path / gguf_file.FILE, engine="llama.cpp", reference=small)
     assert (result.verdict, result.first_fault) == ("diverged", "model.layers.1.self_attn")
 
