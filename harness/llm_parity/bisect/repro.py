@@ -9,7 +9,7 @@ from typing import Any
 
 from llm_parity.bisect.fault import Fault
 from llm_parity.checkpoints.formats import FORMATS, lora
-from llm_parity.checks.limits import Limits, for_sample
+from llm_parity.checks.limits import Limits
 from llm_parity.engines.registry import traits_of
 from llm_parity.engines.vllm import environments, settings
 from llm_parity.errors import SetupError
@@ -71,9 +71,7 @@ def _data(prepared: Prepared, fault: Fault, limits: Limits) -> dict[str, Any]:
         "kind": fault.kind,
         "block": [fault.mark, family.file_name(fault.mark)] if family and in_layer else None,
         "limits": {
-            "logprob": round(
-                for_sample(limits.logprob, limits.position, sum(r.max_tokens for r in workload.requests)), 1
-            ),
+            "logprob": round(limits.logprob_for(sum(r.max_tokens for r in workload.requests)), 1),
             "position": limits.position,
             "block": limits.block,
             "row": limits.row,

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from llm_parity.checks.limits import Limits, for_sample
+from llm_parity.checks.limits import Limits
 from llm_parity.checks.outcome import Outcome, times
 from llm_parity.records.finding import error
 from llm_parity.records.measurements import Measurements
@@ -11,7 +11,7 @@ from llm_parity.records.measurements import Measurements
 def check_layer_logits(measured: Measurements, limits: Limits) -> Outcome:
     typical = max(median(depth.error_floor for depth in measured.depths), measured.unit)
     scores = [depth.error / max(depth.error_floor, typical) for depth in measured.depths]
-    limit = max(limits.depth, for_sample(limits.logprob, limits.position, len(measured.positions) or 1))
+    limit = max(limits.depth, limits.logprob_for(len(measured.positions) or 1))
     findings = []
     if over := [at for at, score in enumerate(scores) if score > limit]:
         first, last = measured.depths[over[0]], measured.depths[-1]

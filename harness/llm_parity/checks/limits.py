@@ -23,6 +23,10 @@ class Limits:
     weight: float = 2.0
     weight_row: float = 8.0
 
+    def logprob_for(self, count: int) -> float:
+        """For the mean log-probability error over `count` positions."""
+        return for_sample(self.logprob, self.position, count)
+
     def widened_for(self, runs: int) -> "Limits":
         """The highest of many draws grows with the logarithm of their number."""
         return Limits(**{name: limit * (1 + math.log10(runs) / 5) for name, limit in vars(self).items()})

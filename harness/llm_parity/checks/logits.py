@@ -24,10 +24,6 @@ def check_logits(measured: Measurements, limits: Limits) -> Outcome:
     return Outcome("logits", findings, errors.metrics | divergence.metrics, requests=errors.requests)
 
 
-def _limit(limits: Limits, count: int) -> float:
-    return for_sample(limits.logprob, limits.position, count)
-
-
 def _errors(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
     """Over all positions, over each request, and at each position, since pooling hides one bad row."""
 
@@ -35,7 +31,7 @@ def _errors(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
         return fmean((position.error or 0) / noise(position) for position in group)
 
     def is_over(group: list[Position]) -> bool:
-        return score(group) > _limit(limits, len(group))
+        return score(group) > limits.logprob_for(len(group))
 
     requests = {request: list(group) for request, group in groupby(positions, lambda position: position.request)}
     worst, rms = max(positions, key=lambda one: score([one])), fmean((p.error or 0) ** 2 for p in positions) ** 0.5
@@ -47,7 +43,9 @@ def _errors(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
     }
     findings = []
     if where := next((where for where, group in groups.items() if is_over(group)), None):
-        text = f"Log-probability error {where} is {times(score(groups[where]), _limit(limits, len(groups[where])))}."
+        text = (
+            f"Log-probability error {where} is {times(score(groups[where]), limits.logprob_for(len(groups[where])))}."
+        )
         if 0 < len(failing) < len(requests):
             text += f" It shows in request{'s' * (len(failing) > 1)} {listing(sorted(failing), 8)} only."
         findings.append(error("logits", "logprob-error", text))
@@ -78,6 +76,6 @@ def _prompts(measured: Measurements, typical: float, limits: Limits) -> list[Fin
     if not measured.prompt_errors:
         return []
     misses, floors = zip(*measured.prompt_errors, strict=True)
-    ratio, limit = fmean(misses) / max(fmean(floors), typical), _limit(limits, len(misses))
+    ratio, limit = fmean(misses) / max(fmean(floors), typical), limits.logprob_for(len(misses))
     text = f"The error of the prompts' log-probabilities is {times(ratio, limit)}."
     return [error("logits", "prompt-logprob-error", text)] if ratio > limit else []
