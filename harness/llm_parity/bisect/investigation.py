@@ -19,6 +19,7 @@ from llm_parity.runner.naming import without_secrets
 from llm_parity.runner.session import Session
 from llm_parity.runner.stored import changed_files, stored_case
 from llm_parity.system.files import write_whole
+from llm_parity.system.progress import Milestone
 
 _FIRST_TRIES, _REPEATS = 5, 4
 
@@ -170,7 +171,7 @@ class Investigation:
         self._trials.require_time()
         self._write()
         self._session.close()
-        self._session.say("[repro] Running repro.py")
+        self._session.say(Milestone("[repro] Running repro.py"))
         confirmed = repro.confirm(self._out / bisection.REPRO, self._case)
         self._set(repro_confirmed=confirmed)
         if confirmed is False:

@@ -15,6 +15,7 @@ from llm_parity.runner.explain import narrow
 from llm_parity.runner.observe import taps_of
 from llm_parity.runner.session import Session
 from llm_parity.system import cache
+from llm_parity.system.progress import Milestone
 
 _ONE_BY_ONE = 4  # Past this many it is a fault of every layer, and the rest are replaced together.
 
@@ -47,7 +48,8 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
     blames: list[Blame] = []
     while faulty and family.head not in faulty[:1]:
         modules = faulty[:1] if len(blames) < _ONE_BY_ONE else [name for name in faulty if name != family.head]
-        session.say(f"[layers] Replacing the output of {modules[0]}" + " and of the rest" * (len(modules) > 1))
+        others = " and of the rest" * (len(modules) > 1)
+        session.say(Milestone(f"[layers] Replacing the output of {modules[0]}{others}"))
         parts = narrow(prepared, served, reference, modules[0], session.limits) if len(blames) < _ONE_BY_ONE else []
         _, faulty, after, clean = run([*(blame.module for blame in blames), *modules], trace)
         words = tuple(part.message for part in parts)

@@ -12,6 +12,7 @@ from llm_parity.records.report import CaseResult
 from llm_parity.runner.session import Session
 from llm_parity.system import cache
 from llm_parity.system.files import write_whole
+from llm_parity.system.progress import Milestone
 
 _MOST_TRIES = 12
 _MISS_CHANCE = 0.05
@@ -64,9 +65,8 @@ class Trials:
 
     def note(self, trial: Trial) -> None:
         self.log.append(trial)
-        self.session.say(
-            f"[trial {len(self.log)}] {trial.stage}: {trial.change}: {trial.outcome}{' (cached)' * trial.cached}"
-        )
+        outcome = trial.outcome + " (cached)" * trial.cached
+        self.session.say(Milestone(f"[trial {len(self.log)}] {trial.stage}: {trial.change}: {outcome}"))
 
     def run(
         self, stage: str, change: str, case: Case, key: object = None, set_up: Callable[[], str | None] = lambda: None

@@ -5,25 +5,19 @@ from typing import Annotated, Any
 import typer
 
 from llm_parity.cli import options as o
+from llm_parity.cli.check import check
 
 
+@o.with_options_of(check, *o.FOR_THE_ENGINE, "format", "dtype", "scenario", "max_tokens")
 def calibrate(
     model: Annotated[
         str, typer.Argument(help="A model that this engine is known to serve well.", metavar="MODEL")
     ] = "HuggingFaceTB/SmolLM2-135M",
-    engine: o.Engine = None,
-    engine_python: o.EnginePython = None,
-    engine_arg: o.EngineArg = None,
-    engine_env: o.EngineEnv = None,
-    format: o.Format = None,
-    dtype: o.Dtype = None,
-    scenario: o.Scenario = None,
-    max_tokens: o.MaxTokens = None,
-    no_install: o.NoInstall = False,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the default limits.")] = False,
+    **shared: Any,
 ) -> None:
     """Measure the healthy margin on this hardware, and store it for later runs. Exits 1 on a faulty engine."""
-    arguments = o.given(locals())
+    arguments = o.given(shared)
     from llm_parity.checks.limits import Limits
     from llm_parity.report import diagnosis, terminal
     from llm_parity.runner import calibration

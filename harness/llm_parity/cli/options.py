@@ -57,12 +57,16 @@ Timeout = Annotated[float | None, _option("Seconds to wait for each answer of th
 Out = Annotated[Path | None, _option("The run folder. Default: a new one under reports/.", "DIR")]
 
 
-def with_options_of(source: Command) -> Callable[[Command], Command]:
-    """Gives a command all of another's options. It receives those that it does not name as keywords."""
+FOR_THE_ENGINE = ("engine", "engine_python", "engine_arg", "engine_env", "no_install")
+
+
+def with_options_of(source: Command, *only: str) -> Callable[[Command], Command]:
+    """Gives a command another's options, or `only` these. It receives those that it does not name as keywords."""
 
     def decorate(command: Command) -> Command:
         own = {name: p for name, p in inspect.signature(command).parameters.items() if p.kind is not p.VAR_KEYWORD}
-        every = {**inspect.signature(source).parameters, **own}
+        theirs = {name: p for name, p in inspect.signature(source).parameters.items() if name in only or not only}
+        every = own | theirs if only else theirs | own
         command.__signature__ = inspect.Signature(list(every.values()))  # type: ignore[attr-defined]
         command.__annotations__ = {name: parameter.annotation for name, parameter in every.items()}
         return command

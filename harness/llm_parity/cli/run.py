@@ -1,14 +1,16 @@
 """`parity run`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from llm_parity.cli import options as o
+from llm_parity.cli.check import check
 from llm_parity.errors import InputError, choose
 
 
+@o.with_options_of(check, *o.FOR_THE_ENGINE, "served_model", "launch", "require", "timeout")
 def run(
     matrix_file: Annotated[Path, typer.Argument(help="The matrix.", metavar="MATRIX.toml")],
     out: o.Out = None,
@@ -23,18 +25,10 @@ def run(
     bisect_budget: Annotated[float | None, typer.Option(help="Seconds for new failures.", metavar="S", min=0)] = None,
     jobs: Annotated[int | None, typer.Option(help="Cases at once. Default: one a GPU.", metavar="N", min=1)] = None,
     ray: Annotated[str | None, typer.Option(help="Spread the cases over a Ray cluster.", metavar="ADDRESS")] = None,
-    engine: o.Engine = None,
-    engine_python: o.EnginePython = None,
-    engine_arg: o.EngineArg = None,
-    engine_env: o.EngineEnv = None,
-    served_model: o.ServedModel = None,
-    launch: o.Launch = None,
-    require: o.Require = None,
-    no_install: o.NoInstall = False,
-    timeout: o.Timeout = None,
+    **shared: Any,
 ) -> None:
     """Run a matrix of cases, and compare it with the last run. With the same --out, an interrupted run goes on."""
-    overrides = o.given(locals()) | ({"no_install": True, "require": "all"} if release else {})
+    overrides = o.given(shared) | ({"no_install": True, "require": "all"} if release else {})
     from llm_parity.nightly import matrix as matrices
     from llm_parity.nightly.job import Job
     from llm_parity.report import terminal

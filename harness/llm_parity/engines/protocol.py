@@ -1,7 +1,6 @@
 """What the runner asks of every engine."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +11,6 @@ from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Internals, Remedies, Tap, TextQuery, TextReply, Trace
 
-Say = Callable[[str], None]
 _UNSUPPORTED = re.compile(
     r"not (yet |currently )?(be )?support|only supports|NotImplementedError|Unknown quantization method|"
     r"unknown model architecture|(?-i:Unsupported) ",

@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 
 from llm_parity.engines.llama_cpp.engine import LlamaCppEngine
-from llm_parity.engines.protocol import Engine, Say, Traits
+from llm_parity.engines.protocol import Engine, Traits
 from llm_parity.engines.servers.engine import LaunchedEngine, RunningEngine
 from llm_parity.engines.vllm.engine import VllmEngine
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.records.case import Case
+from llm_parity.system.progress import Say
 
 Kind = type[VllmEngine] | type[LlamaCppEngine] | type[LaunchedEngine] | type[RunningEngine]
 

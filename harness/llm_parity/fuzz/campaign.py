@@ -18,6 +18,7 @@ from llm_parity.runner.session import Session
 from llm_parity.runner.sources import context_of
 from llm_parity.system import cache
 from llm_parity.system.files import write_whole
+from llm_parity.system.progress import Milestone
 
 _QUICK = Scope(text=False, weights=False, explain=False)
 
@@ -55,7 +56,7 @@ class Campaign:
         workload = workload.but(adapter_slots=len(self.prepared.adapters), compiled=self.prepared.workload.compiled)
         self.examples.append(workload)
         progress = f"example {len(self.examples)} of {total}"
-        self.session.say(f"[{progress}]" if len(self.examples) % 25 == 0 else progress)
+        self.session.say(Milestone(f"[{progress}]") if len(self.examples) % 25 == 0 else progress)
         result = self._run(workload)
         if result.verdict == "pass":
             return
@@ -105,7 +106,7 @@ class Campaign:
         failing = self.examples[-1]
         if self.last is None or self.last.verdict not in FAILURES or self.last.verdict == "load-failed":
             return failing
-        self.session.say(f"[example {len(self.examples)}] fails, also on a fresh engine. Shrinking it")
+        self.session.say(Milestone(f"[example {len(self.examples)}] fails, also on a fresh engine. Shrinking it"))
         fault = Fault.of(self.last)
         small = Shrinker(failing, lambda change, workload: fault.outcome(self._run(workload)) == "hit").shrink()
         failing = small if self._confirmed(small, fault) else failing

@@ -24,6 +24,7 @@ from llm_parity.runner.recording import Recording, file_name, new_report, requir
 from llm_parity.runner.session import Finished, Session
 from llm_parity.system import processes
 from llm_parity.system.files import write_whole
+from llm_parity.system.progress import Milestone
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Job:
         baseline = self._named_baseline()
         recording = self.open(out)
         if recording.report.cases:
-            session.say(f"[resuming] {len(recording.report.cases)} cases are finished already")
+            session.say(Milestone(f"[resuming] {len(recording.report.cases)} cases are finished already"))
         cases = [case for case in self.matrix.cases if naming.case_id(case) in recording.report.pending]
         try:
             for done in self._execute(session, cases):
@@ -97,7 +98,7 @@ class Job:
         for result in [case for case in recording.report.cases if case.id in new and not case.known_fault]:
             if result.verdict not in FAILURES or result.bisect or (seconds := deadline - time.monotonic()) <= 0:
                 continue
-            session.say(f"[bisecting] {result.id}")
+            session.say(Milestone(f"[bisecting] {result.id}"))
             good = [row for run in earlier for row in run if row.case == result.id and row.verdict == "pass"]
             place = f"{run_folder.BISECTS}/{file_name(result.id)}"
             try:

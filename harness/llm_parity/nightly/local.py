@@ -10,13 +10,14 @@ from concurrent.futures.process import BrokenProcessPool
 from llm_parity.records.case import Case
 from llm_parity.runner.naming import case_id
 from llm_parity.runner.session import Finished, Session, refused
+from llm_parity.system.progress import Milestone
 
 _sessions: list[Session] = []
 
 
 def one_by_one(session: Session, cases: list[Case]) -> Iterator[Finished]:
     for number, case in enumerate(cases, 1):
-        session.say(f"[{number}/{len(cases)}] {case_id(case)}")
+        session.say(Milestone(f"[{number}/{len(cases)}] {case_id(case)}"))
         yield session.run(case)
 
 

@@ -10,6 +10,7 @@ from llm_parity.records.evidence import Evidence
 from llm_parity.records.finding import CheckState, Finding, Verdict, by_importance, errors_in, exit_code, worst
 
 SCHEMA = 1
+PLANTED = "The test plants this failure, and expects it."
 ChangeKind = Literal[
     "newly failing", "lost coverage", "missing", "flaky", "still failing", "drifting", "fixed", "new", "unchanged"
 ]
@@ -69,7 +70,7 @@ class CaseResult(Record):
     eager_only: bool = False
     stand_in_for: str | None = None
     known_fault: str | None = None
-    """The address of the report, where the case fails just as the known-faults file says."""
+    """The address of the report, where the case fails just as the known-faults file says; or PLANTED."""
     command: str = ""
     log: str | None = None
     bisect: str | None = None

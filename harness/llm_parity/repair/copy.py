@@ -8,7 +8,6 @@ from llm_parity.checkpoints.find import find, find_base, require_weights
 from llm_parity.checkpoints.inspection import inspect_model, inspect_pair
 from llm_parity.checkpoints.inspection.codes import CODES
 from llm_parity.checkpoints.weights import FileWeights
-from llm_parity.engines.protocol import Say
 from llm_parity.errors import InputError, choose
 from llm_parity.records.finding import errors_in
 from llm_parity.reference.intended import Intended
@@ -22,6 +21,7 @@ from llm_parity.repair.verify import verify
 from llm_parity.runner.recording import require_outside
 from llm_parity.system import cache
 from llm_parity.system.processes import temporary_folder
+from llm_parity.system.progress import Say
 
 
 def repair(

@@ -3,13 +3,18 @@
 from collections import Counter
 
 from llm_parity.records.finding import Finding
-from llm_parity.records.report import CaseResult, Report
+from llm_parity.records.report import PLANTED, CaseResult, Report
 from llm_parity.report.plain_text import one_line
+
+
+def excuse(case: CaseResult) -> str:
+    """Why its failure does not count, if it does not."""
+    return "planted fault" if case.known_fault == PLANTED else "known fault" if case.known_fault else ""
 
 
 def label(case: CaseResult) -> str:
     """The verdict, with what limits it."""
-    notes = ["known fault"] * bool(case.known_fault) + ["eager only"] * (case.eager_only and case.verdict == "pass")
+    notes = [excuse(case)] * bool(case.known_fault) + ["eager only"] * (case.eager_only and case.verdict == "pass")
     return case.verdict + (f" ({', '.join(notes)})" if notes else "")
 
 
@@ -51,12 +56,12 @@ def diagnosis(case: CaseResult) -> str:
         lines.append("the greedy texts are the same on these prompts, so comparing text would miss this")
     lines += notes(case)
     if case.known_fault:
-        lines.append(f"known fault: {one_line(case.known_fault)}")
+        lines.append(f"{excuse(case)}: {one_line(case.known_fault)}")
     return "\n  ".join([*lines, f"repeat with: {one_line(case.command)}"])
 
 
 def tally(report: Report) -> str:
-    counts = Counter("known fault" if case.known_fault else case.verdict for case in report.cases)
+    counts = Counter(excuse(case) or case.verdict for case in report.cases)
     counts.update({"not run": len(report.pending)})
     return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "no cases"
 

@@ -1,6 +1,6 @@
 """Can this ship? The answer in one line, as every kind of report gives it."""
 
-from llm_parity.records.report import Report
+from llm_parity.records.report import PLANTED, Report
 
 
 def headline(report: Report) -> tuple[str, str]:
@@ -13,4 +13,5 @@ def headline(report: Report) -> tuple[str, str]:
         return "open", f"No judgement: {'some cases did not run' if report.pending else report.verdict}"
     if any(case.stand_in_for for case in report.cases):
         return "open", "Passes, on a stand-in model only"
-    return "pass", "Passes" + (", but for known faults" if any(case.known_fault for case in report.cases) else "")
+    known = any(case.known_fault not in (None, PLANTED) for case in report.cases)
+    return "pass", "Passes" + ", but for known faults" * known

@@ -114,7 +114,7 @@ def _matrix(report: Report) -> dict[str, Any]:
         )
         state = state_of(shown) if shown and (unknown or not pending[key]) else "skipped"
         count = sum(state_of(case) == state for case in cases) or pending[key]
-        text = {"skipped": "not run", "known": "known fault"}.get(state) or (shown.verdict if shown else "")
+        text = diagnosis.excuse(shown) or shown.verdict if shown and state != "skipped" else "not run"
         total = len(cases) + pending[key]
         cells[key] = {"state": state, "text": text, "count": count, "total": total, "case": shown and shown.id}
     stand_ins = {case.model for case in report.cases if case.stand_in_for}

@@ -17,6 +17,7 @@ from llm_parity.report.headline import headline
 from llm_parity.report.history import Row
 from llm_parity.report.plain_text import one_line, printable
 from llm_parity.system import secrets
+from llm_parity.system.progress import Milestone
 
 _STYLES = {"pass": "green", "unsupported": "yellow", "inconclusive": "yellow", "warning": "yellow", "info": "dim"}
 _SIGNS = {"pass": "✓", "unsupported": "?", "inconclusive": "?"}
@@ -59,9 +60,8 @@ class Progress:
 
     def say(self, text: str, briefly: bool = False) -> None:
         line = one_line(secrets.scrub(text))
-        lasting = line.startswith(("[", "Installing"))
         self._status.update(Text(line))
-        if lasting or not (briefly or self._console.is_terminal):
+        if isinstance(text, Milestone) or not (briefly or self._console.is_terminal):
             self._console.print(f"{time.monotonic() - self._started:5.0f} s  {line}", soft_wrap=True)
 
     def say_briefly(self, text: str) -> None:
@@ -72,7 +72,7 @@ class Progress:
         self._console.print(f"{'':9}{diagnosis.label(case)}", style=_STYLES.get(case.verdict, "red"))
 
     def named_result(self, case: CaseResult) -> None:
-        self.say(f"[{diagnosis.label(case)}] {case.id}")
+        self.say(Milestone(f"[{diagnosis.label(case)}] {case.id}"))
 
 
 def show_trends(runs: list[list[Row]]) -> None:

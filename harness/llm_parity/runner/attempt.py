@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.outcome import Outcome
-from llm_parity.engines.protocol import EngineFailure, Say, Served
+from llm_parity.engines.protocol import EngineFailure, Served
 from llm_parity.errors import SetupError
 from llm_parity.records.case import CHECKS
 from llm_parity.records.evidence import Evidence
@@ -15,6 +15,7 @@ from llm_parity.runner.observe import Observation, observe
 from llm_parity.runner.prepare import Prepared
 from llm_parity.runner.scope import Scope
 from llm_parity.system import cache
+from llm_parity.system.progress import Say
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def attempt(
         causes = explain.explain(prepared, seen, outcomes, reference, limits) if scope.explain else []
     verdict, unmet = judge.verdict_of(outcomes, prepared)
     findings = [*causes, *(finding for outcome in outcomes for finding in outcome.findings), *unmet]
-    findings += [info("engine", "engine-note", note) for note in served.notes]
+    findings += [info("engine", "engine-note", note) for note in (*_assumptions(prepared), *served.notes)]
     first_fault = next(iter(judge.faulty_modules(findings, prepared)), None)
     shown = Evidence()
     if scope.explain:
@@ -56,6 +57,11 @@ def attempt(
             findings += explain.narrow(prepared, served, reference, first_fault, limits)
     metrics = {name: float(f"{value:.4g}") for outcome in outcomes for name, value in outcome.metrics.items()}
     return Judgement(verdict, findings, _states(outcomes), metrics, first_fault, shown, seen)
+
+
+def _assumptions(prepared: Prepared) -> list[str]:
+    text = f"A server does not tell its dtype, so {prepared.intent.truth.dtype} was assumed. Set it with --dtype."
+    return [] if prepared.traits.probes or prepared.traits.dtype else [text]
 
 
 def _states(outcomes: list[Outcome]) -> dict[str, CheckState]:

@@ -6,12 +6,12 @@ from llm_parity.checkpoints import adapter_keys, formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.gguf_weights import GgufWeights
 from llm_parity.checkpoints.weights import FileWeights, InflightWeights, Weights
-from llm_parity.engines.protocol import Say
 from llm_parity.records.case import Case
 from llm_parity.reference.intended import Intended
 from llm_parity.reference.merged import MergedWeights
 from llm_parity.runner.sources import Sources
 from llm_parity.system import cache
+from llm_parity.system.progress import Say
 
 _EXACT_CACHES = ("auto", "bfloat16", "float16", "f16", "f32")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llm_parity.engines.protocol import Probes, Say, Served
+from llm_parity.engines.protocol import Probes, Served
 from llm_parity.records.case import Workload
 from llm_parity.records.measurements import Measurements, Position
 from llm_parity.records.trace import Internals, Tap, TextReply, Trace
@@ -17,6 +17,7 @@ from llm_parity.reference.replay import taps_for
 from llm_parity.runner.prepare import Prepared
 from llm_parity.runner.scope import Scope
 from llm_parity.system import cache
+from llm_parity.system.progress import Say
 
 MOST_TRACE_BYTES = 32 * 2**30
 _ROTARY_POSITIONS = 64

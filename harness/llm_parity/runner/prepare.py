@@ -6,7 +6,7 @@ from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection import inspect_model, inspect_pair
 from llm_parity.checkpoints.inspection.conversion import inspect_gguf, inspect_values
-from llm_parity.engines.protocol import Deployment, Say, Traits
+from llm_parity.engines.protocol import Deployment, Traits
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case, Prompt, Workload
@@ -17,6 +17,7 @@ from llm_parity.reference.model import computing
 from llm_parity.reference.tokenizer import ReferenceTokenizer, tokenizer_for
 from llm_parity.runner.intent import Intent, decide, quantises_inflight
 from llm_parity.runner.sources import Sources, context_of, require_fit, resolve
+from llm_parity.system.progress import Say
 from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, PASSAGE, TOKENIZER_PROBES
 from llm_parity.workloads.scenarios import SCENARIOS, Material
 

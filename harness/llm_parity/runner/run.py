@@ -10,6 +10,7 @@ from llm_parity.records.report import CaseResult, Report
 from llm_parity.runner.naming import case_id
 from llm_parity.runner.recording import Recording, require_writable
 from llm_parity.runner.session import Session, refused
+from llm_parity.system.progress import Milestone
 
 
 def run_cases(
@@ -34,7 +35,7 @@ def run_cases(
     recording = Recording(report.but(pending=tuple(map(case_id, cases))), out)
     try:
         for index, case in enumerate(cases):
-            session.say(f"[{index + 1}/{len(cases)}] {case_id(case)}")
+            session.say(Milestone(f"[{index + 1}/{len(cases)}] {case_id(case)}"))
             done = refused(case, problems[index]) if index in problems else session.run_prepared(prepared.pop(index))
             on_result(recording.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
     finally:

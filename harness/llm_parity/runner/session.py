@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from llm_parity.engines import registry
-from llm_parity.engines.protocol import Engine, EngineFailure, Say, Served
-from llm_parity.engines.vllm.environments import INSTALLING
+from llm_parity.engines.protocol import Engine, EngineFailure, Served
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.finding import by_importance
@@ -22,6 +20,7 @@ from llm_parity.runner.machine import this_machine
 from llm_parity.runner.scope import Scope
 from llm_parity.runner.sources import provenance
 from llm_parity.system import cache, hardware, secrets
+from llm_parity.system.progress import Say, notices_only
 
 if TYPE_CHECKING:
     from llm_parity.reference.model import Reference
@@ -31,12 +30,6 @@ if TYPE_CHECKING:
 
 _LOG_LIMIT = 4 * 2**20
 _WHOLE = Scope()
-
-
-def _installs_only(text: str) -> None:
-    """Even where no progress is shown, nothing is installed unannounced."""
-    if text.startswith(INSTALLING):
-        print(text, file=sys.stderr)
 
 
 @dataclass(frozen=True)
@@ -49,7 +42,7 @@ class Finished:
 class Session:
     """One engine is alive at a time. What needs torch is imported late, so that the engine starts meanwhile."""
 
-    def __init__(self, say: Say = _installs_only) -> None:
+    def __init__(self, say: Say = notices_only) -> None:
         self.say = say
         self.limits, self._limit_notes = current_limits()
         self._engine: Engine | None = None

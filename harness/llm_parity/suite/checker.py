@@ -9,7 +9,7 @@ import pytest
 from llm_parity.errors import InputError, UnsuitedError
 from llm_parity.records import known_faults
 from llm_parity.records.case import Case
-from llm_parity.records.report import CaseResult
+from llm_parity.records.report import PLANTED, CaseResult
 from llm_parity.report.diagnosis import diagnosis
 from llm_parity.report.plain_text import printable
 from llm_parity.runner import naming
@@ -94,7 +94,7 @@ class Checker:
         done = self._runner.run(case)
         result = known_faults.apply(self._runner.faults, done.result)
         if result.verdict in expected and result.verdict != "pass":
-            result = done.result.but(known_fault="The test plants this failure, and expects it.")
+            result = done.result.but(known_fault=PLANTED)
         self._results.append((result.model_dump_json(), done.log))
         return result
 

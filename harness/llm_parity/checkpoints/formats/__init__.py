@@ -12,6 +12,7 @@ from llm_parity.checkpoints.formats import bnb, gguf_file, lora, plain
 from llm_parity.errors import UnsuitedError
 from llm_parity.system import cache
 from llm_parity.system.files import safe_name
+from llm_parity.system.progress import Say
 
 _RECIPE = 1  # Raise it when a format's bytes change, so that old entries are not used.
 Writer = Callable[[Checkpoint, Path], None]
@@ -59,7 +60,7 @@ def require_derivable(name: str, model: Checkpoint) -> None:
         raise UnsuitedError(f"Cannot derive {name} from {model.source}: {reason}. Use the format as-is.")
 
 
-def derive(name: str, model: Checkpoint, say: Callable[[str], None]) -> Checkpoint:
+def derive(name: str, model: Checkpoint, say: Say) -> Checkpoint:
     wanted = FORMATS[name]
     if wanted.write is None:
         return model
@@ -68,11 +69,11 @@ def derive(name: str, model: Checkpoint, say: Callable[[str], None]) -> Checkpoi
     return find(str(folder / gguf_file.FILE)) if wanted.gguf else in_folder(folder)
 
 
-def seeded_adapter(model: Checkpoint, seed: int, say: Callable[[str], None]) -> Checkpoint:
+def seeded_adapter(model: Checkpoint, seed: int, say: Say) -> Checkpoint:
     return in_folder(_entry(f"lora{seed}", model, partial(lora.write, seed=seed), 0, say))
 
 
-def _entry(name: str, model: Checkpoint, write: Writer, size: int, say: Callable[[str], None]) -> Path:
+def _entry(name: str, model: Checkpoint, write: Writer, size: int, say: Say) -> Path:
     def build(folder: Path) -> None:
         cache.require_space(folder, size, f"Deriving {name}")
         say(f"Deriving {name} from {model.source}")

@@ -5,7 +5,6 @@ import shutil
 
 from llm_parity.engines.protocol import Deployment, Traits
 from llm_parity.engines.servers.engine import LaunchedEngine
-from llm_parity.engines.servers.served import ServedOverHttp
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
 from llm_parity.records.trace import Remedies
@@ -49,8 +48,3 @@ class LlamaCppEngine(LaunchedEngine):
             if value is not False:
                 words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
         return [*words, "--host", "127.0.0.1", "--port", str(port)]
-
-    def load(self, deployment: Deployment, fresh: bool) -> ServedOverHttp:
-        served = super().load(deployment, fresh)
-        served.notes.pop(0)  # Here the dtype is known.
-        return served

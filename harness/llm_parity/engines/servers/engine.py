@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from llm_parity.engines.protocol import Deployment, EngineFailure, Say, Traits, errors_in_log
+from llm_parity.engines.protocol import Deployment, EngineFailure, Traits, errors_in_log
 from llm_parity.engines.servers.client import KEY_VARIABLE, Client
 from llm_parity.engines.servers.served import ServedOverHttp
 from llm_parity.errors import InputError
@@ -17,6 +17,7 @@ from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Remedies
 from llm_parity.system import secrets
 from llm_parity.system.processes import Child, describe_exit
+from llm_parity.system.progress import Say
 
 _REMEDIES = Remedies(
     tokenizer="Start the server with the tokenizer in {folder} (vLLM: --tokenizer; SGLang: --tokenizer-path).",

@@ -38,7 +38,7 @@ class ServedOverHttp:
     ) -> None:
         self._client, self._post_mortem, self._on_close = Client(url, deployment.timeout), post_mortem, on_close
         self.url = url
-        self.notes = [f"A server does not tell its dtype, so {deployment.dtype} was assumed. Set it with --dtype."]
+        self.notes: list[str] = []
         with self._reading():
             self._dialect = next(filter(None, (kind.detect(self._client) for kind in DIALECTS)))
             self._model = self._pick(deployment, served_model)

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from llm_parity.engines.protocol import Deployment, EngineFailure, Say, Traits
+from llm_parity.engines.protocol import Deployment, EngineFailure, Traits
 from llm_parity.engines.vllm import environments, settings
 from llm_parity.engines.vllm.served import ServedByVllm
 from llm_parity.engines.vllm.worker_process import WorkerProcess
@@ -13,6 +13,7 @@ from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Remedies
 from llm_parity.system import cache, hardware, secrets
+from llm_parity.system.progress import Say
 
 _OWN_OPTIONS = {"model": "MODEL", "dtype": "--dtype", "trust_remote_code": "--trust-remote-code"}
 

@@ -66,7 +66,7 @@ function caseBody(data, anchor) {
   return html("div", { class: "body" },
     html("p", { class: "checks" }, Object.entries(data.checks).map(([name, state]) => badge(state, `${name}: ${state.replace("-", " ")}`)), html("a", { href: `#${anchor}` }, "Link to this case")),
     data.first_fault && html("p", {}, html("strong", {}, "First faulty module: "), html("code", {}, data.first_fault)),
-    data.known_fault && html("p", {}, html("strong", {}, "Known fault: "), data.known_fault),
+    data.known_fault && html("p", {}, html("strong", {}, "Expected: "), data.known_fault),
     html("ul", {}, data.findings.map(finding)),
     data.bisect.length > 0 && section("Bisect", html("ul", { class: "bisect" }, data.bisect.map((line) => html("li", {}, line)))),
     html("div", { class: "charts" },
