@@ -8,7 +8,7 @@ import math
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llm_parity.errors import InputError, describe
 
@@ -80,16 +80,24 @@ def read_tensor(folder: Path, info: TensorInfo) -> torch.Tensor:
     path = folder / info.file
     if path.suffix != ".safetensors":
         return _unpickle(path)[info.key]
+    return _open_once(path, _stamp(path)).get_tensor(info.key)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+@functools.lru_cache(maxsize=8)
+def _open_once(path: Path, stamp: tuple[int, ...]) -> Any:
+    """Read and not mapped, so that the pages go when the tensor does."""
     from safetensors import safe_open
 
-    # Opened for each tensor, so that the pages go when the tensor does.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(info.key)
+    return safe_open(path, "pt", backend="pread")
 
 
 def _unpickle(path: Path) -> dict[str, torch.Tensor]:
-    stat = path.stat()
-    return _unpickle_once(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns))
+    return _unpickle_once(path, _stamp(path))
 
 
 @functools.lru_cache(maxsize=4)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
+from llm_parity.checkpoints.bnb_library import functional
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.errors import SetupError
 
@@ -29,6 +32,14 @@ class FileWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
+    @cached_property
+    def _states(self) -> dict[str, list[str]]:
+        """The names of the tensors that hold each weight's BNB state."""
+        states = defaultdict(list)
+        for key in filter(is_bnb_state, self._checkpoint.tensors):
+            states[key.rpartition(".weight.")[0] + ".weight"].append(key)
+        return states
+
     def quantisation(self, name: str) -> str | None:
         tensors = self._checkpoint.tensors
         if f"{name}.absmax" in tensors:
@@ -44,10 +55,8 @@ class FileWeights:
         if kind == "bnb-int8":
             return stored.float() * (checkpoint.read(name.removesuffix("weight") + "SCB").float()[:, None] / 127)
         if kind == "bnb-4bit":
-            from bitsandbytes.functional import QuantState
-
-            parts = {key: checkpoint.read(key) for key in checkpoint.tensors if key.startswith(f"{name}.")}
-            state = QuantState.from_dict(parts, device="cpu")
+            parts = {key: checkpoint.read(key) for key in self._states[name]}
+            state = functional().QuantState.from_dict(parts, device="cpu")
             if scalars and state.nested:
                 state.offset = state.offset.to(scalars).float()
             return _dequantise(stored, state)
@@ -67,14 +76,13 @@ class InflightWeights:
 
     def get(self, name: str) -> torch.Tensor | None:
         import torch
-        from bitsandbytes.functional import quantize_4bit
 
         stored, family = FileWeights(self._checkpoint).get(name), self._checkpoint.family
         if stored is None or family is None or not self.quantisation(name):
             return stored
         axis = int(name.split(".")[-2] in (family.attention.last_projection, family.mlp.last_projection))
         shards = (shard.contiguous() for shard in stored.chunk(self._ranks, axis))
-        packed = (quantize_4bit(shard, quant_type="nf4", compress_statistics=True) for shard in shards)
+        packed = (functional().quantize_4bit(shard, quant_type="nf4", compress_statistics=True) for shard in shards)
         return torch.cat([_dequantise(*item) for item in packed], axis)
 
 
@@ -88,7 +96,6 @@ def is_projection(checkpoint: Checkpoint, name: str) -> bool:
 
 def _dequantise(packed: torch.Tensor, state: Any) -> torch.Tensor:
     import torch
-    from bitsandbytes.functional import dequantize_4bit
 
     state.dtype = torch.float32
-    return dequantize_4bit(packed.view(torch.uint8).reshape(-1, 1), state)
+    return functional().dequantize_4bit(packed.view(torch.uint8).reshape(-1, 1), state)

@@ -8,9 +8,11 @@ from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, fo
 from llm_parity.checks.outcome import Outcome, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import Block, Measurements
+from llm_parity.records.trace import OPERANDS
 
 _MOST_FINDINGS = 6
 _WHAT = {"sum": "the residual sum's error", "rotary": "its rotary embedding's error", "router": "the router's error"}
+_WHAT |= {operand: f"the error of its {operand}" for operand in OPERANDS}
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Scored:
 def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
     """A kernel's own bias is the same in every layer, so a change of scale is measured from the other layers'."""
     biases = {}
-    for kind in ("attention", "mlp", "norm"):
+    for kind in ("attention", "mlp", "norm", *OPERANDS):
         gains = [float(np.median(block.gain)) / block.unit for block in blocks if block.kind == kind]
         biases[kind] = float(np.clip(np.median(gains), -MOST_TRUNCATION, 0)) if gains else 0.0
     return [_score_block(block, biases.get(block.kind, 0.0) * block.unit, limits) for block in blocks]
@@ -75,9 +77,13 @@ def check_layers(measured: Measurements, limits: Limits) -> Outcome:
         return Outcome("layers", [error("layers", "block-skipped", text, name) for name in measured.skipped_blocks])
     scored = score_blocks(measured.blocks, limits)
     faulty = [item for item in scored if item.is_faulty]
-    findings = [_finding(item) for item in faulty]
+    # An attention block is replayed in steps, and the first that is wrong speaks for it.
+    firsts: dict[str, Scored] = {}
+    for item in faulty:
+        firsts.setdefault(item.block.name, item)
+    findings = [_finding(item) for item in firsts.values()]
     if len(findings) > _MOST_FINDINGS:
-        rest = list(dict.fromkeys(item.block.name for item in faulty[_MOST_FINDINGS:]))
+        rest = list(firsts)[_MOST_FINDINGS:]
         text = f"{len(rest)} later modules are faulty too: {listing(rest)}."
         findings = [*findings[:_MOST_FINDINGS], error("layers", "more-blocks", text)]
     if measured.unreplayed:
@@ -104,11 +110,12 @@ def _finding(item: Scored) -> Finding:
     block, what = item.block, _WHAT.get(item.block.kind, "error")
     if phases := item.pooled or item.scaled:
         worst = max(phases, key=lambda phase: phase.score)
-        scale = f"its output is {abs(worst.gain):.1%} too {'large' if worst.gain > 0 else 'small'}"
+        subject = f"its {block.kind} are" if block.kind in OPERANDS else "its output is"
+        scale = f"{subject} {abs(worst.gain):.1%} too {'large' if worst.gain > 0 else 'small'}"
         if item.pooled:
             text = f"{what} is {times(worst.score, worst.limit)}"
             is_scale = abs(worst.gain) > 0.8 * np.median(block.error) and worst in item.scaled
-            text += "; its output is gone" if worst.gain < -0.999 else f"; {scale}" if is_scale else ""
+            text += f"; {subject} gone" if worst.gain < -0.999 else f"; {scale}" if is_scale else ""
         else:
             text = f"{scale}, which is {times(worst.gain_score, worst.gain_limit)}"
         if len(phases) < len(item.phases):
@@ -127,4 +134,5 @@ def _finding(item: Scored) -> Finding:
         text += f"; the ranks disagree, and rank {block.rank} is furthest off"
     if block.kind == "rotary":
         text += ". Compare the engine's RoPE base and scaling with config.json (model.rotary_emb in transformers)"
-    return error("layers", f"{block.kind}-error", f"{text}.", block.name)
+    kind = "attention" if block.kind in OPERANDS else block.kind
+    return error("layers", f"{kind}-error", f"{text}.", block.name)

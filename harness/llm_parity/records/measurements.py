@@ -5,8 +5,10 @@ from typing import Literal
 
 import numpy as np
 
+from llm_parity.records.trace import Operand
+
 Top = list[tuple[int, float]]
-BlockKind = Literal["embedding", "norm", "attention", "mlp", "router", "sum", "head", "rotary"]
+BlockKind = Literal["embedding", "norm", "attention", "mlp", "router", "sum", "head", "rotary"] | Operand
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     import torch
 
 LOGITS = "logits"
+Operand = Literal["queries", "keys", "values"]
+"""What an attention block gives its kernel: after any norm and RoPE, and before the KV cache."""
+OPERANDS: tuple[Operand, ...] = get_args(Operand)
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Tap:
 
     module: str
     """By its name in transformers."""
-    part: Literal["output", "input", "stream"] = "output"
+    part: Literal["output", "input", "stream"] | Operand = "output"
     """`stream` is the residual stream as a norm receives it."""
 
     @property

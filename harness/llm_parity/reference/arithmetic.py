@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+ANGLE_UNIT = 2.0**-24  # Both sides compute RoPE's angles in float32, so their error grows with the position.
 _INT8_OUTLIER = 6.0  # bitsandbytes keeps larger activations in 16 bits.
 _SLICE = 1 << 21  # A 16-bit matrix is widened in slices that stay in the cache.
 

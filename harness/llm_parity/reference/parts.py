@@ -1,5 +1,7 @@
 """Narrows a fault down within a block: which projection, which head, which rank."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,9 +10,10 @@ import torch
 
 from llm_parity.checkpoints.families import Half
 from llm_parity.records.measurements import Part
-from llm_parity.records.trace import Tap
+from llm_parity.records.trace import OPERANDS, Tap
 from llm_parity.reference import arithmetic
 from llm_parity.reference.alignment import Alignment
+from llm_parity.reference.attention import joined
 from llm_parity.reference.batch import Batch
 from llm_parity.reference.forward import Forward
 from llm_parity.reference.scoring import compare_rows
@@ -29,11 +32,14 @@ class Parts:
         modules = [slot.name.removesuffix(".weight") for slot in inner if arithmetic.is_projection(slot.module)]
         self._first = [name for name in modules if name != self._last]
         self._input = Tap(f"{family.layers}.{self._layer}.{self._half.norm}")
-        self.taps = [self._input, *map(Tap, self._first), Tap(self._last, "input"), Tap(block)] if modules else []
+        self._operands = [Tap(block, operand) for operand in OPERANDS if self._half is family.attention]
+        inner_taps = [*map(Tap, self._first), *self._operands, Tap(self._last, "input")]
+        self.taps = [self._input, *inner_taps, Tap(block)] if modules else []
         self.parts: list[Part] = []
 
     def attach(self, batch: Batch, alignment: Alignment) -> "Parts":
         self._ranks, self._rows = alignment.ranks, alignment.rows(batch)
+        self._last_position = int(batch.rows.position.max())
         return self
 
     def _read(self, tap: Tap, device: torch.device) -> list[torch.Tensor]:
@@ -49,20 +55,37 @@ class Parts:
                 expected = [one.side.module(name)(rows.to(one.side.dtype)) for one in passes]
                 self._by_rank(name, self._read(Tap(name), truth.device), expected, unit, None)
         held = self._read(Tap(self._last, "input"), truth.device)
-        is_attention = self._half is truth.family.attention
-        width = sum(part.shape[1] for part in held) // truth.config.num_attention_heads if is_attention else None
-        inside = [self._inside(one, rows) for one in passes]
-        self._by_rank("attention heads" if is_attention else "activation", held, inside, unit, width)
+        if self._operands:
+            self._attention(layer, passes, rows, held, unit)
+        else:
+            with self._inputs_of_last(passes) as inside:
+                for one in passes:
+                    one.apply(layer, self._half.block, rows)
+            self._by_rank("activation", held, inside, unit, None)
         expected = [one.side.module(self._last)(torch.cat(held, 1).to(one.side.dtype)) for one in passes]
         score = _score(self._read(Tap(self._block), truth.device)[0], *expected, unit=unit)
         self.parts.append(Part(self._last, None, score))
 
-    def _inside(self, forward: Forward, rows: torch.Tensor) -> torch.Tensor:
+    def _attention(
+        self, layer: int, passes: list[Forward], rows: torch.Tensor, mixed: list[torch.Tensor], unit: float
+    ) -> None:
+        shares = [self._read(tap, rows.device) for tap in self._operands]
+        given = joined(passes[0].block(layer, self._half.block), shares)
+        with self._inputs_of_last(passes) as inside:
+            operands = [one.attend(layer, rows, given)[1] for one in passes]
+        head = given[0].shape[1] // passes[0].side.config.num_attention_heads
+        for name, held, *expected in zip(OPERANDS, shares, *operands, strict=True):
+            floor = unit if name == "values" else max(unit, self._last_position * arithmetic.ANGLE_UNIT)
+            self._by_rank(name, held, expected, floor, head if name == "queries" else None)
+        self._by_rank("attention heads", mixed, inside, unit, head)
+
+    @contextlib.contextmanager
+    def _inputs_of_last(self, passes: list[Forward]) -> Iterator[list[torch.Tensor]]:
         seen: list[torch.Tensor] = []
-        with forward.side.model.get_submodule(self._last).register_forward_pre_hook(partial(_keep, seen)):
-            forward.apply(self._layer or 0, self._half.block, rows)
-        joined = torch.cat(seen)
-        return joined[forward.order.argsort()] if self._half is forward.side.family.attention else joined
+        with contextlib.ExitStack() as hooks:
+            for last in (one.side.model.get_submodule(self._last) for one in passes):
+                hooks.enter_context(last.register_forward_pre_hook(partial(_keep, seen)))
+            yield seen
 
     def _by_rank(
         self, name: str, held: list[torch.Tensor], expected: list[torch.Tensor], unit: float, head: int | None

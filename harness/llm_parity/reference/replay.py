@@ -7,14 +7,14 @@ import torch
 
 from llm_parity.checkpoints.families import Family, Half
 from llm_parity.records.measurements import Block, BlockKind, Rows
-from llm_parity.records.trace import RotaryProbe, Tap
+from llm_parity.records.trace import OPERANDS, RotaryProbe, Tap
 from llm_parity.reference.alignment import Alignment
+from llm_parity.reference.arithmetic import ANGLE_UNIT
+from llm_parity.reference.attention import joined
 from llm_parity.reference.batch import Batch
 from llm_parity.reference.experts import engine_choice
 from llm_parity.reference.forward import Forward
 from llm_parity.reference.scoring import compare_rows
-
-_ANGLE_UNIT = 2.0**-24  # Both sides compute RoPE's angles in float32, so their error grows with the position.
 
 
 def taps_for(family: Family, depth: int) -> list[Tap]:
@@ -24,6 +24,7 @@ def taps_for(family: Family, depth: int) -> list[Tap]:
         for half in (family.attention, family.mlp):
             taps.append(Tap(f"{layer}.{half.norm}", "stream"))
             taps += [Tap(f"{layer}.{name}") for name in (half.norm, half.block, half.after) if name]
+        taps += [Tap(f"{layer}.{family.attention.block}", operand) for operand in OPERANDS]
         if family.router:
             taps.append(Tap(f"{layer}.{family.mlp.block}.{family.router}"))
     return [*taps, Tap(family.final_norm, "stream"), Tap(family.final_norm)]
@@ -67,10 +68,26 @@ class Replay:
             if kind == "mlp" and self._family.router:
                 self._follow_router(layer, rows, recorded[0])
             if kind == "attention":
-                self._replay_rotary(layer, f"{prefix}.{name}")
-            self._score(f"{prefix}.{name}", layer, kind, recorded, [p.apply(layer, name, rows) for p in self._passes])
+                expected = self._attend(layer, f"{prefix}.{name}", rows)
+            else:
+                expected = [one.apply(layer, name, rows) for one in self._passes]
+            self._score(f"{prefix}.{name}", layer, kind, recorded, expected)
             rows = recorded[0]
         self._addends = (stream, rows)
+
+    def _attend(self, layer: int, name: str, rows: torch.Tensor) -> list[torch.Tensor]:
+        """Judges the engine's queries, keys and values, then gives them to both sides.
+
+        The softmax magnifies their rounding, and every row attends to the same few keys. So taken as one step, a block
+        would have a large error that does not average out.
+        """
+        self._replay_rotary(layer, name)
+        block = self._passes[0].block(layer, self._family.attention.block)
+        given = joined(block, [self.read(Tap(name, operand)) for operand in OPERANDS])
+        outputs, operands = zip(*(one.attend(layer, rows, given) for one in self._passes), strict=True)
+        for operand, recorded, *expected in zip(OPERANDS, given, *operands, strict=True):
+            self._score(name, layer, operand, [recorded], expected)
+        return list(outputs)
 
     def _stream(self, norm: str, layer: int) -> torch.Tensor:
         """Checks the stream that reaches a norm: it is the embedding, or the last stream plus the last block."""
@@ -107,7 +124,7 @@ class Replay:
             positions = probe.positions.numpy()
             rows = Rows(np.full(len(positions), -1), positions, np.zeros(len(positions), bool))
             unit = self._passes[1].side.unit("")
-            floor = np.maximum(floor, positions * _ANGLE_UNIT)
+            floor = np.maximum(floor, positions * ANGLE_UNIT)
             self.blocks.append(Block(name, layer, "rotary", rows, error, floor, gain, unit))
 
     def _score(
@@ -123,9 +140,9 @@ class Replay:
         scores = [compare_rows(rows, expected[0], expected[1], scale) for rows in recorded[: 1 if agree else None]]
         worst = max(range(len(scores)), key=lambda at: scores[at][0].mean())
         error, floor, gain = (values[self._own] for values in scores[worst])
-        if kind == "attention":
-            floor = np.maximum(floor, self._rows.position * _ANGLE_UNIT / 16)
-        unit = self._passes[1].side.unit(name if kind in ("attention", "mlp") else "")
+        if kind in ("queries", "keys"):
+            floor = np.maximum(floor, self._rows.position * ANGLE_UNIT / 4)
+        unit = self._passes[1].side.unit(name if kind in ("attention", "mlp", *OPERANDS) else "")
         rank = None if agree else self._ranks[worst].rank
         self.blocks.append(Block(name, layer, kind, self._rows, error, floor, gain, unit, rank))
 

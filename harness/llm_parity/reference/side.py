@@ -52,6 +52,7 @@ class Side:
             for attribute, values in module.named_parameters(recurse=False)
         }
         self.streamed: dict[int, list[Slot]] = {index: [] for index in range(config.num_hidden_layers)}
+        self._quantised = {name: kind for name in self.slots if (kind := self.quantisation(name))}
         self._fill_residents(adapter)
         self.skipped_keys = attach_adapter(self.model, adapter)[1] if adapter else []
         if twin:
@@ -77,13 +78,13 @@ class Side:
                 self.streamed[layer].append(slot)
                 self.empty(slot)
             elif slot is not head:
-                slot.put(self.rounded(slot.name, self.read(slot)).to(self.device, self.dtype, copy=True))
+                slot.put(self.held(slot).to(self.device, self.dtype, copy=True))
         own = self._intended.weights.get(head.name)
         tied = self.family.is_tied(self._intended.model.config)
         if tied and (own is None or own.equal(self._intended.weights.get(embedding.name))):
             head.module._parameters["weight"] = embedding.module.weight
         else:
-            head.put(self.rounded(head.name, self.read(head)).to(self.device, self.dtype, copy=True))
+            head.put(self.held(head).to(self.device, self.dtype, copy=True))
 
     def read(self, slot: Slot) -> torch.Tensor:
         """The file's values for a parameter. A missing tensor, which inspecting reports, reads as zeros."""
@@ -112,19 +113,15 @@ class Side:
                     rows.copy_(values)
         return stacked
 
-    def rounded(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        """As the engine holds them, for the twin. The same object comes back where that loses nothing."""
-        kind = self.quantisation(name)
+    def held(self, slot: Slot, stored: torch.Tensor | None = None) -> torch.Tensor:
+        """The file's values; for the twin, as the engine holds them. `stored` comes back where that loses nothing."""
+        kind, files = self.quantisation(slot.name), self._intended.weights
+        packed = self.is_twin and files.quantisation(slot.name) == kind == "bnb-4bit"
+        if packed and isinstance(files, FileWeights) and not self.family.transposed:
+            stored = files.get(slot.name, scalars=self.dtype)
+        values = self.read(slot) if stored is None else stored
         if not self.is_twin or kind == "bnb-int8":
             return values
-        held = self._intended.weights
-        if (
-            kind == "bnb-4bit"
-            and isinstance(held, FileWeights)
-            and held.quantisation(name)
-            and not self.family.transposed
-        ):
-            values = held.get(name, scalars=self.dtype)
         if self._intended.stored_dtype and not kind:
             values = values.to(getattr(torch, self._intended.stored_dtype))
         return values.to(arithmetic.compute_dtype(self.dtype, kind))
@@ -138,7 +135,7 @@ class Side:
 
     def unit(self, prefix: str) -> float:
         """The rounding unit of the coarsest arithmetic in a module."""
-        kinds = {self.quantisation(name) for name in self.slots if name.startswith(f"{prefix}.")} or {None}
+        kinds = {kind for name, kind in self._quantised.items() if name.startswith(f"{prefix}.")} | {None}
         return max(arithmetic.rounding_unit(arithmetic.compute_dtype(self.dtype, kind)) for kind in kinds)
 
     def head(self, normed: torch.Tensor) -> torch.Tensor:

@@ -44,7 +44,7 @@ class StreamedReference:
                 exact = stored.to(self.truth.device, self.truth.dtype)
                 slots[0].put(exact)
                 for side, slot in zip(self.sides[1:], slots[1:], strict=True):
-                    held = side.rounded(slot.name, stored)
+                    held = side.held(slot, stored)
                     dtype = torch.float32 if arithmetic.is_projection(slot.module) else side.dtype
                     slot.put(exact if held is stored and exact.dtype == dtype else held.to(side.device, dtype))
             yield

@@ -42,7 +42,7 @@ def _locate(probe: WeightProbe, twin: Side) -> tuple[str, int] | None:
 def _expected(probe: WeightProbe, name: str, offset: int, twin: Side) -> torch.Tensor:
     slot = twin.slots[name]
     streamed = slot in twin.streamed.get(twin.family.layer_of(name) or 0, [])
-    values = twin.rounded(name, twin.read(slot)) if streamed else getattr(slot.module, slot.attribute).data.cpu()
+    values = twin.held(slot) if streamed else getattr(slot.module, slot.attribute).data.cpu()
     if probe.probe is None:
         return values[offset + probe.rows[0] : offset + probe.rows[1]].float()[None]
     values = (values.T if isinstance(slot.module, Conv1D) else values)[offset + probe.rows[0] : offset + probe.rows[1]]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llm_parity.checkpoints.bnb_library import functional
 from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
 from llm_parity.checkpoints.weights import is_projection
 from llm_parity.checkpoints.writer import copy_small_files, write_json, write_tensors
@@ -33,17 +34,14 @@ def write_int8(model: Checkpoint, folder: Path) -> None:
 
 
 def _nf4(name: str, weight: torch.Tensor, double: bool) -> dict[str, torch.Tensor]:
-    from bitsandbytes.functional import quantize_4bit
-
-    packed, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=double)
+    packed, state = functional().quantize_4bit(weight, quant_type="nf4", compress_statistics=double)
     return {name: packed} | {f"{name}.{key}": value for key, value in state.as_dict(packed=True).items()}
 
 
 def _int8(name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
     import torch
-    from bitsandbytes.functional import int8_vectorwise_quant
 
-    values, scales, _ = int8_vectorwise_quant(weight.half())
+    values, scales, _ = functional().int8_vectorwise_quant(weight.half())
     module = name.removesuffix(".weight")
     return {name: values, f"{module}.SCB": scales, f"{module}.weight_format": torch.tensor(0, dtype=torch.uint8)}
 

@@ -11,6 +11,7 @@ from llm_parity.engines.vllm.worker_process import WorkerProcess
 from llm_parity.records.case import Workload
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import (
+    OPERANDS,
     Completion,
     Internals,
     RankTrace,
@@ -46,6 +47,8 @@ class ServedByVllm:
 
     def _tap(self, tap: Tap) -> dict[str, Any]:
         assert self._family is not None
+        if tap.part in OPERANDS:
+            return {"key": tap.key, "module": f"{tap.module}.attn", "part": "input", "piece": OPERANDS.index(tap.part)}
         parent, _, leaf = self._family.file_name(tap.module).rpartition(".")
         joined = next((name for name, parts in _JOINED.items() if leaf in parts), None)
         piece = _JOINED[joined].index(leaf) if joined else None

@@ -9,6 +9,8 @@ import sys
 import traceback
 from typing import Any
 
+from parity_model import Model, preload
+
 _MARK = b"\x1eparity "
 
 
@@ -47,11 +49,8 @@ def failure(error: BaseException, reusable: bool, remote: bool = False) -> dict[
     return {"error": text, "reusable": reusable, "remote": remote, "setup": setup}
 
 
-def serve(channel: Channel, request: dict[str, Any] | None, forked: bool) -> dict[str, Any]:
+def serve(model: Model, channel: Channel, request: dict[str, Any] | None, forked: bool) -> dict[str, Any]:
     """Answers calls on one model. Returns the last reply, which is sent once this process is gone."""
-    from parity_model import Model
-
-    model = Model()
     while request is not None and request["call"] != "unload":
         try:
             channel.send(result=getattr(model, request["call"])(**request["arguments"]))
@@ -67,7 +66,8 @@ def serve_in_fork(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     child = os.fork()
     if child == 0:
         try:
-            os.write(write_end, json.dumps(serve(channel, request, forked=True)).encode())
+            model = Model()  # It lives until the process ends: vLLM takes seconds to free what then goes anyway.
+            os.write(write_end, json.dumps(serve(model, channel, request, forked=True)).encode())
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(0)
@@ -89,7 +89,6 @@ def main() -> None:
         gc.disable()  # The import makes a million lasting objects, and collecting among them costs seconds.
         import torch
         from parity_identity import identify
-        from parity_model import preload
 
         preload()
         gc.freeze()
@@ -100,7 +99,7 @@ def main() -> None:
         return
     while (request := channel.receive()) is not None:
         if torch.cuda.is_initialized():  # CUDA does not survive a fork.
-            channel.send(**serve(channel, request, forked=False))
+            channel.send(**serve(Model(), channel, request, forked=False))
             return
         channel.send(**serve_in_fork(channel, request))
 

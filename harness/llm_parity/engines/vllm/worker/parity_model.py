@@ -146,9 +146,15 @@ class Model:
             del engine.add_request
 
     def shut_down(self) -> None:
-        if self.has_workers and self._llm is not None:
-            with contextlib.suppress(Exception):
+        """Ends what would outlast this process: the ranks, or the file through which they would meet."""
+        with contextlib.suppress(Exception):
+            from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+
+            if self.has_workers:
                 self._llm.llm_engine.engine_core.shutdown()
+            else:
+                destroy_model_parallel()
+                destroy_distributed_environment()
 
 
 def _sampling(request: dict[str, Any], logprobs: bool) -> Any:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from parity_steps import Layout, watch_steps, wrap
 
+_MOST_UNWRITTEN = 2**24
+
 
 class Recorder:
     """A probe that fails is noted as a problem. It never fails the engine."""
@@ -38,6 +40,8 @@ class Recorder:
         self._kept: list[int] = []
         self._awaits_logits = False
         self._counts: dict[str, int] = {}
+        self._unwritten: dict[str, list[bytes]] = {}
+        self._unwritten_bytes = 0
         self._replacements: dict[str, torch.Tensor] = {}
         self._replacement_rows: dict[tuple[int, ...], int] = {}
         self._undo: list[Callable[[], None]] = []
@@ -90,22 +94,23 @@ class Recorder:
 
     def _before(self, tap: dict[str, Any], module: Any, args: tuple[Any, ...]) -> None:
         residual = args[1] if tap["part"] == "stream" and len(args) > 1 else None
-        replaced = self._replace(tap["key"], args[0])
+        rows = args[tap["piece"] or 0]
+        replaced = self._replace(tap["key"], rows)
         if residual is None:
-            self._write(tap["key"], args[0][self._kept])
+            self._write_kept(tap["key"], rows)
         elif replaced:
             residual[replaced] = 0
 
     def _after(self, tap: dict[str, Any], module: Any, args: tuple[Any, ...], output: Any) -> None:
         if tap["part"] == "stream":
             if isinstance(output, tuple):  # The norm added the residual itself.
-                self._write(tap["key"], output[1][self._kept])
+                self._write_kept(tap["key"], output[1])
             return
         rows = output[0] if isinstance(output, tuple) else output
         if tap["piece"] is not None:
             rows = rows.split(getattr(module, "base_layer", module).output_partition_sizes, -1)[tap["piece"]]
         self._replace(tap["key"], rows)
-        self._write(tap["key"], rows[self._kept])
+        self._write_kept(tap["key"], rows)
 
     def _replace(self, key: str, rows: torch.Tensor) -> list[int]:
         if key not in self._replacements:
@@ -127,24 +132,39 @@ class Recorder:
         indexes = [position + 1 - self._prompt_lengths[request] for request, position in lasts]
         chosen = [row for row, index in enumerate(indexes) if index >= 0]
         if self._index["rank"] == 0:
-            self._write("logits", logits[chosen])
+            self._write("logits", logits if len(chosen) == len(logits) else logits[chosen])
             self._index["logit_rows"] += [lasts[row] for row in chosen]
         for row in chosen if self._forced else ():
             assert self._forced is not None
             logits[row] = -1e4
             logits[row, self._forced[lasts[row][0]][indexes[row]]] = 0
 
+    def _write_kept(self, key: str, rows: torch.Tensor) -> None:
+        whole = len(self._kept) == len(self._keys)  # Picking rows takes many times as long as writing them.
+        self._write(key, rows[: len(self._keys)] if whole else rows[self._kept])
+
     def _write(self, key: str, rows: torch.Tensor) -> None:
         if not len(rows):
             return
-        taps = self._index["taps"]
+        taps, rows = self._index["taps"], rows.flatten(1)
         if key not in taps:
             taps[key] = {"file": f"{len(taps)}.bin", "dtype": str(rows.dtype).split(".")[1], "width": rows.shape[-1]}
-        with (self._folder / taps[key]["file"]).open("ab") as file:
-            file.write(rows.contiguous().view(torch.uint8).cpu().numpy().data)
+        data = rows.view(torch.uint8).cpu().numpy().tobytes()
+        self._unwritten.setdefault(taps[key]["file"], []).append(data)
+        self._unwritten_bytes += len(data)
         self._counts[key] = self._counts.get(key, 0) + len(rows)
+        if self._unwritten_bytes > _MOST_UNWRITTEN:
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._unwritten:
+            name, parts = self._unwritten.popitem()
+            with (self._folder / name).open("ab") as file:
+                file.writelines(parts)
+        self._unwritten_bytes = 0
 
     def finish(self) -> None:
+        self._guarded(self._flush)
         for undo in reversed(self._undo):
             undo()
         for key, count in self._counts.items():

@@ -1,0 +1,15 @@
+"""Imports bitsandbytes."""
+
+import functools
+import os
+from typing import Any
+from unittest import mock
+
+
+@functools.cache
+def functional() -> Any:
+    """On import it sets up torch.compile, which takes 2 s, for fallbacks that are quicker run than compiled."""
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        import bitsandbytes.functional
+
+    return bitsandbytes.functional
