@@ -138,7 +138,8 @@ _HEALTHY = {
 _HARMLESS = ([], [], [fault("split_sums")], [fault("float32_products")], [fault("float32_elementwise")])
 
 
-def healthy(seed: int = 0) -> list[State]:
+def healthy(seed: int = 1) -> list[State]:
+    """Seed 0 may be used to choose limits."""
     draw, states = random.Random(seed), []
     texts = [*EIGHT_PROMPTS, *TOKENIZER_PROBES, "a", "0 0 0 0 0 0 0 0", "{\n\t"]
 
@@ -147,9 +148,9 @@ def healthy(seed: int = 0) -> list[State]:
         return draw.choice([*draw.sample(texts, 3), PASSAGE[start : start + draw.choice((20, 60, 150, 600))]])
 
     for (model, dtype, kind, threads), count in _HEALTHY.items():
-        # The first of the larger groups has the faults' own workload. The harmless changes come in runs.
-        states += [State(model, dtype, kind, threads=threads)] * (count >= 16)
-        for at in range(count - (count >= 16)):
+        # The first of each group has the faults' own workload. The harmless changes come in runs.
+        states.append(State(model, dtype, kind, threads=threads))
+        for at in range(count - 1):
             planted = _HARMLESS[5 * at // count] if kind in ("as-is", "bin", "sharded", "safetensors") else []
             prompts = [prompt() for _ in range(draw.choice((1, 1, 2, 3, 5)))]
             states.append(State(model, dtype, kind, planted, None, prompts, draw.choice((1, 2, 4, 8)), threads=threads))

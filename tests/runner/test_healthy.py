@@ -31,6 +31,11 @@ def test_each_dtype(check, small, dtype):
     passes(check(small, dtype=dtype))
 
 
+def test_rows_that_attend_to_the_same_keys_raise_no_alarm(check):
+    """Their rounding errors agree, and would look like a change of scale if attention were replayed in one step."""
+    passes(check(SMOL, prompts=["0 0 0 0 0 0 0 0"], max_tokens=4))
+
+
 @pytest.mark.parametrize("scenario", ["long", "stop", "batch", "prefix-cache", "chunked-prefill"])
 def test_each_scenario_shows_that_it_took_its_path(check, small, scenario):
     assert said(passes(check(small, scenario=scenario)), "path-taken").startswith(scenario)

@@ -87,6 +87,16 @@ def test_replay_leaves_no_gap(check_with, small, planted_fault, module, code):
     assert said(result, code, "error")
 
 
+def test_a_fault_before_the_softmax_is_told_from_one_after_it(check_with, small):
+    before = fault("weight_scale", module=at(1, "self_attn.qkv_proj"), by=1.05)
+    after = fault("attention_scale", module=at(2, "self_attn"), by=1.2)
+    said_of = {f.where: f.message for f in check_with(small, before, after, **QUICK).errors if f.check == "layers"}
+    assert {name: "its queries" in text for name, text in said_of.items()} == {
+        at(1, "self_attn"): True,
+        at(2, "self_attn"): False,
+    }
+
+
 def test_sampling_at_another_temperature_is_caught(check_with, small):
     options = {"scenario": "sampled", "dtype": "float32", "max_tokens": 32}
     assert check_with(small, **options).verdict == "pass"

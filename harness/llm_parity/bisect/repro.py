@@ -9,7 +9,7 @@ from typing import Any
 
 from llm_parity.bisect.fault import Fault
 from llm_parity.checkpoints.formats import FORMATS, lora
-from llm_parity.checks.limits import Limits
+from llm_parity.checks.limits import Limits, for_sample
 from llm_parity.engines.registry import traits_of
 from llm_parity.engines.vllm import environments, settings
 from llm_parity.errors import SetupError
@@ -19,6 +19,8 @@ from llm_parity.runner.prepare import Prepared
 from llm_parity.system import hardware, processes, secrets
 
 _TEMPLATE = Path(__file__).with_name("repro_template.py.txt")
+_ONE_STEP = 1.5
+"""The script replays a block in one step, where the softmax magnifies rounding. So its limit is wider."""
 _FOR_A_SERVER = '''"""Exits 1 while the fault is there. It needs llm-parity, as the server's client."""
 
 import shlex
@@ -47,6 +49,7 @@ def _data(prepared: Prepared, fault: Fault, limits: Limits) -> dict[str, Any]:
     layer = family.layer_of(fault.mark) if family and replayable else None
     in_layer = family is not None and layer is not None and fault.mark != f"{family.layers}.{layer}"
     query = prepared.text_query
+    fewest_rows = min(len(request.token_ids) + request.max_tokens - 1 for request in workload.requests)
 
     def public(values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in secrets.redact(values).items() if value != secrets.REDACTED}
@@ -73,7 +76,7 @@ def _data(prepared: Prepared, fault: Fault, limits: Limits) -> dict[str, Any]:
         "limits": {
             "logprob": round(limits.logprob_for(sum(r.max_tokens for r in workload.requests)), 1),
             "position": limits.position,
-            "block": limits.block,
+            "block": round(for_sample(limits.block * _ONE_STEP, limits.row, fewest_rows), 1),
             "row": limits.row,
         },
     }

@@ -16,7 +16,8 @@ def attend(
     block: torch.nn.Module, rows: torch.Tensor, spans: list[Span], given: Sequence[torch.Tensor] = ()
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """The block's output, and its own queries, keys and values. Where some are `given`, it attends with those."""
-    usual, own = block.config._attn_implementation, []
+    usual = block.config._attn_implementation
+    own: list[torch.Tensor] = []
     kernel = AttentionInterface().get_interface(usual, sys.modules[type(block).__module__].eager_attention_forward)
 
     def by_sequence(parts: list[torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
