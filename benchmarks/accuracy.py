@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.measuring import hardware, table, target
 from benchmarks.peers import PEERS, Pair
-from benchmarks.states import FAULTS, State, healthy
+from benchmarks.states import FAULTS, SETUPS, State, healthy
 from llm_parity.checks.limits import Limits
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import CaseResult
@@ -24,7 +24,7 @@ from llm_parity.runner.scope import Scope
 from llm_parity.runner.session import Session
 from llm_parity.system import cache
 from suites.variants import SMOL
-from tests.planted import ENVIRONMENT, fault
+from tests.planted import fault
 
 OURS = "llm-parity"
 _SCALES = (0.005, 0.0075, 0.01)
@@ -45,8 +45,7 @@ class Run:
 
 def _run(session: Session, state: State, faults_file: Path) -> Run:
     faults_file.write_text(json.dumps(state.planted))
-    threads = {"OMP_NUM_THREADS": str(state.threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"} if state.threads else {}
-    environment = ENVIRONMENT | threads | {"PLANTED_FILE": str(faults_file)}
+    environment = SETUPS[state.setup] | {"PLANTED_FILE": str(faults_file)}
     settings: dict[str, Any] = {name: getattr(state, name) for name in ("dtype", "format", "prompts", "max_tokens")}
     (case,) = plan(state.model, Options(engine_env=environment, scenario="plain", **settings))
     rows: dict[int, list[tuple[torch.Tensor, ...]]] = defaultdict(list)
@@ -80,7 +79,7 @@ def run() -> dict[str, str]:
     # Grouped by engine, so that each is loaded once.
     order = sorted(
         range(len(states)),
-        key=lambda at: (states[at].threads or 0, states[at].model, states[at].dtype, states[at].format),
+        key=lambda at: (states[at].setup, states[at].model, states[at].dtype, states[at].format),
     )
     with Session() as session, cache.scratch() as folder:
         session.limits = Limits()

@@ -1,15 +1,28 @@
 """The engine states that accuracy is measured on: planted faults, and healthy runs."""
 
+import os
 import random
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from llm_parity.workloads.default_prompts import DEFAULT_PROMPTS, PASSAGE, TOKENIZER_PROBES
 from suites.variants import GPT2, INSTRUCT, SMOL
-from tests.planted import fault
+from tests.planted import ENVIRONMENT, fault
 
 DISTIL = "distilbert/distilgpt2"
 EIGHT_PROMPTS = [*(prompt.prompt or "" for prompt in DEFAULT_PROMPTS[:-1]), PASSAGE[:250]]
+SETUPS = {
+    "usual": ENVIRONMENT,
+    "one thread": ENVIRONMENT | {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+    "AVX2": {
+        "PYTHONPATH": os.pathsep.join([ENVIRONMENT["PYTHONPATH"], str(Path(__file__).with_name("avx2"))]),
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    },
+}
+"""The engine's environment."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +35,7 @@ class State:
     """The one that should be named first."""
     prompts: list[str] = field(default_factory=lambda: EIGHT_PROMPTS)
     max_tokens: int = 32
-    threads: int | None = None
+    setup: str = "usual"
 
 
 def _llama(kind: str, layer: int, inner: str, **settings: Any) -> tuple[dict[str, Any], str]:
@@ -119,21 +132,23 @@ FAULTS = [State(*engine, [planted], module) for engine, faults in _FAULTS.items(
 """Those at even places may be used to choose limits. Those at odd places are held out."""
 
 _HEALTHY = {
-    (SMOL, "bfloat16", "as-is", None): 30,
-    (SMOL, "float32", "as-is", None): 20,
-    (INSTRUCT, "float16", "as-is", None): 16,
-    (SMOL, "bfloat16", "lora", None): 10,
-    (SMOL, "bfloat16", "bnb-int8", None): 6,
-    (SMOL, "bfloat16", "bnb-nf4", None): 4,
-    (DISTIL, "bfloat16", "as-is", None): 30,
-    (DISTIL, "float32", "as-is", None): 24,
-    (DISTIL, "float16", "bin", None): 20,
-    (GPT2, "bfloat16", "sharded", None): 10,
-    (INSTRUCT, "float32", "lora", None): 8,
-    (INSTRUCT, "float16", "bnb-inflight", None): 3,
-    (INSTRUCT, "float16", "bnb-int8", None): 3,
-    (DISTIL, "float32", "safetensors", 1): 10,
-    (DISTIL, "bfloat16", "safetensors", 1): 6,
+    (SMOL, "bfloat16", "as-is", "usual"): 30,
+    (SMOL, "float32", "as-is", "usual"): 20,
+    (INSTRUCT, "float16", "as-is", "usual"): 16,
+    (SMOL, "bfloat16", "lora", "usual"): 10,
+    (SMOL, "bfloat16", "bnb-int8", "usual"): 6,
+    (SMOL, "bfloat16", "bnb-nf4", "usual"): 4,
+    (DISTIL, "bfloat16", "as-is", "usual"): 30,
+    (DISTIL, "float32", "as-is", "usual"): 24,
+    (DISTIL, "float16", "bin", "usual"): 20,
+    (GPT2, "bfloat16", "sharded", "usual"): 10,
+    (INSTRUCT, "float32", "lora", "usual"): 8,
+    (INSTRUCT, "float16", "bnb-inflight", "usual"): 3,
+    (INSTRUCT, "float16", "bnb-int8", "usual"): 3,
+    (DISTIL, "float32", "safetensors", "one thread"): 10,
+    (DISTIL, "bfloat16", "safetensors", "one thread"): 6,
+    (SMOL, "bfloat16", "as-is", "AVX2"): 12,
+    (DISTIL, "bfloat16", "as-is", "AVX2"): 8,
 }
 _HARMLESS = ([], [], [fault("split_sums")], [fault("float32_products")], [fault("float32_elementwise")])
 
@@ -147,11 +162,11 @@ def healthy(seed: int = 1) -> list[State]:
         start = draw.randrange(len(PASSAGE) // 2)
         return draw.choice([*draw.sample(texts, 3), PASSAGE[start : start + draw.choice((20, 60, 150, 600))]])
 
-    for (model, dtype, kind, threads), count in _HEALTHY.items():
+    for (model, dtype, kind, setup), count in _HEALTHY.items():
         # The first of each group has the faults' own workload. The harmless changes come in runs.
-        states.append(State(model, dtype, kind, threads=threads))
+        states.append(State(model, dtype, kind, setup=setup))
         for at in range(count - 1):
             planted = _HARMLESS[5 * at // count] if kind in ("as-is", "bin", "sharded", "safetensors") else []
             prompts = [prompt() for _ in range(draw.choice((1, 1, 2, 3, 5)))]
-            states.append(State(model, dtype, kind, planted, None, prompts, draw.choice((1, 2, 4, 8)), threads=threads))
+            states.append(State(model, dtype, kind, planted, None, prompts, draw.choice((1, 2, 4, 8)), setup))
     return states

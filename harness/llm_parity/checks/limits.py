@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class Limits:
     """Multiples of the noise floor. Each lies well above the highest score of a healthy vLLM on a CPU."""
 
-    block: float = 3.0
+    block: float = 2.5
     """A block's error, pooled over many rows."""
     row: float = 12.0
     """One row's error: a single draw from a long-tailed distribution."""

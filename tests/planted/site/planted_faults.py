@@ -4,6 +4,7 @@ Faults come from `additional_config["planted"]`, from DEFAULT, and from the JSON
 read again at every step, so that a benchmark can try many faults on one engine.
 """
 
+import copy
 import json
 import os
 import signal
@@ -108,8 +109,6 @@ class Plants:
 
     def linear_as(self, layer, apply):
         """Changes what the layer computes with, whether or not its weights are packed."""
-        import copy
-
         layer = getattr(layer, "base_layer", layer)
         method, original = copy.copy(layer.quant_method), layer.quant_method.apply
         method.apply = lambda layer, x, bias=None: apply(lambda rows=x, bias=bias: original(layer, rows, bias), x)
@@ -162,7 +161,9 @@ class Plants:
         if hasattr(mlp, "act_fn"):
             self.put(mlp.act_fn, "forward", lambda x: function(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
         else:
-            self.put(mlp.act, "forward", lambda x: function(x))
+            shared, mlp.act = mlp.act, copy.copy(mlp.act)  # vLLM gives every layer the same one.
+            mlp.act.forward = function
+            self.undo.append(lambda: setattr(mlp, "act", shared))
 
     def rope_base(self, fault):
         rotary = next(module.rotary_emb for module in self.model.modules() if hasattr(module, "rotary_emb"))
@@ -328,7 +329,7 @@ class Plants:
         """Norms and activations round once, as fused kernels do."""
         import torch
 
-        silu = torch.nn.functional.silu
+        silu, gelu = torch.nn.functional.silu, torch.nn.functional.gelu
 
         def norm(module, x, residual=None):
             total = x.float() if residual is None else x.float() + residual.float()
@@ -341,3 +342,5 @@ class Plants:
                 self.put(module, "forward", lambda *args, module=module: norm(module, *args))
             elif type(module).__name__ == "SiluAndMul":
                 self.put(module, "forward", lambda x: (silu(x.float().chunk(2, -1)[0]) * x.chunk(2, -1)[1]).to(x.dtype))
+            elif type(module).__name__ == "NewGELU":
+                self.put(module, "forward", lambda x: gelu(x.float(), approximate="tanh").to(x.dtype))
