@@ -38,9 +38,9 @@ def for_sample(many: float, one: float, count: float) -> float:
 
 
 LEAST_FOR_GAIN = 8
-MOST_TRUNCATION = 2.2
-"""Rounding units by which a kernel may shrink its output in every layer. One that cuts bits off, where others round,
-loses 0.72 units each time, and vLLM's AVX2 attention does that twice."""
+MOST_TRUNCATION = 1.5
+"""Rounding units by which a kernel may shrink its output in every layer. One that cuts bits off, as vLLM's AVX2 kernels
+for RoPE and attention do, loses 0.72 units each time. This allows for two."""
 GIBBERISH_NATS = 5.0
 """The truth finds a typical new token over a hundred times less likely than its own."""
 GROSS_KL = 1.0
