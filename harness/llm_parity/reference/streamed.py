@@ -35,6 +35,16 @@ class StreamedReference:
         self.family, self.vocab_size = self.truth.family, int(self.truth.config.vocab_size)
         self.skipped_keys = self.truth.skipped_keys
         self.missing_tensors: list[str] = []  # Inspecting has named them already.
+        if twin:
+            self._share_head(self.sides[1])
+
+    def _share_head(self, twin: Side) -> None:
+        """The twin multiplies in float32 anyway. Where the values are the same, that saves widening them each time."""
+        exact, held = (side.slots[f"{self.family.head}.weight"] for side in self.sides)
+        if self.truth.dtype == torch.float32 and twin.model.get_submodule(self.family.head) is held.module:
+            slices = zip(exact.module.weight.split(1024), held.module.weight.split(1024), strict=True)
+            if all(ours.equal(theirs.float()) for ours, theirs in slices):
+                held.put(exact.module.weight.data)
 
     @contextlib.contextmanager
     def layer(self, index: int) -> Iterator[None]:

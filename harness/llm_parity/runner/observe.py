@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from llm_parity.engines.protocol import Probes, Served
 from llm_parity.records.case import Workload
@@ -101,7 +102,7 @@ def _content(folder: Path) -> list[str]:
     digests = []
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
         with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+            digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
     return digests
 
 
