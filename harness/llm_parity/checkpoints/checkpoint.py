@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     import torch
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model")
 _SIZES = re.compile(
