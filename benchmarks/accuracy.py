@@ -103,7 +103,9 @@ def _comparison(faults: list[Run], sound: list[Run]) -> str:
         "Faults caught, held-out half": faults[1::2],
         "Other half": faults[::2],
         "False alarms": sound,
-        "Of those at 8 × 32 tokens": full,
+        "False alarms at 8 × 32 tokens": full,
+        "float32 only: caught": [run for run in faults if run.state.dtype == "float32"],
+        "float32 only: false alarms": [run for run in sound if run.state.dtype == "float32"],
     }
     rows = [[rule, *(f"{_count(runs, rule)} of {len(runs)}" for runs in groups.values())] for rule in (OURS, *PEERS)]
     kinds = len({run.state.planted[0]["kind"] for run in faults})
@@ -117,14 +119,14 @@ def _targets(faults: list[Run], swept: list[Run], sound: list[Run]) -> str:
     held = faults[1::2]
     caught = [run for run in held if run.flagged[OURS]]
     named = sum(run.result.first_fault == run.state.module for run in caught)
-    best_peer = max((_count(held, peer) for peer in PEERS if not _count(sound, peer)), default=0)
+    best_peer = max(_count(held, peer) for peer in PEERS)
     all_named = [{found.where for found in run.result.errors} >= _SCALED.keys() for run in swept]
     smallest = min((size for size, seen in zip(_SCALES, all_named, strict=True) if seen), default=1.0)
     share, alarms = len(caught) / len(held), _count(sound, OURS)
     rows = [
         ["Faults caught, held-out half", "at least 95%", f"{share:.0%}", target(share, 0.95, at_least=True)],
         [
-            "More than any peer with no false alarm",
+            "More than any peer",
             f"over {best_peer}",
             len(caught),
             target(len(caught), best_peer + 1, True),
@@ -138,8 +140,13 @@ def _targets(faults: list[Run], swept: list[Run], sound: list[Run]) -> str:
         ["Smallest change of scale caught in bf16", "1%", f"{smallest:.2%}", target(smallest, 0.01)],
         ["False alarms", "0", f"{alarms} of {len(sound)}", target(alarms, 0)],
     ]
-    missed = [f"`{run.state.planted[0]}` in {run.state.dtype}" for run in faults if not run.flagged[OURS]]
+    missed = [_in_words(run.state) for run in faults if not run.flagged[OURS]]
     return table(["", "Target", "Measured", ""], rows, f"Not caught: {'; '.join(missed)}." if missed else "")
+
+
+def _in_words(state: State) -> str:
+    settings = ", ".join(f"{key} {value}" for key, value in state.planted[0].items() if key not in ("kind", "module"))
+    return f"`{state.planted[0]['kind']}` ({settings}) in `{state.module}`, in {state.dtype}"
 
 
 def _margins(sound: list[Run]) -> str:

@@ -13,7 +13,7 @@ class Pair:
     tokens: torch.Tensor
     engine: torch.Tensor
     reference: torch.Tensor
-    """transformers in the engine's dtype, teacher-forced. Up to a differing token, `generate` gives the same."""
+    """The twin's, teacher-forced. Up to a differing token, `generate` gives the same."""
 
     @property
     def parts_at(self) -> int | None:
