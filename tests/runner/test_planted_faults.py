@@ -77,7 +77,6 @@ def test_the_same_engine_passes_once_the_faults_are_gone(check_with):
             at(1, "mlp"),
             "weight-swapped",
         ),
-        (fault("not_finite", module=at(2, "mlp")), at(2, "mlp"), "not-finite"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -85,6 +84,13 @@ def test_replay_leaves_no_gap(check_with, small, planted_fault, module, code):
     result = check_with(small, planted_fault, **QUICK)
     assert result.first_fault == module
     assert said(result, code, "error")
+
+
+def test_nan_is_located_and_not_blamed_on_the_next_case(check_with, small):
+    result = check_with(small, fault("not_finite", module=at(2, "mlp")), **QUICK)
+    assert result.first_fault == at(2, "mlp")
+    assert said(result, "not-finite", "error")
+    assert check_with(small, **QUICK).verdict == "pass"
 
 
 def test_a_fault_before_the_softmax_is_told_from_one_after_it(check_with, small):

@@ -154,6 +154,8 @@ class Session:
             judged = attempt.after_engine_failure(failure, prepared, self.references(prepared)[0])
         except (SetupError, InputError) as failure:
             judged = attempt.after_setup_failure(SetupError(failure), prepared, engine_loaded=served is not None)
+        if any(finding.code == "not-finite" for finding in judged.findings):
+            engine.unload()  # NaN stays in vLLM's KV cache, and would be blamed on the next case.
         judged = replace(judged, findings=[*judged.findings, *self._limit_notes])
         checkpoints = prepared.sources.provenance()
         if prepared.served is not prepared.sources.model:
