@@ -73,6 +73,6 @@ def run() -> dict[str, str]:
             target(inspected.own_gigabytes, 0.3),
         ],
         ["Reference's peak, 8 of 7B's layers", "4 GB", f"{peaks[8]:.2f} GB", target(peaks[8], 4)],
-        ["Its growth with 16 layers", "15%", f"{growth:.1%}", target(growth, 0.15)],
+        ["Its growth with 16 layers", "15%", f"{growth:z.1%}", target(growth, 0.15)],
     ]
     return {"large-models": table(["", "Target", "Measured", ""], rows, hardware())}
