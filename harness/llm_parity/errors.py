@@ -10,11 +10,6 @@ class InputError(Exception):
 class UnsuitedError(InputError):
     """The format or scenario is valid, but not for this model, engine or machine."""
 
-    def __init__(self, message: str, skips: bool = False) -> None:
-        super().__init__(message)
-        self.skips = skips
-        """A suite skips the test even where it asked for this by name."""
-
 
 class SetupError(Exception):
     """The reference or the engine's environment failed, so there is no judgement."""

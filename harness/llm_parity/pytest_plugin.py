@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from llm_parity.suite.gathering import Gathering
 
 RESULTS = pytest.StashKey[list[Any]]()
+LEFT_OUT = pytest.StashKey[list[Any]]()
 OPTIONS: dict[str, dict[str, Any]] = {
     "engine": {"metavar": "SPEC", "help": "vllm, vllm==VERSION, vllm@WHEEL, llama.cpp, or a server's URL"},
     "engine-python": {"metavar": "PATH", "help": "an interpreter that has the engine"},
@@ -60,7 +61,8 @@ def parity(request: pytest.FixtureRequest, _parity_runner: Runner) -> Checker:
     """Call `parity.check()` to run the test's case, or `parity.check(model, **options)` for any other."""
     from llm_parity.suite.checker import Checker
 
-    return Checker(_parity_runner, getattr(request, "param", None), request.node.stash.setdefault(RESULTS, []))
+    results, left_out = (request.node.stash.setdefault(key, []) for key in (RESULTS, LEFT_OUT))
+    return Checker(_parity_runner, getattr(request, "param", None), results, left_out)
 
 
 class _Gatherer:
@@ -74,15 +76,22 @@ class _Gatherer:
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
         if call.when == "call" and RESULTS in item.stash:
-            report.parity_results = item.stash[RESULTS]
+            report.parity_results, report.parity_left_out = item.stash[RESULTS], item.stash[LEFT_OUT]
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for result in () if hasattr(self._config, "workerinput") else getattr(report, "parity_results", ()):
-            from llm_parity.suite.gathering import Gathering
+        if hasattr(self._config, "workerinput"):
+            return
+        for result in getattr(report, "parity_results", ()):
+            self._gathered().add(*result)
+        for case, reason in getattr(report, "parity_left_out", ()):
+            self._gathered().leave_out(case or report.nodeid, reason)
 
-            self._gathering = self._gathering or Gathering(self._config)
-            self._gathering.add(*result)
+    def _gathered(self) -> Gathering:
+        from llm_parity.suite.gathering import Gathering
+
+        self._gathering = self._gathering or Gathering(self._config)
+        return self._gathering
 
     def pytest_sessionfinish(self) -> None:
         if self._gathering:

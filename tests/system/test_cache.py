@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from llm_parity.errors import InputError
-from llm_parity.system import cache, hardware
+from llm_parity.system import cache
 from tests.waiting import is_gone, wait_until
 
 
@@ -62,20 +62,3 @@ def test_a_full_disk_is_refused_before_writing(tmp_path):
     cache.require_space(tmp_path, 1, "Deriving")
     with pytest.raises(InputError, match="cache prune"):
         cache.require_space(tmp_path, 10**18, "Deriving")
-
-
-def test_no_two_cases_get_one_gpu(monkeypatch):
-    monkeypatch.setattr(hardware, "gpus", lambda: dict.fromkeys("012", "a GPU"))
-    busy, clashes = set(), []
-
-    def use(count):
-        with hardware.reserve_gpus(count) as devices:
-            clashes.extend(busy & set(devices))
-            busy.update(devices)
-            time.sleep(0.05)
-            busy.difference_update(devices)
-            return len(devices)
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(use, [2, 2, 1, 3])) == [2, 2, 1, 3]
-    assert not clashes

@@ -56,8 +56,7 @@ def _data(prepared: Prepared, fault: Fault, limits: Limits) -> dict[str, Any]:
 
     data: dict[str, Any] = {
         "model": sources.model.source,
-        "revision": deployment.revision
-        or (sources.model.revision if sources.model.source != str(sources.model.folder) else None),
+        "revision": sources.model.revision if sources.model.is_on_hub else None,
         "format": case.format if FORMATS[case.format].write else "as-is",
         "adapters": [
             *(adapter.source for adapter in sources.adapters),

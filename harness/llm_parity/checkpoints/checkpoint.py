@@ -38,6 +38,12 @@ class Checkpoint:
     gguf: str | None = None
     renamed: dict[str, TensorInfo] | None = None
     """The tensors under the names that they were meant to have."""
+    remote_sizes: dict[str, int] = field(default_factory=dict)
+    """Of the weight files that were not downloaded, in bytes."""
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not self.gguf and self.source != str(self.folder)
 
     @property
     def is_adapter(self) -> bool:
@@ -177,6 +183,12 @@ class Checkpoint:
     @property
     def has_data(self) -> bool:
         return not self.remote_tensors
+
+    @property
+    def weight_bytes(self) -> int:
+        names = [self.gguf] if self.gguf else self.weight_files
+        here = [name for name in names if name not in self.remote_sizes]
+        return sum(self.remote_sizes.values()) + sum((self.folder / name).stat().st_size for name in here)
 
     def read(self, name: str) -> torch.Tensor:
         return read_tensor(self.folder, self.tensors[name])

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 BNB_PARTS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", ".quant_state.", ".SCB", ".weight_format")
+_SCALE_BLOCK = 256
 
 
 class Weights(Protocol):
@@ -68,8 +69,8 @@ class FileWeights:
 class InflightWeights:
     """What an engine gets by quantising to NF4 as it loads: doubly quantised, and each rank's shard alone."""
 
-    def __init__(self, checkpoint: Checkpoint, ranks: int) -> None:
-        self._checkpoint, self._ranks = checkpoint, ranks
+    def __init__(self, checkpoint: Checkpoint, ranks: int, on_gpu: bool = False) -> None:
+        self._checkpoint, self._ranks, self._on_gpu = checkpoint, ranks, on_gpu
 
     def quantisation(self, name: str) -> str | None:
         return "bnb-4bit" if is_projection(self._checkpoint, name) else None
@@ -82,8 +83,28 @@ class InflightWeights:
             return stored
         axis = int(name.split(".")[-2] in (family.attention.last_projection, family.mlp.last_projection))
         shards = (shard.contiguous() for shard in stored.chunk(self._ranks, axis))
-        packed = (functional().quantize_4bit(shard, quant_type="nf4", compress_statistics=True) for shard in shards)
-        return torch.cat([_dequantise(*item) for item in packed], axis)
+        return torch.cat([_dequantise(*self._quantise(shard)) for shard in shards], axis)
+
+    def _quantise(self, shard: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        packed, state = functional().quantize_4bit(shard, quant_type="nf4", compress_statistics=not self._on_gpu)
+        if self._on_gpu:
+            state.absmax = _scales_as_on_cuda(state.absmax)
+        return packed, state
+
+
+def _scales_as_on_cuda(scales: torch.Tensor) -> torch.Tensor:
+    """The block scales after their own quantising to 8 bits.
+
+    bitsandbytes' CUDA kernel takes the nearest code. Its CPU kernel looks codes up in a table, and now and then gets
+    the neighbour, which would look like an altered weight.
+    """
+    import torch
+
+    codes, offset = functional().create_dynamic_map(), scales.mean()
+    blocks = torch.nn.functional.pad(scales - offset, (0, -len(scales) % _SCALE_BLOCK)).view(-1, _SCALE_BLOCK)
+    largest = blocks.abs().amax(1, keepdim=True)
+    nearest = torch.bucketize(blocks * largest.clamp_min(1e-38).reciprocal(), (codes[:-1] + codes[1:]) / 2)
+    return (codes[nearest] * largest).flatten()[: len(scales)] + offset
 
 
 def is_projection(checkpoint: Checkpoint, name: str) -> bool:

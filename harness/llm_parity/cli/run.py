@@ -29,6 +29,7 @@ def run(
 ) -> None:
     """Run a matrix of cases, and compare it with the last run. With the same --out, an interrupted run goes on."""
     overrides = o.given(shared) | ({"no_install": True, "require": "all"} if release else {})
+    from llm_parity.nightly import cluster
     from llm_parity.nightly import matrix as matrices
     from llm_parity.nightly.job import Job
     from llm_parity.report import terminal
@@ -40,12 +41,15 @@ def run(
     wanted = fail_on and choose("--fail-on", fail_on, ("any", "changes"))
     if release and wanted == "changes":
         raise InputError("A release fails on every failure that is not a known fault. Leave out --fail-on changes.")
-    matrix = matrices.load(matrix_file, overrides)
+    cluster_gpus = cluster.most_gpus(ray) if ray else None
+    if cluster_gpus == 0:
+        terminal.show("The cluster has no GPU, and its autoscaler offers none, so the cases run on CPUs.", stderr=True)
+    matrix = matrices.load(matrix_file, overrides, cluster_gpus)
     matrix.known_faults = known_faults or matrix.known_faults
     matrix.bisect_budget = matrix.bisect_budget if bisect_budget is None else bisect_budget
-    for reason in dict.fromkeys(matrix.left_out):
-        terminal.show(f"Left out: {reason}", stderr=True)
     if list_cases:
+        for item in matrix.left_out:
+            terminal.show(f"Left out: {item.case}: {item.reason}", stderr=True)
         terminal.show("\n".join(map(case_id, matrix.cases)))
         return
     job = Job(

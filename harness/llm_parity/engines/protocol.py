@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.engines.lacking import remedy_for
 from llm_parity.records.case import Workload
 from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity
@@ -16,8 +17,8 @@ _UNSUPPORTED = re.compile(
     r"unknown model architecture|(?-i:Unsupported) ",
     re.IGNORECASE,
 )
-_NO_ROOM = re.compile(r"out of memory|OutOfMemory|Cannot allocate memory|Free memory on device|No space left", re.I)
 _ERROR_LINE = re.compile(r"\b[\w.]*(?:Error|Exception): .*|\berror\b.*")
+_HARMLESS = re.compile(r"WARN|Warning:|\b(INFO|DEBUG)\b")
 
 
 class EngineFailure(Exception):
@@ -28,19 +29,32 @@ class EngineFailure(Exception):
         self.verdict = verdict
 
     @classmethod
-    def judged(cls, otherwise: Verdict, message: str) -> "EngineFailure":
-        """A refusal and a lack of memory are not faults of the engine."""
-        if _NO_ROOM.search(message):
-            return cls("inconclusive", message)
+    def judged(cls, otherwise: Verdict, message: str, log: str = "") -> "EngineFailure":
+        """A refusal, and a lack of memory or of a tool, are not faults of the engine. `log` may hold the cause."""
+        if remedy := remedy_for(f"{message}\n{log}"):
+            return cls("inconclusive", f"{remedy} {message}")
         return cls("unsupported" if _UNSUPPORTED.search(message) else otherwise, message)
+
+
+def _lines(log: Path, start: int) -> list[str]:
+    with log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - 2**20))
+        return file.read().decode(errors="replace").splitlines()
+
+
+def _errors(lines: list[str]) -> list[str]:
+    """Without those that the engine only warned of: it logs a whole traceback for each optional package."""
+    return [match[0] for line in lines if not _HARMLESS.search(line) and (match := _ERROR_LINE.search(line))]
+
+
+def all_errors_in_log(log: Path, start: int = 0) -> str:
+    return "\n".join(_errors(_lines(log, start)))
 
 
 def errors_in_log(log: Path, start: int = 0) -> str:
     """The engine's own words on why it stopped. The first error is the cause, and the last is how it ended."""
-    with log.open("rb") as file:
-        file.seek(max(start, log.stat().st_size - 2**20))
-        lines = file.read().decode(errors="replace").splitlines()
-    found = [match[0] for line in lines if "WARN" not in line and (match := _ERROR_LINE.search(line))]
+    lines = _lines(log, start)
+    found = _errors(lines)
     telling = list(dict.fromkeys(found[:1] + found[-1:])) or [line for line in lines if line.strip()][-1:]
     return " ".join(line.strip()[:500] for line in telling)
 
@@ -62,6 +76,8 @@ class Traits:
     gguf_only: bool = False
     dtype: str | None = None
     """The precision of its arithmetic, where that cannot be chosen."""
+    free_gpu_share: float | None = None
+    """The part of a GPU's memory that it wants free. None where it is not known to keep all weights on the GPU."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +135,9 @@ class Engine(Protocol):
     traits: Traits
     log: Path
     """What the engine has printed since the last load began."""
+
+    def require_ready(self, compiled: bool) -> None:
+        """Raises SetupError where the machine lacks something that it needs. It downloads nothing."""
 
     def warm_up(self, compiled: bool) -> None:
         """Begins slow preparations, and returns at once."""

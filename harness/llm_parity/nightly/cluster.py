@@ -1,11 +1,13 @@
 """Spreads cases over a Ray cluster. Nodes share no disk: checkpoints and results travel as objects."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.engines.servers.client import KEY_VARIABLE
 from llm_parity.errors import InputError, SetupError, describe
 from llm_parity.records.case import Case
 from llm_parity.runner import naming
@@ -17,9 +19,11 @@ _CHUNK = 64 * 2**20
 _RETRIES = 3
 Parcel = tuple[str, bool, dict[str, list[Any]]]
 """A checkpoint's fingerprint, whether it is one file, and each file's chunks."""
+Resources = dict[str, float]
 
 
-def on_cluster(address: str, cases: list[Case]) -> Iterator[Finished]:
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[Any]:
     try:
         import ray
     except ImportError:
@@ -30,17 +34,33 @@ def on_cluster(address: str, cases: list[Case]) -> Iterator[Finished]:
     except Exception as error:
         raise SetupError(f"Cannot reach a Ray cluster at {address}: {describe(error, 200)}") from None
     try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def most_gpus(address: str) -> int:
+    """On one node, whether it is running or the autoscaler would start it."""
+    with _connected(address) as ray:
+        return int(max((node.get("GPU", 0) for node in (*_running_nodes(ray), *_nodes_on_demand(ray))), default=0))
+
+
+def on_cluster(address: str, cases: list[Case]) -> Iterator[Finished]:
+    with _connected(address) as ray:
         # A process for each case, so that nothing holds a GPU once Ray has given it to another.
         task = ray.remote(max_calls=1, max_retries=_RETRIES)(_run_on_node)
+        on_demand = _nodes_on_demand(ray)
+        nodes, credentials = [*_running_nodes(ray), *on_demand], _credentials()
         parcels: dict[str, Parcel] = {}
         running = {}
         for case in cases:
             sources = resolve(case, download=False)
             local = {c.source: c for c in sources.all if Path(c.source).exists()}
             parcels |= {source: _pack(found) for source, found in local.items() if source not in parcels}
-            needs = _needs(case)
+            needs = _needs(case, nodes)
             options = task.options(num_cpus=needs.get("CPU", 1), num_gpus=needs.get("GPU", 0))
-            running[options.remote(_with_named_base(case, sources), {s: parcels[s] for s in local})] = (case, needs)
+            shipped = {source: parcels[source] for source in local}
+            running[options.remote(_with_named_base(case, sources), shipped, credentials)] = (case, needs)
         while running:
             for reference in ray.wait(list(running), timeout=10)[0]:
                 case, _ = running.pop(reference)
@@ -48,26 +68,46 @@ def on_cluster(address: str, cases: list[Case]) -> Iterator[Finished]:
                     yield _as_asked(ray.get(reference), case)
                 except ray.exceptions.RayError as error:
                     yield refused(case, f"The cluster could not run it: {describe(error)}")
+            nodes = [*_running_nodes(ray), *on_demand]
             for reference, (case, needs) in list(running.items()):
-                if not any(all(node.get(name, 0) >= count for name, count in needs.items()) for node in _nodes()):
+                if not any(all(node.get(name, 0) >= count for name, count in needs.items()) for node in nodes):
                     ray.cancel(reference)
                     del running[reference]
                     yield refused(case, f"No node of the cluster has what the case needs: {needs}.")
-    finally:
-        ray.shutdown()
 
 
-def _nodes() -> list[dict[str, float]]:
-    import ray
-
+def _running_nodes(ray: Any) -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _needs(case: Case) -> dict[str, float]:
+def _nodes_on_demand(ray: Any) -> list[Resources]:
+    """The kinds of node that the autoscaler may start. Only a process within the cluster can ask."""
+
+    def ask() -> list[Resources]:
+        from ray._private.state import state
+
+        config = state.get_cluster_config()
+        return [dict(group.resources) for group in config.node_group_configs if group.max_count] if config else []
+
+    try:
+        return list(ray.get(ray.remote(num_cpus=0)(ask).remote(), timeout=120))
+    except ray.exceptions.RayError as error:
+        raise SetupError(f"The Ray cluster did not say which nodes it has: {describe(error, 200)}") from None
+
+
+def _needs(case: Case, nodes: list[Resources]) -> Resources:
     """On CPUs an engine uses all of a node."""
-    if any(node.get("GPU") for node in _nodes()):
-        return {"GPU": case.ranks}
-    return {"CPU": min((node["CPU"] for node in _nodes() if node.get("CPU")), default=1)}
+    if any(node.get("GPU") for node in nodes):
+        return {"GPU": case.gpu_count}
+    return {"CPU": min((node["CPU"] for node in nodes if node.get("CPU")), default=1)}
+
+
+def _credentials() -> dict[str, str]:
+    """They travel as an argument of the task, since Ray shows a task's environment in its dashboard and logs."""
+    from huggingface_hub import get_token
+
+    found = {"HF_TOKEN": get_token(), KEY_VARIABLE: os.environ.get(KEY_VARIABLE)}
+    return {name: value for name, value in found.items() if value}
 
 
 def _with_named_base(case: Case, sources: Sources) -> Case:
@@ -105,7 +145,8 @@ def _unpack(source: str, parcel: Parcel) -> str:
     return str(folder / name if is_file else folder)
 
 
-def _run_on_node(case: Case, parcels: dict[str, Parcel]) -> Finished:
+def _run_on_node(case: Case, parcels: dict[str, Parcel], credentials: dict[str, str]) -> Finished:
+    os.environ.update(credentials)
     here = {source: _unpack(source, parcel) for source, parcel in parcels.items()}
     moved = {name: here.get(getattr(case, name), getattr(case, name)) for name in ("model", "base", "reference")}
     with Session() as session:

@@ -19,7 +19,7 @@ from llm_parity.report.changes import with_changes
 from llm_parity.report.history import Row
 from llm_parity.report.junit import junit
 from llm_parity.report.markdown import summary
-from llm_parity.runner import naming
+from llm_parity.runner import naming, preflight
 from llm_parity.runner.recording import Recording, file_name, new_report, require_writable
 from llm_parity.runner.session import Finished, Session
 from llm_parity.system import processes
@@ -41,15 +41,18 @@ class Job:
         """Goes on with an unfinished run of these very cases, and otherwise starts anew."""
         require_writable(out, self.matrix.cases)
         planned = {naming.case_id(case): naming.without_secrets(case) for case in self.matrix.cases}
+        left_out = tuple(self.matrix.left_out)
         if (out / run_folder.REPORT).is_file() and (earlier := run_folder.load(out)).unfinished:
             kept = tuple(case for case in earlier.cases if planned.get(case.id) == case.case)
             pending = tuple(name for name in planned if name not in {case.id for case in kept})
-            return Recording(earlier.but(cases=kept, pending=pending), out, resume=True)
-        return Recording(new_report(self.matrix.name, list(planned)).but(unfinished=True), out)
+            return Recording(earlier.but(cases=kept, pending=pending, left_out=left_out), out, resume=True)
+        return Recording(new_report(self.matrix.name, list(planned)).but(unfinished=True, left_out=left_out), out)
 
     def run(self, session: Session, out: Path, on_result: Callable[[CaseResult], None]) -> Report:
         faults = known_faults.load(self.matrix.known_faults) if self.matrix.known_faults else []
         baseline = self._named_baseline()
+        if not self.ray:
+            preflight.require_disk(self.matrix.cases)
         recording = self.open(out)
         if recording.report.cases:
             session.say(Milestone(f"[resuming] {len(recording.report.cases)} cases are finished already"))

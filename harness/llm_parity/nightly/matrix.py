@@ -9,10 +9,11 @@ from typing import Any
 from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.errors import InputError, UnsuitedError, choose
 from llm_parity.records.case import Case
+from llm_parity.records.report import LeftOut
 from llm_parity.records.settings_file import TEXTS, Kinds, SettingsFile, as_list
-from llm_parity.runner import naming
+from llm_parity.runner import naming, preflight
 from llm_parity.runner.options import Options, engine_arguments, engine_environment
-from llm_parity.runner.plan import distinct, dtype_name, plan
+from llm_parity.runner.plan import distinct, dtype_name, first_case, plan
 from llm_parity.workloads.scenarios import SCENARIOS
 
 _VERSION = 1
@@ -63,13 +64,14 @@ class Matrix:
     fail_on: str
     bisect_budget: float
     cases: list[Case] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-    """Why some combinations cannot run."""
+    left_out: list[LeftOut] = field(default_factory=list)
+    cluster_gpus: int | None = None
+    """Where the cases run on a cluster: the most GPUs that one of its nodes has."""
     checkouts: dict[str, Checkout] = field(default_factory=dict)
     """By case id."""
 
 
-def load(path: Path, overrides: dict[str, Any]) -> Matrix:
+def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None) -> Matrix:
     """`overrides` are options from the command line. Nothing large is downloaded."""
     file = SettingsFile(path, _VERSION, _TOP)
     top = file.top
@@ -79,6 +81,7 @@ def load(path: Path, overrides: dict[str, Any]) -> Matrix:
         history=path.parent / top["history"] if "history" in top else None,
         fail_on=_named(file, "fail_on", "any", lambda name: choose("fail_on", name, ("any", "changes")))[0],
         bisect_budget=top.get("bisect_budget", 900),
+        cluster_gpus=cluster_gpus,
     )
     if not top.get("models"):
         file.refuse("", "", 'name at least one model, as in models = ["HuggingFaceTB/SmolLM2-135M"].')
@@ -86,13 +89,14 @@ def load(path: Path, overrides: dict[str, Any]) -> Matrix:
     if not sizes or not all(type(size) is int and size > 0 for size in sizes):
         file.refuse("tensor_parallel", "", "tensor_parallel must list whole numbers above zero.")
     engines = _entries(file, "engines", "engine", _ENGINE) or [{}]
-    axes = [
+    scenarios = _named(file, "scenarios", "plain", lambda name: choose("scenario", name, [*SCENARIOS, "all"]))
+    axes: list[list[Any]] = [
         _entries(file, "models", "model", _MODEL),
         _named(file, "formats", "as-is", lambda name: choose("format", name, [*FORMATS, "all"])),
         engines,
         sizes,
         _named(file, "dtypes", "auto", lambda name: dtype_name(name) or "auto"),
-        _named(file, "scenarios", "plain", lambda name: choose("scenario", name, [*SCENARIOS, "all"])),
+        scenarios if "scenarios" in top else [None],  # The default depends on the hardware.
     ]
     combinations = product(*axes)
     exclusions = [rule for _, rule in file.tables("exclude", _EXCLUDE)]
@@ -105,8 +109,10 @@ def load(path: Path, overrides: dict[str, Any]) -> Matrix:
         options = shared | {"format": kind, "dtype": dtype, "scenario": scenario}
         _add(matrix, model, engine, len(engines) > 1, ranks, options, overrides, exclusions)
     matrix.cases = distinct(matrix.cases)
+    matrix.left_out = list(dict.fromkeys(matrix.left_out))
     if not matrix.cases:
-        file.refuse("", "", f"no case is left. {next(iter(matrix.left_out), 'Check the exclusions.')}")
+        reason = matrix.left_out[0].reason if matrix.left_out else "Check the exclusions."
+        file.refuse("", "", f"no case is left. {reason}")
     return matrix
 
 
@@ -126,16 +132,37 @@ def _add(
     options["engine_arg"] |= {"tensor_parallel_size": ranks} if ranks > 1 else {}
     spec = engine.get("engine", "")
     label = engine.get("name") or (spec if several_engines and spec.lower().startswith("vllm==") else None)
+    on_gpu = None if matrix.cluster_gpus is None else matrix.cluster_gpus > 0
     try:
-        cases = plan(model["model"], Options(**options), model.get("name"), download=False)
+        cases = plan(model["model"], Options(**options), model.get("name"), on_gpu=on_gpu)
     except UnsuitedError as error:
-        matrix.left_out.append(str(error))
+        asked = _as_asked(model, options).but(engine_name=label)
+        if not any(_excludes(rule, asked) for rule in exclusions):
+            matrix.left_out.append(LeftOut(case=naming.case_id(asked), reason=str(error)))
         return
     for case in (case.but(engine_name=label) for case in cases):
-        if not any(_excludes(rule, case) for rule in exclusions):
-            matrix.cases.append(case)
-            if "git" in engine:
-                matrix.checkouts[naming.case_id(case)] = Checkout(Path(engine["git"]), engine.get("build"))
+        if any(_excludes(rule, case) for rule in exclusions):
+            continue
+        if reason := _beyond_the_hardware(case, matrix.cluster_gpus):
+            matrix.left_out.append(LeftOut(case=naming.case_id(case), reason=reason))
+            continue
+        matrix.cases.append(case)
+        if "git" in engine:
+            matrix.checkouts[naming.case_id(case)] = Checkout(Path(engine["git"]), engine.get("build"))
+
+
+def _as_asked(model: dict[str, Any], options: dict[str, Any]) -> Case:
+    """A combination that could not be planned, so that it can be named."""
+    axes = {"format": options["format"], "dtype": options["dtype"], "scenario": options["scenario"] or "plain"}
+    return first_case(model["model"], Options(**options)).but(name=model.get("name"), **axes)
+
+
+def _beyond_the_hardware(case: Case, cluster_gpus: int | None) -> str | None:
+    if cluster_gpus is None:
+        return preflight.beyond_this_machine(case)
+    if 0 < cluster_gpus < case.gpu_count:
+        return f"It needs {case.gpu_count} GPUs, and no node of the cluster has more than {cluster_gpus}."
+    return None
 
 
 def _named(file: SettingsFile, key: str, default: str, valid: Any) -> list[Any]:

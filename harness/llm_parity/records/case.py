@@ -94,5 +94,17 @@ class Case(Record):
 
     @property
     def ranks(self) -> int:
-        size = self.engine_args.get("tensor_parallel_size", 1)
-        return size if isinstance(size, int) else 1
+        return self._parallel_size("tensor")
+
+    @property
+    def gpu_count(self) -> int:
+        return self.ranks * self._parallel_size("pipeline") * self._parallel_size("data")
+
+    @property
+    def is_compiled(self) -> bool:
+        asked = self.workload.compiled if self.workload else self.scenario == "compiled"
+        return asked or self.engine_args.get("enforce_eager") is False
+
+    def _parallel_size(self, kind: str) -> int:
+        size = self.engine_args.get(f"{kind}_parallel_size", 1)
+        return size if isinstance(size, int) and size > 0 else 1

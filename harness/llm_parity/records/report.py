@@ -91,6 +91,13 @@ class Change(Record):
     detail: str = ""
 
 
+class LeftOut(Record):
+    """A case of a suite or a matrix that does not suit the model, the engine or the machine."""
+
+    case: str
+    reason: str
+
+
 class TrendPoint(Record):
     started: str
     version: str
@@ -108,6 +115,7 @@ class Report(Record):
     cases: tuple[CaseResult, ...] = ()
     pending: tuple[str, ...] = ()
     """Cases that were planned and have not run."""
+    left_out: tuple[LeftOut, ...] = ()
     unfinished: bool = False
     """A matrix run that was cut short, and can go on."""
     baseline: str | None = None

@@ -13,7 +13,12 @@ from llm_parity.system import hardware
 _WORKING_BYTES = 3 * 2**30
 
 
+def _number_gpus_as_nvidia_smi_does() -> None:
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+
+
 def require_device(name: str) -> None:
+    _number_gpus_as_nvidia_smi_does()
     try:
         torch.zeros(1, device=name, dtype=torch.float64).item()
     except Exception:
@@ -22,11 +27,15 @@ def require_device(name: str) -> None:
 
 def choose_device(model: Checkpoint, dtype: str, reserved: tuple[str, ...]) -> str:
     """The case's first GPU if there is room beside the engine, else the CPU."""
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # As nvidia-smi numbers them.
-    if not reserved or not torch.cuda.is_available():
+    _number_gpus_as_nvidia_smi_does()
+    if not reserved or reserved[0] not in hardware.gpus() or not torch.cuda.is_available():
         return "cpu"
     device = f"cuda:{list(hardware.gpus()).index(reserved[0])}"
-    return device if torch.cuda.mem_get_info(device)[0] > memory_needed(model, dtype) else "cpu"
+    try:
+        free, _ = torch.cuda.mem_get_info(device)
+    except RuntimeError:  # Asking makes a context: a full GPU has no room for one, and an exclusive one allows none.
+        return "cpu"
+    return device if free > memory_needed(model, dtype) else "cpu"
 
 
 def free_gpu_memory() -> None:

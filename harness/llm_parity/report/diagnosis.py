@@ -62,7 +62,7 @@ def diagnosis(case: CaseResult) -> str:
 
 def tally(report: Report) -> str:
     counts = Counter(excuse(case) or case.verdict for case in report.cases)
-    counts.update({"not run": len(report.pending)})
+    counts.update({"not run": len(report.pending), "left out": len(report.left_out)})
     return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "no cases"
 
 
@@ -74,3 +74,7 @@ def engine_line(case: CaseResult) -> str:
 def stand_ins(report: Report) -> list[str]:
     pairs = dict.fromkeys((c.case.model, c.stand_in_for) for c in report.cases if c.stand_in_for)
     return [one_line(f"STAND-IN: {used} ran in place of {wanted}, which is untested.") for used, wanted in pairs]
+
+
+def left_out(report: Report) -> list[str]:
+    return [one_line(f"Left out: {item.case}: {item.reason}") for item in report.left_out]

@@ -21,6 +21,8 @@ def junit(report: Report) -> bytes:
         add(case.id, case.seconds, None if case.verdict == "pass" else outcome, case.verdict, diagnosis(case))
     for name in report.pending:
         add(name, 0, "error", "did not run")
+    for item in report.left_out:
+        add(item.case, 0, "skipped", f"left out: {item.reason}")
     for change in report.lost_coverage:
         add(f"{change.case} (coverage)", 0, "failure", change.detail)
     suite.set("tests", str(len(suite)))

@@ -25,6 +25,8 @@ def summary(report: Report) -> str:
     failing = [case for case in report.cases if case.verdict != "pass" and not case.known_fault]
     if failing:
         parts += ["## Failures", *(code_block(diagnosis.diagnosis(case)) for case in failing[:_MOST_DIAGNOSES])]
+    if report.left_out:
+        parts += ["## Left out", table(["Case", "Why"], [[item.case, item.reason] for item in report.left_out])]
     rows = [[case.id, diagnosis.label(case), ", ".join(diagnosis.checks_not_run(case))] for case in report.cases]
     rows += [[name, "not run", "all"] for name in report.pending]
     return "\n\n".join([*parts, "## Cases", table(["Case", "Verdict", "Checks not run"], rows)]) + "\n"

@@ -21,6 +21,7 @@ def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict
     merged = runs[-1][1].but(
         cases=tuple(case for _, _, case in latest.values()),
         pending=tuple(dict.fromkeys(name for _, report in runs for name in report.pending if name not in ids)),
+        left_out=tuple(dict.fromkeys(item for _, report in runs for item in report.left_out if item.case not in ids)),
         title=", ".join(dict.fromkeys(report.title for _, report in runs)),
     )
     earlier = [rows_of(report) for _, report in runs if report.cases and report not in owners]

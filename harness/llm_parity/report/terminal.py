@@ -121,6 +121,7 @@ def show_report(report: Report, folder: Path | None) -> None:
     for change in (change for change in report.changes if change.kind != "unchanged" and report.baseline):
         show(one_line(f"{change.kind}: {change.case} {change.detail}"))
     for line in (
+        *diagnosis.left_out(report),
         *diagnosis.stand_ins(report),
         *dict.fromkeys(f"Engine: {diagnosis.engine_line(c)}" for c in report.cases),
     ):

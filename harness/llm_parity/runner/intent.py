@@ -10,7 +10,7 @@ from llm_parity.records.case import Case
 from llm_parity.reference.intended import Intended
 from llm_parity.reference.merged import MergedWeights
 from llm_parity.runner.sources import Sources
-from llm_parity.system import cache
+from llm_parity.system import cache, hardware
 from llm_parity.system.progress import Say
 
 _EXACT_CACHES = ("auto", "bfloat16", "float16", "f16", "f32")
@@ -47,7 +47,7 @@ def _unmodelled(case: Case, served: Checkpoint) -> str | None:
 
 def decide(case: Case, sources: Sources, served: Checkpoint, adapters: tuple[Checkpoint, ...], say: Say) -> Intent:
     model, inflight = sources.original, quantises_inflight(case, served)
-    held: Weights = InflightWeights(served, case.ranks) if inflight else FileWeights(served)
+    held: Weights = InflightWeights(served, case.ranks, bool(hardware.gpus())) if inflight else FileWeights(served)
     if served.gguf:
         held = GgufWeights(served, model)
     quantised = inflight or (any(map(held.quantisation, model.expected)) if served.gguf else bool(served.bnb_bits))

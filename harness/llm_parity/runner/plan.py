@@ -76,21 +76,29 @@ def _prompts(options: Options) -> tuple[tuple[Prompt, ...], str | None]:
 
 
 def plan(
-    model: given.Location, options: Options, name: str | None = None, mix_adapters: bool = False, download: bool = True
+    model: given.Location,
+    options: Options,
+    name: str | None = None,
+    mix_adapters: bool = False,
+    on_gpu: bool | None = None,
 ) -> list[Case]:
-    """Every case that the options ask for. Bad input is refused here, before any engine starts."""
+    """Every case that the options ask for. Bad input is refused here, before any weights are downloaded.
+
+    `on_gpu` is for cases that will run on another machine.
+    """
     wanted_formats = [choose("format", item, [*formats.FORMATS, "all"]) for item in given.names(options.format)]
     wanted_scenarios = [choose("scenario", item, [*SCENARIOS, "all"]) for item in given.names(options.scenario or ())]
     dtypes = [dtype_name(item) for item in given.names(options.dtype or "auto")]
     if not wanted_formats or not dtypes:
         raise InputError("--format and --dtype each need at least one name.")
     shared = first_case(model, options).but(name=name)
-    traits, sources = traits_of(shared), resolve(shared, download)
+    traits, sources = traits_of(shared), resolve(shared, download=False)
     require_prompts_fit(shared, sources)
     if not wanted_scenarios:
         # Production on a GPU runs compiled, so a pass there should cover that too.
         eager = shared.engine_args.get("enforce_eager") is not None
-        wanted_scenarios = ["plain", "compiled"] if hardware.gpus() and traits.probes and not eager else ["plain"]
+        on_gpu = bool(hardware.gpus()) if on_gpu is None else on_gpu
+        wanted_scenarios = ["plain", "compiled"] if on_gpu and traits.probes and not eager else ["plain"]
     axes = product(_formats(wanted_formats, traits, sources), dtypes, _scenarios(wanted_scenarios, traits, sources))
     if traits.dtype and "float32" in dtypes:
         raise UnsuitedError(f"{traits.name} computes in 16 bits, whatever the file holds. Leave --dtype out.")

@@ -39,11 +39,10 @@ class Prepared:
 
     def deployment(self, gpus: tuple[str, ...] = ()) -> Deployment:
         case, workload, context = self.case, self.workload, context_of(self.case, self.sources)
-        untouched = self.served is self.sources.model and not self.sources.named_an_adapter
         return Deployment(
             model=self.served,
             adapters=self.adapters,
-            revision=case.revision if untouched and self.served.source != str(self.served.folder) else None,
+            revision=self.served.revision if self.served.is_on_hub else None,
             trust_remote_code=case.trust_remote_code,
             dtype=self.intent.truth.dtype,
             quantise_inflight=quantises_inflight(case, self.served),

@@ -7,6 +7,7 @@ from llm_parity.errors import SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import CaseResult, Report
+from llm_parity.runner import preflight
 from llm_parity.runner.naming import case_id
 from llm_parity.runner.recording import Recording, require_writable
 from llm_parity.runner.session import Session, refused
@@ -24,6 +25,7 @@ def run_cases(
     """All cases are prepared first, so that bad input is refused before an engine loads anything."""
     if out is not None:
         require_writable(out, cases)
+    preflight.require_disk(cases)
     session.warm_up(cases[0])
     session.say("Reading the checkpoint")
     prepared, problems = {}, {}

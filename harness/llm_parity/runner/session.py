@@ -14,7 +14,7 @@ from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.finding import by_importance
 from llm_parity.records.report import CaseResult, EngineIdentity
-from llm_parity.runner import naming
+from llm_parity.runner import naming, preflight
 from llm_parity.runner.calibration import current_limits
 from llm_parity.runner.machine import this_machine
 from llm_parity.runner.scope import Scope
@@ -49,6 +49,8 @@ class Session:
         self._engine_key = ""
         self._resources, self._reservation = contextlib.ExitStack(), contextlib.ExitStack()
         self._gpus: tuple[str, ...] = ()
+        self._gpu_need: hardware.GpuNeed | None = None
+        self._last_gpus: tuple[str, ...] = ()
         self._references: dict[str, Reference] = {}
 
     def __enter__(self) -> Self:
@@ -86,9 +88,17 @@ class Session:
         return self._engine
 
     def warm_up(self, case: Case) -> None:
-        self.engine_for(case).warm_up(case.scenario == "compiled")
+        self.engine_for(case).warm_up(case.is_compiled)
+
+    def require_ready(self, case: Case) -> None:
+        """Raises SetupError where the case could not run on this machine as it is now."""
+        if need := preflight.gpu_need(case):
+            self.engine_for(case).require_ready(case.is_compiled)
+            hardware.require_free_gpus(need)
 
     def prepare(self, case: Case) -> Prepared:
+        self.require_ready(case)
+        preflight.require_disk([case])
         from llm_parity.runner.prepare import prepare
 
         return prepare(case, self.say)
@@ -96,11 +106,14 @@ class Session:
     def load(self, prepared: Prepared, fresh: bool = False) -> Served:
         """`fresh` rules out a model that is loaded already."""
         case, engine = prepared.case, self.engine_for(prepared.case)
-        if hardware.gpus() and prepared.traits.starts_it and not self._gpus:
-            if case.ranks > len(hardware.gpus()):
-                raise SetupError(f"The case needs {case.ranks} GPUs, and this machine has {len(hardware.gpus())}.")
+        need = preflight.gpu_need(case)
+        if self._gpus and need != self._gpu_need:
+            self.release()
+        if need and not self._gpus:
             self.say("Waiting for a free GPU")
-            self._gpus = tuple(self._reservation.enter_context(hardware.reserve_gpus(case.ranks)))
+            # With the same GPUs as last time, the engine need not be imported again.
+            self._gpus = tuple(self._reservation.enter_context(hardware.reserve_gpus(need, self._last_gpus)))
+            self._gpu_need, self._last_gpus = need, self._gpus
         self.say("Loading the engine")
         return engine.load(prepared.deployment(self._gpus), fresh)
 

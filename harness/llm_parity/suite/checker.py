@@ -12,7 +12,7 @@ from llm_parity.records.case import Case
 from llm_parity.records.report import PLANTED, CaseResult
 from llm_parity.report.diagnosis import diagnosis
 from llm_parity.report.plain_text import printable
-from llm_parity.runner import naming
+from llm_parity.runner import naming, preflight
 from llm_parity.runner.options import Location, Names, Options, names
 from llm_parity.runner.plan import plan
 from llm_parity.runner.session import Finished, Session
@@ -59,8 +59,8 @@ class Runner:
 
 
 class Checker:
-    def __init__(self, runner: Runner, asked: Asked | None, results: list[Any]) -> None:
-        self._runner, self._asked, self._results = runner, asked, results
+    def __init__(self, runner: Runner, asked: Asked | None, results: list[Any], left_out: list[Any]) -> None:
+        self._runner, self._asked, self._results, self._left_out = runner, asked, results, left_out
 
     def check(
         self, model: Location | None = None, *, expect: Names = "pass", name: str | None = None, **options: Any
@@ -82,13 +82,24 @@ class Checker:
             if asked is not None:
                 merged = with_command_line(self._runner.config, asked.options | options)
                 cases = plan(asked.model, Options(**merged), name)
-                _require_ranks(cases[0])
-                return [case.but(stand_in_for=asked.stand_in_for) for case in cases]
+                _require_heads_to_split(cases[0])
+                return self._within_this_machine([case.but(stand_in_for=asked.stand_in_for) for case in cases])
         except InputError as error:
             problem = printable(str(error))
-            if isinstance(error, UnsuitedError) and asked and (asked.optional or error.skips):
+            if isinstance(error, UnsuitedError) and asked and asked.optional:
+                self._left_out.append((None, problem))
                 pytest.skip(problem)
         pytest.fail(problem, pytrace=False)
+
+    def _within_this_machine(self, cases: list[Case]) -> list[Case]:
+        """Also under --require, which is about the checks of the cases that run."""
+        kept, reason = [], None
+        for case in cases:
+            if reason := preflight.beyond_this_machine(case):
+                self._left_out.append((naming.case_id(case), reason))
+            else:
+                kept.append(case)
+        return kept or pytest.skip(f"Left out. {reason}")
 
     def _run(self, case: Case, expected: list[str]) -> CaseResult:
         done = self._runner.run(case)
@@ -99,13 +110,10 @@ class Checker:
         return result
 
 
-def _require_ranks(case: Case) -> None:
+def _require_heads_to_split(case: Case) -> None:
     if case.ranks == 1:
         return
-    config = resolve(case).original.config
+    config = resolve(case, download=False).original.config
     heads = config.get("num_attention_heads") or config.get("n_head") or case.ranks
     if heads % case.ranks:
         raise UnsuitedError(f"The model's {heads} heads cannot be split over {case.ranks} ranks.")
-    if hardware.gpus() and case.ranks > len(hardware.gpus()):
-        text = f"This needs {case.ranks} GPUs, and the machine has {len(hardware.gpus())}."
-        raise UnsuitedError(text, skips=not case.require)

@@ -6,7 +6,7 @@ import pytest
 
 from llm_parity.records import run_folder
 from llm_parity.records.known_faults import NOW_PASSES
-from llm_parity.records.report import CaseResult
+from llm_parity.records.report import CaseResult, LeftOut
 from llm_parity.report import diagnosis
 from llm_parity.report.plain_text import one_line
 from llm_parity.runner.recording import Recording, default_folder, new_report
@@ -30,6 +30,9 @@ class Gathering:
         taken = [case.id for case in self._recording.report.cases if case.id.partition("#")[0] == result.id]
         self._recording.add(result.but(id=f"{result.id}#{len(taken) + 1}") if taken else result, log)
 
+    def leave_out(self, case: str, reason: str) -> None:
+        self._recording.update(left_out=(*self._recording.report.left_out, LeftOut(case=case, reason=reason)))
+
     def finish(self) -> None:
         self._recording.finish()
 
@@ -37,6 +40,7 @@ class Gathering:
         report = self._recording.report
         mended = [(case, found) for case in report.cases for found in case.findings if found.code == NOW_PASSES]
         return [
+            *diagnosis.left_out(report),
             *diagnosis.stand_ins(report),
             *(one_line(f"KNOWN FAULT NOW PASSES: {case.id}: {found.message}") for case, found in mended),
             *dict.fromkeys(f"Engine: {diagnosis.engine_line(case)}" for case in report.cases),

@@ -1,5 +1,6 @@
 """The formats that can be derived from a model. A new one is a file here and a line in FORMATS."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from pathlib import Path
 from llm_parity.checkpoints.checkpoint import Checkpoint, in_folder
 from llm_parity.checkpoints.find import find, short_name
 from llm_parity.checkpoints.formats import bnb, gguf_file, lora, plain
+from llm_parity.checkpoints.weights import is_projection
 from llm_parity.errors import UnsuitedError
 from llm_parity.system import cache
 from llm_parity.system.files import safe_name
@@ -22,10 +24,15 @@ Writer = Callable[[Checkpoint, Path], None]
 class Format:
     write: Writer | None = None
     """None where the engine gets the model untouched."""
-    quantises: bool = False
+    bits: float | None = None
+    """For each quantised weight, with its share of the scales. None where nothing is quantised."""
     inflight: bool = False
     seeded_adapter: bool = False
     gguf: bool = False
+
+    @property
+    def quantises(self) -> bool:
+        return self.bits is not None
 
 
 FORMATS = {
@@ -33,13 +40,13 @@ FORMATS = {
     "safetensors": Format(plain.write_safetensors),
     "sharded": Format(plain.write_sharded),
     "bin": Format(plain.write_bin),
-    "bnb-nf4": Format(bnb.write_nf4, quantises=True),
-    "bnb-int8": Format(bnb.write_int8, quantises=True),
-    "bnb-inflight": Format(quantises=True, inflight=True),
+    "bnb-nf4": Format(bnb.write_nf4, bits=4.13),
+    "bnb-int8": Format(bnb.write_int8, bits=8),
+    "bnb-inflight": Format(bits=4.13, inflight=True),
     "lora": Format(seeded_adapter=True),
     "gguf": Format(partial(gguf_file.write, kind="F16"), gguf=True),
-    "gguf-q8_0": Format(partial(gguf_file.write, kind="Q8_0"), quantises=True, gguf=True),
-    "gguf-q4_0": Format(partial(gguf_file.write, kind="Q4_0"), quantises=True, gguf=True),
+    "gguf-q8_0": Format(partial(gguf_file.write, kind="Q8_0"), bits=8.5, gguf=True),
+    "gguf-q4_0": Format(partial(gguf_file.write, kind="Q4_0"), bits=4.5, gguf=True),
 }
 
 
@@ -65,8 +72,29 @@ def derive(name: str, model: Checkpoint, say: Say) -> Checkpoint:
     if wanted.write is None:
         return model
     require_derivable(name, model)
-    folder = _entry(name, model, wanted.write, sum(info.nbytes for info in model.tensors.values()), say)
+    folder = _entry(name, model, wanted.write, _size(wanted, model), say)
     return find(str(folder / gguf_file.FILE)) if wanted.gguf else in_folder(folder)
+
+
+def bytes_to_derive(name: str, model: Checkpoint) -> int:
+    """Zero where the cache has it. That cannot be known before the weights are downloaded."""
+    if FORMATS[name].write is None:
+        return 0
+    if model.has_data and (cache.area("checkpoints") / _entry_name(name, model)).is_dir():
+        return 0
+    return _size(FORMATS[name], model)
+
+
+def _size(wanted: Format, model: Checkpoint) -> int:
+    if wanted.bits is None:
+        return model.weight_bytes
+    if not model.tensors:  # The headers of pickled weights cannot be read from afar.
+        return int(model.weight_bytes * wanted.bits / 16)
+    sizes = [
+        math.prod(info.shape) * wanted.bits / 8 if is_projection(model, name) else info.nbytes
+        for name, info in model.tensors.items()
+    ]
+    return int(sum(sizes))
 
 
 def seeded_adapter(model: Checkpoint, seed: int, say: Say) -> Checkpoint:
@@ -79,5 +107,9 @@ def _entry(name: str, model: Checkpoint, write: Writer, size: int, say: Say) -> 
         say(f"Deriving {name} from {model.source}")
         write(model, folder)
 
+    return cache.entry("checkpoints", _entry_name(name, model), build)
+
+
+def _entry_name(name: str, model: Checkpoint) -> str:
     key = cache.digest(_RECIPE, model.fingerprint, version("bitsandbytes") if "bnb" in name else None)
-    return cache.entry("checkpoints", f"{safe_name(short_name(model.source))}-{name}-{key}", build)
+    return f"{safe_name(short_name(model.source))}-{name}-{key}"

@@ -8,11 +8,12 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from llm_parity.engines.protocol import Deployment, EngineFailure, Traits, errors_in_log
+from llm_parity.engines.protocol import Deployment, EngineFailure, Traits, all_errors_in_log, errors_in_log
 from llm_parity.engines.servers.client import KEY_VARIABLE, Client
 from llm_parity.engines.servers.served import ServedOverHttp
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
+from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Remedies
 from llm_parity.system import secrets
@@ -50,6 +51,9 @@ class RunningEngine:
             raise InputError(f"The engine's URL goes into the report, so it cannot hold a key. Set {KEY_VARIABLE}.")
         if case.engine_args or case.engine_env or case.engine_python:
             raise InputError("A running server is checked as it stands. Leave out --engine-arg, -env and -python.")
+
+    def require_ready(self, compiled: bool) -> None:
+        pass
 
     def warm_up(self, compiled: bool) -> None:
         pass
@@ -136,7 +140,8 @@ class LaunchedEngine(RunningEngine):
                 if (code := child.process.poll()) is not None:
                     message = f"The server {describe_exit(code)} before it was ready. {errors_in_log(self.log)}"
                     usage = any(text in message for text in ("unrecognized arg", "invalid argument", "No module named"))
-                    raise EngineFailure.judged("inconclusive" if usage else "load-failed", message)
+                    verdict: Verdict = "inconclusive" if usage else "load-failed"
+                    raise EngineFailure.judged(verdict, message, all_errors_in_log(self.log))
                 if time.monotonic() > deadline:
                     raise EngineFailure("load-failed", f"The server was not ready in {timeout:g} s. Raise --timeout?")
                 time.sleep(0.2)

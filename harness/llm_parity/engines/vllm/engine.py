@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from llm_parity.engines.protocol import Deployment, EngineFailure, Traits
-from llm_parity.engines.vllm import environments, settings
+from llm_parity.engines.vllm import environments, settings, toolchain
 from llm_parity.engines.vllm.served import ServedByVllm
 from llm_parity.engines.vllm.worker_process import WorkerProcess
 from llm_parity.errors import InputError, SetupError
@@ -32,6 +32,7 @@ class VllmEngine:
             sampling_defaults="They come from generation_config.json: --generation-config vllm turns that off.",
         ),
         probes=True,
+        free_gpu_share=settings.FREE_GPU_SHARE,
     )
 
     def __init__(self, case: Case, scratch: Path, say: Say) -> None:
@@ -43,6 +44,7 @@ class VllmEngine:
         self._identity = EngineIdentity(name="vllm")
         self._served: ServedByVllm | None = None
         self._served_key, self._used = "", False
+        self._toolchain: toolchain.Toolchain | None = None
 
     @staticmethod
     def validate(case: Case) -> None:
@@ -56,13 +58,32 @@ class VllmEngine:
     def identity(self) -> EngineIdentity:
         return self._identity
 
+    def require_ready(self, compiled: bool) -> None:
+        if not hardware.gpus():
+            return
+        case = self._case
+        if self._toolchain is None:
+            if python := environments.existing_python(case):
+                self._toolchain = toolchain.of_interpreter(python, case.engine_env)
+            else:
+                cuda = environments.cuda_of(environments.requirement(case.engine))
+                self._toolchain = toolchain.once_installed(cuda, case.engine_env)
+        if problems := toolchain.problems(self._toolchain, compiled, case.engine_env):
+            raise SetupError(" ".join(problems))
+
     def warm_up(self, compiled: bool) -> None:
+        if len(hardware.gpus()) > self._case.gpu_count:
+            return  # Which of them the case gets is not known yet.
         if self._worker is None and (python := environments.existing_python(self._case)):
             with contextlib.suppress(SetupError):  # Loading reports it.
-                self._start(python, compiled)
+                self._start(python, compiled, tuple(hardware.gpus()))
 
-    def _start(self, python: str, compiled: bool) -> WorkerProcess:
-        variables = settings.environment(compiled, self._case.ranks, bool(hardware.gpus())) | self._case.engine_env
+    def _settings(self, compiled: bool) -> dict[str, str]:
+        return settings.environment(compiled, self._case.ranks, bool(hardware.gpus())) | self._case.engine_env
+
+    def _start(self, python: str, compiled: bool, gpus: tuple[str, ...]) -> WorkerProcess:
+        # The GPUs are named before the import, which may start CUDA and which remembers what the first GPU can do.
+        variables = self._settings(compiled) | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
         if self._worker is None or not self._worker.alive or variables != self._variables:
             self.close()
             environment = {**os.environ, **variables}
@@ -87,13 +108,13 @@ class VllmEngine:
         self._used = True
         if deployment.gpus and deployment.adapters and deployment.dtype == "float32":
             raise EngineFailure("unsupported", "vLLM's LoRA kernels for GPUs need 16 bits. Use --dtype bfloat16.")
-        worker = self._start(environments.python_for(self._case, self._say), deployment.compiled)
+        worker = self._start(environments.python_for(self._case, self._say), deployment.compiled, deployment.gpus)
         found = worker.greeting(deployment.timeout)
         self._identity = EngineIdentity(
             name="vllm",
             **{**found, "build": environments.BUILDS.get(found["build"], found["build"])},
             settings=secrets.redact(arguments),
-            environment=secrets.redact(self._variables),
+            environment=secrets.redact(self._settings(deployment.compiled)),
         )
         loaded = worker.call(
             "load",
@@ -102,7 +123,6 @@ class VllmEngine:
             deployment.timeout,
             arguments=arguments,
             adapters=[adapter.folder.as_posix() for adapter in deployment.adapters],
-            environment={"CUDA_VISIBLE_DEVICES": ",".join(deployment.gpus)} if deployment.gpus else {},
         )
         self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"])
         self._served, self._served_key = ServedByVllm(worker, self._identity, deployment), key

@@ -5,6 +5,7 @@ from typing import Any
 from llm_parity.checkpoints.adapter_keys import largest_rank
 from llm_parity.engines.protocol import Deployment
 
+FREE_GPU_SHARE = 0.2
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _LEAST_CACHE, _MOST_CACHE = 2**28, 2**32
 
@@ -37,11 +38,14 @@ def arguments(deployment: Deployment) -> dict[str, Any]:
         "max_model_len": deployment.max_length,
         # A small cache leaves the reference room. With its size given, the share is only checked to be free.
         "kv_cache_memory_bytes": _cache_bytes(deployment),
-        "gpu_memory_utilization": 0.2,
+        "gpu_memory_utilization": FREE_GPU_SHARE,
         "worker_extension_cls": "parity_probes.Probes",
     }
-    if deployment.revision:
+    if deployment.revision and "hf_config_path" not in deployment.arguments:
+        # vLLM looks for this commit in every repository that it reads, and another one does not have it.
         chosen["revision"] = deployment.revision
+        if "tokenizer" in deployment.arguments:
+            chosen["tokenizer_revision"] = "main"
     if deployment.trust_remote_code:
         chosen["trust_remote_code"] = True
     if deployment.quantise_inflight:

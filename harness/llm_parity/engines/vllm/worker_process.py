@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from llm_parity.engines.protocol import EngineFailure, errors_in_log
+from llm_parity.engines.protocol import EngineFailure, all_errors_in_log, errors_in_log
 from llm_parity.records.finding import Verdict
 from llm_parity.system.processes import Child, describe_exit
 
@@ -61,12 +61,15 @@ class WorkerProcess:
         if "exit" in reply:
             self.stop()
             how = describe_exit(reply["exit"])
-            raise EngineFailure(on_failure, f"The engine {how} while {doing}. {errors_in_log(self._log, log_start)}")
+            message = f"The engine {how} while {doing}. {errors_in_log(self._log, log_start)}"
+            raise EngineFailure.judged(on_failure, message, all_errors_in_log(self._log, log_start))
         cause = errors_in_log(self._log, log_start) if reply["remote"] else ""
         message = f"The engine failed while {doing}: {reply['error']} {cause}".strip()
         if not reply["reusable"]:
             self.stop()
-        raise EngineFailure("inconclusive", message) if reply["setup"] else EngineFailure.judged(on_failure, message)
+        if reply["setup"]:
+            raise EngineFailure("inconclusive", message)
+        raise EngineFailure.judged(on_failure, message, all_errors_in_log(self._log, log_start))
 
     def _next_reply(self, deadline: float) -> dict[str, Any]:
         process = self._child.process

@@ -9,7 +9,9 @@ import sys
 import traceback
 from typing import Any
 
+from parity_forking import may_fork
 from parity_model import Model, preload
+from parity_toolchain import put_own_programs_on_path
 
 _MARK = b"\x1eparity "
 
@@ -85,9 +87,9 @@ def serve_in_fork(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     channel = Channel()
+    put_own_programs_on_path()
     try:
         gc.disable()  # The import makes a million lasting objects, and collecting among them costs seconds.
-        import torch
         from parity_identity import identify
 
         preload()
@@ -98,7 +100,7 @@ def main() -> None:
         channel.send(**failure(error, reusable=False))
         return
     while (request := channel.receive()) is not None:
-        if torch.cuda.is_initialized():  # CUDA does not survive a fork.
+        if not may_fork():
             channel.send(**serve(Model(), channel, request, forked=False))
             return
         channel.send(**serve_in_fork(channel, request))

@@ -53,8 +53,7 @@ class Model:
         self._adapters: list[str] = []
         self._spare_ids = itertools.count(1000)
 
-    def load(self, arguments: dict[str, Any], adapters: list[str], environment: dict[str, str]) -> dict[str, Any]:
-        os.environ.update(environment)
+    def load(self, arguments: dict[str, Any], adapters: list[str]) -> dict[str, Any]:
         from vllm import LLM
         from vllm.platforms import current_platform
 

@@ -134,10 +134,14 @@ class Recorder:
         if self._index["rank"] == 0:
             self._write("logits", logits if len(chosen) == len(logits) else logits[chosen])
             self._index["logit_rows"] += [lasts[row] for row in chosen]
-        for row in chosen if self._forced else ():
-            assert self._forced is not None
-            logits[row] = -1e4
-            logits[row, self._forced[lasts[row][0]][indexes[row]]] = 0
+        if self._forced is None:
+            return
+        for row in chosen:
+            tokens = self._forced[lasts[row][0]]
+            # Async scheduling runs one step past a stop, and throws that step's token away.
+            if indexes[row] < len(tokens):
+                logits[row] = -1e4
+                logits[row, tokens[indexes[row]]] = 0
 
     def _write_kept(self, key: str, rows: torch.Tensor) -> None:
         whole = len(self._kept) == len(self._keys)  # Picking rows takes many times as long as writing them.

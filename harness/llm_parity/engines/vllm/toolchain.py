@@ -1,0 +1,61 @@
+"""What vLLM needs on a GPU beside the wheel: a driver that fits it, and compilers for the kernels that it builds."""
+
+import os
+import sys
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from llm_parity.engines import lacking
+from llm_parity.errors import SetupError
+from llm_parity.system import nvidia, processes
+
+_SCRIPT = Path(__file__).parent / "worker" / "parity_toolchain.py"
+_MARK = "parity-toolchain "
+
+
+class Toolchain(BaseModel):
+    for_cpu: bool
+    torch: str | None
+    cuda: str | None
+    compiler: bool
+    python_headers: bool
+    compiles_sampler: bool
+    nvcc: bool
+    ninja: bool
+
+
+def of_interpreter(python: str, variables: dict[str, str]) -> Toolchain:
+    code, output = processes.run([python, str(_SCRIPT)], 120, env={**os.environ, **variables})
+    for line in output.splitlines():
+        if line.startswith(_MARK):
+            return Toolchain.model_validate_json(line.removeprefix(_MARK))
+    raise SetupError(f"{python} {processes.describe_exit(code)}: {output.strip()[-300:]} Check --engine-python.")
+
+
+def once_installed(cuda: int | None, variables: dict[str, str]) -> Toolchain:
+    """Of an environment that is yet to be built. It gets this process's Python, and the wheel brings ninja."""
+    brought = {"for_cpu": cuda is None, "torch": None, "cuda": str(cuda), "compiles_sampler": True, "ninja": True}
+    return of_interpreter(sys.executable, variables).model_copy(update=brought)
+
+
+def problems(found: Toolchain, compiled: bool, variables: dict[str, str]) -> list[str]:
+    """Each with its remedy."""
+    if found.for_cpu:
+        return []
+    lines = []
+    if found.cuda is None and found.torch is not None:
+        lines.append(f"The engine's torch ({found.torch}) has no CUDA. Install vLLM again, with torch from PyPI.")
+    if found.cuda and (too_old := nvidia.driver_problem(int(found.cuda.partition(".")[0]))):
+        lines.append(too_old)
+    if not found.compiler:
+        lines.append(f"Triton needs a C compiler, even in eager mode. {lacking.COMPILER}")
+    if not found.python_headers:
+        lines.append(f"Triton needs Python.h, even in eager mode. {lacking.PYTHON_HEADERS}")
+    sampler = {**os.environ, **variables}.get("VLLM_USE_FLASHINFER_SAMPLER") != "0"
+    if compiled and sampler and found.compiles_sampler:
+        if not found.nvcc:
+            lines.append(f"In compiled mode vLLM builds FlashInfer's sampler, which needs nvcc. {lacking.NVCC}")
+        if not found.ninja:
+            lines.append(f"In compiled mode vLLM builds FlashInfer's sampler, which needs ninja. {lacking.NINJA}")
+    return lines
