@@ -8,11 +8,13 @@ import hypothesis
 import pytest
 
 from llm_parity.cli.main import main
+from llm_parity.runner.machine import this_machine
 from llm_parity.runner.options import Options
 from llm_parity.runner.plan import plan
 from llm_parity.runner.session import Session
 from tests import tiny
 from tests.planted import ENVIRONMENT
+from tests.stand_in_gpus import StandInGpus
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -37,6 +39,13 @@ def tiny_model(tmp_path_factory):
 def model(tiny_model, tmp_path):
     """A copy that a test may damage."""
     return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """The machine seems to have one idle GPU, until the test sets others."""
+    this_machine()  # It is remembered, so it must be known before the stand-in comes.
+    return StandInGpus(tmp_path / "nvidia", monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,13 @@ import pytest
 def test_parity(parity):
     parity.check()
 """
+ON_SEVERAL = """
+import pytest
+
+@pytest.mark.parity({model!r}, tensor_parallel=[2, 4])
+def test_parity(parity):
+    parity.check()
+"""
 GATED = """
 import pytest
 
@@ -72,3 +79,16 @@ def test_other_projects_get_no_import_and_no_folder(pytester):
     )
     pytester.runpytest_subprocess("-p", "no:hypothesispytest").assert_outcomes(passed=1)
     assert not (pytester.path / "reports").exists()
+
+
+def test_with_one_gpu_cases_that_need_more_are_listed_as_left_out(pytester, gpus, tiny_model):
+    pytester.makepyfile(ON_SEVERAL.format(model=str(tiny_model)))
+    result = pytester.runpytest("--parity-require", "all", "--parity-no-stand-in", "--parity-out", "run")
+    result.assert_outcomes(skipped=2)
+    result.stdout.fnmatch_lines(["Left out: tiny/as-is/vllm-tp2/*It needs 2 GPUs, and this machine has 1."])
+    report = llm_parity.load_report(pytester.path / "run")
+    assert ([item.case.split("/")[2] for item in report.left_out], report.verdict) == (
+        ["vllm-tp2", "vllm-tp4"],
+        "inconclusive",
+    )
+    assert "It needs 4 GPUs" in (pytester.path / "run" / "report.html").read_text()

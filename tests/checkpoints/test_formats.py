@@ -3,10 +3,11 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llm_parity.checkpoints import formats
+from llm_parity.checkpoints.bnb_library import functional
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.formats import gguf_file
 from llm_parity.checkpoints.inspection import inspect
-from llm_parity.checkpoints.weights import FileWeights, InflightWeights
+from llm_parity.checkpoints.weights import FileWeights, InflightWeights, _scales_as_on_cuda
 from llm_parity.errors import InputError
 from llm_parity.records.finding import errors_in
 from llm_parity.runner.options import Options
@@ -84,3 +85,18 @@ def test_a_gguf_in_bfloat16_is_judged_against_that_noise(tiny_model, tmp_path):
     gguf_file.write(find(str(tiny_model)), tmp_path, "BF16")
     (case,) = plan(tmp_path / gguf_file.FILE, Options(reference=tiny_model, engine="http://127.0.0.1:1"))
     assert case.dtype == "bfloat16"
+
+
+def test_in_flight_on_a_gpu_each_scale_takes_the_nearest_code():
+    scales = torch.rand(100_000, generator=torch.Generator().manual_seed(0))
+    centred, codes = scales - scales.mean(), functional().create_dynamic_map()
+    blocks = centred[: 390 * 256].view(-1, 256)
+    largest = blocks.abs().amax(1, keepdim=True)
+    nearest = codes[((blocks / largest)[..., None] - codes).abs().argmin(-1)] * largest + scales.mean()
+    packed, state = functional().quantize_blockwise(centred, blocksize=256)
+    on_cpu = functional().dequantize_blockwise(packed, state) + scales.mean()
+
+    def wrong(values):
+        return float(((values[: nearest.numel()] - nearest.flatten()).abs() > 1e-6).float().mean())
+
+    assert wrong(_scales_as_on_cuda(scales)) < 1e-4 < wrong(on_cpu)

@@ -64,6 +64,20 @@ def test_a_mistake_is_refused_with_its_place(model, tmp_path, old, new, words):
         matrix.load(tmp_path / "m.toml", {})
 
 
+def test_cases_that_need_more_gpus_are_left_out_here_or_on_a_cluster(gpus, model, tmp_path):
+    (tmp_path / "m.toml").write_text('models = ["model"]\ntensor_parallel = [1, 2]')
+
+    def ids(cluster_gpus):
+        loaded = matrix.load(tmp_path / "m.toml", {}, cluster_gpus)
+        every = [*map(case_id, loaded.cases), *(f"no {item.case}" for item in loaded.left_out)]
+        return [name.replace("model/as-is/", "").replace("/bfloat16/", " ") for name in every]
+
+    assert ids(None) == ids(1) == ["vllm plain", "vllm compiled", "no vllm-tp2 plain", "no vllm-tp2 compiled"]
+    assert ids(0) == ["vllm plain", "vllm-tp2 plain"]
+    gpus.set()
+    assert ids(2) == ["vllm plain", "vllm compiled", "vllm-tp2 plain", "vllm-tp2 compiled"]
+
+
 def test_a_release_never_fails_on_changes_only(cli, tmp_path):
     assert cli("run", tmp_path / "m.toml", "--release", "--fail-on", "changes").code == 2
 

@@ -1,9 +1,16 @@
 """Options that plant faults in a real vLLM, through a plugin. The product knows nothing of them."""
 
+import os
 from pathlib import Path
 
 SITE = Path(__file__).parent / "site"
 ENVIRONMENT = {"PYTHONPATH": str(SITE)}
+SECOND_RUNNER = {
+    "PYTHONPATH": os.pathsep.join(map(str, (SITE, SITE.with_name("second_runner")))),
+    "TRITON_INTERPRET": "1",
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
+}
+"""The runner that GPUs use. It is slow for each token of the vocabulary, so it suits tiny models."""
 
 
 def fault(kind, **settings):

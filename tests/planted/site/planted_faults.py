@@ -8,6 +8,7 @@ import copy
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -16,25 +17,72 @@ DEFAULT = []
 
 def register():
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    if getattr(GPUModelRunner, "planted", False):
+    if getattr(BaseModelLoader, "planted", False):
         return
-    GPUModelRunner.planted = True
-    load, prepare = BaseModelLoader.load_model, GPUModelRunner._prepare_inputs
+    BaseModelLoader.planted = True
+    load = BaseModelLoader.load_model
 
     def load_model(loader, vllm_config, *args, **options):
         if any(fault["kind"] == "load_error" for fault in _asked(vllm_config)):
             raise KeyError("planted.weight")
+        # Importing a runner takes seconds, and vLLM has by now imported the one that it uses.
+        if first := sys.modules.get("vllm.v1.worker.gpu_model_runner"):
+            _watch_steps(first.GPUModelRunner, "_prepare_inputs", _rows_of_first_runner)
+        if second := sys.modules.get("vllm.v1.worker.gpu.model_runner"):
+            _watch_steps(second.GPUModelRunner, "prepare_inputs", _rows_of_second_runner)
         return load(loader, vllm_config, *args, **options)
 
+    BaseModelLoader.load_model = load_model
+    _honour_async_scheduling()
+
+
+def _honour_async_scheduling():
+    """GPUs have it on by default. The CPU platform turns it off even where it is asked for, as of no use there."""
+    from vllm.platforms import current_platform
+
+    platform = type(current_platform)
+    update = platform.check_and_update_config
+
+    def update_config(cls, config):
+        update(config)
+        if config.additional_config.get("async_scheduling"):
+            config.scheduler_config.async_scheduling = True
+
+    platform.check_and_update_config = classmethod(update_config)
+
+
+def _watch_steps(runner_class, name, rows_of):
+    prepare = getattr(runner_class, name)
+    if getattr(prepare, "planted", False):
+        return
+
     def prepare_inputs(runner, scheduled, *args, **options):
+        prepared = prepare(runner, scheduled, *args, **options)
         if not hasattr(runner, "plants"):
             runner.plants = Plants(runner)
-        runner.plants.begin_step(scheduled)
-        return prepare(runner, scheduled, *args, **options)
+        runner.plants.begin_step(rows_of(runner, scheduled, prepared))
+        return prepared
 
-    BaseModelLoader.load_model, GPUModelRunner._prepare_inputs = load_model, prepare_inputs
+    prepare_inputs.planted = True
+    setattr(runner_class, name, prepare_inputs)
+
+
+def _rows_of_first_runner(runner, scheduled, prepared):
+    batch, rows = runner.input_batch, []
+    for slot, name in enumerate(batch.req_ids):
+        start = int(batch.num_computed_tokens_cpu[slot])
+        span = range(start, start + scheduled.num_scheduled_tokens[name])
+        rows += [(slot, position, int(batch.num_prompt_tokens[slot])) for position in span]
+    return rows
+
+
+def _rows_of_second_runner(runner, scheduled, batch):
+    rows = []
+    for slot in range(len(batch.req_ids)):
+        span = batch.positions[batch.query_start_loc_np[slot] : batch.query_start_loc_np[slot + 1]]
+        rows += [(slot, position, int(batch.prefill_len_np[slot])) for position in span.tolist()]
+    return rows
 
 
 def _asked(config):
@@ -50,15 +98,11 @@ class Plants:
     def __init__(self, runner):
         self.runner, self.model, self.faults, self.undo = runner, runner.get_model(), [], []
 
-    def begin_step(self, scheduled):
+    def begin_step(self, rows):
+        """Each row has its request's place in the batch, its position, and the length of its prompt."""
         import torch
         from vllm.distributed import get_tensor_model_parallel_rank
 
-        batch, rows = self.runner.input_batch, []
-        for slot, name in enumerate(batch.req_ids):
-            start = int(batch.num_computed_tokens_cpu[slot])
-            span = range(start, start + scheduled.num_scheduled_tokens[name])
-            rows += [(slot, position, int(batch.num_prompt_tokens[slot])) for position in span]
         self.slot, self.position, self.prompt_length = torch.tensor(rows).T
         if (faults := _asked(self.runner.vllm_config)) != self.faults:
             while self.undo:
@@ -76,6 +120,8 @@ class Plants:
             chosen &= decode if fault["phase"] == "decode" else ~decode
         if "slot" in fault:
             chosen &= self.slot == fault["slot"]
+        if "prompt_length" in fault:
+            chosen &= self.prompt_length == fault["prompt_length"]
         if "position" in fault:
             chosen &= self.position == fault["position"]
         return chosen
@@ -280,6 +326,11 @@ class Plants:
 
     def not_finite(self, fault):
         self.after(self.module(fault), lambda rows: rows.fill_(float("nan")))
+
+    def says_what_runs(self, fault):
+        """No fault. It lets a test see that it has the runner and the scheduling that it asked for."""
+        said = {"runner": type(self.runner).__module__, "async": self.runner.scheduler_config.async_scheduling}
+        Path(fault["file"]).write_text(json.dumps(said))
 
     def killed(self, fault):
         os.kill(os.getpid(), signal.SIGKILL)
