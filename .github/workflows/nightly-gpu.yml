@@ -29,6 +29,11 @@ jobs:
         run: >-
           .venv/bin/pytest suites/llama2 --engine-python "$ENGINE_PYTHON" --no-install --require all
           --parity-no-stand-in --parity-out reports/llama2 --junitxml reports/llama2.xml
+      # The summary lists the cases that this runner has too few GPUs for.
+      - if: ${{ !cancelled() && hashFiles('reports/llama2/report.json') != '' }}
+        run: |
+          .venv/bin/parity report reports/llama2 --out reports/llama2/report.html --summary reports/llama2/summary.md
+          cat reports/llama2/summary.md >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() && steps.setup.outcome == 'success' }}
         run: .venv/bin/parity cache prune --idle-days 7
       - if: ${{ !cancelled() }}
