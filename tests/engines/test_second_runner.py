@@ -45,7 +45,8 @@ def on(runner, *faults, is_async=True):
 )
 def test_a_healthy_engine_passes_every_check(check, model, tmp_path, scenario, is_async):
     witness = fault("says_what_runs", file=str(tmp_path / "runs.json"))
-    result = check(model, scenario=scenario, prompts=PROMPTS, **on(SECOND_RUNNER, witness, is_async=is_async))
+    options = on(SECOND_RUNNER, witness, is_async=is_async)
+    result = check(model, scenario=scenario, prompts=PROMPTS, max_tokens=12, **options)
     assert (result.verdict, set(result.checks.values())) == ("pass", {"passed"}), result.findings
     runs = json.loads((tmp_path / "runs.json").read_text())
     assert runs == {"runner": "vllm.v1.worker.cpu.model_runner", "async": is_async}
@@ -70,7 +71,7 @@ def test_a_fault_is_located(check, model, rows, words):
 @pytest.mark.parametrize("runner", [SECOND_RUNNER, ENVIRONMENT], ids=["second runner", "first runner"])
 def test_bisect_proves_the_blame_though_the_engine_runs_past_a_stop(cli, session, model, tmp_path, runner):
     options = on(runner, fault("output_scale", module=MLP, by=1.5, phase="decode"))
-    report = llm_parity.check(model, scenario="stop", prompts=PROMPTS, max_tokens=8, out=tmp_path / "run", **options)
+    report = llm_parity.check(model, scenario="stop", prompts=PROMPTS, max_tokens=12, out=tmp_path / "run", **options)
     assert (report.exit_code, report.cases[0].checks["scenario"]) == (1, "passed")
     # Before the search takes the stops away.
     assert [blame.proved for blame in prove(session, report.cases[0].case, MLP, lambda: None)] == [True]

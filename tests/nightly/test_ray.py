@@ -18,6 +18,7 @@ NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 2**30}
 def cluster(monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, this keeps Ray on loopback.
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")  # With it, the server that Ray forks for a client may die.
     from ray.cluster_utils import Cluster
 
     # Its API server asks cloud metadata addresses which cloud this is, even with usage statistics off.
