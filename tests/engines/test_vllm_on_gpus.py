@@ -104,6 +104,7 @@ def test_a_full_gpu_is_inconclusive(gpus, tiny_model):
         ("FileNotFoundError: [Errno 2] No such file or directory: 'ninja'", "package ninja"),
         ("RuntimeError: Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist", "CUDA toolkit"),
         ("ImportError: libcudart.so.13: cannot open shared object file", "this driver's CUDA"),
+        ("RuntimeError: Device string must not be empty", "needs a GPU"),
         ("ERROR [registry.py:9] ModuleNotFoundError: No module named 'torchvision'", "package torchvision"),
         ("WARNING [import_utils.py:9] ModuleNotFoundError: No module named 'deep_gemm'", None),
         ("ModuleNotFoundError: No module named 'vllm._C'", None),

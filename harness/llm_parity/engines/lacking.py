@@ -25,7 +25,7 @@ _SIGNS = {
     r"No such file or directory: 'ninja'|Ninja is required": NINJA,
     r"driver on your system is too old|CUDA driver version is insufficient": "Upgrade the NVIDIA driver.",
     r"lib(cu|nv|nccl)\w*\.so[.\d]*: cannot open shared object": "Install a build of the engine for this driver's CUDA.",
-    r"Failed to infer device type|No CUDA GPUs are available": (
+    r"Failed to infer device type|Device string must not be empty|No CUDA GPUs are available": (
         "This build of the engine needs a GPU, and finds none. Check `nvidia-smi`, or use a build for CPUs."
     ),
     r"(?i)out of memory|OutOfMemory|Cannot allocate memory|Free memory on device": _ROOM,
