@@ -15,12 +15,12 @@ from benchmarks.states import FAULTS, SETUPS, State, healthy
 from llm_parity.checks.limits import Limits
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import CaseResult
-from llm_parity.reference import measure
+from llm_parity.reference.comparing import measure
 from llm_parity.runner import observe
-from llm_parity.runner.calibration import METRICS
-from llm_parity.runner.options import Options
-from llm_parity.runner.plan import plan
-from llm_parity.runner.scope import Scope
+from llm_parity.runner.judge.calibration import METRICS
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
+from llm_parity.runner.planning.scope import Scope
 from llm_parity.runner.session import Session
 from llm_parity.system import cache
 from suites.variants import SMOL

@@ -7,9 +7,9 @@ from pathlib import Path
 from benchmarks.measuring import PARITY, Cost, hardware, measure, table, target
 from benchmarks.states import EIGHT_PROMPTS
 from llm_parity.engines.vllm import settings
-from llm_parity.runner.options import Options
-from llm_parity.runner.plan import plan
-from llm_parity.runner.prepare import prepare
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
+from llm_parity.runner.planning.prepare import prepare
 from llm_parity.system import cache
 from llm_parity.system import hardware as machine
 from suites.variants import SMOL

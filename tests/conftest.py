@@ -9,8 +9,8 @@ import pytest
 
 from llm_parity.cli.main import main
 from llm_parity.runner.machine import this_machine
-from llm_parity.runner.options import Options
-from llm_parity.runner.plan import plan
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
 from llm_parity.runner.session import Session
 from tests import tiny
 from tests.planted import ENVIRONMENT

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.records import run_folder
 from llm_parity.records.report import Report
-from llm_parity.runner.options import Location, Options
+from llm_parity.runner.planning.options import Location, Options
 
 if TYPE_CHECKING:
     import pandas
@@ -19,10 +19,10 @@ def check(model: Location, *, out: Location | None = None, **options: Any) -> Re
 
     A run folder is written only where `out` names one. Bad input raises InputError; all else is a verdict.
     """
-    from llm_parity.runner.naming import model_name
-    from llm_parity.runner.plan import plan
-    from llm_parity.runner.recording import new_report
+    from llm_parity.runner.planning.cases import plan
+    from llm_parity.runner.planning.naming import model_name
     from llm_parity.runner.run import run_cases
+    from llm_parity.runner.run_writer import new_report
     from llm_parity.runner.session import Session
 
     for name in options.keys() - Options.__dataclass_fields__.keys():

@@ -10,8 +10,8 @@ from llm_parity.checkpoints.inspection import inspect
 from llm_parity.checkpoints.weights import FileWeights, InflightWeights, _scales_as_on_cuda
 from llm_parity.errors import InputError
 from llm_parity.records.finding import errors_in
-from llm_parity.runner.options import Options
-from llm_parity.runner.plan import plan
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
 from suites.variants import GPT2, SMOL
 
 TENSOR = "model.layers.1.mlp.down_proj.weight"

@@ -5,9 +5,9 @@ from llm_parity.checkpoints import hub
 from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm import settings
 from llm_parity.errors import InputError
-from llm_parity.runner.options import Options
-from llm_parity.runner.plan import plan
-from llm_parity.runner.prepare import prepare
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
+from llm_parity.runner.planning.prepare import prepare
 from suites.findings import said
 from tests.checkpoints.local_hub import REPO, LocalHub
 

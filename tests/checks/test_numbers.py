@@ -16,8 +16,8 @@ from llm_parity.checks.weights import check_weights
 from llm_parity.records.case import Request
 from llm_parity.records.measurements import Block, Depth, Measurements, Rows, Weight
 from llm_parity.records.trace import Completion
-from llm_parity.reference.positions import compare_positions
-from llm_parity.reference.scoring import compare_rows
+from llm_parity.reference.comparing.positions import compare_positions
+from llm_parity.reference.comparing.scoring import compare_rows
 from suites.findings import said
 
 UNIT, LIMITS = 2**-8, Limits()

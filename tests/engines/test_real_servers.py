@@ -7,8 +7,8 @@ import pytest
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.formats import gguf_file
 from llm_parity.engines.registry import create
-from llm_parity.runner.options import Options
-from llm_parity.runner.plan import plan
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
 from suites.findings import said
 from suites.variants import SMOL, edit_json, rewrite, train_adapter, with_files
 from tests.needs import program

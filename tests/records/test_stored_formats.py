@@ -9,7 +9,7 @@ from llm_parity.nightly import matrix
 from llm_parity.records import bisection, known_faults
 from llm_parity.records.case import Workload
 from llm_parity.records.finding import exit_code, worst
-from llm_parity.runner import calibration
+from llm_parity.runner.judge import calibration
 from llm_parity.runner.session import Session
 from tests.stored import SAMPLES, passing
 

@@ -2,8 +2,8 @@ import json
 
 from llm_parity.records.case import Request, Workload
 from llm_parity.records.trace import RankTrace
-from llm_parity.reference.alignment import Alignment
-from llm_parity.reference.batch import Batch, Sequence
+from llm_parity.reference.comparing.alignment import Alignment
+from llm_parity.reference.models.batch import Batch, Sequence
 
 SEQUENCES = [Sequence(0, [7, 8], 2), Sequence(1, [7, 9], 2)]
 

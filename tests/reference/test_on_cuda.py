@@ -11,8 +11,8 @@ from llm_parity.checkpoints.families import FAMILIES
 from llm_parity.checkpoints.find import find
 from llm_parity.reference import device
 from llm_parity.runner.observe import forget
-from llm_parity.runner.options import Options
-from llm_parity.runner.plan import plan
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
 from suites.architectures import in_layout
 from suites.variants import train_adapter
 from tests import tiny

@@ -12,10 +12,10 @@ from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.families import FAMILIES
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.weights import FileWeights
-from llm_parity.reference.batch import MOST_ROWS, Batch, Sequence, batches_of
-from llm_parity.reference.intended import Intended
-from llm_parity.reference.merged import MergedWeights
-from llm_parity.reference.model import Reference, computing
+from llm_parity.reference.models.batch import MOST_ROWS, Batch, Sequence, batches_of
+from llm_parity.reference.models.merged import MergedWeights
+from llm_parity.reference.models.reference import Reference, computing
+from llm_parity.reference.spec import ReferenceSpec
 from suites.variants import train_adapter
 from tests import tiny
 
@@ -24,7 +24,7 @@ SEQUENCES = [list(range(5, 25)), [9, 3, 200], list(range(90, 110))]
 
 def intended(folder):
     model = find(str(folder))
-    return Intended(model, FileWeights(model), FileWeights(model), "bfloat16", "")
+    return ReferenceSpec(model, FileWeights(model), FileWeights(model), "bfloat16", "")
 
 
 def ours(meant, adapter=None):

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from llm_parity.records.bisection import Outcome
+from llm_parity.records.bisection import TrialOutcome
 from llm_parity.records.finding import UNJUDGED
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.scope import Scope
+from llm_parity.runner.planning.scope import Scope
 
 _NUMERIC = ("tokens", "logits", "layer-logits", "layers", "weights", "gibberish")
 _ENGINE = ("load-failed", "crashed", "unsupported")
@@ -47,7 +47,7 @@ class Fault:
         numeric = self.kind == "numeric"
         return Scope(text=self.kind in ("text", "crashed"), layers=numeric, weights=self.needs_internals, explain=False)
 
-    def outcome(self, result: CaseResult) -> Outcome:
+    def outcome(self, result: CaseResult) -> TrialOutcome:
         if self._is_in(result):
             return "hit"
         # An engine that does not get as far as the fault says nothing about it.

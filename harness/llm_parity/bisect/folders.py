@@ -10,9 +10,9 @@ from llm_parity.records import bisection, run_folder
 from llm_parity.records.bisection import Bisection
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.recording import Recording, file_name, require_outside
+from llm_parity.runner.planning.stored import stored_case
+from llm_parity.runner.run_writer import RunWriter, file_name, require_outside
 from llm_parity.runner.session import Session
-from llm_parity.runner.stored import stored_case
 
 
 def choose(run_dir: Path, result: CaseResult, out: Path | None) -> Path:
@@ -40,7 +40,7 @@ def bisect_into(
 
 def link(run_dir: Path, result: CaseResult, folder: Path) -> None:
     """Lets the run's page show the result."""
-    recording = Recording(run_folder.load(run_dir), run_dir, resume=True)
+    writer = RunWriter(run_folder.load(run_dir), run_dir, resume=True)
     place = (folder / bisection.RESULT).relative_to(run_dir).as_posix()
-    recording.update(cases=tuple(c.but(bisect=place) if c.id == result.id else c for c in recording.report.cases))
-    recording.finish()
+    writer.update(cases=tuple(c.but(bisect=place) if c.id == result.id else c for c in writer.report.cases))
+    writer.finish()

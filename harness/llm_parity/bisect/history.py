@@ -13,7 +13,7 @@ from llm_parity.bisect.search import boundary
 from llm_parity.bisect.trials import Trials
 from llm_parity.engines.vllm.environments import releases
 from llm_parity.errors import InputError, SetupError
-from llm_parity.records.bisection import Boundary, Outcome
+from llm_parity.records.bisection import Boundary, TrialOutcome
 from llm_parity.records.case import Case
 from llm_parity.system import cache, processes
 
@@ -36,7 +36,7 @@ class Versions:
         return cls(found)
 
     @contextlib.contextmanager
-    def trying(self, trials: Trials, case: Case) -> Iterator[Callable[[str], Outcome]]:
+    def trying(self, trials: Trials, case: Case) -> Iterator[Callable[[str], TrialOutcome]]:
         yield lambda name: trials.run("versions", name, case.but(engine=f"vllm=={name}", engine_python=None))
 
 
@@ -66,7 +66,7 @@ class Commits:
         raise InputError(f"Neither of {good} and {bad} descends from the other. Name two commits of one branch.")
 
     @contextlib.contextmanager
-    def trying(self, trials: Trials, case: Case) -> Iterator[Callable[[str], Outcome]]:
+    def trying(self, trials: Trials, case: Case) -> Iterator[Callable[[str], TrialOutcome]]:
         with cache.scratch() as folder:
             tree = folder / "worktree"
             _git(self.repo, "worktree", "add", "--detach", str(tree), self.names[0])
@@ -83,7 +83,7 @@ class Commits:
                     return str(error)
                 return f"The build failed: {output.strip()[-300:]}" if code else None
 
-            def attempt(commit: str) -> Outcome:
+            def attempt(commit: str) -> TrialOutcome:
                 key = (case.model_dump(), commit, self.build)
                 return trials.run("commits", commit, self._in_tree(case, tree), key, lambda: check_out(commit))
 

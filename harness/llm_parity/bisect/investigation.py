@@ -15,9 +15,9 @@ from llm_parity.records.bisection import Bisection, Boundary
 from llm_parity.records.case import Case, Workload
 from llm_parity.records.report import CaseResult
 from llm_parity.report.issue import issue_text
-from llm_parity.runner.naming import without_secrets
+from llm_parity.runner.planning.naming import without_secrets
+from llm_parity.runner.planning.stored import changed_files, stored_case
 from llm_parity.runner.session import Session
-from llm_parity.runner.stored import changed_files, stored_case
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone
 

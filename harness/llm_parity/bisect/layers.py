@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from llm_parity.checks.layers import score_blocks
 from llm_parity.checks.logits import check_logits
-from llm_parity.engines.protocol import Probes
+from llm_parity.engines.protocol import TraceRequest
 from llm_parity.records.bisection import Blame
 from llm_parity.records.case import Case
 from llm_parity.records.trace import Trace
-from llm_parity.reference.measure import measure
-from llm_parity.reference.outputs import write_outputs
-from llm_parity.runner.explain import narrow
+from llm_parity.reference.comparing.measure import measure
+from llm_parity.reference.comparing.outputs import write_outputs
+from llm_parity.runner.measure.causes import narrow
 from llm_parity.runner.observe import taps_of
 from llm_parity.runner.session import Session
 from llm_parity.system import cache
@@ -30,7 +30,7 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
         """The modules that are still faulty, and whether the logits are within noise."""
         require_time()
         with cache.scratch() as folder:
-            probes = Probes(folder, taps)
+            probes = TraceRequest(folder, taps)
             if tokens is not None:
                 # The engine decodes its earlier tokens again, so that the reference's rows fit them.
                 write_outputs(reference, workload, tokens.completions, replaced, folder / "outputs.safetensors")

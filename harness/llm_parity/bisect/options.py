@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.records.case import Case, Workload
-from llm_parity.runner.sources import resolve
+from llm_parity.runner.planning.sources import resolve
 
 Move = Callable[[Case], Case]
 

@@ -14,8 +14,8 @@ from llm_parity.engines.registry import traits_of
 from llm_parity.engines.vllm import environments, settings
 from llm_parity.errors import SetupError
 from llm_parity.records.case import Case
-from llm_parity.runner.naming import command_for, without_secrets
-from llm_parity.runner.prepare import Prepared
+from llm_parity.runner.planning.naming import command_for, without_secrets
+from llm_parity.runner.planning.prepare import Prepared
 from llm_parity.system import hardware, processes, secrets
 
 _TEMPLATE = Path(__file__).with_name("repro_template.py.txt")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from llm_parity import __version__
 from llm_parity.bisect.fault import Fault
-from llm_parity.records.bisection import Outcome, Trial
+from llm_parity.records.bisection import Trial, TrialOutcome
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
 from llm_parity.runner.session import Session
@@ -49,7 +49,7 @@ class Trials:
         if time.monotonic() > self.deadline:
             raise OutOfTimeError
 
-    def live(self, stage: str, change: str, case: Case, fresh: bool = False) -> tuple[Outcome, CaseResult]:
+    def live(self, stage: str, change: str, case: Case, fresh: bool = False) -> tuple[TrialOutcome, CaseResult]:
         self.require_time()
         started = time.monotonic()
         result = self.session.run(case, self.fault.scope, fresh or self.always_fresh).result
@@ -70,7 +70,7 @@ class Trials:
 
     def run(
         self, stage: str, change: str, case: Case, key: object = None, set_up: Callable[[], str | None] = lambda: None
-    ) -> Outcome:
+    ) -> TrialOutcome:
         """`key` stands for the case in the cache, and `set_up` may give a reason to skip it."""
         note = self._memory / f"{cache.digest(key or case.model_dump(), self.always_fresh, self._tries)}.json"
         if self._context and note.is_file():

@@ -10,7 +10,7 @@ Config = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Half:
+class Sublayer:
     """Half a layer: stream + after(block(norm(stream)))."""
 
     norm: str
@@ -27,8 +27,8 @@ class Family:
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     head: str = "lm_head"
-    attention: Half = Half("input_layernorm", "self_attn", "o_proj")
-    mlp: Half = Half("post_attention_layernorm", "mlp", "down_proj")
+    attention: Sublayer = Sublayer("input_layernorm", "self_attn", "o_proj")
+    mlp: Sublayer = Sublayer("post_attention_layernorm", "mlp", "down_proj")
     router: str | None = None
     file_mlp: str = "mlp"
     """What checkpoints, and engines that follow them, call the MLP."""
@@ -69,7 +69,9 @@ class Family:
         layer = self.layer_of(block)
         if layer is None:
             return (float("inf"), int(block == self.head)) if block in (self.final_norm, self.head) else (-1, 0)
-        within = [name for half in (self.attention, self.mlp) for name in (half.norm, half.block, half.after)]
+        within = [
+            name for sublayer in (self.attention, self.mlp) for name in (sublayer.norm, sublayer.block, sublayer.after)
+        ]
         leaf = block.rpartition(".")[2]
         return layer, within.index(leaf) if leaf in within else len(within)
 
@@ -102,7 +104,12 @@ def _decoder_shapes(family: Family, config: Config) -> Shapes:
         biased += [name for name in matrices if name.startswith("mlp.") and config.get("mlp_bias")]
     layer: Shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
     layer |= {f"{name}.bias": matrices[name][:1] for name in biased}
-    layer |= {f"{n}.weight": (hidden,) for half in (family.attention, family.mlp) for n in (half.norm, half.after) if n}
+    layer |= {
+        f"{n}.weight": (hidden,)
+        for sublayer in (family.attention, family.mlp)
+        for n in (sublayer.norm, sublayer.after)
+        if n
+    }
     if family.qk_norm:
         layer |= {"self_attn.q_norm.weight": (size,), "self_attn.k_norm.weight": (size,)}
     return _stack(family, config, layer, config["num_hidden_layers"], hidden)
@@ -138,8 +145,8 @@ _LLAMA = Family(_decoder_shapes)
 _GEMMA = replace(_LLAMA, tied=True, head_size=256)
 _GEMMA2 = replace(
     _GEMMA,
-    attention=Half("input_layernorm", "self_attn", "o_proj", "post_attention_layernorm"),
-    mlp=Half("pre_feedforward_layernorm", "mlp", "down_proj", "post_feedforward_layernorm"),
+    attention=Sublayer("input_layernorm", "self_attn", "o_proj", "post_attention_layernorm"),
+    mlp=Sublayer("pre_feedforward_layernorm", "mlp", "down_proj", "post_feedforward_layernorm"),
     eager_attention=True,
 )
 
@@ -159,8 +166,8 @@ FAMILIES: dict[str, Family] = {
         layers="transformer.h",
         embedding="transformer.wte",
         final_norm="transformer.ln_f",
-        attention=Half("ln_1", "attn", "c_proj"),
-        mlp=Half("ln_2", "mlp", "c_proj"),
+        attention=Sublayer("ln_1", "attn", "c_proj"),
+        mlp=Sublayer("ln_2", "mlp", "c_proj"),
         tied=True,
         transposed=True,
     ),

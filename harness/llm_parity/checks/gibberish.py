@@ -7,7 +7,7 @@ from itertools import groupby
 from statistics import fmean, median_high
 
 from llm_parity.checks.limits import GIBBERISH_NATS
-from llm_parity.checks.outcome import Outcome, not_run
+from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.records.finding import error
 from llm_parity.records.measurements import Measurements, Position
 
@@ -20,14 +20,14 @@ def surprise(positions: list[Position]) -> float:
     return fmean(-p.draw.deviation if p.draw else p.margin for p in first_uses.values())
 
 
-def check_gibberish(measured: Measurements) -> Outcome:
+def check_gibberish(measured: Measurements) -> CheckResult:
     if not measured.positions:
         return not_run("gibberish", "the engine generated no token that could be compared")
     if broken := [position for position in measured.positions if not position.finite]:
         text = f"The engine's logits are not finite at {len(broken)} of {len(measured.positions)} positions."
         if not all(position.twin_finite for position in broken):
             text += " transformers overflows in this dtype too: serve the model in bfloat16 or float32."
-        return Outcome("gibberish", [error("gibberish", "not-finite", text)])
+        return CheckResult("gibberish", [error("gibberish", "not-finite", text)])
     typical = median_high(surprise(list(group)) for _, group in groupby(measured.positions, lambda p: p.request))
     findings = []
     if typical > GIBBERISH_NATS:
@@ -36,4 +36,4 @@ def check_gibberish(measured: Measurements) -> Outcome:
             f"its own (limit {GIBBERISH_NATS:g})."
         )
         findings.append(error("gibberish", "unlikely-text", text))
-    return Outcome("gibberish", findings, {"surprise": typical})
+    return CheckResult("gibberish", findings, {"surprise": typical})

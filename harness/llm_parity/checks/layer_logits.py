@@ -3,12 +3,12 @@
 from statistics import median
 
 from llm_parity.checks.limits import Limits
-from llm_parity.checks.outcome import Outcome, times
+from llm_parity.checks.result import CheckResult, times
 from llm_parity.records.finding import error
 from llm_parity.records.measurements import Measurements
 
 
-def check_layer_logits(measured: Measurements, limits: Limits) -> Outcome:
+def check_layer_logits(measured: Measurements, limits: Limits) -> CheckResult:
     typical = max(median(depth.error_floor for depth in measured.depths), measured.unit)
     scores = [depth.error / max(depth.error_floor, typical) for depth in measured.depths]
     limit = max(limits.depth, limits.logprob_for(len(measured.positions) or 1))
@@ -20,4 +20,4 @@ def check_layer_logits(measured: Measurements, limits: Limits) -> Outcome:
             f"KL is {first.kl:.2g} there and {last.kl:.2g} at the end, where {last.agreement:.0%} of top tokens agree."
         )
         findings.append(error("layer-logits", "hidden-states-part", text))
-    return Outcome("layer-logits", findings, {"depth_score": max(scores)})
+    return CheckResult("layer-logits", findings, {"depth_score": max(scores)})

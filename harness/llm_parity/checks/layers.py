@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample
-from llm_parity.checks.outcome import Outcome, times
+from llm_parity.checks.result import CheckResult, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import Block, Measurements
 from llm_parity.records.trace import OPERANDS
@@ -71,10 +71,10 @@ def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
     return Scored(block, rows, phases, limits.row)
 
 
-def check_layers(measured: Measurements, limits: Limits) -> Outcome:
+def check_layers(measured: Measurements, limits: Limits) -> CheckResult:
     if measured.skipped_blocks:
         text = "the engine did not run it once for each token, as it did in other layers. No block could be replayed."
-        return Outcome("layers", [error("layers", "block-skipped", text, name) for name in measured.skipped_blocks])
+        return CheckResult("layers", [error("layers", "block-skipped", text, name) for name in measured.skipped_blocks])
     scored = score_blocks(measured.blocks, limits)
     faulty = [item for item in scored if item.is_faulty]
     # An attention block is replayed in steps, and the first that is wrong speaks for it.
@@ -95,7 +95,7 @@ def check_layers(measured: Measurements, limits: Limits) -> Outcome:
         "gain_score": max(phase.gain_score for item in scored for phase in item.phases),
     }
     requests = frozenset(request for item in faulty for request in _requests(item))
-    return Outcome("layers", findings, metrics, requests=requests)
+    return CheckResult("layers", findings, metrics, requests=requests)
 
 
 def _requests(item: Scored) -> list[int]:

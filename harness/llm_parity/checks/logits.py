@@ -6,7 +6,7 @@ from itertools import groupby
 from statistics import fmean
 
 from llm_parity.checks.limits import Limits, for_sample
-from llm_parity.checks.outcome import Outcome, not_run, times
+from llm_parity.checks.result import CheckResult, not_run, times
 from llm_parity.checks.tokens import noise_at
 from llm_parity.records.finding import Finding, error, listing
 from llm_parity.records.measurements import Measurements, Position
@@ -14,17 +14,17 @@ from llm_parity.records.measurements import Measurements, Position
 Noise = Callable[[Position], float]
 
 
-def check_logits(measured: Measurements, limits: Limits) -> Outcome:
+def check_logits(measured: Measurements, limits: Limits) -> CheckResult:
     positions = [position for position in measured.positions if position.error is not None and position.finite]
     if not positions:
         return not_run("logits", "the engine gave no finite log-probabilities")
     noise = noise_at(measured)
     errors, divergence = _errors(positions, noise, limits), _divergence(positions, noise, limits)
     findings = [*errors.findings, *divergence.findings, *_prompts(measured, fmean(map(noise, positions)), limits)]
-    return Outcome("logits", findings, errors.metrics | divergence.metrics, requests=errors.requests)
+    return CheckResult("logits", findings, errors.metrics | divergence.metrics, requests=errors.requests)
 
 
-def _errors(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
+def _errors(positions: list[Position], noise: Noise, limits: Limits) -> CheckResult:
     """Over all positions, over each request, and at each position, since pooling hides one bad row."""
 
     def score(group: list[Position]) -> float:
@@ -50,10 +50,10 @@ def _errors(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
             text += f" It shows in request{'s' * (len(failing) > 1)} {listing(sorted(failing), 8)} only."
         findings.append(error("logits", "logprob-error", text))
     metrics = {"logprob_rms": rms, "logprob_score": score(positions), "position_score": score([worst])}
-    return Outcome("logits", findings, metrics, requests=frozenset(failing))
+    return CheckResult("logits", findings, metrics, requests=frozenset(failing))
 
 
-def _divergence(positions: list[Position], noise: Noise, limits: Limits) -> Outcome:
+def _divergence(positions: list[Position], noise: Noise, limits: Limits) -> CheckResult:
     """A few uncertain positions carry most of the KL, and the twin's at those is a few draws that may be lucky.
 
     So the floor is no less than an eighth of what noise of the twin's size gives on average, and the limit goes by
@@ -69,7 +69,7 @@ def _divergence(positions: list[Position], noise: Noise, limits: Limits) -> Outc
     limit = for_sample(limits.kl, limits.position**2, counting)
     text = f"KL divergence ({kl:.2g}) is {times(kl / floor, limit)}."
     findings = [error("logits", "kl-divergence", text)] if kl / floor > limit else []
-    return Outcome("logits", findings, {"kl": kl, "kl_ratio": kl / floor})
+    return CheckResult("logits", findings, {"kl": kl, "kl_ratio": kl / floor})
 
 
 def _prompts(measured: Measurements, typical: float, limits: Limits) -> list[Finding]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llm_parity.checks.outcome import Outcome, not_run
+from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.records.case import Workload
 from llm_parity.records.finding import info
 from llm_parity.records.measurements import Measurements
@@ -98,8 +98,8 @@ _EVIDENCE: dict[str, Callable[[Run], Shown]] = {
 }
 
 
-def check_scenario(name: str, run: Run) -> Outcome:
+def check_scenario(name: str, run: Run) -> CheckResult:
     taken, seen = _EVIDENCE.get(name, _generated)(run)
     if not taken:
         return not_run("scenario", f"the engine did not take the {name} path: {seen}")
-    return Outcome("scenario", [info("scenario", "path-taken", f"{name}: {seen}.")])
+    return CheckResult("scenario", [info("scenario", "path-taken", f"{name}: {seen}.")])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Protocol
 
-from llm_parity.checks.outcome import Outcome
+from llm_parity.checks.result import CheckResult
 from llm_parity.records.case import Request
 from llm_parity.records.finding import Finding, error, info, listing, warning
 from llm_parity.records.trace import Completion, Remedies, TextQuery, TextReply
@@ -34,7 +34,7 @@ def check_text(
     exchanges: list[tuple[Request, Completion]],
     tokenizer: Tokenizer,
     remedies: Remedies,
-) -> Outcome:
+) -> CheckResult:
     every = [
         *_encodings(query, reply, tokenizer, remedies),
         *_stops(reply, tokenizer, remedies),
@@ -44,7 +44,7 @@ def check_text(
     parts = {"tokenisation": reply.texts, "chats": reply.chats if query.chats else (), "stop tokens": reply.stop_tokens}
     if unseen := [name for name, answer in parts.items() if answer is None]:
         findings.append(info("text", "partly-compared", f"The engine does not show its {' or '.join(unseen)}."))
-    return Outcome("text", findings, ran=reply.texts is not None)
+    return CheckResult("text", findings, ran=reply.texts is not None)
 
 
 def _encodings(query: TextQuery, reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from llm_parity.checks import limits as fixed
 from llm_parity.checks.limits import Limits
-from llm_parity.checks.outcome import Outcome, not_run, times
+from llm_parity.checks.result import CheckResult, not_run, times
 from llm_parity.records.finding import Finding, error
 from llm_parity.records.measurements import Measurements, Position
 
@@ -31,7 +31,7 @@ def faulty_positions(measured: Measurements, limits: Limits) -> list[Position]:
     return [position for position in measured.positions if position.finite and is_fault(position)]
 
 
-def check_tokens(measured: Measurements, limits: Limits, show: Callable[[int], str]) -> Outcome:
+def check_tokens(measured: Measurements, limits: Limits, show: Callable[[int], str]) -> CheckResult:
     if not measured.positions:
         return not_run("tokens", "the engine generated no token that could be compared")
     noise, faults = noise_at(measured), faulty_positions(measured, limits)
@@ -64,4 +64,4 @@ def check_tokens(measured: Measurements, limits: Limits, show: Callable[[int], s
                 f"temperature and top-p would be, by {abs(sigmas):.1f} standard deviations. Look at the sampler."
             )
             findings.append(error("tokens", "sampling-distribution", text))
-    return Outcome("tokens", findings, metrics, requests=frozenset(position.request for position in faults))
+    return CheckResult("tokens", findings, metrics, requests=frozenset(position.request for position in faults))

@@ -1,7 +1,7 @@
 """Weights: what the engine computes with, against the files."""
 
 from llm_parity.checks.limits import Limits
-from llm_parity.checks.outcome import Outcome, times
+from llm_parity.checks.result import CheckResult, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import Weight
 
@@ -13,7 +13,7 @@ def is_faulty(weight: Weight, limits: Limits) -> bool:
     return weight.error > limits.weight * weight.floor or weight.worst_row_error > limits.weight_row * weight.floor
 
 
-def check_weights(weights: list[Weight], missing: list[str], unprobed: list[str], limits: Limits) -> Outcome:
+def check_weights(weights: list[Weight], missing: list[str], unprobed: list[str], limits: Limits) -> CheckResult:
     """`missing` are in no file. `unprobed` are in the files, and the engine gave no way to see them."""
     faulty = [weight for weight in weights if is_faulty(weight, limits) and weight.name not in missing]
     unloaded = {weight.name for weight in faulty if weight.similarity < _UNRELATED and not weight.equals}
@@ -34,7 +34,7 @@ def check_weights(weights: list[Weight], missing: list[str], unprobed: list[str]
     if unprobed:
         text = f"The engine does not show {listing(unprobed, 2)}. Block replay covers them."
         findings.append(info("weights", "partly-audited", text))
-    return Outcome("weights", findings, {"weight_score": max(weight.error / weight.floor for weight in weights)})
+    return CheckResult("weights", findings, {"weight_score": max(weight.error / weight.floor for weight in weights)})
 
 
 def _finding(weight: Weight, limits: Limits) -> Finding:

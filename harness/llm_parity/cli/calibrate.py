@@ -20,11 +20,11 @@ def calibrate(
     arguments = o.given(shared)
     from llm_parity.checks.limits import Limits
     from llm_parity.report import diagnosis, terminal
-    from llm_parity.runner import calibration
-    from llm_parity.runner.options import Options
-    from llm_parity.runner.plan import plan
-    from llm_parity.runner.recording import new_report
+    from llm_parity.runner.judge import calibration
+    from llm_parity.runner.planning.cases import plan
+    from llm_parity.runner.planning.options import Options
     from llm_parity.runner.run import run_cases
+    from llm_parity.runner.run_writer import new_report
     from llm_parity.runner.session import Session
 
     if reset:

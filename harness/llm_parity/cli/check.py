@@ -43,17 +43,17 @@ def check(
     Exits 0 on a pass, 1 on a failure, 2 on bad input, and 125 where there is no judgement.
     """
     arguments = o.given(locals())
-    from llm_parity.runner.options import Options
-    from llm_parity.runner.plan import plan
+    from llm_parity.runner.planning.cases import plan
+    from llm_parity.runner.planning.options import Options
 
     raise typer.Exit(run_and_show(plan(model, Options(**arguments)), out).exit_code)
 
 
 def run_and_show(cases: "list[Case]", out: Path | None, notes: "tuple[Finding, ...]" = ()) -> "Report":
     from llm_parity.report import terminal
-    from llm_parity.runner.naming import model_name
-    from llm_parity.runner.recording import default_folder, new_report
+    from llm_parity.runner.planning.naming import model_name
     from llm_parity.runner.run import run_cases
+    from llm_parity.runner.run_writer import default_folder, new_report
     from llm_parity.runner.session import Session
 
     report = new_report(model_name(cases[0]), [])

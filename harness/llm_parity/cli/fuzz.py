@@ -21,9 +21,9 @@ def fuzz(
     arguments = o.given(shared)
     from llm_parity.fuzz.run import fuzz_cases
     from llm_parity.report import terminal
-    from llm_parity.runner.options import Options, names
-    from llm_parity.runner.plan import plan
-    from llm_parity.runner.recording import default_folder, new_report
+    from llm_parity.runner.planning.cases import plan
+    from llm_parity.runner.planning.options import Options, names
+    from llm_parity.runner.run_writer import default_folder, new_report
     from llm_parity.runner.session import Session
 
     if set(names(shared["scenario"] or ())) - {"plain", "compiled"}:

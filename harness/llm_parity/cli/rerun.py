@@ -16,7 +16,7 @@ def rerun(
 ) -> None:
     """Repeat a case from its run folder, on the same engine or another. The exit codes suit `git bisect run`."""
     from llm_parity.records import run_folder
-    from llm_parity.runner.stored import changed_files, stored_case
+    from llm_parity.runner.planning.stored import changed_files, stored_case
 
     if out is not None and out.resolve() == run_dir.resolve():
         raise InputError("--out is the run folder itself, whose other results would be lost. Give another folder.")

@@ -33,8 +33,8 @@ def run(
     from llm_parity.nightly import matrix as matrices
     from llm_parity.nightly.job import Job
     from llm_parity.report import terminal
-    from llm_parity.runner.naming import case_id
-    from llm_parity.runner.recording import default_folder, new_report
+    from llm_parity.runner.planning.naming import case_id
+    from llm_parity.runner.run_writer import default_folder, new_report
     from llm_parity.runner.session import Session
     from llm_parity.system import hardware
 

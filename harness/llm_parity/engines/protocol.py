@@ -99,7 +99,7 @@ class Deployment:
 
 
 @dataclass(frozen=True)
-class Probes:
+class TraceRequest:
     folder: Path
     taps: list[Tap] = field(default_factory=list)
     requests: list[int] | None = None
@@ -118,14 +118,14 @@ class Vocabulary(Protocol):
     def token_for(self, text: str) -> int | None: ...
 
 
-class Served(Protocol):
+class LoadedEngine(Protocol):
     """A loaded model. Each method raises EngineFailure where the engine does not answer."""
 
     identity: EngineIdentity
     notes: list[str]
     """What the harness had to assume."""
 
-    def generate(self, workload: Workload, probes: Probes, vocabulary: Vocabulary) -> Trace: ...
+    def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace: ...
     def internals(self, folder: Path, positions: list[int]) -> Internals | None: ...
     def text(self, query: TextQuery) -> TextReply: ...
     def close(self) -> None: ...
@@ -145,7 +145,7 @@ class Engine(Protocol):
     def identity(self) -> EngineIdentity:
         """As much as is known so far."""
 
-    def load(self, deployment: Deployment, fresh: bool) -> Served:
+    def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         """Unless `fresh`, it may return the last one again, if that is the same deployment."""
 
     def unload(self) -> None: ...

@@ -12,10 +12,10 @@ from llm_parity.fuzz.strategies import workloads
 from llm_parity.records.case import Case, Workload
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.prepare import Prepared
-from llm_parity.runner.scope import Scope
+from llm_parity.runner.planning.prepare import Prepared
+from llm_parity.runner.planning.scope import Scope
+from llm_parity.runner.planning.sources import context_of
 from llm_parity.runner.session import Session
-from llm_parity.runner.sources import context_of
 from llm_parity.system import cache
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone

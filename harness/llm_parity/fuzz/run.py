@@ -6,8 +6,8 @@ from llm_parity.records import run_folder
 from llm_parity.records.case import Case
 from llm_parity.records.finding import info
 from llm_parity.records.report import Report
-from llm_parity.runner.naming import case_id
-from llm_parity.runner.recording import Recording, file_name, require_writable
+from llm_parity.runner.planning.naming import case_id
+from llm_parity.runner.run_writer import RunWriter, file_name, require_writable
 from llm_parity.runner.session import Session
 from llm_parity.system.files import write_whole
 
@@ -18,7 +18,7 @@ def fuzz_cases(session: Session, cases: list[Case], seed: int, count: int, repor
     from llm_parity.fuzz.campaign import Campaign  # It imports torch, and the engine starts meanwhile.
 
     campaigns = [Campaign(session, session.prepare(case)) for case in cases]
-    recording = Recording(report.but(pending=tuple(map(case_id, cases))), out)
+    writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out)
     try:
         for campaign in campaigns:
             done = session.run(campaign.search(seed, count), fresh=True)
@@ -28,7 +28,7 @@ def fuzz_cases(session: Session, cases: list[Case], seed: int, count: int, repor
             if campaign.unconfirmed:
                 text += f" {campaign.unconfirmed} failed once, and not on a fresh engine: the fault may come and go."
             note = info("scenario", "fuzzed", text).but(severity="warning" if campaign.unconfirmed else "info")
-            recording.add(done.result.but(findings=(*done.result.findings, note)), done.log)
+            writer.add(done.result.but(findings=(*done.result.findings, note)), done.log)
     finally:
-        recording.finish()
-    return recording.report
+        writer.finish()
+    return writer.report

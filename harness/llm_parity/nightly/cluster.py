@@ -10,9 +10,9 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.engines.servers.client import KEY_VARIABLE
 from llm_parity.errors import InputError, SetupError, describe
 from llm_parity.records.case import Case
-from llm_parity.runner import naming
+from llm_parity.runner.planning import naming
+from llm_parity.runner.planning.sources import Sources, resolve
 from llm_parity.runner.session import Finished, Session, refused
-from llm_parity.runner.sources import Sources, resolve
 from llm_parity.system import cache
 
 _CHUNK = 64 * 2**20

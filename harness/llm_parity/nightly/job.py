@@ -19,8 +19,8 @@ from llm_parity.report.changes import with_changes
 from llm_parity.report.history import Row
 from llm_parity.report.junit import junit
 from llm_parity.report.markdown import summary
-from llm_parity.runner import naming, preflight
-from llm_parity.runner.recording import Recording, file_name, new_report, require_writable
+from llm_parity.runner.planning import naming, preflight
+from llm_parity.runner.run_writer import RunWriter, file_name, new_report, require_writable
 from llm_parity.runner.session import Finished, Session
 from llm_parity.system import processes
 from llm_parity.system.files import write_whole
@@ -37,7 +37,7 @@ class Job:
     jobs: int = 1
     ray: str | None = None
 
-    def open(self, out: Path) -> Recording:
+    def open(self, out: Path) -> RunWriter:
         """Goes on with an unfinished run of these very cases, and otherwise starts anew."""
         require_writable(out, self.matrix.cases)
         planned = {naming.case_id(case): naming.without_secrets(case) for case in self.matrix.cases}
@@ -45,33 +45,33 @@ class Job:
         if (out / run_folder.REPORT).is_file() and (earlier := run_folder.load(out)).unfinished:
             kept = tuple(case for case in earlier.cases if planned.get(case.id) == case.case)
             pending = tuple(name for name in planned if name not in {case.id for case in kept})
-            return Recording(earlier.but(cases=kept, pending=pending, left_out=left_out), out, resume=True)
-        return Recording(new_report(self.matrix.name, list(planned)).but(unfinished=True, left_out=left_out), out)
+            return RunWriter(earlier.but(cases=kept, pending=pending, left_out=left_out), out, resume=True)
+        return RunWriter(new_report(self.matrix.name, list(planned)).but(unfinished=True, left_out=left_out), out)
 
     def run(self, session: Session, out: Path, on_result: Callable[[CaseResult], None]) -> Report:
         faults = known_faults.load(self.matrix.known_faults) if self.matrix.known_faults else []
         baseline = self._named_baseline()
         if not self.ray:
             preflight.require_disk(self.matrix.cases)
-        recording = self.open(out)
-        if recording.report.cases:
-            session.say(Milestone(f"[resuming] {len(recording.report.cases)} cases are finished already"))
-        cases = [case for case in self.matrix.cases if naming.case_id(case) in recording.report.pending]
+        writer = self.open(out)
+        if writer.report.cases:
+            session.say(Milestone(f"[resuming] {len(writer.report.cases)} cases are finished already"))
+        cases = [case for case in self.matrix.cases if naming.case_id(case) in writer.report.pending]
         try:
             for done in self._execute(session, cases):
-                on_result(recording.add(known_faults.apply(faults, self._with_commit(done.result)), done.log))
-            rows = history.rows_of(recording.report)
+                on_result(writer.add(known_faults.apply(faults, self._with_commit(done.result)), done.log))
+            rows = history.rows_of(writer.report)
             earlier = history.comparable_runs(history.read(self.history), rows)
-            compared = with_changes(recording.report.but(changes_only=self.changes_only), earlier, baseline)
-            recording.update(**dict(compared))
+            compared = with_changes(writer.report.but(changes_only=self.changes_only), earlier, baseline)
+            writer.update(**dict(compared))
             history.append(self.history, rows)
-            self._bisect_new_failures(session, recording, out, [*earlier, baseline or []])
-            recording.update(unfinished=False)
+            self._bisect_new_failures(session, writer, out, [*earlier, baseline or []])
+            writer.update(unfinished=False)
         finally:
-            write_whole(out / run_folder.SUMMARY, summary(recording.report))
-            write_whole(out / run_folder.JUNIT, junit(recording.report))
-            recording.finish()
-        return recording.report
+            write_whole(out / run_folder.SUMMARY, summary(writer.report))
+            write_whole(out / run_folder.JUNIT, junit(writer.report))
+            writer.finish()
+        return writer.report
 
     def _execute(self, session: Session, cases: list[Case]) -> Iterator[Finished]:
         if self.ray and cases:
@@ -94,11 +94,11 @@ class Job:
             return result.but(engine=result.engine.but(commit=output.strip())) if code == 0 else result
         return result
 
-    def _bisect_new_failures(self, session: Session, recording: Recording, out: Path, earlier: list[list[Row]]) -> None:
-        kinds = ("newly failing", "new") if recording.report.baseline else ()
-        new = {change.case for change in recording.report.changes if change.kind in kinds}
+    def _bisect_new_failures(self, session: Session, writer: RunWriter, out: Path, earlier: list[list[Row]]) -> None:
+        kinds = ("newly failing", "new") if writer.report.baseline else ()
+        new = {change.case for change in writer.report.changes if change.kind in kinds}
         deadline = time.monotonic() + self.matrix.bisect_budget
-        for result in [case for case in recording.report.cases if case.id in new and not case.known_fault]:
+        for result in [case for case in writer.report.cases if case.id in new and not case.known_fault]:
             if result.verdict not in FAILURES or result.bisect or (seconds := deadline - time.monotonic()) <= 0:
                 continue
             session.say(Milestone(f"[bisecting] {result.id}"))
@@ -111,7 +111,7 @@ class Job:
                 result = result.but(bisect=f"{place}/{bisection.RESULT}")
             except (InputError, SetupError) as error:
                 result = result.but(findings=(*result.findings, warning("bisect", "not-bisected", str(error))))
-            recording.update(cases=tuple(result if case.id == result.id else case for case in recording.report.cases))
+            writer.update(cases=tuple(result if case.id == result.id else case for case in writer.report.cases))
 
     def _span(self, result: CaseResult, good: Row) -> Versions | Commits | None:
         """From the last good engine to this one, where they differ."""

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 
 from llm_parity.records.case import Case
-from llm_parity.runner.naming import case_id
+from llm_parity.runner.planning.naming import case_id
 from llm_parity.runner.session import Finished, Session, refused
 from llm_parity.system.progress import Milestone
 

@@ -11,9 +11,9 @@ from llm_parity.errors import InputError, UnsuitedError, choose
 from llm_parity.records.case import Case
 from llm_parity.records.report import LeftOut
 from llm_parity.records.settings_file import TEXTS, Kinds, SettingsFile, as_list
-from llm_parity.runner import naming, preflight
-from llm_parity.runner.options import Options, engine_arguments, engine_environment
-from llm_parity.runner.plan import distinct, dtype_name, first_case, plan
+from llm_parity.runner.planning import naming, preflight
+from llm_parity.runner.planning.cases import distinct, dtype_name, first_case, plan
+from llm_parity.runner.planning.options import Options, engine_arguments, engine_environment
 from llm_parity.workloads.scenarios import SCENARIOS
 
 _VERSION = 1

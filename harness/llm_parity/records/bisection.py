@@ -12,14 +12,14 @@ from llm_parity.system.files import read_json
 
 SCHEMA = 1
 RESULT, ISSUE, REPRO = "bisect.json", "issue.md", "repro.py"
-Outcome = Literal["hit", "clean", "other", "skipped"]
+TrialOutcome = Literal["hit", "clean", "other", "skipped"]
 """The same fault; no fault; another fault; no judgement."""
 
 
 class Trial(Record):
     stage: str
     change: str
-    outcome: Outcome
+    outcome: TrialOutcome
     verdict: Verdict | None = None
     detail: str = ""
     seconds: float = 0.0

@@ -10,15 +10,15 @@ from llm_parity.checkpoints.inspection.codes import CODES
 from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.errors import InputError, choose
 from llm_parity.records.finding import errors_in
-from llm_parity.reference.intended import Intended
-from llm_parity.reference.model import Reference, computing
+from llm_parity.reference.models.reference import Reference, computing
+from llm_parity.reference.spec import ReferenceSpec
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.repair import adapter as adapters
 from llm_parity.repair.merge import write_merged
 from llm_parity.repair.model import write_mended
 from llm_parity.repair.outcome import RefusedError, Repaired
 from llm_parity.repair.verify import verify
-from llm_parity.runner.recording import require_outside
+from llm_parity.runner.run_writer import require_outside
 from llm_parity.system import cache
 from llm_parity.system.processes import temporary_folder
 from llm_parity.system.progress import Say
@@ -56,9 +56,9 @@ def repair(
     return done
 
 
-def _intended(model: Checkpoint, trust: bool, values: Checkpoint | None = None) -> Intended:
+def _intended(model: Checkpoint, trust: bool, values: Checkpoint | None = None) -> ReferenceSpec:
     weights = FileWeights(values or model)
-    return Intended(model, weights, weights, "bfloat16", "", trust_remote_code=trust)
+    return ReferenceSpec(model, weights, weights, "bfloat16", "", trust_remote_code=trust)
 
 
 def _require_space(model: Checkpoint, folder: Path) -> None:

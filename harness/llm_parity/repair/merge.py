@@ -10,16 +10,16 @@ import torch
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
 from llm_parity.checkpoints.writer import write_json, write_tensors
-from llm_parity.reference.intended import Intended
-from llm_parity.reference.merged import MergedWeights
+from llm_parity.reference.models.merged import MergedWeights
+from llm_parity.reference.models.whole import WholeReference
+from llm_parity.reference.spec import ReferenceSpec
 from llm_parity.reference.tokenizer import ReferenceTokenizer
-from llm_parity.reference.whole import WholeReference
 from llm_parity.repair.model import copy_settings
 
 _TOKENIZER = re.compile(r"token|vocab|merges|chat_template")
 
 
-def write_merged(base: Intended, adapter: Checkpoint, folder: Path) -> list[str]:
+def write_merged(base: ReferenceSpec, adapter: Checkpoint, folder: Path) -> list[str]:
     model, changes = base.model, []
     dtype = next((i.dtype for i in model.tensors.values() if len(i.shape) == 2 and "float" in i.dtype), "bfloat16")
     copy_settings(model, folder)
@@ -42,7 +42,7 @@ def write_merged(base: Intended, adapter: Checkpoint, folder: Path) -> list[str]
     return changes
 
 
-def _write_weights(base: Intended, adapter: Checkpoint, folder: Path, dtype: torch.dtype) -> list[str]:
+def _write_weights(base: ReferenceSpec, adapter: Checkpoint, folder: Path, dtype: torch.dtype) -> list[str]:
     model, merged = base.model, MergedWeights(base, adapter)
     embedding, head = adapter_keys.vocabulary_tensors(model)
 

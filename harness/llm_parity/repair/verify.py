@@ -3,10 +3,10 @@
 import numpy as np
 
 from llm_parity.checks.limits import Limits
-from llm_parity.checks.outcome import times
-from llm_parity.reference.batch import Batch, Sequence
-from llm_parity.reference.model import Reference, computing
-from llm_parity.reference.scoring import TOP, rms_error
+from llm_parity.checks.result import times
+from llm_parity.reference.comparing.scoring import TOP, rms_error
+from llm_parity.reference.models.batch import Batch, Sequence
+from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.repair.outcome import RefusedError
 from llm_parity.workloads.default_prompts import DEFAULT_PROMPTS

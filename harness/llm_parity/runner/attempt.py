@@ -3,17 +3,19 @@
 from dataclasses import dataclass, field
 
 from llm_parity.checks.limits import Limits
-from llm_parity.checks.outcome import Outcome
-from llm_parity.engines.protocol import EngineFailure, Served
+from llm_parity.checks.result import CheckResult
+from llm_parity.engines.protocol import EngineFailure, LoadedEngine
 from llm_parity.errors import SetupError
 from llm_parity.records.case import CHECKS
 from llm_parity.records.evidence import Evidence
 from llm_parity.records.finding import CheckState, Finding, Verdict, error, errors_in, info
-from llm_parity.reference.model import Reference
-from llm_parity.runner import evidence, explain, judge
+from llm_parity.reference.models.reference import Reference
+from llm_parity.runner.judge import evidence
+from llm_parity.runner.judge import verdict as judge
+from llm_parity.runner.measure import causes as explain
 from llm_parity.runner.observe import Observation, observe
-from llm_parity.runner.prepare import Prepared
-from llm_parity.runner.scope import Scope
+from llm_parity.runner.planning.prepare import Prepared
+from llm_parity.runner.planning.scope import Scope
 from llm_parity.system import cache
 from llm_parity.system.progress import Say
 
@@ -32,7 +34,7 @@ class Judgement:
 
 def attempt(
     prepared: Prepared,
-    served: Served,
+    served: LoadedEngine,
     references: tuple[Reference, Reference | None],
     scope: Scope,
     limits: Limits,
@@ -64,7 +66,7 @@ def _assumptions(prepared: Prepared) -> list[str]:
     return [] if prepared.traits.probes or prepared.traits.dtype else [text]
 
 
-def _states(outcomes: list[Outcome]) -> dict[str, CheckState]:
+def _states(outcomes: list[CheckResult]) -> dict[str, CheckState]:
     states = {outcome.check: outcome.state for outcome in outcomes}
     return {name: states.get(name, "not-run") for name in CHECKS}
 

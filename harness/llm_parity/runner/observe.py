@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from llm_parity.engines.protocol import Probes, Served
+from llm_parity.engines.protocol import LoadedEngine, TraceRequest
 from llm_parity.records.case import Workload
 from llm_parity.records.measurements import Measurements, Position
 from llm_parity.records.trace import Internals, Tap, TextReply, Trace
-from llm_parity.reference.measure import measure
-from llm_parity.reference.model import Reference
-from llm_parity.reference.replay import taps_for
-from llm_parity.runner.prepare import Prepared
-from llm_parity.runner.scope import Scope
+from llm_parity.reference.comparing.measure import measure
+from llm_parity.reference.comparing.replay import taps_for
+from llm_parity.reference.models.reference import Reference
+from llm_parity.runner.planning.prepare import Prepared
+from llm_parity.runner.planning.scope import Scope
 from llm_parity.system import cache
 from llm_parity.system.progress import Say
 
@@ -55,7 +55,7 @@ def taps_of(prepared: Prepared) -> list[Tap]:
 
 def observe(
     prepared: Prepared,
-    served: Served,
+    served: LoadedEngine,
     reference: Reference,
     unquantised: Reference | None,
     folder: Path,
@@ -68,7 +68,7 @@ def observe(
         no_layers = "layer probes need eager mode"
     taps = taps_of(prepared) if scope.layers and not no_layers else []
     say(f"Generating for {len(workload.requests)} requests")
-    probes = Probes(folder, taps, _requests_that_fit(prepared, len(taps), folder))
+    probes = TraceRequest(folder, taps, _requests_that_fit(prepared, len(taps), folder))
     trace = served.generate(workload, probes, prepared.tokenizer)
     reply = served.text(prepared.text_query) if scope.text else None
     internals = None
@@ -83,7 +83,7 @@ def observe(
     workload = _as_the_engine_read_it(workload, trace)
     # Formats with equal weights give equal traces, and then the reference's work is done already.
     adapters = [adapter and adapter.fingerprint for adapter in prepared.intent.adapters]
-    key = cache.digest(reference.intended.key, adapters, workload, trace.completions, scope, _content(folder))
+    key = cache.digest(reference.spec.key, adapters, workload, trace.completions, scope, _content(folder))
     if key not in _last:
         say("Replaying on the reference")
         cost = unquantised if scope.explain else None

@@ -7,9 +7,9 @@ from llm_parity.errors import SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import CaseResult, Report
-from llm_parity.runner import preflight
-from llm_parity.runner.naming import case_id
-from llm_parity.runner.recording import Recording, require_writable
+from llm_parity.runner.planning import preflight
+from llm_parity.runner.planning.naming import case_id
+from llm_parity.runner.run_writer import RunWriter, require_writable
 from llm_parity.runner.session import Session, refused
 from llm_parity.system.progress import Milestone
 
@@ -34,12 +34,12 @@ def run_cases(
             prepared[index] = session.prepare(case)
         except SetupError as error:
             problems[index] = str(error)
-    recording = Recording(report.but(pending=tuple(map(case_id, cases))), out)
+    writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out)
     try:
         for index, case in enumerate(cases):
             session.say(Milestone(f"[{index + 1}/{len(cases)}] {case_id(case)}"))
             done = refused(case, problems[index]) if index in problems else session.run_prepared(prepared.pop(index))
-            on_result(recording.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
+            on_result(writer.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
     finally:
-        recording.finish()
-    return recording.report
+        writer.finish()
+    return writer.report

@@ -9,24 +9,24 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from llm_parity.engines import registry
-from llm_parity.engines.protocol import Engine, EngineFailure, Served
+from llm_parity.engines.protocol import Engine, EngineFailure, LoadedEngine
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.finding import by_importance
 from llm_parity.records.report import CaseResult, EngineIdentity
-from llm_parity.runner import naming, preflight
-from llm_parity.runner.calibration import current_limits
+from llm_parity.runner.judge.calibration import current_limits
 from llm_parity.runner.machine import this_machine
-from llm_parity.runner.scope import Scope
-from llm_parity.runner.sources import provenance
+from llm_parity.runner.planning import naming, preflight
+from llm_parity.runner.planning.scope import Scope
+from llm_parity.runner.planning.sources import provenance
 from llm_parity.system import cache, hardware, secrets
 from llm_parity.system.progress import Say, notices_only
 
 if TYPE_CHECKING:
-    from llm_parity.reference.model import Reference
+    from llm_parity.reference.models.reference import Reference
     from llm_parity.runner.attempt import Judgement
     from llm_parity.runner.observe import Observation
-    from llm_parity.runner.prepare import Prepared
+    from llm_parity.runner.planning.prepare import Prepared
 
 _LOG_LIMIT = 4 * 2**20
 _WHOLE = Scope()
@@ -99,11 +99,11 @@ class Session:
     def prepare(self, case: Case) -> Prepared:
         self.require_ready(case)
         preflight.require_disk([case])
-        from llm_parity.runner.prepare import prepare
+        from llm_parity.runner.planning.prepare import prepare
 
         return prepare(case, self.say)
 
-    def load(self, prepared: Prepared, fresh: bool = False) -> Served:
+    def load(self, prepared: Prepared, fresh: bool = False) -> LoadedEngine:
         """`fresh` rules out a model that is loaded already."""
         case, engine = prepared.case, self.engine_for(prepared.case)
         need = preflight.gpu_need(case)
@@ -119,7 +119,7 @@ class Session:
 
     def references(self, prepared: Prepared) -> tuple[Reference, Reference | None]:
         from llm_parity.reference.device import choose_device
-        from llm_parity.reference.model import Reference
+        from llm_parity.reference.models.reference import Reference
 
         intent = prepared.intent
         device = prepared.case.reference_device or choose_device(intent.truth.model, intent.truth.dtype, self._gpus)

@@ -9,7 +9,7 @@ from llm_parity.records.known_faults import NOW_PASSES
 from llm_parity.records.report import CaseResult, LeftOut
 from llm_parity.report import diagnosis
 from llm_parity.report.plain_text import one_line
-from llm_parity.runner.recording import Recording, default_folder, new_report
+from llm_parity.runner.run_writer import RunWriter, default_folder, new_report
 
 
 def run_folder_of(config: pytest.Config) -> Path | None:
@@ -23,21 +23,21 @@ class Gathering:
     def __init__(self, config: pytest.Config) -> None:
         report = new_report(" ".join(["pytest", *config.args]), [])
         self._folder = run_folder_of(config) or config.invocation_params.dir / default_folder(report)
-        self._recording = Recording(report, self._folder)
+        self._writer = RunWriter(report, self._folder)
 
     def add(self, stored: str, log: str) -> None:
         result = CaseResult.model_validate_json(stored)
-        taken = [case.id for case in self._recording.report.cases if case.id.partition("#")[0] == result.id]
-        self._recording.add(result.but(id=f"{result.id}#{len(taken) + 1}") if taken else result, log)
+        taken = [case.id for case in self._writer.report.cases if case.id.partition("#")[0] == result.id]
+        self._writer.add(result.but(id=f"{result.id}#{len(taken) + 1}") if taken else result, log)
 
     def leave_out(self, case: str, reason: str) -> None:
-        self._recording.update(left_out=(*self._recording.report.left_out, LeftOut(case=case, reason=reason)))
+        self._writer.update(left_out=(*self._writer.report.left_out, LeftOut(case=case, reason=reason)))
 
     def finish(self) -> None:
-        self._recording.finish()
+        self._writer.finish()
 
     def summary(self) -> list[str]:
-        report = self._recording.report
+        report = self._writer.report
         mended = [(case, found) for case in report.cases for found in case.findings if found.code == NOW_PASSES]
         return [
             *diagnosis.left_out(report),

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from llm_parity.engines.protocol import Deployment, EngineFailure, Traits, all_errors_in_log, errors_in_log
 from llm_parity.engines.servers.client import KEY_VARIABLE, Client
-from llm_parity.engines.servers.served import ServedOverHttp
+from llm_parity.engines.servers.loaded import LoadedServer
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Verdict
@@ -36,7 +36,7 @@ class RunningEngine:
     def __init__(self, case: Case, scratch: Path, say: Say) -> None:
         self._case, self.log = case, scratch / "engine.log"
         self.log.touch()
-        self._served: ServedOverHttp | None = None
+        self._served: LoadedServer | None = None
 
     @staticmethod
     def validate(case: Case) -> None:
@@ -61,11 +61,9 @@ class RunningEngine:
     def identity(self) -> EngineIdentity:
         return self._served.identity if self._served else EngineIdentity(name=self.traits.name)
 
-    def load(self, deployment: Deployment, fresh: bool) -> ServedOverHttp:
+    def load(self, deployment: Deployment, fresh: bool) -> LoadedServer:
         self.close()
-        self._served = ServedOverHttp(
-            self._case.engine, deployment, self._case.served_model, {"url": self._case.engine}
-        )
+        self._served = LoadedServer(self._case.engine, deployment, self._case.served_model, {"url": self._case.engine})
         return self._served
 
     def close(self) -> None:
@@ -107,7 +105,7 @@ class LaunchedEngine(RunningEngine):
             words = [word.replace(name, value) for word in words]
         return words
 
-    def load(self, deployment: Deployment, fresh: bool) -> ServedOverHttp:
+    def load(self, deployment: Deployment, fresh: bool) -> LoadedServer:
         self.close()
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
@@ -126,7 +124,7 @@ class LaunchedEngine(RunningEngine):
         try:
             self._wait(child, url, deployment.timeout)
             settings = {"command": secrets.redact_command(shlex.join(command).replace(str(port), "{port}"))}
-            self._served = ServedOverHttp(url, deployment, self._case.served_model, settings, post_mortem, child.stop)
+            self._served = LoadedServer(url, deployment, self._case.served_model, settings, post_mortem, child.stop)
         except BaseException:
             child.stop()
             raise

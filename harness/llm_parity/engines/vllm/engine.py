@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llm_parity.engines.protocol import Deployment, EngineFailure, Traits
 from llm_parity.engines.vllm import environments, settings, toolchain
-from llm_parity.engines.vllm.served import ServedByVllm
+from llm_parity.engines.vllm.loaded import LoadedVllm
 from llm_parity.engines.vllm.worker_process import WorkerProcess
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
@@ -42,7 +42,7 @@ class VllmEngine:
         self._worker: WorkerProcess | None = None
         self._variables: dict[str, str] = {}
         self._identity = EngineIdentity(name="vllm")
-        self._served: ServedByVllm | None = None
+        self._served: LoadedVllm | None = None
         self._served_key, self._used = "", False
         self._toolchain: toolchain.Toolchain | None = None
 
@@ -94,7 +94,7 @@ class VllmEngine:
             self._worker, self._variables = WorkerProcess(python, environment, self.log), variables
         return self._worker
 
-    def load(self, deployment: Deployment, fresh: bool) -> ServedByVllm:
+    def load(self, deployment: Deployment, fresh: bool) -> LoadedVllm:
         arguments = settings.arguments(deployment)
         content = [checkpoint.fingerprint for checkpoint in (deployment.model, *deployment.adapters)]
         key = cache.digest(arguments, content, deployment.gpus)
@@ -125,7 +125,7 @@ class VllmEngine:
             adapters=[adapter.folder.as_posix() for adapter in deployment.adapters],
         )
         self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"])
-        self._served, self._served_key = ServedByVllm(worker, self._identity, deployment), key
+        self._served, self._served_key = LoadedVllm(worker, self._identity, deployment), key
         return self._served
 
     def unload(self) -> None:

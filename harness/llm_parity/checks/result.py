@@ -1,0 +1,28 @@
+"""What a check returns."""
+
+from dataclasses import dataclass, field
+
+from llm_parity.records.finding import CheckState, Finding, errors_in, info
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    check: str
+    findings: list[Finding] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    ran: bool = True
+    requests: frozenset[int] = frozenset()
+    """Those that it failed on, where it can tell."""
+
+    @property
+    def state(self) -> CheckState:
+        return "failed" if errors_in(self.findings) else "passed" if self.ran else "not-run"
+
+
+def not_run(check: str, reason: str) -> CheckResult:
+    return CheckResult(check, [info(check, "not-run", f"Did not run: {reason}.")], ran=False)
+
+
+def times(score: float, limit: float) -> str:
+    shown = f"{score:,.0f}" if score >= 100 else f"{score:.1f}"
+    return f"{shown} times the noise floor (limit {round(limit, 1):g})"

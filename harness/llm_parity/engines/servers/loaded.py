@@ -1,0 +1,125 @@
+"""A model behind an HTTP API, whatever kind of server that is."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.find import short_name
+from llm_parity.engines.protocol import Deployment, EngineFailure, TraceRequest, Vocabulary
+from llm_parity.engines.servers.client import Client, Refused
+from llm_parity.engines.servers.dialect import Dialect, Listed
+from llm_parity.engines.servers.llama_cpp import LlamaServer
+from llm_parity.engines.servers.openai import OpenAi, VllmServe
+from llm_parity.engines.servers.sglang import Sglang
+from llm_parity.engines.servers.tgi import Tgi
+from llm_parity.errors import describe
+from llm_parity.records.case import Workload
+from llm_parity.records.finding import listing
+from llm_parity.records.report import EngineIdentity
+from llm_parity.records.trace import Completion, Internals, TextQuery, TextReply, Trace
+
+DIALECTS: tuple[type[Dialect], ...] = (VllmServe, LlamaServer, Tgi, Sglang, OpenAi)
+_AT_ONCE = 8
+
+
+class LoadedServer:
+    def __init__(
+        self,
+        url: str,
+        deployment: Deployment,
+        served_model: str | None,
+        settings: dict[str, Any],
+        post_mortem: Callable[[], EngineFailure | None] = lambda: None,
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._client, self._post_mortem, self._on_close = Client(url, deployment.timeout), post_mortem, on_close
+        self.url = url
+        self.notes: list[str] = []
+        with self._reading():
+            self._dialect = next(filter(None, (kind.detect(self._client) for kind in DIALECTS)))
+            self._model = self._pick(deployment, served_model)
+        if not deployment.model.gguf and re.search(r"(?i)q\d_.*\.gguf$", self._model.name):
+            self.notes.append("The server's file looks quantised. Give it as MODEL, and the original as --reference.")
+        settings = {**settings, "served_model": self._model.name, "assumed_dtype": deployment.dtype}
+        self.identity = EngineIdentity(name=self._dialect.name, version=self._dialect.version, settings=settings)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except EngineFailure as failure:
+            raise (self._post_mortem() or failure) from None
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            message = f"{self._client.url} sent a malformed reply ({describe(error, 200)}). Is it a model server?"
+            raise EngineFailure("inconclusive", message) from None
+
+    def _pick(self, deployment: Deployment, wanted: str | None) -> Listed:
+        offered, adapter = self._dialect.models(), next(iter(deployment.adapters), None)
+        names = listing((model.name for model in offered), 8) or "none"
+        if wanted and (named := [model for model in offered if model.name == wanted]):
+            return named[0]
+        if adapter and self._dialect.takes_unlisted_adapters and not any(model.is_adapter for model in offered):
+            self.notes.append(f"The adapter was asked for as {wanted or adapter.source!r} (--served-model).")
+            return Listed(wanted or adapter.source, is_adapter=True)
+        if wanted and not offered:
+            return Listed(wanted)
+        if wanted:
+            raise EngineFailure("inconclusive", f"The server has no model {wanted!r}. It lists: {names}.")
+        if adapter and (own := _matching(offered, adapter) or [model for model in offered if model.is_adapter]):
+            if len(own) == 1 and own[0].name not in (adapter.source, short_name(adapter.source)):
+                self.notes.append(f"The adapter is served under the name {own[0].name!r}: requests must ask for that.")
+        else:
+            bases = [model for model in offered if not model.is_adapter]
+            own = _matching(bases, deployment.model) or bases
+            if adapter:
+                self.notes.append("The server lists no adapter, so its model is checked as if the adapter were merged.")
+        if len(own) != 1 and len({model.path or model.name for model in own}) != 1:
+            raise EngineFailure("inconclusive", f"Name the model with --served-model. The server lists: {names}.")
+        return own[0]
+
+    def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace:
+        completions: dict[int, Completion] = {}
+
+        def complete(index: int) -> Completion:
+            completion = self._dialect.complete(workload.requests[index], self._model, vocabulary)
+            if len(completion.token_ids) > workload.requests[index].max_tokens + 4:  # llama.cpp finishes a character.
+                raise ValueError("more tokens than were asked for")
+            return completion
+
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        try:
+            with self._reading():
+                for indexes in workload.batches():
+                    completions.update(zip(indexes, pool.map(complete, indexes), strict=True))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        self.notes += sorted(self._dialect.notes)
+        return Trace([completions[index] for index in range(len(workload.requests))])
+
+    def internals(self, folder: Path, positions: list[int]) -> Internals | None:
+        return None
+
+    def text(self, query: TextQuery) -> TextReply:
+        def answers(ask: Callable[[Any, Listed], list[int] | int], items: list[Any]) -> list[Any] | None:
+            try:
+                return [ask(item, self._model) for item in items]
+            except (Refused, KeyError):
+                return None  # The server has no such route, or does not count tokens.
+
+        with self._reading():
+            return TextReply(
+                answers(self._dialect.tokenise, query.texts), answers(self._dialect.tokenise_chat, query.chats)
+            )
+
+    def close(self) -> None:
+        self._client.close()
+        self._on_close()
+
+
+def _matching(offered: list[Listed], checkpoint: Checkpoint) -> list[Listed]:
+    exact = [model for model in offered if checkpoint.source in (model.name, model.path)]
+    return exact or [model for model in offered if Path(model.name).name == short_name(checkpoint.source)]

@@ -1,0 +1,1 @@
+"""What an engine did, beside what the truth and the twin do."""

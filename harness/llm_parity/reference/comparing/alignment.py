@@ -1,0 +1,81 @@
+"""Matches the engine's rows to the sequences, by request and position, and checks them against the token ids."""
+
+import numpy as np
+
+from llm_parity.checkpoints.families import Family
+from llm_parity.records.case import Workload
+from llm_parity.records.trace import RankTrace, Tap
+from llm_parity.reference.models.batch import Batch, Sequence
+
+
+class Alignment:
+    def __init__(self, ranks: list[RankTrace], taps: list[Tap], workload: Workload, sequences: list[Sequence]) -> None:
+        self.ranks = ranks
+        self._rows: dict[int, np.ndarray] = {}
+        self._own: dict[int, np.ndarray] = {}
+        self.problem = _structural_problem(ranks, taps) or self._match(ranks[0], sequences)
+        if self.problem:
+            self._rows = {}
+        self._borrow_cached_rows(workload, sequences)
+
+    def _match(self, trace: RankTrace, sequences: list[Sequence]) -> str | None:
+        planned = [(r, start + at) for step in trace.steps for r, start, count in step for at in range(count)]
+        if not set(map(tuple, trace.rows[:, :2].tolist())) <= set(planned):
+            return "the model got positions other than those that the scheduler planned"
+        for sequence in sequences:
+            mine = np.flatnonzero((trace.rows[:, 0] == sequence.request) & (trace.rows[:, 1] < len(sequence.tokens)))
+            positions = trace.rows[mine, 1]
+            if (trace.rows[mine, 3] != np.array(sequence.tokens)[positions]).any():
+                return f"the rows of request {sequence.request} hold other tokens than the request does"
+            rows = np.full(len(sequence.tokens), -1)
+            rows[positions] = mine  # After a preemption a row comes twice, and the later one counts.
+            if len(mine):
+                self._rows[sequence.request], self._own[sequence.request] = rows, rows >= 0
+        return None
+
+    def _borrow_cached_rows(self, workload: Workload, sequences: list[Sequence]) -> None:
+        """Rows that the prefix cache supplied were computed for an earlier request with the same start."""
+        traced = [sequence for sequence in sequences if sequence.request in self._rows]
+        for sequence in traced:
+            rows, request = self._rows[sequence.request], workload.requests[sequence.request]
+            for donor in sorted(traced, key=lambda s: workload.requests[s.request].batch) if (rows < 0).any() else ():
+                other = workload.requests[donor.request]
+                visible = other.batch <= request.batch if workload.warm_cache else other.batch == request.batch
+                if visible and other.adapter == request.adapter:
+                    length = min(len(rows), len(donor.tokens))
+                    same = np.cumprod(np.equal(sequence.tokens[:length], donor.tokens[:length])).astype(bool)
+                    usable = np.flatnonzero(same & (rows[:length] < 0) & self._own[donor.request][:length])
+                    rows[usable] = self._rows[donor.request][usable]
+
+    def covers(self, sequence: Sequence) -> bool:
+        return sequence.request in self._rows and bool((self._rows[sequence.request] >= 0).all())
+
+    def rows(self, batch: Batch) -> np.ndarray:
+        return np.concatenate([self._rows[sequence.request] for sequence in batch.sequences])
+
+    def own(self, batch: Batch) -> np.ndarray:
+        """Which rows the engine computed for this very request."""
+        return np.concatenate([self._own[sequence.request] for sequence in batch.sequences])
+
+
+def skipped_blocks(ranks: list[RankTrace], taps: list[Tap], family: Family) -> list[str]:
+    """Blocks that did not run once for each token, where the same block did in most layers: so it is not the probe."""
+    skipped = []
+    for leaf in (family.attention.block, family.mlp.block) if ranks and not any(r.problem for r in ranks) else ():
+        blocks = [tap for tap in taps if tap.module.endswith(f".{leaf}")]
+        absent = [tap.module for tap in blocks if any(tap.key not in rank.taps for rank in ranks)]
+        skipped += absent if 2 * len(absent) < len(blocks) else []
+    return skipped
+
+
+def _structural_problem(ranks: list[RankTrace], taps: list[Tap]) -> str | None:
+    if not ranks:
+        return "the engine recorded no rows"
+    for rank in ranks:
+        if rank.problem:
+            return rank.problem
+        if absent := [tap.module for tap in taps if tap.key not in rank.taps]:
+            return f"the probe on {absent[0]} did not get one row for each token"
+        if not np.array_equal(rank.rows, ranks[0].rows):
+            return "the ranks computed different rows"
+    return None

@@ -1,0 +1,1 @@
+"""The truth and the twin: loading them, and running them."""

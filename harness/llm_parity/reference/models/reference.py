@@ -1,0 +1,87 @@
+"""The reference model with each of a case's adapters, and what can be asked of it."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.errors import InputError, SetupError, describe
+from llm_parity.records.case import Workload
+from llm_parity.reference.models.batch import Batch, Sequence, batches_of
+from llm_parity.reference.models.loading import quietly
+from llm_parity.reference.models.streamed import StreamedReference
+from llm_parity.reference.models.whole import WholeReference
+from llm_parity.reference.spec import ReferenceSpec
+
+Variant = StreamedReference | WholeReference
+
+
+@contextlib.contextmanager
+def computing() -> Iterator[None]:
+    """Full precision, no gradients, and a failure that is the reference's and not a verdict on the engine."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")  # No TF32.
+    try:
+        with quietly(), torch.no_grad():
+            yield
+    except (SetupError, InputError):
+        raise
+    except Exception as error:
+        hint = " Try --reference-device cpu." if isinstance(error, torch.OutOfMemoryError) else ""
+        raise SetupError(f"The reference failed: {describe(error)}{hint}") from error
+    finally:
+        torch.set_float32_matmul_precision(precision)
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+
+class Reference:
+    def __init__(self, spec: ReferenceSpec, adapters: tuple[Checkpoint | None, ...], twin: bool = True) -> None:
+        self.spec, self._adapters, self._twin = spec, adapters, twin
+        self._variants: dict[int | None, Variant] = {}
+
+    @property
+    def has_layers(self) -> bool:
+        configs = [adapter.config for adapter in self._adapters if adapter]
+        plain_lora = all(config["peft_type"] == "LORA" and not config.get("layer_replication") for config in configs)
+        return self.spec.family is not None and plain_lora
+
+    def variant(self, adapter: int | None) -> Variant:
+        if adapter not in self._variants:
+            kind = StreamedReference if self.has_layers else WholeReference
+            with computing():
+                chosen = None if adapter is None else self._adapters[adapter]
+                self._variants[adapter] = kind(self.spec, chosen, self._twin)
+        return self._variants[adapter]
+
+    def batches(self, workload: Workload, sequences: list[Sequence]) -> Iterator[tuple[int | None, Batch]]:
+        def adapter_of(sequence: Sequence) -> int:
+            adapter = workload.requests[sequence.request].adapter
+            return -1 if adapter is None else adapter
+
+        for number, group in groupby(sorted(sequences, key=adapter_of), adapter_of):
+            adapter = None if number < 0 else number
+            size = self.variant(adapter).vocab_size
+            # A token that the reference lacks is a wrong token already. What follows it cannot be compared.
+            kept = [_up_to_unknown(sequence, size) for sequence in group]
+            yield from ((adapter, batch) for batch in batches_of(kept))
+
+    def continuation(self, tokens: list[int], adapter: int | None, count: int, seconds: float) -> list[int]:
+        """The truth's own greedy tokens, as many as the time allows."""
+        deadline, every = time.monotonic() + seconds, list(tokens)
+        with computing():
+            while len(every) < min(len(tokens) + count, self.spec.model.context) and time.monotonic() < deadline:
+                logits = self.variant(adapter).run(Batch([Sequence(0, list(every), len(every))]), twin=False)
+                every.append(int(logits(np.array([len(every) - 1]))[0].argmax()))
+        return every[len(tokens) :]
+
+
+def _up_to_unknown(sequence: Sequence, size: int) -> Sequence:
+    end = next((at for at, token in enumerate(sequence.tokens) if token >= size), len(sequence.tokens))
+    if end < sequence.prompt_length:
+        raise SetupError(f"Token {sequence.tokens[end]} is not among the reference's {size:,} tokens.")
+    return Sequence(sequence.request, sequence.tokens[:end], sequence.prompt_length)

@@ -1,0 +1,70 @@
+"""The reference for any other architecture: transformers loads it whole, and only its logits are seen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoModelForCausalLM
+
+from llm_parity.checkpoints import adapter_keys
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.weights import FileWeights, is_bnb_state
+from llm_parity.reference.models import arithmetic
+from llm_parity.reference.models.batch import Batch
+from llm_parity.reference.models.loading import attach_adapter, load_config
+from llm_parity.reference.models.streamed import Logits, Observer
+from llm_parity.reference.spec import ReferenceSpec
+
+
+class WholeReference:
+    def __init__(self, spec: ReferenceSpec, adapter: Checkpoint | None, twin: bool = True) -> None:
+        self._spec = spec
+        self.skipped_keys: list[str] = []
+        self.missing_tensors: list[str] = []
+        dtype = getattr(torch, spec.dtype)
+        self._models = [self._load(adapter, arithmetic.truth_dtype(dtype))]
+        if twin:
+            self._models.append(self._load(adapter, dtype))
+            for path, module in self._models[1].named_modules():
+                if type(module).__name__ in ("Linear", "Conv1D"):
+                    name = path.removeprefix(adapter_keys.PREFIX).removesuffix(".base_layer") + ".weight"
+                    arithmetic.imitate(module, dtype, spec.engine_weights.quantisation(name))
+        self.vocab_size = int(self._models[0].get_input_embeddings().weight.shape[0])
+
+    def _load(self, adapter: Checkpoint | None, dtype: torch.dtype) -> torch.nn.Module:
+        spec, trust = self._spec, self._spec.trust_remote_code
+        config = load_config(spec.model, trust)
+        options = {"config": config, "dtype": dtype, "output_loading_info": True, "attn_implementation": "eager"}
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            if isinstance(spec.weights, FileWeights) and not spec.model.bnb_bits:
+                model, loading = AutoModelForCausalLM.from_pretrained(spec.folder, trust_remote_code=trust, **options)
+            else:
+                with init_empty_weights():
+                    kind = type(AutoModelForCausalLM.from_config(config, trust_remote_code=trust))
+                values = {name: spec.weights.get(name) for name in spec.model.tensors if not is_bnb_state(name)}
+                model, loading = kind.from_pretrained(None, state_dict=values, **options)
+        self.missing_tensors = sorted(loading["missing_keys"])
+        model = model.to(spec.device).eval()
+        if adapter is not None:
+            if (size := adapter_keys.vocabulary_size(adapter, spec.model)) > spec.model.vocab_size:
+                model.resize_token_embeddings(size)
+            model, self.skipped_keys = attach_adapter(model, adapter)
+        return model
+
+    def merged(self) -> torch.nn.Module:
+        return self._models[0].merge_and_unload()
+
+    def run(self, batch: Batch, observers: Sequence[Observer] = (), twin: bool = True) -> Logits:
+        def logits_of(model: torch.nn.Module) -> torch.Tensor:
+            inputs = (torch.tensor([sequence.tokens], device=self._spec.device) for sequence in batch.sequences)
+            # Prompt tuning puts rows of its own in front.
+            return torch.cat([model(input_ids=ids, use_cache=False).logits[0, -ids.shape[1] :] for ids in inputs])
+
+        every = [logits_of(model) for model in self._models[: 2 if twin else 1]]
+
+        def at(rows: np.ndarray) -> list[torch.Tensor]:
+            return [logits[rows] for logits in every]
+
+        return at

@@ -1,0 +1,37 @@
+"""What the reference is asked to be."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.families import Family
+from llm_parity.checkpoints.weights import Weights
+
+
+@dataclass(frozen=True)
+class ReferenceSpec:
+    model: Checkpoint
+    """Its config gives the architecture."""
+    weights: Weights
+    """The truth's values."""
+    engine_weights: Weights
+    """What the engine computes with. The twin follows how each tensor is quantised there."""
+    dtype: str
+    key: str
+    """Equal for two that compute the same."""
+    stored_dtype: str | None = None
+    """Where the engine got a converted copy: the dtype that the copy was rounded to."""
+    vocab_size: int | None = None
+    trust_remote_code: bool = False
+    device: str = "cpu"
+
+    @property
+    def family(self) -> Family | None:
+        """None where the model must be run whole, since the table does not describe it."""
+        own_code = self.trust_remote_code and "auto_map" in self.model.config
+        other_quantisation = self.model.quantisation and not self.model.bnb_bits
+        return None if own_code or other_quantisation else self.model.family
+
+    @property
+    def folder(self) -> Path:
+        return self.model.folder

@@ -1,0 +1,150 @@
+"""Boils measurements down to what a report shows."""
+
+from itertools import groupby
+from statistics import fmean
+
+import numpy as np
+
+from llm_parity.checks.layers import Scored, score_blocks
+from llm_parity.checks.limits import Limits
+from llm_parity.checks.tokens import faulty_positions, noise_at
+from llm_parity.records.evidence import (
+    BlockSummary,
+    Choice,
+    ErrorMap,
+    Evidence,
+    LayerLogits,
+    Parting,
+    QuantisationCost,
+    Text,
+)
+from llm_parity.records.measurements import Position, Top
+from llm_parity.reference.models.reference import Reference
+from llm_parity.runner.observe import Observation
+from llm_parity.runner.planning.prepare import Prepared
+
+_MAP_COLUMNS, _MOST_TEXTS, _MOST_CHOICES, _MOST_TOKENS = 64, 12, 12, 256
+_CONTINUATION, _CONTINUATION_SECONDS = 6, 10
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def gather(prepared: Prepared, seen: Observation, limits: Limits) -> Evidence:
+    measured = seen.measured
+    scored = score_blocks(measured.blocks, limits)
+    return Evidence(
+        block_limit=limits.block if scored else None,
+        row_limit=limits.row if scored else None,
+        blocks=_blocks(scored),
+        layer_logits=tuple(
+            LayerLogits(kl=_short(depth.kl), floor=_short(depth.kl_floor), agreement=_short(depth.agreement))
+            for depth in measured.depths
+        ),
+        error_map=_error_map(scored),
+        texts=_texts(prepared, seen, limits),
+        quantisation=_cost(prepared, seen),
+    )
+
+
+def _blocks(scored: list[Scored]) -> tuple[BlockSummary, ...]:
+    summaries = []
+    for name in dict.fromkeys(item.block.name for item in scored):
+        items = [item for item in scored if item.block.name == name]
+        scores = {
+            phase: max((_short(one.score) for item in items for one in item.phases if one.name == phase), default=None)
+            for phase in ("prefill", "decode")
+        }
+        worst, faulty = max(float(item.rows.max()) for item in items), any(item.is_faulty for item in items)
+        summaries.append(BlockSummary(name=name, worst_row=_short(worst), faulty=faulty, **scores))
+    return tuple(summaries)
+
+
+def _error_map(scored: list[Scored]) -> ErrorMap | None:
+    inner = [item for item in scored if item.block.kind not in ("embedding", "rotary", "head")]
+    depth = 1 + max((item.block.layer for item in inner if item.block.kind == "mlp"), default=-1)
+    if not depth:
+        return None
+    positions = inner[0].block.rows.position
+    width = -(-(int(positions.max()) + 1) // _MAP_COLUMNS)
+    grid = np.zeros((depth, int(positions.max()) // width + 1))
+    for item in inner:
+        np.maximum.at(grid[min(item.block.layer, depth - 1)], item.block.rows.position // width, item.rows)
+    starts = range(0, grid.shape[1] * width, width)
+    columns = tuple(f"{start}–{start + width - 1}" if width > 1 else str(start) for start in starts)
+    return ErrorMap(columns=columns, scores=tuple(tuple(float(f"{v:.2g}") for v in row) for row in grid.tolist()))
+
+
+def _texts(prepared: Prepared, seen: Observation, limits: Limits) -> tuple[Text, ...]:
+    tokenizer, noise = prepared.tokenizer, noise_at(seen.measured)
+    faults = {(position.request, position.index) for position in faulty_positions(seen.measured, limits)}
+    groups = {request: list(group) for request, group in groupby(seen.measured.positions, lambda p: p.request)}
+    failing = {request for request, _ in faults}
+    texts = []
+    for request in sorted(sorted(groups, key=lambda request: request not in failing)[:_MOST_TEXTS]):
+        prompt, positions = list(seen.workload.requests[request].token_ids), groups[request][:_MOST_TOKENS]
+
+        def shown(top: Top, before: list[int] = prompt) -> tuple[tuple[str, float], ...]:
+            return tuple((tokenizer.decode_after(before, [token]), _short(value)) for token, value in top[:3])
+
+        differing = [position for position in positions if position.margin > 0 or (request, position.index) in faults]
+        choices = [
+            Choice(
+                index=position.index,
+                kind="fault" if (request, position.index) in faults else "sampled" if position.draw else "near-tie",
+                margin=_short(position.margin),
+                noise=_short(noise(position)),
+                engine_top=shown(position.engine_top) if at < _MOST_CHOICES else (),
+                truth_top=shown(position.truth_top[: None if at < _MOST_CHOICES else 1]),
+            )
+            for at, position in enumerate(differing)
+        ]
+        tokens = _pieces(prompt, [position.token for position in positions], prepared)
+        texts.append(
+            Text(request=request, prompt=tokenizer.decode(prompt[-24:]), tokens=tokens, choices=tuple(choices))
+        )
+    return tuple(texts)
+
+
+def _pieces(prompt: list[int], tokens: list[int], prepared: Prepared) -> tuple[str, ...]:
+    """A character that is split over tokens is shown on the last of them."""
+    pieces, start = [], 0
+    for end in range(1, len(tokens) + 1):
+        text = prepared.tokenizer.decode_after(prompt + tokens[:start], tokens[start:end])
+        waits = text.endswith("\ufffd") and end - start < 4 and end < len(tokens)
+        pieces.append("" if waits else text)
+        start = start if waits else end
+    return tuple(pieces)
+
+
+def _cost(prepared: Prepared, seen: Observation) -> QuantisationCost | None:
+    pairs = seen.measured.cost
+    if prepared.intent.unmodelled and not prepared.sources.original.quantisation:
+        pairs = [(position.kl, position.margin == 0) for position in seen.measured.positions if position.kl is not None]
+    if not pairs:
+        return None
+    kl, agreement = (_short(fmean(values)) for values in zip(*pairs, strict=True))
+    return QuantisationCost(kl=kl, agreement=agreement, against=prepared.sources.original.source)
+
+
+def parting(prepared: Prepared, seen: Observation, reference: Reference, limits: Limits) -> Parting | None:
+    """Where the engine's text leaves the reference's, and how each goes on."""
+    faults = faulty_positions(seen.measured, limits)
+    firsts: dict[int, Position] = {}
+    for position in seen.measured.positions:
+        if position.margin > 0 and (not position.draw or position in faults):
+            firsts.setdefault(position.request, position)
+    if not firsts:
+        return None
+    position = max(firsts.values(), key=lambda first: first.margin)
+    request, generated = seen.workload.requests[position.request], seen.trace.completions[position.request].token_ids
+    shared, own = [*request.token_ids, *generated[: position.index]], position.truth_top[0][0]
+    rest = reference.continuation([*shared, own], request.adapter, _CONTINUATION - 1, _CONTINUATION_SECONDS)
+    return Parting(
+        request=position.request,
+        shared=prepared.tokenizer.decode(shared[-12:]),
+        engine=prepared.tokenizer.decode_after(shared, generated[position.index :][:_CONTINUATION]),
+        reference=prepared.tokenizer.decode_after(shared, [own, *rest]),
+        near_tie=position.finite and position not in faults,
+    )

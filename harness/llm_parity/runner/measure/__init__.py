@@ -1,0 +1,1 @@
+"""Step 2: a capture and the reference give measurements. No engine runs."""

@@ -1,0 +1,1 @@
+"""Before anything runs: from options to cases, their files and their workloads."""

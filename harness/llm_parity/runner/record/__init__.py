@@ -1,0 +1,1 @@
+"""Step 1: a case and an engine give a capture. No reference is loaded."""
