@@ -16,7 +16,6 @@ from llm_parity.checks.limits import Limits
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import CaseResult
 from llm_parity.reference.comparing import measure
-from llm_parity.runner import observe
 from llm_parity.runner.judge.calibration import METRICS
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
@@ -57,7 +56,7 @@ def _run(session: Session, state: State, faults_file: Path) -> Run:
             rows[request].append((token, engine[row, : reference[1].shape[1]].float(), reference[1][row].float()))
         return compare(places, requests, completions, reference, engine)
 
-    observe.forget()
+    session.references(session.prepare(case)).forget()
     with mock.patch.object(measure, "compare_positions", keep_logits):
         result = session.run(case, Scope(explain=False)).result
     if result.verdict not in ("pass", "diverged", "gibberish"):

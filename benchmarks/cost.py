@@ -10,6 +10,7 @@ from llm_parity.engines.vllm import settings
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
 from llm_parity.runner.planning.prepare import prepare
+from llm_parity.runner.record.asking import deployment_for
 from llm_parity.system import cache
 from llm_parity.system import hardware as machine
 from suites.variants import SMOL
@@ -19,14 +20,14 @@ FORMATS = ("safetensors", "bin", "bnb-nf4", "lora")
 
 def _baseline(folder: Path, prompts: Path, kind: str, way: str) -> Cost:
     """With the very settings, files and token ids that llm-parity gives the engine."""
-    prepared = prepare(plan(SMOL, Options(format=kind, prompts=prompts, scenario="plain"))[0], print)
-    arguments = settings.arguments(prepared.deployment())
+    ready = prepare(plan(SMOL, Options(format=kind, prompts=prompts, scenario="plain"))[0], print)
+    arguments = settings.arguments(deployment_for(ready))
     case = {
         "arguments": {name: value for name, value in arguments.items() if name != "worker_extension_cls"},
         "environment": settings.environment(False, 1, bool(machine.gpus())),
-        "prompts": [request.token_ids for request in prepared.workload.requests],
-        "adapter": prepared.adapters[0].source if prepared.adapters else None,
-        "max_tokens": prepared.case.max_tokens,
+        "prompts": [request.token_ids for request in ready.workload.requests],
+        "adapter": ready.files.engine_adapters[0].source if ready.files.engine_adapters else None,
+        "max_tokens": ready.case.max_tokens,
     }
     (folder / f"{kind}.json").write_text(json.dumps(case))
     return measure([sys.executable, "-m", "benchmarks.baseline", folder / f"{kind}.json", way])

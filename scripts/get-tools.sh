@@ -11,14 +11,14 @@ if ! command -v chromium >/dev/null && ! command -v chromium-browser >/dev/null 
     fi
 fi
 
-if ! command -v llama-server >/dev/null || ! command -v actionlint >/dev/null; then
+if ! command -v llama-server >/dev/null || ! command -v actionlint >/dev/null || ! command -v ollama >/dev/null; then
     conda=$(command -v micromamba || command -v mamba || command -v conda)
     if [ -n "$conda" ]; then
-        echo "Installing llama.cpp and actionlint from conda-forge into .tools"
+        echo "Installing llama.cpp, Ollama and actionlint from conda-forge into .tools"
         "$conda" create --yes --quiet --prefix "$PWD/.tools" --override-channels --channel conda-forge \
-            llama.cpp actionlint >/dev/null
+            llama.cpp 'ollama=*=cpu*' actionlint >/dev/null
     else
-        echo "No micromamba: put llama-server and actionlint on PATH, to run the tests that use them."
+        echo "No micromamba: put llama-server, ollama and actionlint on PATH, to run the tests that use them."
     fi
 fi
 exit 0

@@ -1,7 +1,8 @@
 """Seeded models of a few kilobytes, for tests that need files or the reference and no engine."""
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from llm_parity.reference.models.loading import quietly
@@ -30,4 +31,26 @@ def write(model_type, folder, **changes):
             values += 0.1 * torch.randn(values.shape)
         model.bfloat16().save_pretrained(folder)
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    return folder
+
+
+def with_byte_fallback(folder):
+    """Its tokenizer is like Llama 2's: "." is a token and a byte, a space is part of the next word, and BOS is added."""
+    letters = [*"abcdefghijklmnopqrstuvwxyz.,"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *letters]
+    pieces += [f"▁{letter}" for letter in letters]
+    merges = [("▁", letter) for letter in letters]
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    write("llama", folder, vocab_size=len(pieces), bos_token_id=1, eos_token_id=2, tie_word_embeddings=False)
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"][:259] = 0  # As a trained model does, it prefers a piece to the byte that reads alike.
+    weights["lm_head.weight"] *= 3
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    template = "{{ bos_token }}{% for turn in messages %}[{{ turn.role }}] {{ turn.content }}{% endfor %}[assistant]"
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **special).save_pretrained(folder)
     return folder

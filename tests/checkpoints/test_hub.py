@@ -8,6 +8,7 @@ from llm_parity.errors import InputError
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
 from llm_parity.runner.planning.prepare import prepare
+from llm_parity.runner.record.asking import deployment_for
 from suites.findings import said
 from tests.checkpoints.local_hub import REPO, LocalHub
 
@@ -28,7 +29,7 @@ def local_hub(tiny_model, tmp_path, monkeypatch):
 
 
 def engines_revision():
-    return settings.arguments(prepare(plan(REPO, Options())[0], print).deployment())["revision"]
+    return settings.arguments(deployment_for(prepare(plan(REPO, Options())[0], print)))["revision"]
 
 
 def test_a_busy_hub_is_asked_again_and_not_for_ever(local_hub):

@@ -10,7 +10,7 @@ from llm_parity.checks.gibberish import check_gibberish
 from llm_parity.checks.layer_logits import check_layer_logits
 from llm_parity.checks.layers import check_layers
 from llm_parity.checks.limits import Limits
-from llm_parity.checks.logits import check_logits
+from llm_parity.checks.logits import check_logits, is_wrong_throughout
 from llm_parity.checks.tokens import check_tokens
 from llm_parity.checks.weights import check_weights
 from llm_parity.records.case import Request
@@ -76,12 +76,25 @@ def test_logits_beyond_noise_fail(top_only):
     )
 
 
-def test_a_flip_of_experts_is_noise_only_where_each_side_chose_its_own():
-    measured = positions(random(0, 64), random(0, 64))
+def test_a_few_wrong_positions_are_told_from_a_fault_throughout():
+    truth = random(0, 64)
+    measured = positions(truth, truth)
     measured.positions[3] = replace(measured.positions[3], error_floor=0.5)
     measured.positions[9] = replace(measured.positions[9], error=0.6)
-    assert check_logits(measured, LIMITS).state == "failed"
-    assert check_logits(replace(measured, free_routing=True), LIMITS).state == "passed"
+    assert (check_logits(measured, LIMITS).state, is_wrong_throughout(measured, LIMITS)) == ("failed", False)
+    assert is_wrong_throughout(positions(truth, truth + random(1, 64) / 10), LIMITS)
+
+
+def test_a_score_that_is_not_a_number_never_passes():
+    truth = random(0, 8)
+    measured, replayed = positions(truth, truth), blocks(truth, truth)
+    measured.positions[0] = replace(measured.positions[0], error=np.nan, margin=np.nan)
+    measured.depths = [Depth("layer0", 0, 0, np.nan, 0.05, 1)]
+    replayed.blocks[0].error[0] = np.nan
+    results = [check(measured, LIMITS) for check in (check_logits, check_layer_logits)]
+    results += [check_tokens(measured, LIMITS, str), check_gibberish(measured), check_layers(replayed, LIMITS)]
+    results.append(check_weights([Weight("a", None, np.nan, UNIT, 0, UNIT, 1.0, 1.0)], [], [], LIMITS))
+    assert [result.state for result in results] == ["failed"] * 6
 
 
 def test_a_near_tie_may_flip_and_a_clear_choice_may_not():

@@ -3,16 +3,19 @@ from dataclasses import replace
 import pytest
 
 from llm_parity.checkpoints.find import find
+from llm_parity.checks.completions import Exchange
+from llm_parity.checks.result import CheckResult
 from llm_parity.checks.scenario import Run, check_scenario
 from llm_parity.checks.text import check_text
 from llm_parity.records.case import Request, Workload
 from llm_parity.records.finding import errors_in
 from llm_parity.records.measurements import Measurements
-from llm_parity.records.trace import Completion, Remedies, TextQuery, TextReply, Trace
+from llm_parity.records.trace import Completion, Habits, Remedies, TextQuery, TextReply
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.workloads.scenarios import SCENARIOS
 from suites.findings import said
 from suites.variants import INSTRUCT
+from tests import tiny
 
 CHAT = [{"role": "user", "content": "Hi"}]
 QUERY = TextQuery(["a  1", "x<|im_end|>"], [CHAT], [0, 2])
@@ -30,19 +33,28 @@ def outcome(tokenizer):
         [tokenizer.encode(text) for text in QUERY.texts], [tokenizer.encode_chat(CHAT)], frozenset({2}), {}
     )
 
-    def run(tokens="🦀 one. Two", text="🦀 one. Two", stop=(), spare=0, change=lambda reply: {}):
-        ids = tokenizer.encode(tokens)
-        request = Request(token_ids=(81,), max_tokens=len(ids) + spare, stop=stop, stop_at_eos=True)
-        return check_text(
-            QUERY, replace(honest, **change(honest)), [(request, Completion(ids, text))], tokenizer, REMEDIES
-        )
+    def run(change=lambda reply: {}):
+        return check_text(QUERY, replace(honest, **change(honest)), tokenizer, REMEDIES)
 
     return run
 
 
-def test_equal_text_has_no_finding(outcome):
+@pytest.fixture
+def answer(tokenizer):
+    def run(tokens="🦀 one. Two", text="🦀 one. Two", stop=(), spare=0, stop_at_eos=True, **habits):
+        ids = tokenizer.encode(tokens)
+        request = Request(token_ids=(81,), max_tokens=len(ids) + spare, stop=stop, stop_at_eos=stop_at_eos)
+        exchange = Exchange(0, request, Completion(ids, text), tokenizer, Habits(**habits))
+        return CheckResult("text", [*exchange.length_findings(), *exchange.text_findings()])
+
+    return run
+
+
+def test_equal_text_has_no_finding(outcome, answer):
     assert outcome().findings == []
-    assert outcome("🦀 one.", "🦀 one", stop=(".",), spare=3).findings == []
+    assert answer().findings == []
+    assert answer("🦀 one.", "🦀 one", stop=(".",), spare=3).findings == []
+    assert answer("a<|im_end|>", "a", spare=3, stop_at_eos=False).findings == []
 
 
 @pytest.mark.parametrize(
@@ -67,12 +79,29 @@ def test_a_mismatch_of_input_names_the_setting_that_mends_it(outcome, change, co
     [
         ({"text": "\ufffd\ufffd one. Two"}, "decoded-text"),
         ({"stop": (".",)}, "stop-string"),
+        ({"stop": (".",), "stops_at_token_end": True}, "stop-string"),
         ({"spare": 5}, "stopped-early"),
+        ({"spare": -1}, "too-many-tokens"),
+        ({"tokens": "a<|im_end|>", "spare": 3, "stop_at_eos": False, "runs_past_eos": True}, "stopped-early"),
         ({"tokens": "a<|im_end|>b", "text": "ab"}, "stop-token"),
     ],
 )
-def test_a_mismatch_of_output_fails(outcome, arguments, code):
-    assert said(outcome(**arguments), code, "error")
+def test_a_mismatch_of_output_fails(answer, arguments, code):
+    assert said(answer(**arguments), code, "error")
+
+
+def test_a_stop_string_within_a_token_is_only_a_warning_for_an_engine_that_looks_at_token_ends(answer):
+    assert said(answer(stop=("on",)), "stop-string", "error")
+    assert [found.severity for found in answer(stop=("on",), stops_at_token_end=True).findings] == ["warning"]
+
+
+def test_a_chat_with_bos_twice_fails_where_the_tokenizer_adds_one(tmp_path):
+    model = tiny.with_byte_fallback(tmp_path)
+    tokenizer = ReferenceTokenizer(find(str(model)), None, False)
+    query, right = TextQuery([], [CHAT], []), tokenizer.encode_chat(CHAT)
+    assert check_text(query, TextReply([], [right]), tokenizer, REMEDIES).state == "passed"
+    twice = check_text(query, TextReply([], [[tokenizer.bos, *right]]), tokenizer, REMEDIES)
+    assert "BOS twice" in said(twice, "bos", "error")
 
 
 def test_where_the_engine_follows_tokenizer_json_and_transformers_does_not_it_is_a_warning(outcome, tokenizer):
@@ -85,6 +114,6 @@ def test_where_the_engine_follows_tokenizer_json_and_transformers_does_not_it_is
 @pytest.mark.parametrize("name", [n for n in SCENARIOS if n not in ("plain", "chat")])
 def test_a_scenario_whose_path_was_not_taken_did_not_run(name):
     workload = Workload(requests=[Request(token_ids=(1,), max_tokens=1)])
-    run = Run(workload, Trace([Completion([5], finish="length", cached_tokens=0)]), Measurements(1), compiled=False)
+    run = Run(workload, [Completion([5], finish="length", cached_tokens=0)], [], Measurements(1), compiled=False)
     assert check_scenario(name, run).state == "not-run"
     assert check_scenario("plain", run).state == "passed"

@@ -9,6 +9,7 @@ from llm_parity.checkpoints.formats import gguf_file
 from llm_parity.engines.registry import create
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
+from llm_parity.runner.record.asking import deployment_for
 from suites.findings import said
 from suites.variants import SMOL, edit_json, rewrite, train_adapter, with_files
 from tests.needs import program
@@ -37,7 +38,7 @@ def url_of(session, tmp_path):
         session.close()
         (case,) = plan(model, Options(**options))
         engines.append(create(case, tmp_path, print))
-        return engines[-1].load(session.prepare(case).deployment(), fresh=True).url
+        return engines[-1].load(deployment_for(session.prepare(case)), fresh=True).url
 
     yield start
     for engine in engines:

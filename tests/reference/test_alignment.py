@@ -8,9 +8,10 @@ from llm_parity.reference.models.batch import Batch, Sequence
 SEQUENCES = [Sequence(0, [7, 8], 2), Sequence(1, [7, 9], 2)]
 
 
-def aligned(folder, rows, adapters=(None, None)):
+def aligned(folder, rows, adapters=(None, None), steps=None):
     """Each row is a request, a position and a token."""
-    index = {"rank": 0, "taps": {}, "problem": None, "logit_rows": [], "steps": [[(0, 0, 2), (1, 0, 2)]]}
+    steps = steps or [[(request, position, 1)] for request, position, _ in rows]
+    index = {"rank": 0, "taps": {}, "problem": None, "logit_rows": [], "steps": steps}
     (folder / "index.json").write_text(json.dumps(index | {"rows": [(r, at, 0, token) for r, at, token in rows]}))
     requests = [Request(token_ids=s.tokens, max_tokens=1, adapter=a) for s, a in zip(SEQUENCES, adapters, strict=True)]
     return Alignment([RankTrace(folder)], [], Workload(requests=requests), SEQUENCES)
@@ -31,3 +32,8 @@ def test_cached_rows_come_from_a_request_with_the_same_start_and_adapter(tmp_pat
     rows = [(0, 0, 7), (0, 1, 8), (1, 1, 9)]
     assert aligned(tmp_path, rows).rows(Batch(SEQUENCES)).tolist() == [0, 1, 0, 2]
     assert not aligned(tmp_path, rows, adapters=(None, 0)).covers(SEQUENCES[1])
+
+
+def test_a_row_that_was_computed_and_not_recorded_is_not_taken_for_a_cached_one(tmp_path):
+    alignment = aligned(tmp_path, [(0, 0, 7), (0, 1, 8), (1, 1, 9)], steps=[[(0, 0, 2), (1, 0, 2)]])
+    assert "not recorded" in alignment.problem

@@ -10,7 +10,6 @@ from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.families import FAMILIES
 from llm_parity.checkpoints.find import find
 from llm_parity.reference import device
-from llm_parity.runner.observe import forget
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
 from suites.architectures import in_layout
@@ -87,10 +86,8 @@ def test_a_real_engines_trace_is_measured_as_on_the_cpu(check, small, options):
     options = SHORT | options
     model = in_layout(options.pop("layout")) if "layout" in options else small
     here = check(model, **options)
-    forget()
     with StandInCuda() as stand_in:
         there = check(model, reference_device="cuda:0", **options)
-    forget()
     assert stand_in.operations > 100
     assert (there.verdict, there.findings, there.metrics) == (here.verdict, here.findings, here.metrics)
 

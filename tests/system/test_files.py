@@ -1,7 +1,6 @@
 import pytest
 
 from llm_parity.errors import InputError
-from llm_parity.system import secrets
 from llm_parity.system.files import read_text
 
 
@@ -21,15 +20,3 @@ def test_text_that_cannot_be_read_is_refused_with_the_cause(tmp_path, content, c
     (tmp_path / "f").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_text(tmp_path / "f", 1)
-
-
-def test_secrets_are_removed_and_ordinary_settings_stay(monkeypatch):
-    monkeypatch.setenv("SOME_API_KEY", "from-the-environment")
-    settings = {"hf_token": "given-as-setting", "tokenizer": "a/b", "max_num_batched_tokens": 64}
-    assert secrets.redact(settings) == {**settings, "hf_token": secrets.REDACTED}
-    assert (
-        secrets.redact_command("serve --api-key on-the-line -e HF_TOKEN=x")
-        == "serve --api-key <redacted> -e HF_TOKEN=<redacted>"
-    )
-    text = secrets.scrub(f"from-the-environment given-as-setting on-the-line hf_{'a' * 30} http://me:pw@host")
-    assert text == "<redacted> <redacted> <redacted> <redacted> http://<redacted>@host"

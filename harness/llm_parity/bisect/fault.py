@@ -1,6 +1,5 @@
 """Is this the same fault?"""
 
-import re
 from dataclasses import dataclass
 
 from llm_parity.records.bisection import TrialOutcome
@@ -13,9 +12,7 @@ _ENGINE = ("load-failed", "crashed", "unsupported")
 
 
 def _how_it_ended(result: CaseResult) -> str:
-    text = " ".join(finding.message for finding in result.errors if finding.check == "engine")
-    match = re.search(r"\w+(Error|Exception)\b|SIG[A-Z]+|hung", text)
-    return match[0] if match else ""
+    return next((finding.ending for finding in result.errors if finding.ending), "")
 
 
 @dataclass(frozen=True)
@@ -44,8 +41,8 @@ class Fault:
     @property
     def scope(self) -> Scope:
         """Only the checks that can show it."""
-        numeric = self.kind == "numeric"
-        return Scope(text=self.kind in ("text", "crashed"), layers=numeric, weights=self.needs_internals, explain=False)
+        text, numeric = self.kind in ("text", "crashed"), self.kind == "numeric"
+        return Scope(text=text, layers=numeric, weights=self.needs_internals, path=False, explain=False)
 
     def outcome(self, result: CaseResult) -> TrialOutcome:
         if self._is_in(result):

@@ -16,7 +16,7 @@ from llm_parity.records.case import Case, Workload
 from llm_parity.records.report import CaseResult
 from llm_parity.report.issue import issue_text
 from llm_parity.runner.planning.naming import without_secrets
-from llm_parity.runner.planning.stored import changed_files, stored_case
+from llm_parity.runner.planning.stored import stored_case, what_has_changed
 from llm_parity.runner.session import Session
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone
@@ -31,9 +31,9 @@ class Investigation:
         self._original = self._case = stored_case(result)
         self._last = result
         self.found = Bisection(
-            case_id=result.id, verdict=result.verdict, first_fault=result.first_fault, case=self._case
+            case_id=result.id, verdict=result.verdict, first_fault=result.first_fault, case=without_secrets(self._case)
         )
-        for finding in changed_files(result, self._case):
+        for finding in what_has_changed(result, self._case):
             self._note(finding.message)
 
     def _note(self, text: str) -> None:
@@ -101,7 +101,7 @@ class Investigation:
 
     def _options(self) -> None:
         before, needs = self._case, []
-        for name, move in options.moves(self._case, traits_of(self._case).probes):
+        for name, move in options.moves(self._case, traits_of(self._case).sets_dtype):
             outcome = self._trials.run("options", f"without {name}", move(self._case))
             if outcome == "hit":
                 self._case = move(self._case)
@@ -157,12 +157,15 @@ class Investigation:
         first = self._result.first_fault
         if not first or self._last.checks.get("layers") == "not-run" or self._trials.fault.kind != "numeric":
             return
+        if not traits_of(self._case).forced_tokens:
+            return
         # The smallest case was cut for the first fault, and may not show a second.
         others = {block.name for block in self._result.evidence.blocks if block.faulty}
         named = {finding.where for finding in self._last.errors}
         covers = others <= named or any(finding.code == "more-blocks" for finding in self._last.errors)
         try:
-            case = self._case if covers else self._original
+            # Only where the logits are wrong can putting them right prove anything.
+            case = self._case if covers and self._last.checks.get("logits") == "failed" else self._original
             self._set(layers=tuple(layers.prove(self._session, case, first, self._trials.require_time)))
         except (EngineFailure, SetupError) as error:
             self._note(f"The blame could not be tested: {error}")

@@ -11,8 +11,8 @@ from llm_parity.records.case import Case
 from llm_parity.records.trace import Trace
 from llm_parity.reference.comparing.measure import measure
 from llm_parity.reference.comparing.outputs import write_outputs
-from llm_parity.runner.measure.causes import narrow
-from llm_parity.runner.observe import taps_of
+from llm_parity.runner.look_inside import narrow
+from llm_parity.runner.record.coverage_plan import taps_of
 from llm_parity.runner.session import Session
 from llm_parity.system import cache
 from llm_parity.system.progress import Milestone
@@ -21,9 +21,9 @@ _ONE_BY_ONE = 4  # Past this many it is a fault of every layer, and the rest are
 
 
 def prove(session: Session, case: Case, first: str, require_time: Callable[[], None]) -> list[Blame]:
-    prepared = session.prepare(case)
-    served, reference = session.load(prepared), session.references(prepared)[0]
-    workload, taps, family = prepared.workload, taps_of(prepared), prepared.intent.truth.family
+    ready = session.prepare(case)
+    engine, reference = session.load(ready), session.references(ready).truth
+    workload, taps, family = ready.workload, taps_of(reference.spec.model), reference.spec.family
     assert family is not None
 
     def run(replaced: list[str], tokens: Trace | None) -> tuple[Trace, list[str], float | None, bool]:
@@ -36,25 +36,28 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
                 write_outputs(reference, workload, tokens.completions, replaced, folder / "outputs.safetensors")
                 forced = [completion.token_ids for completion in tokens.completions]
                 probes = replace(probes, forced_tokens=forced, replacements=folder / "outputs.safetensors")
-            trace = served.generate(workload, probes, prepared.tokenizer)
+            trace = engine.generate(workload, probes, ready.files.tokenizer)
             measured = measure(reference, workload, trace, taps, lens=False)
         faulty = {family.block_of(s.block.name) for s in score_blocks(measured.blocks, session.limits) if s.is_faulty}
         logits = check_logits(measured, session.limits)
-        clean = logits.state == "passed" and bool(measured.blocks) and all(p.finite for p in measured.positions)
+        whole = bool(measured.blocks) and not measured.unreplayed and not measured.gaps
+        clean = logits.state == "passed" and whole and all(position.finite for position in measured.positions)
         return trace, sorted(faulty - set(replaced), key=family.order), logits.metrics.get("logprob_score"), clean
 
     trace, faulty, score, clean = run([], None)
-    faulty = faulty or [first]
+    showed, faulty = not clean, faulty or [first]
     blames: list[Blame] = []
     while faulty and family.head not in faulty[:1]:
         modules = faulty[:1] if len(blames) < _ONE_BY_ONE else [name for name in faulty if name != family.head]
-        others = " and of the rest" * (len(modules) > 1)
+        others = " and of the rest" if len(modules) > 1 else ""
         session.say(Milestone(f"[layers] Replacing the output of {modules[0]}{others}"))
-        parts = narrow(prepared, served, reference, modules[0], session.limits) if len(blames) < _ONE_BY_ONE else []
+        parts = narrow(ready, engine, reference, modules[0], session.limits) if len(blames) < _ONE_BY_ONE else []
         _, faulty, after, clean = run([*(blame.module for blame in blames), *modules], trace)
         words = tuple(part.message for part in parts)
         blames += [Blame(module=m, proved=False, parts=words, score_before=score, score_after=after) for m in modules]
         score = after
     # The head comes last, and has nothing after it: replaying it is the proof.
-    blames += [Blame(module=family.head, proved=False, score_before=score)] * (family.head in faulty)
-    return [blame.but(proved=clean or family.head in faulty) for blame in blames]
+    if family.head in faulty:
+        blames.append(Blame(module=family.head, proved=False, score_before=score))
+    proved = showed and (clean or family.head in faulty)
+    return [blame.but(proved=proved, showed_in_logits=showed) for blame in blames]

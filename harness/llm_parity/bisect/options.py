@@ -49,7 +49,7 @@ def _without(field: str, key: str, case: Case) -> Case:
     return case.but(**{field: {name: value for name, value in getattr(case, field).items() if name != key}})
 
 
-def moves(case: Case, has_control: bool) -> Iterator[tuple[str, Move]]:
+def moves(case: Case, sets_dtype: bool) -> Iterator[tuple[str, Move]]:
     """Each takes one option away, and has that option's name. Those that keep the engine loaded come first."""
     workload = _workload(case)
     requests = workload.requests
@@ -78,7 +78,7 @@ def moves(case: Case, has_control: bool) -> Iterator[tuple[str, Move]]:
         yield f"format={case.format}", lambda current: current.but(format=plainest)
     for key in case.engine_args:
         yield f"engine-arg {key}", partial(_without, "engine_args", key)
-    if has_control and case.dtype != "float32":
+    if sets_dtype and case.dtype != "float32":
         yield f"dtype={case.dtype}", lambda current: current.but(dtype="float32")
     for key in case.engine_env:
         yield f"engine-env {key}", partial(_without, "engine_env", key)

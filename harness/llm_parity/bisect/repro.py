@@ -3,6 +3,7 @@
 import inspect
 import os
 import pprint
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,21 @@ from llm_parity.engines.registry import traits_of
 from llm_parity.engines.vllm import environments, settings
 from llm_parity.errors import SetupError
 from llm_parity.records.case import Case
+from llm_parity.reference.spec import family_of
 from llm_parity.runner.planning.naming import command_for, without_secrets
-from llm_parity.runner.planning.prepare import Prepared
+from llm_parity.runner.planning.prepare import ReadyCase
+from llm_parity.runner.record.asking import deployment_for, text_query_for
 from llm_parity.system import hardware, processes, secrets
 
 _TEMPLATE = Path(__file__).with_name("repro_template.py.txt")
 _ONE_STEP = 1.5
 """The script replays a block in one step, where the softmax magnifies rounding. So its limit is wider."""
+_REACHES_THE_ENGINE = re.compile(r"PYTHONPATH|LD_PRELOAD|VLLM_\w+")
+_OF_ANY_SHELL = re.compile(
+    r"PATH|HOME|USER|LOGNAME|LANG|TMPDIR|LD_LIBRARY_PATH|CC|CXX|(LC|XDG|HF|CUDA|NVIDIA|SSL|PARITY)_\w+|"
+    r"\w+_CA_BUNDLE|(?i:\w+_proxy)"
+)
+"""What any user's shell has, so that Python runs, finds the GPU and reaches the hub."""
 _FOR_A_SERVER = '''"""Exits 1 while the fault is there. It needs llm-parity, as the server's client."""
 
 import shlex
@@ -30,29 +39,32 @@ raise SystemExit(subprocess.call(shlex.split({command!r})))
 '''
 
 
-def script(prepared: Prepared, fault: Fault, limits: Limits) -> str:
-    if not prepared.traits.probes:
-        return _FOR_A_SERVER.format(command=command_for(without_secrets(prepared.case)))
+def script(ready: ReadyCase, fault: Fault, limits: Limits) -> str:
+    if not traits_of(ready.case).scriptable:
+        return _FOR_A_SERVER.format(command=command_for(without_secrets(ready.case)))
     # Data goes in by repr alone, so nothing from a checkpoint or a prompt can become code.
-    data = pprint.pformat(_data(prepared, fault, limits), width=116, compact=True, sort_dicts=False)
+    data = pprint.pformat(_data(ready, fault, limits), width=116, compact=True, sort_dicts=False)
     recipe = f"RANK, ALPHA = {lora.RANK}, {lora.ALPHA}\n\n\n{inspect.getsource(lora.seeded_pair)}"
     before, _, after = _TEMPLATE.read_text().replace("# SEEDED ADAPTER\n", recipe).partition("CASE = {}")
     return f"{before}CASE = {data}{after}"
 
 
-def _data(prepared: Prepared, fault: Fault, limits: Limits) -> dict[str, Any]:
-    case, sources, workload, deployment = prepared.case, prepared.sources, prepared.workload, prepared.deployment()
+def _data(ready: ReadyCase, fault: Fault, limits: Limits) -> dict[str, Any]:
+    case, sources, workload, deployment = ready.case, ready.files.sources, ready.workload, deployment_for(ready)
     arguments = settings.arguments(deployment)
-    environment = settings.environment(deployment.compiled, case.ranks, bool(hardware.gpus())) | case.engine_env
-    family, tokenizer = prepared.intent.truth.family, prepared.tokenizer
+    own = settings.environment(deployment.compiled, case.ranks, bool(hardware.gpus()))
+    inherited = {name: value for name, value in os.environ.items() if _REACHES_THE_ENGINE.fullmatch(name)}
+    environment = secrets.redact_variables(inherited | own | case.engine_env)
+    withheld = [name for name, value in environment.items() if secrets.REDACTED in value]
+    family, tokenizer = family_of(sources.original, case.trust_remote_code), ready.files.tokenizer
     replayable = fault.kind == "numeric" and family and fault.mark and case.ranks == 1 and not deployment.compiled
     layer = family.layer_of(fault.mark) if family and replayable else None
     in_layer = family is not None and layer is not None and fault.mark != f"{family.layers}.{layer}"
-    query = prepared.text_query
+    query = text_query_for(ready)
     fewest_rows = min(len(request.token_ids) + request.max_tokens - 1 for request in workload.requests)
 
     def public(values: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in secrets.redact(values).items() if value != secrets.REDACTED}
+        return {key: value for key, value in secrets.redact(values).items() if secrets.REDACTED not in str(value)}
 
     data: dict[str, Any] = {
         "model": sources.model.source,
@@ -60,7 +72,7 @@ def _data(prepared: Prepared, fault: Fault, limits: Limits) -> dict[str, Any]:
         "format": case.format if FORMATS[case.format].write else "as-is",
         "adapters": [
             *(adapter.source for adapter in sources.adapters),
-            *range(len(sources.adapters), len(prepared.adapters)),
+            *range(len(sources.adapters), len(ready.files.engine_adapters)),
         ],
         "reference": sources.reference_model and sources.reference_model.source,
         "reference_adapter": sources.reference_adapter and sources.reference_adapter.source,
@@ -68,7 +80,8 @@ def _data(prepared: Prepared, fault: Fault, limits: Limits) -> dict[str, Any]:
         "engine": public(
             {k: v for k, v in arguments.items() if k not in ("model", "revision", "worker_extension_cls")}
         ),
-        "environment": public(environment),
+        "environment": {name: value for name, value in environment.items() if name not in withheld},
+        "to_be_set": [name for name in withheld if not secrets.is_secret(name)],
         **workload.model_dump(include={"requests", "warm_cache", "one_adapter_name"}, mode="json"),
         "kind": fault.kind,
         "block": [fault.mark, family.file_name(fault.mark)] if family and in_layer else None,
@@ -86,12 +99,19 @@ def _data(prepared: Prepared, fault: Fault, limits: Limits) -> dict[str, Any]:
 
 
 def confirm(path: Path, case: Case) -> bool | None:
-    """Whether the script shows the fault on the engine that has it. None where it could not be run."""
-    python = environments.existing_python(case) if traits_of(case).probes else sys.executable
+    """Whether the script shows the fault as a recipient runs it: from its own folder, in a clean shell.
+
+    None where it could not be run.
+    """
+    python = environments.existing_python(case) if traits_of(case).scriptable else sys.executable
     if python is None:
         return None
+    shell = {name: value for name, value in os.environ.items() if _OF_ANY_SHELL.fullmatch(name)}
+    shell["PATH"] = os.pathsep.join([shell.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    stored = secrets.redact_variables(case.engine_env)
+    shell |= {name: value for name, value in case.engine_env.items() if stored[name] != value}  # It asks for these.
     try:
-        code, _ = processes.run([python, str(path)], case.timeout, env={**os.environ, **case.engine_env})
+        code, _ = processes.run([python, path.name], case.timeout, env=shell, cwd=path.parent)
     except SetupError:
         return None
     return {0: False, 1: True}.get(code)

@@ -34,10 +34,17 @@ class Trials:
     def remember_for(self, result: CaseResult) -> None:
         """Trials are kept for this engine, by its identity and not its version alone, and for these very files."""
         engine = result.engine
-        identity = (engine.name, engine.version, engine.commit, engine.code_hash, engine.plugins, engine.libraries)
         files = [found.files for found in result.checkpoints]
-        if engine.code_hash:  # A server can change behind its address without saying so.
-            self._context = (__version__, identity, files, self.fault, self.session.limits, result.hardware)
+        if engine.code:
+            self._context = (
+                __version__,
+                engine.code,
+                engine.commit,
+                files,
+                self.fault,
+                self.session.limits,
+                result.hardware,
+            )
             self._memory = cache.entry("trials", cache.digest(self._context), lambda folder: None)
 
     def allow_for(self, rate: float) -> None:
@@ -65,7 +72,7 @@ class Trials:
 
     def note(self, trial: Trial) -> None:
         self.log.append(trial)
-        outcome = trial.outcome + " (cached)" * trial.cached
+        outcome = f"{trial.outcome} (cached)" if trial.cached else trial.outcome
         self.session.say(Milestone(f"[trial {len(self.log)}] {trial.stage}: {trial.change}: {outcome}"))
 
     def run(

@@ -24,6 +24,7 @@ _SIZES = re.compile(
     r"(hidden|intermediate|vocab)_size|num_(hidden_layers|attention_heads|local_experts)|n_(layer|embd)"
 )
 _MOST_LAYERS = 2048
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +105,7 @@ class Checkpoint:
     def context(self) -> int:
         """The longest sequence that the model is meant for."""
         config = self.config.get("text_config") or self.config
-        length = config.get("max_position_embeddings") or config.get("n_positions") or 2048
+        length = min((config[key] for key in _CONTEXT_KEYS if _is_size(config.get(key), 2**40)), default=2048)
         if self.rope.get("rope_type") in ("dynamic", "linear"):
             return int(length * self.rope.get("factor", 1))
         return int(length)

@@ -38,6 +38,7 @@ class Family:
     fused: bool = False
     qkv_bias: bool = False
     qk_norm: bool = False
+    rotary: bool = True
     transposed: bool = False
     """Projections are stored input first."""
     eager_attention: bool = False
@@ -169,6 +170,7 @@ FAMILIES: dict[str, Family] = {
         attention=Sublayer("ln_1", "attn", "c_proj"),
         mlp=Sublayer("ln_2", "mlp", "c_proj"),
         tied=True,
+        rotary=False,
         transposed=True,
     ),
 }

@@ -31,25 +31,25 @@ def is_bnb_state(name: str) -> bool:
 
 class FileWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
 
     @cached_property
     def _states(self) -> dict[str, list[str]]:
         """The names of the tensors that hold each weight's BNB state."""
         states = defaultdict(list)
-        for key in filter(is_bnb_state, self._checkpoint.tensors):
+        for key in filter(is_bnb_state, self.checkpoint.tensors):
             states[key.rpartition(".weight.")[0] + ".weight"].append(key)
         return states
 
     def quantisation(self, name: str) -> str | None:
-        tensors = self._checkpoint.tensors
+        tensors = self.checkpoint.tensors
         if f"{name}.absmax" in tensors:
             return "bnb-4bit"
         return "bnb-int8" if name.endswith(".weight") and name.removesuffix("weight") + "SCB" in tensors else None
 
     def get(self, name: str, scalars: torch.dtype | None = None) -> torch.Tensor | None:
         """`scalars` rounds the offset of doubly quantised scales, as an engine that loads it in the model's dtype."""
-        checkpoint = self._checkpoint
+        checkpoint = self.checkpoint
         if name not in checkpoint.tensors:
             return None
         stored, kind = checkpoint.read(name), self.quantisation(name)
@@ -79,9 +79,10 @@ class InflightWeights:
         import torch
 
         stored, family = FileWeights(self._checkpoint).get(name), self._checkpoint.family
-        if stored is None or family is None or not self.quantisation(name):
+        if stored is None or not self.quantisation(name):
             return stored
-        axis = int(name.split(".")[-2] in (family.attention.last_projection, family.mlp.last_projection))
+        split_by_input = (family.attention.last_projection, family.mlp.last_projection) if family else ()
+        axis = 1 if name.split(".")[-2] in split_by_input else 0
         shards = (shard.contiguous() for shard in stored.chunk(self._ranks, axis))
         return torch.cat([_dequantise(*self._quantise(shard)) for shard in shards], axis)
 

@@ -6,7 +6,7 @@ The judge is the model itself, so other scripts, code, and loops that the truth 
 from itertools import groupby
 from statistics import fmean, median_high
 
-from llm_parity.checks.limits import GIBBERISH_NATS
+from llm_parity.checks.limits import GIBBERISH_NATS, is_within
 from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.records.finding import error
 from llm_parity.records.measurements import Measurements, Position
@@ -25,12 +25,12 @@ def check_gibberish(measured: Measurements) -> CheckResult:
         return not_run("gibberish", "the engine generated no token that could be compared")
     if broken := [position for position in measured.positions if not position.finite]:
         text = f"The engine's logits are not finite at {len(broken)} of {len(measured.positions)} positions."
-        if not all(position.twin_finite for position in broken):
+        if any(position.truth_finite and not position.twin_finite for position in broken):
             text += " transformers overflows in this dtype too: serve the model in bfloat16 or float32."
         return CheckResult("gibberish", [error("gibberish", "not-finite", text)])
     typical = median_high(surprise(list(group)) for _, group in groupby(measured.positions, lambda p: p.request))
     findings = []
-    if typical > GIBBERISH_NATS:
+    if not is_within(typical, GIBBERISH_NATS):
         text = (
             f"The engine's text is noise: the reference finds a typical new token {typical:.1f} nats less likely than "
             f"its own (limit {GIBBERISH_NATS:g})."

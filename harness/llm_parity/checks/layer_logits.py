@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from llm_parity.checks.limits import Limits
+from llm_parity.checks.limits import Limits, is_within
 from llm_parity.checks.result import CheckResult, times
 from llm_parity.records.finding import error
 from llm_parity.records.measurements import Measurements
@@ -13,7 +13,7 @@ def check_layer_logits(measured: Measurements, limits: Limits) -> CheckResult:
     scores = [depth.error / max(depth.error_floor, typical) for depth in measured.depths]
     limit = max(limits.depth, limits.logprob_for(len(measured.positions) or 1))
     findings = []
-    if over := [at for at, score in enumerate(scores) if score > limit]:
+    if over := [at for at, score in enumerate(scores) if not is_within(score, limit)]:
         first, last = measured.depths[over[0]], measured.depths[-1]
         text = (
             f"Read through the head, the hidden states part after {first.name}, at {times(scores[over[0]], limit)}. "

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample
+from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample, is_within
 from llm_parity.checks.result import CheckResult, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import Block, Measurements
@@ -36,15 +36,15 @@ class Scored:
 
     @property
     def pooled(self) -> list[Phase]:
-        return [phase for phase in self.phases if phase.score > phase.limit]
+        return [phase for phase in self.phases if not is_within(phase.score, phase.limit)]
 
     @property
     def scaled(self) -> list[Phase]:
-        return [phase for phase in self.phases if phase.gain_score > phase.gain_limit]
+        return [phase for phase in self.phases if not is_within(phase.gain_score, phase.gain_limit)]
 
     @property
     def is_faulty(self) -> bool:
-        return bool(self.pooled or self.scaled or self.rows.max() > self.row_limit)
+        return bool(self.pooled or self.scaled or not is_within(self.rows.max(), self.row_limit))
 
 
 def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
@@ -58,7 +58,8 @@ def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
 
 def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
     # The twin's error in one row is a single draw, so it counts only where it is above the typical one.
-    typical = max(float(np.median(block.floor)), block.unit)
+    floors = block.floor[np.isfinite(block.floor)]
+    typical = max(float(np.median(floors)) if len(floors) else 0, block.unit)
     rows = block.error / np.maximum(block.floor, typical)
     phases = []
     for name, chosen in (("prefill", ~block.rows.decode), ("decode", block.rows.decode)):

@@ -28,8 +28,13 @@ class Limits:
         return for_sample(self.logprob, self.position, count)
 
     def widened_for(self, runs: int) -> "Limits":
-        """The highest of many draws grows with the logarithm of their number."""
+        """With many runs, some score high by chance. The highest grows with the logarithm of their number."""
         return Limits(**{name: limit * (1 + math.log10(runs) / 5) for name, limit in vars(self).items()})
+
+
+def is_within(score: float, limit: float) -> bool:
+    """Every limit is asked this way round, so that NaN never passes."""
+    return score <= limit
 
 
 def for_sample(many: float, one: float, count: float) -> float:
@@ -45,6 +50,8 @@ GIBBERISH_NATS = 5.0
 """The truth finds a typical new token over a hundred times less likely than its own."""
 GROSS_KL = 1.0
 """Beyond what any usable quantisation costs."""
+RUINOUS_KL = 0.1
+"""Where rounding alone costs this much, it hides a fault that costs as much as 4-bit weights do."""
 SAMPLING_SIGMAS = 5.0
 """One healthy run in a million goes past it."""
 OWN_MARGIN = 1e-3

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
 
-from llm_parity.checks.limits import Limits, for_sample
+from llm_parity.checks.limits import GROSS_KL, Limits, for_sample, is_within
 from llm_parity.checks.result import CheckResult, not_run, times
 from llm_parity.checks.tokens import noise_at
 from llm_parity.records.finding import Finding, error, listing
@@ -24,6 +25,24 @@ def check_logits(measured: Measurements, limits: Limits) -> CheckResult:
     return CheckResult("logits", findings, errors.metrics | divergence.metrics, requests=errors.requests)
 
 
+def check_gross_divergence(measured: Measurements, arithmetic: str) -> CheckResult:
+    """In place of `check_logits`, for arithmetic that the twin cannot copy."""
+    divergences = [position.kl for position in measured.positions if position.kl is not None and position.finite]
+    metrics = {"kl": fmean(divergences)} if divergences else {}
+    if metrics and not is_within(metrics["kl"], GROSS_KL):
+        text = f"KL divergence is {metrics['kl']:.2g}, more than {arithmetic} can explain (limit {GROSS_KL:g})."
+        return CheckResult("logits", [error("logits", "gross-divergence", text)], metrics)
+    found = ", and found no gross fault" if metrics else ""
+    return replace(not_run("logits", f"the harness has no noise floor for {arithmetic}{found}"), metrics=metrics)
+
+
+def is_wrong_throughout(measured: Measurements, limits: Limits) -> bool:
+    """Three positions in four are over the limit, which a few other choices of experts do not explain."""
+    noise = noise_at(measured)
+    scores = sorted(position.error / noise(position) for position in measured.positions if position.error is not None)
+    return bool(scores) and not is_within(scores[len(scores) // 4], limits.logprob_for(len(scores)))
+
+
 def _errors(positions: list[Position], noise: Noise, limits: Limits) -> CheckResult:
     """Over all positions, over each request, and at each position, since pooling hides one bad row."""
 
@@ -31,7 +50,7 @@ def _errors(positions: list[Position], noise: Noise, limits: Limits) -> CheckRes
         return fmean((position.error or 0) / noise(position) for position in group)
 
     def is_over(group: list[Position]) -> bool:
-        return score(group) > limits.logprob_for(len(group))
+        return not is_within(score(group), limits.logprob_for(len(group)))
 
     requests = {request: list(group) for request, group in groupby(positions, lambda position: position.request)}
     worst, rms = max(positions, key=lambda one: score([one])), fmean((p.error or 0) ** 2 for p in positions) ** 0.5
@@ -63,12 +82,12 @@ def _divergence(positions: list[Position], noise: Noise, limits: Limits) -> Chec
         noise(position) ** 2 / 2 * max(1e-3, 1 - sum(math.exp(2 * value) for _, value in position.truth_top))
         for position in positions
     ]
-    floor = max(fmean(position.kl_floor * position.twin_finite for position in positions), fmean(expected) / 8)
+    floor = max(fmean(position.kl_floor for position in positions), fmean(expected) / 8)
     kl = fmean(position.kl or 0 for position in positions)
     counting = sum(expected) ** 2 / sum(value**2 for value in expected)
     limit = for_sample(limits.kl, limits.position**2, counting)
     text = f"KL divergence ({kl:.2g}) is {times(kl / floor, limit)}."
-    findings = [error("logits", "kl-divergence", text)] if kl / floor > limit else []
+    findings = [] if is_within(kl / floor, limit) else [error("logits", "kl-divergence", text)]
     return CheckResult("logits", findings, {"kl": kl, "kl_ratio": kl / floor})
 
 
@@ -78,4 +97,4 @@ def _prompts(measured: Measurements, typical: float, limits: Limits) -> list[Fin
     misses, floors = zip(*measured.prompt_errors, strict=True)
     ratio, limit = fmean(misses) / max(fmean(floors), typical), limits.logprob_for(len(misses))
     text = f"The error of the prompts' log-probabilities is {times(ratio, limit)}."
-    return [error("logits", "prompt-logprob-error", text)] if ratio > limit else []
+    return [] if is_within(ratio, limit) else [error("logits", "prompt-logprob-error", text)]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llm_parity.records.finding import CheckState, Finding, errors_in, info
+from llm_parity.records.finding import CheckState, Finding, did_not_run, errors_in
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class CheckResult:
 
 
 def not_run(check: str, reason: str) -> CheckResult:
-    return CheckResult(check, [info(check, "not-run", f"Did not run: {reason}.")], ran=False)
+    return CheckResult(check, [did_not_run(check, reason)], ran=False)
 
 
 def times(score: float, limit: float) -> str:

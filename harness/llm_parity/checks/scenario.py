@@ -8,19 +8,16 @@ from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.records.case import Workload
 from llm_parity.records.finding import info
 from llm_parity.records.measurements import Measurements
-from llm_parity.records.trace import Trace
+from llm_parity.records.trace import Completion, Steps
 
 
 @dataclass(frozen=True)
 class Run:
     workload: Workload
-    trace: Trace
+    completions: list[Completion]
+    steps: Steps
     measured: Measurements
     compiled: bool | None
-
-    @property
-    def steps(self) -> list[list[tuple[int, int, int]]]:
-        return self.trace.ranks[0].steps if self.trace.ranks else []
 
 
 Shown = tuple[object, str]
@@ -28,7 +25,7 @@ Shown = tuple[object, str]
 
 
 def _generated(run: Run) -> Shown:
-    count = sum(len(completion.token_ids) for completion in run.trace.completions)
+    count = sum(len(completion.token_ids) for completion in run.completions)
     return count, f"{len(run.workload.requests)} requests generated {count} tokens"
 
 
@@ -38,8 +35,8 @@ def _long(run: Run) -> Shown:
 
 
 def _stop(run: Run) -> Shown:
-    count = sum(completion.finish == "stop" for completion in run.trace.completions)
-    return count, f"{count} of {len(run.trace.completions)} requests ended at a stop"
+    count = sum(completion.finish == "stop" for completion in run.completions)
+    return count, f"{count} of {len(run.completions)} requests ended at a stop"
 
 
 def _batch(run: Run) -> Shown:
@@ -48,7 +45,7 @@ def _batch(run: Run) -> Shown:
 
 
 def _prefix_cache(run: Run) -> Shown:
-    counts = [completion.cached_tokens or 0 for completion in run.trace.completions]
+    counts = [completion.cached_tokens or 0 for completion in run.completions]
     return max(counts) and not min(counts), f"the cache supplied {counts} tokens to the requests"
 
 
@@ -80,7 +77,7 @@ def _prompt_logprobs(run: Run) -> Shown:
 
 
 def _adapter_reload(run: Run) -> Shown:
-    cached = max(completion.cached_tokens or 0 for completion in run.trace.completions)
+    cached = max(completion.cached_tokens or 0 for completion in run.completions)
     return len(run.workload.adapters) > 1, f"an adapter took another's name, and {cached} tokens came from the cache"
 
 
@@ -99,7 +96,7 @@ _EVIDENCE: dict[str, Callable[[Run], Shown]] = {
 
 
 def check_scenario(name: str, run: Run) -> CheckResult:
-    taken, seen = _EVIDENCE.get(name, _generated)(run)
+    taken, shown = _EVIDENCE.get(name, _generated)(run)
     if not taken:
-        return not_run("scenario", f"the engine did not take the {name} path: {seen}")
-    return CheckResult("scenario", [info("scenario", "path-taken", f"{name}: {seen}.")])
+        return not_run("scenario", f"the engine did not take the {name} path: {shown}")
+    return CheckResult("scenario", [info("scenario", "path-taken", f"{name}: {shown}.")])

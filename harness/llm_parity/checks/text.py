@@ -1,13 +1,11 @@
-"""Text in and out: tokenisation, added tokens, BOS, chat template, stopping, and decoded text."""
+"""Text going in: tokenisation, added tokens, BOS, the chat template, and the stop tokens."""
 
-import re
 from collections.abc import Iterator
 from typing import Protocol
 
 from llm_parity.checks.result import CheckResult
-from llm_parity.records.case import Request
-from llm_parity.records.finding import Finding, error, info, listing, warning
-from llm_parity.records.trace import Completion, Remedies, TextQuery, TextReply
+from llm_parity.records.finding import Finding, did_not_run, error, first_of_each_code, info, listing, warning
+from llm_parity.records.trace import Remedies, TextQuery, TextReply
 
 
 class Tokenizer(Protocol):
@@ -22,29 +20,22 @@ class Tokenizer(Protocol):
     @property
     def stop_strings(self) -> list[str]: ...
     def encode(self, text: str) -> list[int]: ...
-    def encode_by_file(self, text: str) -> list[int] | None: ...
+    def encode_by_file(self, text: str, special: bool = True) -> list[int] | None: ...
     def encode_chat(self, messages: list[dict[str, object]]) -> list[int]: ...
     def decode(self, token_ids: list[int], skip_special: bool = False) -> str: ...
     def decode_after(self, before: list[int], token_ids: list[int], skip_special: bool = False) -> str: ...
 
 
-def check_text(
-    query: TextQuery,
-    reply: TextReply,
-    exchanges: list[tuple[Request, Completion]],
-    tokenizer: Tokenizer,
-    remedies: Remedies,
-) -> CheckResult:
-    every = [
-        *_encodings(query, reply, tokenizer, remedies),
-        *_stops(reply, tokenizer, remedies),
-        *(found for at, pair in enumerate(exchanges) for found in _output(at, *pair, tokenizer)),
-    ]
-    findings = list({finding.code: finding for finding in reversed(every)}.values())[::-1]
-    parts = {"tokenisation": reply.texts, "chats": reply.chats if query.chats else (), "stop tokens": reply.stop_tokens}
+def check_text(query: TextQuery, reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> CheckResult:
+    findings = first_of_each_code([*_encodings(query, reply, tokenizer, remedies), *_stops(reply, tokenizer, remedies)])
+    if reply.texts is None:
+        return CheckResult(
+            "text", [*findings, did_not_run("text", "the engine does not show its tokenisation")], ran=False
+        )
+    parts = {"chats": reply.chats if query.chats else (), "stop tokens": reply.stop_tokens}
     if unseen := [name for name, answer in parts.items() if answer is None]:
         findings.append(info("text", "partly-compared", f"The engine does not show its {' or '.join(unseen)}."))
-    return CheckResult("text", findings, ran=reply.texts is not None)
+    return CheckResult("text", findings)
 
 
 def _encodings(query: TextQuery, reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> Iterator[Finding]:
@@ -62,7 +53,8 @@ def _encodings(query: TextQuery, reply: TextReply, tokenizer: Tokenizer, remedie
             yield _mismatch("tokenisation", f"{text[:40]!r}", got, wanted, tokenizer, remedies.tokenizer)
     for chat, answer in zip(query.chats, reply.chats or (), strict=False):
         wanted = tokenizer.encode_chat(chat)
-        if not _same(answer, wanted) and not _same(answer, tokenizer.encode_by_file(tokenizer.decode(wanted)) or []):
+        by_file = tokenizer.encode_by_file(tokenizer.decode(wanted), special=False)  # The template has its own BOS.
+        if not _same(answer, wanted) and not _same(answer, by_file or wanted):
             yield _mismatch("chat-template", "a chat", answer, wanted, tokenizer, remedies.chat_template)
 
 
@@ -113,39 +105,3 @@ def _stops(reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> Iterat
         settings = listing(f"{name}={value}" for name, value in reply.sampling_defaults.items())
         text = f"The engine applies {settings} to every request that does not set them. {remedies.sampling_defaults}"
         yield warning("text", "sampling-defaults", text)
-
-
-def _output(index: int, request: Request, completion: Completion, tokenizer: Tokenizer) -> Iterator[Finding]:
-    ids, prompt = completion.token_ids, list(request.token_ids)
-    if completion.text is None or completion.ids_from_text:
-        return
-    if request.stop_at_eos and (ends := [token for token in ids[:-1] if token in tokenizer.stop_tokens]):
-        yield error("text", "stop-token", f"Request {index} ran on past the stop token {ends[0]}.")
-    if request.stop and (passed := [s for s in request.stop if s in tokenizer.decode_after(prompt, ids[:-1], True)]):
-        yield error("text", "stop-string", f"Request {index} ran on past its stop string {passed[0]!r}.")
-        return
-    ended = bool(ids) and ids[-1] in {*tokenizer.stop_tokens, tokenizer.eos}
-    # Engines differ in whether they show special tokens, a last stop token and a first space. All are right.
-    wholes = [
-        decoded
-        for skip in (True, False)
-        for kept in ([ids, ids[:-1]] if ended else [ids])
-        for decoded in (tokenizer.decode_after(prompt, kept, skip), tokenizer.decode(kept, skip))
-    ]
-    cuts = [whole[: whole.index(stop)] for whole in wholes for stop in request.stop if stop in whole]
-    if len(ids) < request.max_tokens and not ended and not cuts:
-        yield error(
-            "text", "stopped-early", f"Request {index} stopped after {len(ids)} tokens, at no stop of any kind."
-        )
-    whole_characters = not tokenizer.decode(prompt[-8:]).endswith("\ufffd")
-    if whole_characters and _settled(completion.text) not in map(_settled, cuts or wholes):
-        wanted = (cuts or wholes)[0]
-        at = next((at for at, (a, b) in enumerate(zip(completion.text, wanted, strict=False)) if a != b), len(wanted))
-        got, wanted = (text[max(0, at - 10) : at + 20] for text in (completion.text, wanted))
-        message = f"The text of request {index} has {got!r}, and its tokens decode to {wanted!r}. Look at the engine's "
-        yield error("text", "decoded-text", message + "detokeniser; meanwhile, ask for token ids and decode them.")
-
-
-def _settled(text: str) -> str:
-    """Decoders differ in how many marks they put for broken bytes, and in whether they hold back the last ones."""
-    return re.sub("\ufffd+", "\ufffd", text).rstrip("\ufffd ")

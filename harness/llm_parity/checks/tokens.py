@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from llm_parity.checks import limits as fixed
-from llm_parity.checks.limits import Limits
+from llm_parity.checks.limits import Limits, is_within
 from llm_parity.checks.result import CheckResult, not_run, times
 from llm_parity.records.finding import Finding, error
 from llm_parity.records.measurements import Measurements, Position
@@ -13,8 +13,7 @@ from llm_parity.records.measurements import Measurements, Position
 def noise_at(measured: Measurements) -> Callable[[Position], float]:
     """The twin's error at one position is a single draw, so it counts only where it is above the typical one."""
     floors = sorted(position.error_floor for position in measured.positions if position.twin_finite)
-    # Where experts are chosen freely, a near-tie among them may flip at any position, as it did at the twin's worst.
-    typical = max(floors[-1 if measured.free_routing else len(floors) // 2] if floors else 0, measured.unit)
+    typical = max(floors[len(floors) // 2] if floors else 0, measured.unit)
     return lambda position: max(position.error_floor if position.twin_finite else 0, typical)
 
 
@@ -24,9 +23,10 @@ def faulty_positions(measured: Measurements, limits: Limits) -> list[Position]:
     def is_fault(position: Position) -> bool:
         allowed = limits.margin * noise(position)
         if position.draw is None:
-            return position.margin > allowed or position.own_margin > fixed.OWN_MARGIN
+            return not (is_within(position.margin, allowed) and is_within(position.own_margin, fixed.OWN_MARGIN))
         # Noise moves the edge of the nucleus too, by a small share of the probability.
-        return position.draw.below_edge > allowed and position.draw.excess_mass > noise(position) / 10
+        draw = position.draw
+        return not (is_within(draw.below_edge, allowed) or is_within(draw.excess_mass, noise(position) / 10))
 
     return [position for position in measured.positions if position.finite and is_fault(position)]
 
@@ -58,7 +58,7 @@ def check_tokens(measured: Measurements, limits: Limits, show: Callable[[int], s
     if draws := [position.draw for position in measured.positions if position.draw]:
         spread = math.sqrt(sum(draw.variance for draw in draws) + 4)  # With few draws, the sum is far from normal.
         sigmas = metrics["sampling_sigmas"] = sum(draw.deviation for draw in draws) / spread
-        if abs(sigmas) > fixed.SAMPLING_SIGMAS:
+        if not is_within(abs(sigmas), fixed.SAMPLING_SIGMAS):
             text = (
                 f"The {len(draws)} sampled tokens are {'likelier' if sigmas > 0 else 'less likely'} than draws at this "
                 f"temperature and top-p would be, by {abs(sigmas):.1f} standard deviations. Look at the sampler."

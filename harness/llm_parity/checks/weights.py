@@ -1,6 +1,6 @@
 """Weights: what the engine computes with, against the files."""
 
-from llm_parity.checks.limits import Limits
+from llm_parity.checks.limits import Limits, is_within
 from llm_parity.checks.result import CheckResult, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import Weight
@@ -10,7 +10,8 @@ _UNRELATED = 0.5
 
 
 def is_faulty(weight: Weight, limits: Limits) -> bool:
-    return weight.error > limits.weight * weight.floor or weight.worst_row_error > limits.weight_row * weight.floor
+    whole = is_within(weight.error, limits.weight * weight.floor)
+    return not (whole and is_within(weight.worst_row_error, limits.weight_row * weight.floor))
 
 
 def check_weights(weights: list[Weight], missing: list[str], unprobed: list[str], limits: Limits) -> CheckResult:

@@ -43,7 +43,7 @@ def calibrate(
         raise typer.Exit(report.exit_code)
     found = calibration.store(passed, report.started)
     rows = (
-        [name, f"{peak:.2f}", f"{getattr(Limits(), name):g}", f"{getattr(found.limits, name):.3g}"]
+        [name, f"{peak:.2f}", f"{getattr(Limits(), name):g}", f"{getattr(calibration.limits_of(found), name):.3g}"]
         for name, peak in found.peaks.items()
     )
     terminal.show_table(("score", "healthy peak", "default limit", "limit here"), rows)

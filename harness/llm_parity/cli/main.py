@@ -9,7 +9,21 @@ from typing import Annotated
 import typer
 
 from llm_parity import __version__
-from llm_parity.cli import bisect, cache, calibrate, check, fuzz, history, inspect, repair, report, rerun, run
+from llm_parity.cli import (
+    bisect,
+    cache,
+    calibrate,
+    check,
+    fuzz,
+    history,
+    inspect,
+    judge,
+    record,
+    repair,
+    report,
+    rerun,
+    run,
+)
 from llm_parity.errors import InputError, SetupError, describe
 
 app = typer.Typer(
@@ -21,6 +35,8 @@ app = typer.Typer(
 )
 for command in (
     check.check,
+    record.record,
+    judge.judge,
     inspect.inspect,
     repair.repair,
     rerun.rerun,

@@ -22,6 +22,9 @@ def run(
     release: Annotated[
         bool, typer.Option("--release", help="Install nothing, require all checks, and fail on any failure.")
     ] = False,
+    accept_lost_coverage: Annotated[
+        bool, typer.Option("--accept-lost-coverage", help="Hold later runs only to what this one compares.")
+    ] = False,
     bisect_budget: Annotated[float | None, typer.Option(help="Seconds for new failures.", metavar="S", min=0)] = None,
     jobs: Annotated[int | None, typer.Option(help="Cases at once. Default: one a GPU.", metavar="N", min=1)] = None,
     ray: Annotated[str | None, typer.Option(help="Spread the cases over a Ray cluster.", metavar="ADDRESS")] = None,
@@ -57,6 +60,7 @@ def run(
         history or matrix.history or Path("reports/history"),
         baseline,
         changes_only=not release and (wanted or matrix.fail_on) == "changes",
+        accept_loss=accept_lost_coverage,
         jobs=jobs or len(hardware.gpus()) or 1,
         ray=ray,
     )

@@ -9,8 +9,10 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.engines.lacking import remedy_for
 from llm_parity.records.case import Workload
 from llm_parity.records.finding import Verdict
+from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.trace import Internals, Remedies, Tap, TextQuery, TextReply, Trace
+from llm_parity.records.trace import Habits, Remedies, Tap, TextQuery, TextReply, Trace
+from llm_parity.system import secrets
 
 _UNSUPPORTED = re.compile(
     r"not (yet |currently )?(be )?support|only supports|NotImplementedError|Unknown quantization method|"
@@ -18,15 +20,18 @@ _UNSUPPORTED = re.compile(
     re.IGNORECASE,
 )
 _ERROR_LINE = re.compile(r"\b[\w.]*(?:Error|Exception): .*|\berror\b.*")
+_ENDING = re.compile(r"\w+(Error|Exception)\b|SIG[A-Z]+")
 _HARMLESS = re.compile(r"WARN|Warning:|\b(INFO|DEBUG)\b")
 
 
 class EngineFailure(Exception):
     """The engine gave no answer. This is a verdict on the case, and the run goes on."""
 
-    def __init__(self, verdict: Verdict, message: str) -> None:
-        super().__init__(message)
-        self.verdict = verdict
+    def __init__(self, verdict: Verdict, message: str, ending: str | None = None) -> None:
+        """`message` has the engine's own words, which name its exception unless `ending` says otherwise."""
+        super().__init__(secrets.scrub_engine_output(message))
+        named = _ENDING.search(message)
+        self.verdict, self.ending = verdict, ending or (named[0] if named else None)
 
     @classmethod
     def judged(cls, otherwise: Verdict, message: str, log: str = "") -> "EngineFailure":
@@ -36,10 +41,14 @@ class EngineFailure(Exception):
         return cls("unsupported" if _UNSUPPORTED.search(message) else otherwise, message)
 
 
+class ProbeFailure(Exception):
+    """A probe does not fit the engine, which itself works."""
+
+
 def _lines(log: Path, start: int) -> list[str]:
     with log.open("rb") as file:
         file.seek(max(start, log.stat().st_size - 2**20))
-        return file.read().decode(errors="replace").splitlines()
+        return secrets.scrub_engine_output(file.read().decode(errors="replace")).splitlines()
 
 
 def _errors(lines: list[str]) -> list[str]:
@@ -69,8 +78,17 @@ class Traits:
     """With {folder} for the folder that has the right tokenizer, and {stops} for the right stop tokens."""
     on_request: tuple[str, ...] = ()
     """Formats that it may take, and that `all` leaves out."""
-    probes: bool = False
-    """It shows its layers and weights, and its scheduler can be set."""
+    taps: bool = False
+    """It shows its layers and weights."""
+    forced_tokens: bool = False
+    """It can be made to decode given tokens, with given rows in place of its own."""
+    scheduler: bool = False
+    """Its batches, cache, chunks, compiling and each request's adapter can be set and watched."""
+    sets_dtype: bool = False
+    """It computes in the dtype that it is given."""
+    scriptable: bool = False
+    """repro.py can drive it without the harness."""
+    reads_gguf: bool = True
     starts_it: bool = True
     """False for a server that is running already."""
     gguf_only: bool = False
@@ -89,6 +107,8 @@ class Deployment:
     dtype: str
     quantise_inflight: bool
     max_length: int
+    least_length: int
+    """What the workload needs. `max_length` is rounded up from it, so that workloads can share an engine."""
     total_tokens: int
     adapters_at_once: int
     chunk_tokens: int | None
@@ -115,18 +135,20 @@ class Vocabulary(Protocol):
 
     def decode(self, token_ids: list[int], skip_special: bool = False) -> str: ...
     def encode(self, text: str, special: bool = True) -> list[int]: ...
-    def token_for(self, text: str) -> int | None: ...
 
 
 class LoadedEngine(Protocol):
     """A loaded model. Each method raises EngineFailure where the engine does not answer."""
 
     identity: EngineIdentity
+    habits: Habits
     notes: list[str]
     """What the harness had to assume."""
 
     def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace: ...
-    def internals(self, folder: Path, positions: list[int]) -> Internals | None: ...
+    def internals(self, positions: list[int]) -> Internals:
+        """Only for an engine with taps. It may raise ProbeFailure."""
+
     def text(self, query: TextQuery) -> TextReply: ...
     def close(self) -> None: ...
 
@@ -144,6 +166,9 @@ class Engine(Protocol):
 
     def identity(self) -> EngineIdentity:
         """As much as is known so far."""
+
+    def identify(self, timeout: float) -> EngineIdentity:
+        """As much as can be known without loading a model."""
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         """Unless `fresh`, it may return the last one again, if that is the same deployment."""

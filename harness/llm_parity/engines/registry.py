@@ -10,6 +10,7 @@ from llm_parity.engines.servers.engine import LaunchedEngine, RunningEngine
 from llm_parity.engines.vllm.engine import VllmEngine
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.records.case import Case
+from llm_parity.system import secrets
 from llm_parity.system.progress import Say
 
 Kind = type[VllmEngine] | type[LlamaCppEngine] | type[LaunchedEngine] | type[RunningEngine]
@@ -26,7 +27,7 @@ def _kind(case: Case) -> Kind:
     if spec == "vllm" or spec.startswith(("vllm==", "vllm@")):
         return VllmEngine
     raise InputError(
-        f"Unknown engine {case.engine!r}.{did_you_mean(spec, ['vllm', 'llama.cpp'])} "
+        f"Unknown engine {secrets.scrub(case.engine)!r}.{did_you_mean(spec, ['vllm', 'llama.cpp'])} "
         "Choose vllm, vllm==VERSION, vllm@WHEEL, llama.cpp, or a server's URL."
     )
 

@@ -8,19 +8,21 @@ import hypothesis
 
 from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.workload import Shrinker
+from llm_parity.engines.registry import traits_of
 from llm_parity.fuzz.strategies import workloads
 from llm_parity.records.case import Case, Workload
-from llm_parity.records.finding import FAILURES
+from llm_parity.records.finding import FAILURES, warning
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.planning.prepare import Prepared
+from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.planning.scope import Scope
 from llm_parity.runner.planning.sources import context_of
-from llm_parity.runner.session import Session
+from llm_parity.runner.session import Finished, Session
 from llm_parity.system import cache
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone
 
-_QUICK = Scope(text=False, weights=False, explain=False)
+_QUICK = Scope(text=False, weights=False, path=False, explain=False)
+_REPEATS = 4
 
 
 class _Found(BaseException):
@@ -29,31 +31,34 @@ class _Found(BaseException):
 
 @dataclass
 class Campaign:
-    """Many examples meet more of the noise's tail than one check does. So an example fails only past wider limits, and
-    counts only if it fails in the same way on a fresh engine."""
+    """With many examples, some score high by chance. So the limits are raised, and a failure counts only if a fresh
+    engine shows it too."""
 
     session: Session
-    prepared: Prepared
+    ready: ReadyCase
     examples: list[Workload] = field(default_factory=list)
     unconfirmed: int = 0
     last: CaseResult | None = None
+    found: Finished | None = None
+    """The smallest run that showed a confirmed fault; or the example that could not be judged."""
 
     @property
     def _store(self) -> Path:
         """Failing examples are kept, and tried first the next time."""
-        checkpoints = (self.prepared.served, *self.prepared.adapters)
+        checkpoints = (self.ready.files.engine_model, *self.ready.files.engine_adapters)
         return cache.area("examples") / f"v1-{cache.digest([checkpoint.fingerprint for checkpoint in checkpoints])}"
 
     def _run(self, workload: Workload, fresh: bool = False) -> CaseResult:
-        case = self.prepared.case.but(workload=workload)
-        self.last = self.session.run_prepared(
-            replace(self.prepared, case=case, workload=workload), _QUICK, fresh
-        ).result
+        case = self.ready.case.but(workload=workload)
+        self._done = self.session.run_ready(replace(self.ready, case=case, workload=workload), _QUICK, fresh)
+        self.last = self._done.result
         return self.last
 
     def _try(self, workload: Workload, total: int) -> None:
         # The same settings for every example, so that one engine serves them all.
-        workload = workload.but(adapter_slots=len(self.prepared.adapters), compiled=self.prepared.workload.compiled)
+        workload = workload.but(
+            adapter_slots=len(self.ready.files.engine_adapters), compiled=self.ready.workload.compiled
+        )
         self.examples.append(workload)
         progress = f"example {len(self.examples)} of {total}"
         self.session.say(Milestone(f"[{progress}]") if len(self.examples) % 25 == 0 else progress)
@@ -61,6 +66,7 @@ class Campaign:
         if result.verdict == "pass":
             return
         if result.verdict not in ("diverged", "gibberish", "crashed") or self._confirmed(workload, Fault.of(result)):
+            self.found = self._done
             raise _Found
         self.unconfirmed += 1
 
@@ -69,13 +75,14 @@ class Campaign:
 
     def search(self, seed: int, count: int) -> Case:
         """The smallest failing case; or, where none fails, the last example."""
-        prepared, usual = self.prepared, self.session.limits
-        own = list(range(len(prepared.adapters)))
-        adapters: list[int | None] = [*own, None] if prepared.traits.probes else [*own[:1]] or [None]
-        size, context = prepared.sources.original.vocab_size, min(1024, context_of(prepared.case, prepared.sources))
-        own_prompts = [request.token_ids for request in prepared.workload.requests]
+        ready, usual = self.ready, self.session.limits
+        scheduler = traits_of(ready.case).scheduler
+        own = list(range(len(ready.files.engine_adapters)))
+        adapters: list[int | None] = [*own, None] if scheduler else [*own[:1]] or [None]
+        size, context = ready.files.sources.original.vocab_size, min(1024, context_of(ready.case, ready.files.sources))
+        own_prompts = [request.token_ids for request in ready.workload.requests]
         strategy = workloads(
-            prepared.tokenizer, own_prompts, size, context, prepared.case.max_tokens, adapters, prepared.traits.probes
+            ready.files.tokenizer, own_prompts, size, context, ready.case.max_tokens, adapters, scheduler
         )
 
         @hypothesis.seed(seed)
@@ -97,10 +104,24 @@ class Campaign:
                 for path in sorted(self._store.glob("*.json")):
                     self._try(Workload.model_validate_json(path.read_bytes()), count)
                 explore()
-                return prepared.case.but(workload=self.examples[-1])
-            return prepared.case.but(workload=self._shrunk())
+                return ready.case.but(workload=self.examples[-1])
+            return ready.case.but(workload=self._shrunk())
         finally:
             self.session.limits = usual
+
+    def final_run(self, case: Case) -> Finished:
+        """With every check. What the search found stands, also where this run does not show it."""
+        done = self.session.run(case, Scope(path=False), fresh=True)
+        if self.found is None or done.result.verdict in FAILURES:
+            return done
+        result = self.found.result
+        if result.verdict in FAILURES and case.workload:
+            hits = 2 + sum(self._confirmed(case.workload, Fault.of(result)) for _ in range(_REPEATS))
+            text = (
+                f"The fault comes and goes: it showed in {hits} of {3 + _REPEATS} runs ({hits / (3 + _REPEATS):.0%})."
+            )
+            result = result.but(findings=(*result.findings, warning("scenario", "comes-and-goes", text)))
+        return Finished(result, self.found.log)
 
     def _shrunk(self) -> Workload:
         failing = self.examples[-1]
@@ -109,6 +130,7 @@ class Campaign:
         self.session.say(Milestone(f"[example {len(self.examples)}] fails, also on a fresh engine. Shrinking it"))
         fault = Fault.of(self.last)
         small = Shrinker(failing, lambda change, workload: fault.outcome(self._run(workload)) == "hit").shrink()
-        failing = small if self._confirmed(small, fault) else failing
+        if self._confirmed(small, fault):
+            failing, self.found = small, self._done
         write_whole(self._store / f"{cache.digest(failing)}.json", failing.model_dump_json())
         return failing

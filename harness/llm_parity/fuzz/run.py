@@ -1,5 +1,6 @@
 """Fuzzes each case into a run folder."""
 
+from functools import partial
 from pathlib import Path
 
 from llm_parity.records import run_folder
@@ -18,12 +19,13 @@ def fuzz_cases(session: Session, cases: list[Case], seed: int, count: int, repor
     from llm_parity.fuzz.campaign import Campaign  # It imports torch, and the engine starts meanwhile.
 
     campaigns = [Campaign(session, session.prepare(case)) for case in cases]
-    writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out)
+    writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out, say=session.say)
     try:
         for campaign in campaigns:
-            done = session.run(campaign.search(seed, count), fresh=True)
+            done = campaign.final_run(campaign.search(seed, count))
             examples = f"{run_folder.LOGS}/{file_name(done.result.id)}.examples.jsonl"
-            write_whole(out / examples, "".join(f"{workload.model_dump_json()}\n" for workload in campaign.examples))
+            lines = "".join(f"{workload.model_dump_json()}\n" for workload in campaign.examples)
+            writer.write(examples, partial(write_whole, out / examples, lines))
             text = f"Fuzzing with seed {seed} ran {len(campaign.examples)} examples, which are kept in {examples}."
             if campaign.unconfirmed:
                 text += f" {campaign.unconfirmed} failed once, and not on a fresh engine: the fault may come and go."

@@ -10,6 +10,7 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.engines.servers.client import KEY_VARIABLE
 from llm_parity.errors import InputError, SetupError, describe
 from llm_parity.records.case import Case
+from llm_parity.records.report import EngineIdentity
 from llm_parity.runner.planning import naming
 from llm_parity.runner.planning.sources import Sources, resolve
 from llm_parity.runner.session import Finished, Session, refused
@@ -74,6 +75,27 @@ def on_cluster(address: str, cases: list[Case]) -> Iterator[Finished]:
                     ray.cancel(reference)
                     del running[reference]
                     yield refused(case, f"No node of the cluster has what the case needs: {needs}.")
+
+
+def identities(address: str, cases: list[Case]) -> list[EngineIdentity]:
+    """The engine that a node would run for each case. Unknown where no node says in time."""
+    with _connected(address) as ray:
+        task, nodes = ray.remote(max_calls=1)(_identify_on_node), [*_running_nodes(ray), *_nodes_on_demand(ray)]
+        known: dict[str, EngineIdentity] = {}
+        keys = [cache.digest(case.engine, case.engine_python, case.engine_env, case.launch) for case in cases]
+        for key, case in dict(zip(keys, cases, strict=True)).items():
+            needs = _needs(case, nodes)
+            asked = task.options(num_cpus=needs.get("CPU", 1), num_gpus=needs.get("GPU", 0)).remote(case)
+            try:
+                known[key] = ray.get(asked, timeout=case.timeout)
+            except ray.exceptions.RayError:
+                known[key] = EngineIdentity(name=naming.engine_name(case))
+        return [known[key] for key in keys]
+
+
+def _identify_on_node(case: Case) -> EngineIdentity:
+    with Session() as session:
+        return session.identify(case)
 
 
 def _running_nodes(ray: Any) -> list[Resources]:

@@ -13,13 +13,16 @@ from llm_parity.nightly.matrix import Matrix
 from llm_parity.records import bisection, known_faults, run_folder
 from llm_parity.records.case import Case
 from llm_parity.records.finding import FAILURES, warning
+from llm_parity.records.identity import settings_digest, why_stale
 from llm_parity.records.report import CaseResult, Report
 from llm_parity.report import history
 from llm_parity.report.changes import with_changes
 from llm_parity.report.history import Row
 from llm_parity.report.junit import junit
 from llm_parity.report.markdown import summary
+from llm_parity.runner.machine import this_machine
 from llm_parity.runner.planning import naming, preflight
+from llm_parity.runner.planning.sources import resolve
 from llm_parity.runner.run_writer import RunWriter, file_name, new_report, require_writable
 from llm_parity.runner.session import Finished, Session
 from llm_parity.system import processes
@@ -34,42 +37,65 @@ class Job:
     baseline: str | None = None
     """A run folder, or the id of a run in the history."""
     changes_only: bool = False
+    accept_loss: bool = False
     jobs: int = 1
     ray: str | None = None
 
-    def open(self, out: Path) -> RunWriter:
+    def open(self, session: Session, out: Path) -> RunWriter:
         """Goes on with an unfinished run of these very cases, and otherwise starts anew."""
         require_writable(out, self.matrix.cases)
-        planned = {naming.case_id(case): naming.without_secrets(case) for case in self.matrix.cases}
-        left_out = tuple(self.matrix.left_out)
-        if (out / run_folder.REPORT).is_file() and (earlier := run_folder.load(out)).unfinished:
-            kept = tuple(case for case in earlier.cases if planned.get(case.id) == case.case)
-            pending = tuple(name for name in planned if name not in {case.id for case in kept})
-            return RunWriter(earlier.but(cases=kept, pending=pending, left_out=left_out), out, resume=True)
-        return RunWriter(new_report(self.matrix.name, list(planned)).but(unfinished=True, left_out=left_out), out)
+        planned = {naming.case_id(case): case for case in self.matrix.cases}
+        fresh = new_report(self.matrix.name, list(planned)).but(unfinished=True, left_out=tuple(self.matrix.left_out))
+        earlier = run_folder.load(out) if (out / run_folder.REPORT).is_file() else None
+        if not earlier or not earlier.unfinished or earlier.versions != fresh.versions:
+            return RunWriter(fresh, out, say=session.say)
+        writer = RunWriter(earlier, out, resume=True, say=session.say)
+        kept = self._still_valid(session, earlier.cases, planned)
+        pending = tuple(name for name in planned if name not in {result.id for result in kept})
+        writer.update(cases=kept, pending=pending, left_out=fresh.left_out)
+        return writer
+
+    def _still_valid(
+        self, session: Session, results: tuple[CaseResult, ...], planned: dict[str, Case]
+    ) -> tuple[CaseResult, ...]:
+        same = [result for result in results if result.id in planned and _is_of(result, planned[result.id])]
+        cases = [planned[result.id] for result in same]
+        engines = cluster.identities(self.ray, cases) if self.ray and cases else map(session.identify, cases)
+        kept = []
+        for result, case, engine in zip(same, cases, engines, strict=True):
+            now = self._with_commit(result.but(engine=engine)).engine
+            reason = why_stale(result, resolve(case).provenance(), now)
+            if not self.ray and result.hardware.kind != this_machine().kind:
+                reason = "it ran on other hardware"
+            if reason:
+                session.say(Milestone(f"[resuming] {result.id} runs again, since {reason}"))
+            else:
+                kept.append(result)
+        return tuple(kept)
 
     def run(self, session: Session, out: Path, on_result: Callable[[CaseResult], None]) -> Report:
         faults = known_faults.load(self.matrix.known_faults) if self.matrix.known_faults else []
         baseline = self._named_baseline()
         if not self.ray:
             preflight.require_disk(self.matrix.cases)
-        writer = self.open(out)
+        writer = self.open(session, out)
         if writer.report.cases:
             session.say(Milestone(f"[resuming] {len(writer.report.cases)} cases are finished already"))
         cases = [case for case in self.matrix.cases if naming.case_id(case) in writer.report.pending]
         try:
             for done in self._execute(session, cases):
                 on_result(writer.add(known_faults.apply(faults, self._with_commit(done.result)), done.log))
-            rows = history.rows_of(writer.report)
-            earlier = history.comparable_runs(history.read(self.history), rows)
-            compared = with_changes(writer.report.but(changes_only=self.changes_only), earlier, baseline)
-            writer.update(**dict(compared))
-            history.append(self.history, rows)
+            report = writer.report.but(changes_only=self.changes_only, loss_accepted=self.accept_loss)
+            rows, frame = history.rows_of(report), history.read(self.history)
+            earlier = history.comparable_runs(frame, rows)
+            owed = history.coverage_owed(frame, rows) if baseline is None else []
+            writer.update(**dict(with_changes(report, earlier, baseline, owed)))
+            writer.write("history", lambda: history.append(self.history, rows))
             self._bisect_new_failures(session, writer, out, [*earlier, baseline or []])
             writer.update(unfinished=False)
         finally:
-            write_whole(out / run_folder.SUMMARY, summary(writer.report))
-            write_whole(out / run_folder.JUNIT, junit(writer.report))
+            writer.write(run_folder.SUMMARY, lambda: write_whole(out / run_folder.SUMMARY, summary(writer.report)))
+            writer.write(run_folder.JUNIT, lambda: write_whole(out / run_folder.JUNIT, junit(writer.report)))
             writer.finish()
         return writer.report
 
@@ -104,10 +130,10 @@ class Job:
             session.say(Milestone(f"[bisecting] {result.id}"))
             good = [row for run in earlier for row in run if row.case == result.id and row.verdict == "pass"]
             place = f"{run_folder.BISECTS}/{file_name(result.id)}"
+            planned = next(case for case in self.matrix.cases if naming.case_id(case) == result.id)
             try:
-                folders.bisect_into(
-                    session, result, out / place, seconds, self._span(result, good[-1]) if good else None
-                )
+                span = self._span(result, good[-1]) if good else None
+                folders.bisect_into(session, result.but(case=planned), out / place, seconds, span)
                 result = result.but(bisect=f"{place}/{bisection.RESULT}")
             except (InputError, SetupError) as error:
                 result = result.but(findings=(*result.findings, warning("bisect", "not-bisected", str(error))))
@@ -124,3 +150,7 @@ class Job:
             except (InputError, SetupError):
                 return None  # Builds between releases: the options and the workload are still worth finding.
         return None
+
+
+def _is_of(result: CaseResult, case: Case) -> bool:
+    return result.case == naming.without_secrets(case) and result.settings == settings_digest(case)

@@ -52,7 +52,6 @@ def _start_worker() -> None:
 
 def _run_in_worker(case: Case) -> Finished:
     try:
-        done = _sessions[0].run(case)
-        return Finished(done.result, done.log)
+        return _sessions[0].run(case)
     finally:
         _sessions[0].release()

@@ -38,6 +38,8 @@ class Blame(Record):
     module: str
     proved: bool
     """With the reference's output in place of all the blamed modules', the divergence goes."""
+    showed_in_logits: bool = True
+    """False where the logits were within noise to begin with, so that no replacement can prove anything."""
     parts: tuple[str, ...] = ()
     score_before: float | None = None
     """Log-probability error as a multiple of the floor, before and after this module was replaced."""

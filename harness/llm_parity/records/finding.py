@@ -1,7 +1,9 @@
 """Findings and verdicts."""
 
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
+
+from pydantic import Field
 
 from llm_parity.records.base import Record
 
@@ -13,12 +15,22 @@ FAILURES: tuple[Verdict, ...] = ("gibberish", "diverged", "crashed", "load-faile
 UNJUDGED: tuple[Verdict, ...] = ("inconclusive", "unsupported")
 
 
+def _stored_only_if_set(default: object) -> Any:
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
 class Finding(Record):
     check: str
     severity: Severity
     code: str
     where: str | None = None
     message: str
+    is_cause: bool = _stored_only_if_set(False)
+    """It explains the other errors of its check."""
+    reason: str | None = _stored_only_if_set(None)
+    """Why the check did not run."""
+    ending: str | None = _stored_only_if_set(None)
+    """How the engine failed: the name of its exception or signal, or `hung`."""
 
 
 def error(check: str, code: str, message: str, where: str | None = None) -> Finding:
@@ -33,14 +45,25 @@ def info(check: str, code: str, message: str, where: str | None = None) -> Findi
     return Finding(check=check, severity="info", code=code, where=where, message=message)
 
 
+def did_not_run(check: str, reason: str) -> Finding:
+    return info(check, "not-run", f"Did not run: {reason}.").but(reason=reason)
+
+
 def by_importance(findings: Iterable[Finding]) -> list[Finding]:
     """Errors first, and among them causes before symptoms."""
 
     def rank(finding: Finding) -> tuple[int, bool]:
-        symptom = finding.check in ("tokens", "logits", "layer-logits") and not finding.code.startswith("adapter")
+        symptom = finding.check in ("tokens", "logits", "layer-logits") and not finding.is_cause
         return get_args(Severity).index(finding.severity), symptom and finding.severity == "error"
 
     return sorted(findings, key=rank)
+
+
+def first_of_each_code(findings: Iterable[Finding]) -> list[Finding]:
+    firsts: dict[tuple[str, Severity], Finding] = {}
+    for finding in findings:
+        firsts.setdefault((finding.code, finding.severity), finding)
+    return list(firsts.values())
 
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from llm_parity.records.coverage import Gap
 from llm_parity.records.trace import Operand
 
 Top = list[tuple[int, float]]
@@ -39,6 +40,7 @@ class Position:
     """Root mean square log-probability error over the likeliest tokens. None where the engine gives none."""
     kl: float | None = None
     finite: bool = True
+    truth_finite: bool = True
     twin_finite: bool = True
     own_margin: float = 0.0
     """The same margin under the engine's own numbers: zero for a true greedy choice."""
@@ -66,6 +68,7 @@ class Block:
     error: np.ndarray
     """Relative to the size of the truth's row."""
     floor: np.ndarray
+    """Infinite for a row that cannot be judged, since the truth or the twin is not finite there."""
     gain: np.ndarray
     """The part of the error that is a change of scale, beyond any that the twin has too."""
     unit: float
@@ -123,9 +126,12 @@ class Measurements:
     """Error and floor of each prompt token's log-probability."""
     unreplayed: list[int] = field(default_factory=list)
     """Requests whose rows the trace lacks."""
+    unrecorded_logits: int = 0
+    """At how many positions only the API's top tokens were to be had."""
     skipped_blocks: list[str] = field(default_factory=list)
     free_routing: bool = False
     """A mixture of experts in which each side chose its own."""
+    gaps: list[Gap] = field(default_factory=list)
     trace_problem: str | None = None
     """Why the engine's rows could not be matched to the requests."""
     cost: list[tuple[float, bool]] = field(default_factory=list)

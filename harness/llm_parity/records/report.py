@@ -6,6 +6,7 @@ from pydantic import Field, computed_field
 
 from llm_parity.records.base import Record
 from llm_parity.records.case import Case, Workload
+from llm_parity.records.coverage import Coverage
 from llm_parity.records.evidence import Evidence
 from llm_parity.records.finding import CheckState, Finding, Verdict, by_importance, errors_in, exit_code, worst
 
@@ -14,6 +15,7 @@ PLANTED = "The test plants this failure, and expects it."
 ChangeKind = Literal[
     "newly failing", "lost coverage", "missing", "flaky", "still failing", "drifting", "fixed", "new", "unchanged"
 ]
+_OLD_NEWS: tuple[ChangeKind, ...] = ("still failing", "unchanged", "lost coverage")
 
 
 class EngineIdentity(Record):
@@ -30,6 +32,11 @@ class EngineIdentity(Record):
     compiled: bool | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
     environment: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def code(self) -> tuple[object, ...] | None:
+        """Equal where the same code runs. None for a server, which can change behind its address without saying so."""
+        return (self.name, self.version, self.code_hash, self.plugins, self.libraries) if self.code_hash else None
 
 
 class Provenance(Record):
@@ -65,6 +72,7 @@ class CaseResult(Record):
     first_fault: str | None = None
     findings: tuple[Finding, ...] = ()
     checks: dict[str, CheckState] = Field(default_factory=dict)
+    coverage: Coverage = Coverage()
     metrics: dict[str, float] = Field(default_factory=dict)
     seconds: float = 0.0
     eager_only: bool = False
@@ -76,6 +84,8 @@ class CaseResult(Record):
     bisect: str | None = None
     """Like `log`, a path within the run folder."""
     checkpoints: tuple[Provenance, ...] = ()
+    settings: str = ""
+    """A digest of the options that make it this case, and that its id leaves out."""
     case: Case
     workload: Workload | None = None
     evidence: Evidence = Evidence()
@@ -89,6 +99,8 @@ class Change(Record):
     case: str
     kind: ChangeKind
     detail: str = ""
+    excusable: bool = True
+    """False where nothing is being compared, which must not turn green by lasting."""
 
 
 class LeftOut(Record):
@@ -123,6 +135,8 @@ class Report(Record):
     trends: dict[str, tuple[TrendPoint, ...]] = Field(default_factory=dict)
     changes_only: bool = False
     """Failures that the baseline has too do not fail the run."""
+    loss_accepted: bool = False
+    """What this run compared is all that later runs are held to."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -133,6 +147,8 @@ class Report(Record):
 
     @property
     def lost_coverage(self) -> list[Change]:
+        if self.loss_accepted:
+            return []
         return [change for change in self.changes if change.kind in ("lost coverage", "missing")]
 
     @property
@@ -141,5 +157,5 @@ class Report(Record):
             return 1
         if not self.changes_only or self.pending:
             return exit_code(self.verdict)
-        old = {change.case for change in self.changes if change.kind in ("still failing", "unchanged")}
+        old = {change.case for change in self.changes if change.kind in _OLD_NEWS and change.excusable}
         return exit_code(worst(["pass", *(c.verdict for c in self.cases if not c.known_fault and c.id not in old)]))

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from llm_parity.errors import InputError, did_you_mean
-from llm_parity.records import bisection
+from llm_parity.records import bisection, migrations
 from llm_parity.records.base import parse, require_version
 from llm_parity.records.finding import FAILURES, listing
 from llm_parity.records.report import SCHEMA, CaseResult, Report
@@ -21,7 +21,7 @@ def load(folder: Path) -> Report:
         raise InputError(f"{folder} is not a run folder: it has no {REPORT}. Name the folder that --out wrote.")
     data = read_json(path, _REPORT_LIMIT_MB)
     require_version(data.get("schema"), SCHEMA, path)
-    return parse(Report, data, path)
+    return migrations.up_to_date(parse(Report, data, path))
 
 
 def save(folder: Path, report: Report) -> None:

@@ -16,6 +16,9 @@ LOGITS = "logits"
 Operand = Literal["queries", "keys", "values"]
 """What an attention block gives its kernel: after any norm and RoPE, and before the KV cache."""
 OPERANDS: tuple[Operand, ...] = get_args(Operand)
+Steps = list[list[tuple[int, int, int]]]
+"""What each step computed: request, first position and number of rows."""
+_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,15 @@ class Tap:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """A generated token, from a server that names tokens by their text."""
+
+    text: str
+    logprob: float
+    top: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Completion:
     token_ids: list[int]
     text: str | None = None
@@ -45,7 +57,23 @@ class Completion:
     prompt_ids: list[int] | None = None
     """What a server made of the prompt, where it takes text only."""
     ids_from_text: bool = False
-    """The engine gave text alone, so the ids are the reference tokenizer's guess."""
+    """The engine gave no ids. Measuring recovers them from `text` and `pieces`."""
+    pieces: list[Piece] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a healthy engine of this kind does with a request."""
+
+    logprobs: Literal["always", "greedy", "never"] = "always"
+    """When it gives the model's own log-probabilities."""
+    runs_past_eos: bool = False
+    """It goes on past a stop token where a request says so."""
+    stops_at_token_end: bool = False
+    """It sees a stop string only where that ends a token."""
+
+    def gives_logprobs(self, temperature: float) -> bool:
+        return self.logprobs == "always" or (self.logprobs == "greedy" and not temperature)
 
 
 class RankTrace:
@@ -58,14 +86,21 @@ class RankTrace:
         index = json.loads((folder / "index.json").read_text())
         self.folder = folder
         self.rank: int = index["rank"]
-        self.taps: dict[str, dict[str, Any]] = index["taps"]
         self.problem: str | None = index["problem"]
         self.rows = np.array(index["rows"], dtype=np.int64).reshape(-1, 4)
         """Request, position, step and token id."""
         self.logit_rows = np.array(index["logit_rows"], dtype=np.int64).reshape(-1, 2)
         """Request and position."""
-        self.steps: list[list[tuple[int, int, int]]] = index["steps"]
-        """What each step computed: request, first position and number of rows."""
+        self.steps: Steps = [[(int(a), int(b), int(c)) for a, b, c in step] for step in index["steps"]]
+        self.taps = {key: tap for key, tap in index["taps"].items() if self._is_whole(key, tap)}
+
+    def _is_whole(self, key: str, tap: dict[str, Any]) -> bool:
+        """A capture may come from anywhere, so its index is not taken at its word."""
+        path = self.folder / Path(tap["file"]).name
+        if path.name != tap["file"] or tap["dtype"] not in _BYTES or not path.is_file():
+            return False
+        count = len(self.logit_rows if key == LOGITS else self.rows)
+        return 0 < path.stat().st_size == count * int(tap["width"]) * _BYTES[tap["dtype"]]
 
     def read(self, key: str, rows: np.ndarray) -> torch.Tensor:
         import torch
@@ -76,40 +111,14 @@ class RankTrace:
         return torch.from_numpy(np.asarray(stored[rows])).view(dtype)
 
 
+def ranks_in(folder: Path) -> list[RankTrace]:
+    return sorted((RankTrace(path.parent) for path in folder.glob("rank*/index.json")), key=lambda rank: rank.rank)
+
+
 @dataclass(frozen=True)
 class Trace:
     completions: list[Completion]
     ranks: list[RankTrace] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class WeightProbe:
-    """How part of one tensor answers a fixed input, or the values themselves for a vector."""
-
-    tensor: str
-    rank: int
-    response: torch.Tensor
-    rows: tuple[int, int]
-    columns: tuple[int, int] | None = None
-    probe: torch.Tensor | None = None
-    fused: tuple[str, int] | None = None
-    """For checkpoints that keep this tensor joined to others: the joined tensor, and the row where it starts."""
-
-
-@dataclass(frozen=True)
-class RotaryProbe:
-    """One query head before and after a layer's rotary embedding."""
-
-    module: str
-    positions: torch.Tensor
-    before: torch.Tensor
-    after: torch.Tensor
-
-
-@dataclass(frozen=True)
-class Internals:
-    weights: list[WeightProbe]
-    rotary: list[RotaryProbe]
 
 
 @dataclass(frozen=True)

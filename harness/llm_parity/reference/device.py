@@ -48,5 +48,5 @@ def memory_needed(model: Checkpoint, dtype: str) -> int:
     """For truth and twin: all that lies outside the layers, and one layer. An unknown family is loaded whole."""
     family = model.family
     shapes = model.expected or {name: info.shape for name, info in model.tensors.items()}
-    held = sum(math.prod(shape) for name, shape in shapes.items() if not family or not family.layer_of(name))
-    return held * (12 if dtype == "float32" else 8) + _WORKING_BYTES
+    resident = sum(math.prod(shape) for name, shape in shapes.items() if not family or not family.layer_of(name))
+    return resident * (12 if dtype == "float32" else 8) + _WORKING_BYTES

@@ -1,11 +1,24 @@
 """What the reference is asked to be."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.families import Family
 from llm_parity.checkpoints.weights import Weights
+
+
+def family_of(model: Checkpoint, trust_remote_code: bool) -> Family | None:
+    """None where the model must be run whole, since the table does not describe it."""
+    own_code = trust_remote_code and "auto_map" in model.config
+    other_quantisation = model.quantisation and not model.bnb_bits
+    return None if own_code or other_quantisation else model.family
+
+
+def are_plain_lora(adapters: Iterable[Checkpoint | None]) -> bool:
+    configs = [adapter.config for adapter in adapters if adapter]
+    return all(config["peft_type"] == "LORA" and not config.get("layer_replication") for config in configs)
 
 
 @dataclass(frozen=True)
@@ -27,10 +40,7 @@ class ReferenceSpec:
 
     @property
     def family(self) -> Family | None:
-        """None where the model must be run whole, since the table does not describe it."""
-        own_code = self.trust_remote_code and "auto_map" in self.model.config
-        other_quantisation = self.model.quantisation and not self.model.bnb_bits
-        return None if own_code or other_quantisation else self.model.family
+        return family_of(self.model, self.trust_remote_code)
 
     @property
     def folder(self) -> Path:

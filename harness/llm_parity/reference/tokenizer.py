@@ -1,5 +1,6 @@
 """Text in and out, as transformers does it."""
 
+from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
@@ -56,9 +57,9 @@ class ReferenceTokenizer:
     def encode(self, text: str, special: bool = True) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=special))
 
-    def encode_by_file(self, text: str) -> list[int] | None:
+    def encode_by_file(self, text: str, special: bool = True) -> list[int] | None:
         """What tokenizer.json says, which AutoTokenizer does not always follow."""
-        return self._file.encode(text).ids if self._file else None
+        return self._file.encode(text, add_special_tokens=special).ids if self._file else None
 
     @cached_property
     def _file(self) -> Tokenizer | None:
@@ -81,17 +82,18 @@ class ReferenceTokenizer:
         whole = self.decode(before[-8:] + token_ids, skip_special)
         return whole[len(start) :] if whole.startswith(start) else self.decode(token_ids, skip_special)
 
-    def token_for(self, text: str) -> int | None:
-        """The one token that reads like this."""
-        return self._by_text.get(text)
+    def tokens_reading(self, text: str) -> list[int]:
+        """Those that a server may name so: as they read within a text, or alone, or as the vocabulary spells them."""
+        return self._by_text.get(text, [])
 
     @cached_property
-    def _by_text(self) -> dict[str, int | None]:
-        table: dict[str, int | None] = {}
+    def _by_text(self) -> dict[str, list[int]]:
+        table: dict[str, list[int]] = defaultdict(list)
         anchor = self.encode("a", special=False)
-        for token in range(self.size):
-            text = self.decode_after(anchor, [token])
-            table[text] = None if text in table or "\ufffd" in text else token
+        for token, spelling in enumerate(self._tokenizer.convert_ids_to_tokens(list(range(self.size)))):
+            for text in {self.decode_after(anchor, [token]), self.decode([token]), spelling}:
+                if text and "\ufffd" not in text:
+                    table[text].append(token)
         return table
 
     @cached_property

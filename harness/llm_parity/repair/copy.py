@@ -7,6 +7,7 @@ from llm_parity.checkpoints.checkpoint import Checkpoint, in_folder
 from llm_parity.checkpoints.find import find, find_base, require_weights
 from llm_parity.checkpoints.inspection import inspect_model, inspect_pair
 from llm_parity.checkpoints.inspection.codes import CODES
+from llm_parity.checkpoints.inspection.files import inspect_encoding
 from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.errors import InputError, choose
 from llm_parity.records.finding import errors_in
@@ -22,6 +23,8 @@ from llm_parity.runner.run_writer import require_outside
 from llm_parity.system import cache
 from llm_parity.system.processes import temporary_folder
 from llm_parity.system.progress import Say
+
+_MENDED_BY_MERGING = "adapter-vocabulary-larger"
 
 
 def repair(
@@ -56,7 +59,7 @@ def repair(
     return done
 
 
-def _intended(model: Checkpoint, trust: bool, values: Checkpoint | None = None) -> ReferenceSpec:
+def _spec_of(model: Checkpoint, trust: bool, values: Checkpoint | None = None) -> ReferenceSpec:
     weights = FileWeights(values or model)
     return ReferenceSpec(model, weights, weights, "bfloat16", "", trust_remote_code=trust)
 
@@ -72,10 +75,10 @@ def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
     meant, changes = write_mended(source, folder)
     copy = in_folder(folder)
     # transformers cannot read settings with a byte order mark, so those come from the copy.
-    marked = any(change.endswith("UTF-8.") for change in changes)
+    marked = any(inspect_encoding(source))
     say("Verifying it on the reference")
-    intended = Reference(_intended(copy if marked else source, trust, meant), (None,))
-    mended = Reference(_intended(copy, trust), (None,), twin=False)
+    intended = Reference(_spec_of(copy if marked else source, trust, meant), (None,))
+    mended = Reference(_spec_of(copy, trust), (None,), twin=False)
     verified = verify(intended, mended, ReferenceTokenizer(copy, None, trust), rounded=False)
     return Repaired(changes or ["Nothing needed mending: this is a plain copy."], verified)
 
@@ -95,14 +98,14 @@ def _adapter(
     with cache.scratch() as staging:
         meant, changes = adapters.write_with_true_keys(source, base, staging)
         for found in errors_in([*inspect_pair(meant, base), *inspect_model(base)]):
-            if found.code == "adapter-not-lora" or (CODES[found.code].decisive and "larger" not in found.code):
+            if found.code == "adapter-not-lora" or (CODES[found.code].decisive and found.code != _MENDED_BY_MERGING):
                 raise RefusedError(found.message)
         reason = "you asked for it" if merge or into else adapters.reason_to_merge(meant, base)
         if reason is None:
             changes += adapters.write_stripped(meant, base, folder)
             reason = None if changes else "a full checkpoint serves on any engine"
         if reason is None:
-            copy = Reference(_intended(base, trust), (in_folder(folder),), twin=False)
+            copy = Reference(_spec_of(base, trust), (in_folder(folder),), twin=False)
         else:
             for stale in folder.iterdir():
                 stale.unlink()
@@ -112,8 +115,8 @@ def _adapter(
             kind = "the dequantised base" if base.quantisation else base.source
             changes.append(f"Merged the adapter into {kind}, since {reason}.")
             with computing():
-                changes += write_merged(_intended(base, trust), meant, folder)
-            copy = Reference(_intended(in_folder(folder), trust), (None,), twin=False)
+                changes += write_merged(_spec_of(base, trust), meant, folder)
+            copy = Reference(_spec_of(in_folder(folder), trust), (None,), twin=False)
         say("Verifying the copy on the reference")
-        intended = Reference(_intended(base, trust), (meant,))
+        intended = Reference(_spec_of(base, trust), (meant,))
         return Repaired(changes, verify(intended, copy, ReferenceTokenizer(base, meant, trust), reason is not None))

@@ -1,6 +1,9 @@
 """What changed since the baseline."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 from typing import get_args
@@ -12,66 +15,102 @@ from llm_parity.report.history import Row, rows_of
 _RECENT = 8
 _FLIPS = 3  # Two are a break and its fix.
 _DRIFT = {"kl_ratio": 2.0, "block_score": 1.4}  # Another thread count or batch shape moves them by less.
+_ACCEPT = "If that is meant, run once with --accept-lost-coverage."
+_OLD_MARK, _MARK = re.compile(r"~[0-9a-f]{6}(?=/)"), re.compile(r"~[^/]*")
+Place = tuple[str, str]
+"""A case's id, and the kind of hardware."""
 
 
-def with_changes(report: Report, earlier: list[list[Row]], baseline: list[Row] | None = None) -> Report:
-    """`earlier` has comparable runs, oldest first. The last is the baseline, unless one is named."""
-    now, past = rows_of(report), defaultdict(list)
-    for row in (row for run in earlier for row in run):
-        past[row.case, row.hardware].append(row)
+def with_changes(
+    report: Report, earlier: list[list[Row]], baseline: list[Row] | None = None, owed: Iterable[Row] = ()
+) -> Report:
+    """`earlier` has comparable runs, oldest first. The last is the baseline, unless one is named.
+
+    `owed` has what was compared before the baseline, and must still be.
+    """
+    now = rows_of(report)
     baseline = baseline if baseline is not None else earlier[-1] if earlier else []
-    before = {(row.case, row.hardware): row for row in baseline}
-    changes = [
-        _change(row, before.get((row.case, row.hardware)), past[row.case, row.hardware][-_RECENT:]) for row in now
-    ]
+    past = _by_place((row for run in earlier for row in run), now)
+    before, covered = _by_place(baseline, now), _by_place([*owed, *baseline], now)
+    nothing_ran = all(row.level == "none" for row in now)
+    changes, trends = [], {}
+    for row in now:
+        place = row.case, row.hardware
+        same = [one for one in past[place] if not row.key.difference_from(one.key)]
+        change = _change(row, next(iter(before[place]), None), same[-_RECENT:], covered[place])
+        if (row.verdict == "inconclusive" or nothing_ran) and not report.loss_accepted:
+            change = change.but(excusable=any(one.loss_accepted == "yes" for one in covered[place]))
+        changes.append(change)
+        if same:
+            trends[row.case] = tuple(map(_trend_point, (*same, row)))
     ran, machines = {row.case for row in now}, {row.hardware for row in now}
     changes += [
-        Change(case=row.case, kind="missing", detail="It ran in the baseline, and did not run now.")
-        for row in baseline
-        if row.case not in ran and row.hardware in machines
+        Change(case=case, kind="missing", detail=f"It ran before, and did not run now. {_ACCEPT}")
+        for (case, hardware), rows in covered.items()
+        if rows and case not in ran and hardware in machines
     ]
-    trends = {
-        row.case: tuple(
-            TrendPoint(started=one.started, version=one.engine_version, verdict=one.verdict, kl_ratio=one.kl_ratio)
-            for one in (*past[row.case, row.hardware], row)
-        )
-        for row in now
-        if past[row.case, row.hardware]
-    }
     changes.sort(key=lambda change: get_args(ChangeKind).index(change.kind))
     return report.but(changes=tuple(changes), trends=trends, baseline=baseline[0].run if baseline else None)
 
 
-def _change(now: Row, before: Row | None, recent: list[Row]) -> Change:
-    kind, detail = _classify(now, before, recent)
+def _by_place(rows: Iterable[Row], now: list[Row]) -> dict[Place, list[Row]]:
+    """The first release marked a taken id with a digest of all options. Such a row goes to its case's id of today."""
+    ids = {row.case for row in now}
+    marked = {_MARK.sub("", name): name for name in ids if "~" in name}
+    places = defaultdict(list)
+    for row in rows:
+        if not row.settings and row.case not in ids and _OLD_MARK.search(row.case):
+            row = replace(row, case=marked.get(_MARK.sub("", row.case), row.case))
+        places[row.case, row.hardware].append(row)
+    return places
+
+
+def _trend_point(row: Row) -> TrendPoint:
+    return TrendPoint(started=row.started, version=row.engine_version, verdict=row.verdict, kl_ratio=row.kl_ratio)
+
+
+def _change(now: Row, before: Row | None, recent: list[Row], covered: list[Row]) -> Change:
+    kind, detail = _classify(now, before, recent, covered)
+    if before and (difference := now.key.difference_from(before.key)):
+        if kind not in ("newly failing", "lost coverage"):
+            kind, detail = "new", _how(now)
+        detail += f" Its id had {difference} in the baseline, where it was {before.verdict}."
     if before and before.engine_version != now.engine_version and kind != "unchanged":
         detail += f" The engine went from {before.engine_version} to {now.engine_version}."
     return Change(case=now.case, kind=kind, detail=detail.strip())
 
 
-def _classify(now: Row, before: Row | None, recent: list[Row]) -> tuple[ChangeKind, str]:
-    fails = now.verdict in FAILURES
-    how = (
-        f"{now.verdict}{f' at {now.first_fault}' if now.first_fault else ''}{' (known fault)' * bool(now.known_fault)}."
-    )
+def _how(row: Row) -> str:
+    where = f" at {row.first_fault}" if row.first_fault else ""
+    return f"{row.verdict}{where}{' (known fault)' if row.known_fault else ''}."
+
+
+def _loss(now: Row, covered: list[Row]) -> str | None:
+    ran = now.checks_run.split(",")
+    if lost := dict.fromkeys(name for row in covered for name in row.checks_run.split(",") if name not in ("", *ran)):
+        return f"These checks ran before, and not now: {', '.join(lost)}. {_ACCEPT}"
+    judged = [row.verdict for row in covered if row.verdict != "inconclusive"]
+    if now.verdict == "inconclusive" and judged:
+        return f"It was {judged[-1]}, and now there is no judgement. {_ACCEPT}"
+    return None
+
+
+def _classify(now: Row, before: Row | None, recent: list[Row], covered: list[Row]) -> tuple[ChangeKind, str]:
+    fails, failed = now.verdict in FAILURES, before is not None and before.verdict in FAILURES
+    same_failure = failed and before and (before.verdict, before.first_fault) == (now.verdict, now.first_fault)
+    if now.known_fault:  # Its record accepts what it has lost before.
+        covered = [before] if before else []
+    if (not fails or same_failure) and (loss := _loss(now, covered)):
+        return "lost coverage", loss
     if before is None:
-        return "new", how
-    failed = before.verdict in FAILURES
-    lost = [name for name in before.checks_run.split(",") if name and name not in now.checks_run.split(",")]
-    same_failure = failed and (before.verdict, before.first_fault) == (now.verdict, now.first_fault)
-    if lost and (not fails or same_failure):
-        return "lost coverage", f"These checks ran before, and not now: {', '.join(lost)}."
-    if now.verdict == "inconclusive" != before.verdict:
-        return "lost coverage", f"It was {before.verdict}, and now there is no judgement."
+        return "new", _how(now)
     unchanged = [row.verdict in FAILURES for row in (*recent, now) if row.identity == now.identity]
     if sum(first != second for first, second in pairwise(unchanged)) >= _FLIPS:
-        return (
-            "flaky",
-            f"With nothing changed, it failed in {sum(unchanged)} of the last {len(unchanged)} runs. Now: {how}",
-        )
+        count = f"{sum(unchanged)} of the last {len(unchanged)} runs"
+        return "flaky", f"With nothing changed, it failed in {count}. Now: {_how(now)}"
     if fails:
         no_longer_known = bool(before.known_fault) and not now.known_fault
-        return ("still failing" if same_failure and not no_longer_known else "newly failing"), how
+        return ("still failing" if same_failure and not no_longer_known else "newly failing"), _how(now)
     if failed and now.verdict == "pass":
         return "fixed", f"It was {before.verdict}."
     for name, factor in _DRIFT.items():
@@ -79,4 +118,4 @@ def _classify(now: Row, before: Row | None, recent: list[Row]) -> tuple[ChangeKi
         current = getattr(now, name)
         if now.verdict == "pass" and values and current and current > max(1, factor * median(values)):
             return "drifting", f"It still passes, but {name} rose from {median(values):.2g} to {current:.2g}."
-    return ("unchanged", "") if now.verdict == before.verdict else ("new", how)
+    return ("unchanged", "") if now.verdict == before.verdict else ("new", _how(now))

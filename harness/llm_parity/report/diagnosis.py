@@ -1,7 +1,9 @@
 """A case's result in words: the same for the terminal, pytest, JUnit and Markdown."""
 
 from collections import Counter
+from collections.abc import Iterable
 
+from llm_parity.records.coverage import LEVELS
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import PLANTED, CaseResult, Report
 from llm_parity.report.plain_text import one_line
@@ -12,10 +14,32 @@ def excuse(case: CaseResult) -> str:
     return "planted fault" if case.known_fault == PLANTED else "known fault" if case.known_fault else ""
 
 
+def level_note(cases: Iterable[CaseResult]) -> str | None:
+    """The lowest level at which any of these passed, unless that is the highest there is."""
+    lowest = min((case.coverage.level for case in cases if case.verdict == "pass"), key=LEVELS.index, default="blocks")
+    return None if lowest == "blocks" else f"level: {lowest}"
+
+
 def label(case: CaseResult) -> str:
     """The verdict, with what limits it."""
-    notes = [excuse(case)] * bool(case.known_fault) + ["eager only"] * (case.eager_only and case.verdict == "pass")
-    return case.verdict + (f" ({', '.join(notes)})" if notes else "")
+    eager_only = "eager only" if case.eager_only and case.verdict == "pass" else None
+    notes = ", ".join(filter(None, (excuse(case), level_note([case]), eager_only)))
+    return f"{case.verdict} ({notes})" if notes else case.verdict
+
+
+def figures(case: CaseResult) -> tuple[str, str, str]:
+    """The positions compared, the absolute KL, and the share of greedy tokens that agree."""
+    coverage, kl, agreement = case.coverage, case.metrics.get("kl"), case.metrics.get("token_agreement")
+    return (
+        "–" if coverage.positions_asked is None else f"{coverage.positions_compared}/{coverage.positions_asked}",
+        "–" if kl is None else f"{kl:.2g}",
+        "–" if agreement is None else f"{agreement:.0%}",
+    )
+
+
+def coverage_line(case: CaseResult) -> str:
+    named = zip(("positions", "KL", "tokens agree"), figures(case), strict=True)
+    return "; ".join([f"level: {case.coverage.level}", *(f"{name}: {value}" for name, value in named if value != "–")])
 
 
 def sentence(finding: Finding) -> str:
@@ -33,8 +57,8 @@ def notes(case: CaseResult) -> list[str]:
     quiet = ("not-run", "pickled-weights", *(("path-taken",) if case.scenario == "plain" else ()))
     lines += [f"note: {sentence(f)}" for f in case.findings if f.severity == "info" and f.code not in quiet]
     reasons: dict[str, list[str]] = {}
-    for finding in (finding for finding in case.findings if finding.code == "not-run"):
-        reasons.setdefault(finding.message.removeprefix("Did not run: "), []).append(finding.check)
+    for finding in (finding for finding in case.findings if finding.reason):
+        reasons.setdefault(f"{finding.reason}.", []).append(finding.check)
     lines += [one_line(f"not run ({', '.join(checks)}): {reason}") for reason, checks in reasons.items()]
     if cost := case.evidence.quantisation:
         lines.append(

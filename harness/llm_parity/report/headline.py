@@ -1,6 +1,7 @@
 """Can this ship? The answer in one line, as every kind of report gives it."""
 
 from llm_parity.records.report import PLANTED, Report
+from llm_parity.report.diagnosis import level_note
 
 
 def headline(report: Report) -> tuple[str, str]:
@@ -12,6 +13,14 @@ def headline(report: Report) -> tuple[str, str]:
     if report.verdict != "pass":
         return "open", f"No judgement: {'some cases did not run' if report.pending else report.verdict}"
     if any(case.stand_in_for for case in report.cases):
-        return "open", "Passes, on a stand-in model only"
+        return "open", f"Passes{_level(report)}, on a stand-in model only"
     known = any(case.known_fault not in (None, PLANTED) for case in report.cases)
-    return "pass", "Passes" + ", but for known faults" * known
+    return "pass", f"Passes{_level(report)}" + (", but for known faults" if known else "")
+
+
+def _level(report: Report) -> str:
+    passed = [case for case in report.cases if case.verdict == "pass"]
+    note, lower = level_note(passed), sum(case.coverage.level != "blocks" for case in passed)
+    if note is None:
+        return ""
+    return f" ({note})" if lower == len(passed) else f" ({note}; {lower} of {len(passed)} passes are below blocks)"

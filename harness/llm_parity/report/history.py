@@ -6,11 +6,13 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from llm_parity.errors import InputError, describe
 from llm_parity.records.base import require_version
+from llm_parity.records.coverage import Level, level_of
 from llm_parity.records.finding import Verdict
+from llm_parity.records.identity import CaseKey, key_of
 from llm_parity.records.report import CaseResult, Report
 from llm_parity.report.plain_text import spreadsheet_cell
 from llm_parity.system import cache
@@ -18,8 +20,9 @@ from llm_parity.system.files import safe_name, write_whole
 
 if TYPE_CHECKING:
     import pandas
+    import pyarrow
 
-SCHEMA = 1
+SCHEMA = 2
 MOST_RUNS = 30
 
 
@@ -48,13 +51,29 @@ class Row:
     kl_ratio: float | None
     block_score: float | None
     seconds: float
+    level: Level
+    positions_asked: float | None
+    positions_compared: float | None
+    kl: float | None
+    token_agreement: float | None
+    settings: str
+    """This and the next three are the parts of its CaseKey."""
+    requests: str
+    sources: str
+    files: str
+    loss_accepted: Literal["yes", "no", ""]
+    """Empty in the first version of the format."""
+
+    @property
+    def key(self) -> CaseKey:
+        return CaseKey(self.case, self.settings, self.requests, self.sources, self.files)
 
 
-_NUMBERS = ("kl_ratio", "block_score", "seconds")
+_NUMBERS = ("kl_ratio", "block_score", "seconds", "positions_asked", "positions_compared", "kl", "token_agreement")
 
 
 def row_of(report: Report, case: CaseResult) -> Row:
-    engine = case.engine
+    engine, key = case.engine, key_of(case)
     return Row(
         report.id,
         report.started,
@@ -76,6 +95,16 @@ def row_of(report: Report, case: CaseResult) -> Row:
         case.metrics.get("kl_ratio"),
         case.metrics.get("block_score"),
         case.seconds,
+        case.coverage.level,
+        case.coverage.positions_asked,
+        case.coverage.positions_compared,
+        case.metrics.get("kl"),
+        case.metrics.get("token_agreement"),
+        key.settings,
+        key.requests,
+        key.sources,
+        key.files,
+        "yes" if report.loss_accepted else "no",
     )
 
 
@@ -106,7 +135,10 @@ def read(folder: Path, last: int | None = None) -> pandas.DataFrame:
             table = pyarrow.parquet.ParquetFile(path).read(use_threads=False)
         except (pyarrow.ArrowException, OSError) as error:
             raise InputError(f"{path} is damaged ({describe(error, 120)}). Move it out of the history.") from None
-        require_version(table["schema"][0].as_py() if "schema" in table.column_names else None, SCHEMA, path)
+        version = table["schema"][0].as_py() if "schema" in table.column_names else None
+        if version == 1:
+            return _from_first_version(table)
+        require_version(version, SCHEMA, path)
         return table
 
     with ThreadPoolExecutor(4) as pool:
@@ -117,12 +149,38 @@ def read(folder: Path, last: int | None = None) -> pandas.DataFrame:
     return pyarrow.concat_tables(tables).drop_columns("schema").combine_chunks().to_pandas()
 
 
-def comparable_runs(frame: pandas.DataFrame, now: list[Row]) -> list[list[Row]]:
-    """The latest runs of the same matrix, on the same hardware, in one of the same dtypes. Oldest first."""
+def _from_first_version(table: pyarrow.Table) -> pyarrow.Table:
+    import pyarrow
+
+    levels = [level_of(checks.split(",")) for checks in table["checks_run"].to_pylist()]
+    table = table.append_column("level", pyarrow.array(levels, "string"))
+    for name in (field.name for field in fields(Row) if field.name not in table.column_names):
+        unknown = pyarrow.nulls(len(table), "float64") if name in _NUMBERS else pyarrow.array([""] * len(table))
+        table = table.append_column(name, unknown)
+    return table
+
+
+def _comparable(frame: pandas.DataFrame, now: list[Row]) -> pandas.DataFrame:
+    """The runs of the same matrix, on the same hardware, in one of the same dtypes."""
     same = frame[(frame.matrix == now[0].matrix) & (frame.run != now[0].run)]
     same = same[same.hardware.isin({row.hardware for row in now})]
-    runs = same[same.dtype.isin({row.dtype for row in now})].run.unique()[-MOST_RUNS:]
-    return runs_in(same[same.run.isin(runs)])
+    return same[same.run.isin(same[same.dtype.isin({row.dtype for row in now})].run.unique())]
+
+
+def comparable_runs(frame: pandas.DataFrame, now: list[Row]) -> list[list[Row]]:
+    """The latest ones, oldest first."""
+    same = _comparable(frame, now)
+    return runs_in(same[same.run.isin(same.run.unique()[-MOST_RUNS:])])
+
+
+def coverage_owed(frame: pandas.DataFrame, now: list[Row]) -> list[Row]:
+    """All that comparable runs have compared since a loss was last accepted, however long ago that is."""
+    same = _comparable(frame, now)
+    accepted = same[same.loss_accepted != "no"]
+    if not accepted.empty:
+        same = same[same.started >= accepted.started.iloc[-1]]
+    distinct = same.drop_duplicates(["case", "hardware", "checks_run", "verdict", "loss_accepted"])
+    return [row for run in runs_in(distinct) for row in run]
 
 
 def runs_in(frame: pandas.DataFrame) -> list[list[Row]]:

@@ -93,6 +93,7 @@ def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str
         "log": content[-log_limit:].decode(errors="replace"),
         "log_cut": len(content) > log_limit and case.log,
         "bisect": issue.summary(bisection.load(bisected)) if bisected else [],
+        "coverage_line": diagnosis.coverage_line(case),
         "trend": [point.model_dump() for point in report.trends.get(case.id, ())],
     }
     return base64.b64encode(gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)).decode()
@@ -115,6 +116,8 @@ def _matrix(report: Report) -> dict[str, Any]:
         state = state_of(shown) if shown and (unknown or not pending[key]) else "skipped"
         count = sum(state_of(case) == state for case in cases) or pending[key]
         text = diagnosis.excuse(shown) or shown.verdict if shown and state != "skipped" else "not run"
+        if state == "pass" and (level := diagnosis.level_note(cases)):
+            text += f" ({level})"
         total = len(cases) + pending[key]
         cells[key] = {"state": state, "text": text, "count": count, "total": total, "case": shown and shown.id}
     stand_ins = {case.model for case in report.cases if case.stand_in_for}

@@ -31,7 +31,10 @@ def summary(found: Bisection) -> list[str]:
     if found.layers:
         modules = listing((blame.module for blame in found.layers), 6)
         result = "goes" if found.layers[0].proved else "stays, so the blame is not proved"
-        lines.append(f"With the reference's output in place of that of {modules}, the divergence {result}.")
+        if found.layers[0].showed_in_logits:
+            lines.append(f"With the reference's output in place of that of {modules}, the divergence {result}.")
+        else:
+            lines.append(f"Replay blames {modules}. The logits are within noise anyway, so the blame is not proved.")
         lines += [f"{blame.module}: {part}" for blame in found.layers[:2] for part in blame.parts]
     return [one_line(line) for line in (*lines, *found.notes)]
 
@@ -50,7 +53,7 @@ def issue_text(found: Bisection, result: CaseResult, script: str) -> str:
         f"First seen in {result.format}, {result.dtype}, scenario {result.scenario}",
     ]
     state = {
-        True: "It was run, and it showed the fault.",
+        True: "It was run in a clean environment, and it showed the fault.",
         False: "It does not show this fault.",
         None: "It was not run.",
     }

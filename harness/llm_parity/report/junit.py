@@ -4,21 +4,26 @@ from xml.etree import ElementTree
 
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import Report
-from llm_parity.report.diagnosis import diagnosis
+from llm_parity.report.diagnosis import coverage_line, diagnosis
 from llm_parity.report.plain_text import one_line
 
 
 def junit(report: Report) -> bytes:
     suite = ElementTree.Element("testsuite", name=one_line(report.title), timestamp=report.started)
 
-    def add(name: str, seconds: float, outcome: str | None, message: str, text: str = "") -> None:
+    def add(name: str, seconds: float, outcome: str | None, message: str, text: str = "") -> ElementTree.Element:
         test = ElementTree.SubElement(suite, "testcase", classname="parity", name=one_line(name), time=str(seconds))
         if outcome:
             ElementTree.SubElement(test, outcome, message=one_line(message)).text = text
+        return test
 
     for case in report.cases:
         outcome = "skipped" if case.known_fault else "failure" if case.verdict in FAILURES else "error"
-        add(case.id, case.seconds, None if case.verdict == "pass" else outcome, case.verdict, diagnosis(case))
+        test = add(case.id, case.seconds, None if case.verdict == "pass" else outcome, case.verdict, diagnosis(case))
+        properties = ElementTree.Element("properties")
+        ElementTree.SubElement(properties, "property", name="level", value=case.coverage.level)
+        test.insert(0, properties)
+        ElementTree.SubElement(test, "system-out").text = f"{case.verdict}; {coverage_line(case)}"
     for name in report.pending:
         add(name, 0, "error", "did not run")
     for item in report.left_out:

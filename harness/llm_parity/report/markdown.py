@@ -27,6 +27,10 @@ def summary(report: Report) -> str:
         parts += ["## Failures", *(code_block(diagnosis.diagnosis(case)) for case in failing[:_MOST_DIAGNOSES])]
     if report.left_out:
         parts += ["## Left out", table(["Case", "Why"], [[item.case, item.reason] for item in report.left_out])]
-    rows = [[case.id, diagnosis.label(case), ", ".join(diagnosis.checks_not_run(case))] for case in report.cases]
-    rows += [[name, "not run", "all"] for name in report.pending]
-    return "\n\n".join([*parts, "## Cases", table(["Case", "Verdict", "Checks not run"], rows)]) + "\n"
+    header = ["Case", "Verdict", "Positions", "KL", "Tokens agree", "Checks not run"]
+    rows = [
+        [case.id, diagnosis.label(case), *diagnosis.figures(case), ", ".join(diagnosis.checks_not_run(case))]
+        for case in report.cases
+    ]
+    rows += [[name, "not run", "–", "–", "–", "all"] for name in report.pending]
+    return "\n\n".join([*parts, "## Cases", table(header, rows)]) + "\n"

@@ -88,7 +88,8 @@ def show_trends(runs: list[list[Row]]) -> None:
             ratio = (
                 f"  KL ÷ floor {first.kl_ratio:.3g} → {last.kl_ratio:.3g}" if first.kl_ratio and last.kl_ratio else ""
             )
-            print(one_line(f"{signs}  {name}  {last.verdict} on {last.engine_version}{ratio}"))
+            level = f" (level: {last.level})" if last.verdict == "pass" and last.level != "blocks" else ""
+            print(one_line(f"{signs}  {name}  {last.verdict}{level} on {last.engine_version}{ratio}"))
 
 
 def show_findings(findings: list[Finding]) -> None:
@@ -101,13 +102,12 @@ def show_report(report: Report, folder: Path | None) -> None:
         scores = (f"{case.metrics[name]:.3g}" if name in case.metrics else "–" for name in ("kl_ratio", "block_score"))
         ran = f"{len(case.checks) - len(diagnosis.checks_not_run(case))}/{len(case.checks)}"
         verdict = Text(diagnosis.label(case), _STYLES.get(case.verdict, "red"))
-        return [case.id, verdict, ran, *scores, f"{case.seconds:.0f}"]
+        return [case.id, verdict, ran, *diagnosis.figures(case), *scores, f"{case.seconds:.0f}"]
 
     show("")
     unfinished: list[list[str | Text]] = [[name, "not run"] for name in report.pending]
-    show_table(
-        ("case", "verdict", "checks run", "KL ÷ floor", "worst block", "s"), [*map(row, report.cases), *unfinished]
-    )
+    header = ("case", "verdict", "checks run", "positions", "KL", "tokens agree", "KL ÷ floor", "worst block", "s")
+    show_table(header, [*map(row, report.cases), *unfinished])
     said: set[str] = set()
     for case in report.cases:
         if case.verdict != "pass":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llm_parity.errors import SetupError
 from llm_parity.records.case import Case
@@ -13,6 +14,9 @@ from llm_parity.runner.run_writer import RunWriter, require_writable
 from llm_parity.runner.session import Session, refused
 from llm_parity.system.progress import Milestone
 
+if TYPE_CHECKING:
+    from llm_parity.runner.planning.prepare import ReadyCase
+
 
 def run_cases(
     session: Session,
@@ -22,24 +26,30 @@ def run_cases(
     on_result: Callable[[CaseResult], None] = lambda result: None,
     notes: Iterable[Finding] = (),
 ) -> Report:
-    """All cases are prepared first, so that bad input is refused before an engine loads anything."""
     if out is not None:
         require_writable(out, cases)
-    preflight.require_disk(cases)
-    session.warm_up(cases[0])
-    session.say("Reading the checkpoint")
-    prepared, problems = {}, {}
-    for index, case in enumerate(cases):
-        try:
-            prepared[index] = session.prepare(case)
-        except SetupError as error:
-            problems[index] = str(error)
-    writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out)
+    prepared = prepare_all(session, cases)
+    writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out, say=session.say)
     try:
-        for index, case in enumerate(cases):
-            session.say(Milestone(f"[{index + 1}/{len(cases)}] {case_id(case)}"))
-            done = refused(case, problems[index]) if index in problems else session.run_prepared(prepared.pop(index))
+        for number, case in enumerate(cases, 1):
+            session.say(Milestone(f"[{number}/{len(cases)}] {case_id(case)}"))
+            ready = prepared.pop(0)
+            done = refused(case, ready) if isinstance(ready, Exception) else session.run_ready(ready)
             on_result(writer.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
     finally:
         writer.finish()
     return writer.report
+
+
+def prepare_all(session: Session, cases: list[Case], for_reference: bool = True) -> "list[ReadyCase | Exception]":
+    """Bad input is refused here, before an engine loads anything. What the machine lacks concerns only its case."""
+    preflight.require_disk(cases)
+    session.warm_up(cases[0])
+    session.say("Reading the checkpoint")
+    prepared: list[ReadyCase | Exception] = []
+    for case in cases:
+        try:
+            prepared.append(session.prepare(case, for_reference))
+        except (SetupError, OSError) as error:
+            prepared.append(error)
+    return prepared

@@ -2,7 +2,10 @@
 
 import os
 import shlex
+import sys
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from llm_parity.errors import InputError
@@ -13,7 +16,8 @@ from llm_parity.records.report import CaseResult, Report
 from llm_parity.report import html
 from llm_parity.runner.machine import this_machine, versions
 from llm_parity.system import cache
-from llm_parity.system.files import safe_name, write_whole
+from llm_parity.system.files import FolderLock, safe_name, write_whole
+from llm_parity.system.progress import Notice, Say, notices_only
 
 
 def new_report(title: str, pending: list[str]) -> Report:
@@ -42,28 +46,44 @@ def require_outside(folder: Path, sources: list[str | None]) -> None:
             raise InputError(f"{folder} lies within the checkpoint {source}, which is never written to. Give --out.")
 
 
+def require_outside_checkpoints(folder: Path, cases: list[Case]) -> None:
+    paths = [path for case in cases for path in (case.model, case.base, case.reference, *case.adapters)]
+    require_outside(folder, paths)
+
+
 def require_writable(folder: Path, cases: list[Case]) -> None:
+    if folder.is_dir():
+        FolderLock(folder).release()  # So that a second run is told at once.
     run_folder.require_replaceable(folder)
-    require_outside(
-        folder, [path for case in cases for path in (case.model, case.base, case.reference, *case.adapters)]
-    )
+    require_outside_checkpoints(folder, cases)
 
 
 class RunWriter:
-    """With no folder, the report is kept in memory only."""
+    """With no folder, the report is kept in memory only. Once the run has begun, a full disk does not end it."""
 
-    def __init__(self, report: Report, folder: Path | None, resume: bool = False) -> None:
-        self.report, self.folder = report, folder
+    def __init__(self, report: Report, folder: Path | None, resume: bool = False, say: Say = notices_only) -> None:
+        self.report, self.folder, self._say = report, folder, say
+        self._unwritten: dict[str, InputError] = {}
         if folder is not None:
+            self._lock = FolderLock(folder)
             if not resume:
                 run_folder.clear(folder)
             run_folder.save(folder, report)
 
+    def write(self, what: str, writing: Callable[[], object]) -> bool:
+        try:
+            writing()
+        except InputError as error:
+            self._unwritten[what] = error
+            return False
+        self._unwritten.pop(what, None)
+        return True
+
     def add(self, result: CaseResult, log: str) -> CaseResult:
         if self.folder is not None:
-            if log:
-                result = result.but(log=f"{run_folder.LOGS}/{file_name(result.id)}.log")
-                write_whole(self.folder / str(result.log), log)
+            name = f"{run_folder.LOGS}/{file_name(result.id)}.log"
+            if log and self.write(name, partial(write_whole, self.folder / name, log)):
+                result = result.but(log=name)
             if result.case.workload or (result.case.prompts and not result.case.prompts_file):
                 result = result.but(command=shlex.join(["parity", "rerun", str(self.folder), "--case", result.id]))
         cases = [case for case in self.report.cases if case.id != result.id]
@@ -74,11 +94,18 @@ class RunWriter:
     def update(self, **changes: object) -> None:
         self.report = self.report.but(**changes)
         if self.folder is not None:
-            run_folder.save(self.folder, self.report)
+            self.write(run_folder.REPORT, partial(run_folder.save, self.folder, self.report))
 
     def finish(self) -> Report:
+        """What could not be written is bad input, unless that would hide a failure."""
         if self.folder is not None:
-            html.write_page([(self.folder, self.report)], self.folder / run_folder.PAGE)
+            page = self.folder / run_folder.PAGE
+            self.write(run_folder.PAGE, partial(html.write_page, [(self.folder, self.report)], page))
+            self._lock.release()
+        for error in self._unwritten.values():
+            if self.report.exit_code != 1 and sys.exception() is None:
+                raise error
+            self._say(Notice(f"The run folder is not whole. {error}"))
         return self.report
 
 

@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from llm_parity.engines import registry
 from llm_parity.engines.protocol import Engine, EngineFailure, LoadedEngine
-from llm_parity.errors import InputError, SetupError
+from llm_parity.errors import InputError, SetupError, describe
+from llm_parity.records import capture_folder
+from llm_parity.records.capture import Answers, Capture, Failure
 from llm_parity.records.case import Case
-from llm_parity.records.finding import by_importance
+from llm_parity.records.evidence import Evidence
+from llm_parity.records.identity import settings_digest
 from llm_parity.records.report import CaseResult, EngineIdentity
-from llm_parity.runner.judge.calibration import current_limits
+from llm_parity.runner.judge import calibration
 from llm_parity.runner.machine import this_machine
 from llm_parity.runner.planning import naming, preflight
 from llm_parity.runner.planning.scope import Scope
-from llm_parity.runner.planning.sources import provenance
 from llm_parity.system import cache, hardware, secrets
 from llm_parity.system.progress import Say, notices_only
 
 if TYPE_CHECKING:
-    from llm_parity.reference.models.reference import Reference
-    from llm_parity.runner.attempt import Judgement
-    from llm_parity.runner.observe import Observation
-    from llm_parity.runner.planning.prepare import Prepared
+    from llm_parity.runner.measure.references import References
+    from llm_parity.runner.planning.prepare import ReadyCase
 
 _LOG_LIMIT = 4 * 2**20
 _WHOLE = Scope()
@@ -36,7 +38,6 @@ _WHOLE = Scope()
 class Finished:
     result: CaseResult
     log: str
-    observation: Observation | None = None
 
 
 class Session:
@@ -44,14 +45,16 @@ class Session:
 
     def __init__(self, say: Say = notices_only) -> None:
         self.say = say
-        self.limits, self._limit_notes = current_limits()
+        self._calibration = calibration.of_this_machine()
+        self.limits = calibration.limits_of(self._calibration)
         self._engine: Engine | None = None
         self._engine_key = ""
         self._resources, self._reservation = contextlib.ExitStack(), contextlib.ExitStack()
         self._gpus: tuple[str, ...] = ()
         self._gpu_need: hardware.GpuNeed | None = None
         self._last_gpus: tuple[str, ...] = ()
-        self._references: dict[str, Reference] = {}
+        self._references: References | None = None
+        self._gave_nan = False
 
     def __enter__(self) -> Self:
         return self
@@ -72,7 +75,7 @@ class Session:
         if self._gpus:
             from llm_parity.reference.device import free_gpu_memory
 
-            self._references = {}
+            self._references = None
             free_gpu_memory()
         self._reservation.close()
         self._gpus = ()
@@ -96,17 +99,29 @@ class Session:
             self.engine_for(case).require_ready(case.is_compiled)
             hardware.require_free_gpus(need)
 
-    def prepare(self, case: Case) -> Prepared:
+    def identify(self, case: Case) -> EngineIdentity:
+        """The engine that would run the case now. Unknown where it does not start."""
+        try:
+            return self.engine_for(case).identify(case.timeout)
+        except (EngineFailure, SetupError, InputError):
+            return EngineIdentity(name=naming.engine_name(case))
+
+    def prepare(self, case: Case, for_reference: bool = True) -> ReadyCase:
+        naming.without_secrets(case)  # So that no message from here on can show one.
         self.require_ready(case)
         preflight.require_disk([case])
+        from llm_parity.reference.device import require_device
         from llm_parity.runner.planning.prepare import prepare
 
+        if for_reference and case.reference_device:
+            require_device(case.reference_device)
         return prepare(case, self.say)
 
-    def load(self, prepared: Prepared, fresh: bool = False) -> LoadedEngine:
+    def load(self, ready: ReadyCase, fresh: bool = False) -> LoadedEngine:
         """`fresh` rules out a model that is loaded already."""
-        case, engine = prepared.case, self.engine_for(prepared.case)
-        need = preflight.gpu_need(case)
+        from llm_parity.runner.record.asking import deployment_for
+
+        engine, need = self.engine_for(ready.case), preflight.gpu_need(ready.case)
         if self._gpus and need != self._gpu_need:
             self.release()
         if need and not self._gpus:
@@ -115,29 +130,48 @@ class Session:
             self._gpus = tuple(self._reservation.enter_context(hardware.reserve_gpus(need, self._last_gpus)))
             self._gpu_need, self._last_gpus = need, self._gpus
         self.say("Loading the engine")
-        return engine.load(prepared.deployment(self._gpus), fresh)
+        # NaN stays in vLLM's KV cache, and would be blamed on the next case.
+        fresh, self._gave_nan = fresh or self._gave_nan, False
+        return engine.load(deployment_for(ready, self._gpus), fresh)
 
-    def references(self, prepared: Prepared) -> tuple[Reference, Reference | None]:
-        from llm_parity.reference.device import choose_device
-        from llm_parity.reference.models.reference import Reference
+    def record(self, ready: ReadyCase, folder: Path, scope: Scope = _WHOLE, fresh: bool = False) -> Capture:
+        """A failure of the engine is a capture too."""
+        from llm_parity.runner.record import recording
 
-        intent = prepared.intent
-        device = prepared.case.reference_device or choose_device(intent.truth.model, intent.truth.dtype, self._gpus)
-        adapters = [adapter and adapter.fingerprint for adapter in intent.adapters]
-        wanted = {
-            cache.digest(intended.key, adapters, device): Reference(
-                replace(intended, device=device), intent.adapters, twin=intended is intent.truth
-            )
-            for intended in filter(None, (intent.truth, intent.unquantised))
-        }
-        self._references = {key: self._references.get(key, new) for key, new in wanted.items()}
-        truth, *unquantised = self._references.values()
-        return truth, next(iter(unquantised), None)
+        started, engine = time.monotonic(), self.engine_for(ready.case)
+        outcome: Answers | Failure
+        try:
+            outcome = recording.record(ready, self.load(ready, fresh), engine.traits, scope, folder, self.say)
+            steps = (step for completion in outcome.completions for step in completion.top)
+            self._gave_nan = any(math.isnan(value) for step in steps for value in step.values())
+        except (EngineFailure, SetupError, InputError, OSError) as error:
+            outcome = recording.failure_of(error)
+        log = engine.log.read_bytes()[-2 * _LOG_LIMIT :].decode(errors="replace")
+        return _capture_of(ready.case, outcome).but(
+            engine=engine.identity(),
+            eager_only=engine.traits.scheduler and not engine.identity().compiled,
+            calibration=self._calibration,
+            checkpoints=ready.files.provenance(),
+            workload=ready.workload,
+            seconds=time.monotonic() - started,
+            log=secrets.scrub_engine_output(log)[-_LOG_LIMIT:],
+            files=capture_folder.seals_in(folder),
+            folder=folder,
+        )
 
-    def _build_reference(self, prepared: Prepared) -> None:
-        """Loading keeps one core busy, so this is free. A failure here comes again where it is reported."""
-        for reference in filter(None, self.references(prepared)):
-            for request in prepared.workload.requests:
+    def references(self, ready: ReadyCase) -> References:
+        from llm_parity.runner.measure.reference_plan import decide
+        from llm_parity.runner.measure.references import references_for
+
+        plan = decide(ready.case, ready.files, bool(self._gpus), self.say)
+        self._references = references_for(plan, ready.case.reference_device, self._gpus, self._references)
+        return self._references
+
+    def _build_references(self, ready: ReadyCase) -> None:
+        """The engine keeps one core busy, so this is free. A failure here comes again where it is reported."""
+        references = self.references(ready)
+        for reference in filter(None, (references.truth, references.unquantised)):
+            for request in ready.workload.requests:
                 reference.variant(request.adapter)
 
     def run(self, case: Case, scope: Scope = _WHOLE, fresh: bool = False) -> Finished:
@@ -145,70 +179,64 @@ class Session:
         started = time.monotonic()
         try:
             self.warm_up(case)
-            prepared = self.prepare(case)
-        except (InputError, SetupError) as error:
-            return refused(case, str(error))
-        return self.run_prepared(prepared, scope, fresh, started)
+            ready = self.prepare(case)
+        except (InputError, SetupError, OSError) as error:
+            return refused(case, error)
+        done = self.run_ready(ready, scope, fresh)
+        return Finished(done.result.but(seconds=round(time.monotonic() - started, 1)), done.log)
 
-    def run_prepared(
-        self, prepared: Prepared, scope: Scope = _WHOLE, fresh: bool = False, started: float | None = None
-    ) -> Finished:
-        from llm_parity.runner import attempt
+    def run_ready(self, ready: ReadyCase, scope: Scope = _WHOLE, fresh: bool = False) -> Finished:
+        """Record, measure and judge, in a row."""
+        from llm_parity.runner.concluding import conclude
 
-        started, served = started or time.monotonic(), None
-        engine = self.engine_for(prepared.case)
         try:
-            with ThreadPoolExecutor(1) as meanwhile:
-                if not hardware.gpus():  # On a GPU, the reference gets what room the engine leaves.
-                    meanwhile.submit(self._build_reference, prepared)
-                served = self.load(prepared, fresh)
-            judged = attempt.attempt(prepared, served, self.references(prepared), scope, self.limits, self.say)
-        except EngineFailure as failure:
-            judged = attempt.after_engine_failure(failure, prepared, self.references(prepared)[0])
-        except (SetupError, InputError) as failure:
-            judged = attempt.after_setup_failure(SetupError(failure), prepared, engine_loaded=served is not None)
-        if any(finding.code == "not-finite" for finding in judged.findings):
-            engine.unload()  # NaN stays in vLLM's KV cache, and would be blamed on the next case.
-        judged = replace(judged, findings=[*judged.findings, *self._limit_notes])
-        checkpoints = prepared.sources.provenance()
-        if prepared.served is not prepared.sources.model:
-            checkpoints += (provenance("derived", prepared.served),)
-        result = _result(prepared.case, judged, engine.identity()).but(
-            workload=prepared.workload,
-            checkpoints=checkpoints,
-            seconds=round(time.monotonic() - started, 1),
-            eager_only=prepared.traits.probes and not engine.identity().compiled,
-        )
-        log = engine.log.read_bytes()[-_LOG_LIMIT:].decode(errors="replace")
-        return Finished(result, secrets.scrub(log), judged.observation)
+            with cache.scratch() as folder:
+                with ThreadPoolExecutor(1) as meanwhile:
+                    if not hardware.gpus():  # On a GPU, the reference gets what room the engine leaves.
+                        meanwhile.submit(self._build_references, ready)
+                    capture = self.record(ready, folder, scope, fresh)
+                result = conclude(capture, ready.files, self.references(ready), self.limits, self.say)
+        except (InputError, SetupError, OSError) as error:
+            return refused(ready.case, error)
+        if scope.explain and ready.case.ranks > 1 and result.evidence.blocks:
+            result = self._with_rank(ready, result)
+        return Finished(result, capture.log)
+
+    def _with_rank(self, ready: ReadyCase, result: CaseResult) -> CaseResult:
+        """A block's output is summed over the ranks, so only a look inside can name one."""
+        from llm_parity.runner.look_inside import narrow
+
+        if result.first_fault:
+            with contextlib.suppress(EngineFailure, SetupError):  # The verdict stands without it.
+                parts = narrow(ready, self.load(ready), self.references(ready).truth, result.first_fault, self.limits)
+                return result.but(findings=(*result.findings, *parts))
+        return result
 
 
-def refused(case: Case, reason: str) -> Finished:
-    """The result of a case that could not be started."""
-    from llm_parity.runner.attempt import unjudged
-
-    judged = unjudged("set-up", "inconclusive", reason)
-    return Finished(_result(case, judged, EngineIdentity(name=naming.engine_name(case))), "")
-
-
-def _result(case: Case, judged: Judgement, engine: EngineIdentity) -> CaseResult:
-    stored = naming.without_secrets(case)
-    findings = by_importance(dict.fromkeys(judged.findings))
-    return CaseResult(
-        id=naming.case_id(case),
-        model=naming.model_name(case),
-        format=case.format,
-        dtype=case.dtype or "auto",
-        scenario=case.scenario,
-        engine=engine,
+def _capture_of(case: Case, outcome: Answers | Failure) -> Capture:
+    return Capture(
+        case=naming.without_secrets(case),
+        settings=settings_digest(case),
+        engine=EngineIdentity(name=naming.engine_name(case)),
         hardware=this_machine(),
-        verdict=judged.verdict,
-        first_fault=judged.first_fault,
-        findings=tuple(finding.but(message=secrets.scrub(finding.message)) for finding in findings),
-        checks=judged.checks,
-        metrics=judged.metrics,
-        stand_in_for=case.stand_in_for,
-        command=naming.command_for(stored),
-        case=stored,
-        evidence=judged.evidence,
+        outcome=outcome,
     )
+
+
+def unstarted(case: Case, problem: Exception | str) -> Capture:
+    """The capture of a case that could not be started."""
+    message = (cache.full_disk() or describe(problem)) if isinstance(problem, OSError) else str(problem)
+    naming.without_secrets(case)
+    return _capture_of(case, Failure(verdict="inconclusive", message=secrets.scrub(message)))
+
+
+def result_of_unstarted(capture: Capture) -> Finished:
+    from llm_parity.runner.concluding import result_of
+    from llm_parity.runner.judge.verdict import unjudged
+
+    assert isinstance(capture.outcome, Failure)
+    return Finished(result_of(capture, unjudged("set-up", capture.outcome), Evidence()), "")
+
+
+def refused(case: Case, problem: Exception | str) -> Finished:
+    return result_of_unstarted(unstarted(case, problem))

@@ -79,6 +79,6 @@ def _cases(config: pytest.Config, model: str, settings: dict[str, Any]) -> list[
     for format_name, dtype, scenario, ranks in axes:
         arguments = options["engine_arg"] | ({"tensor_parallel_size": ranks} if ranks > 1 else {})
         chosen = options | {"format": format_name, "dtype": dtype, "scenario": scenario, "engine_arg": arguments}
-        parts = [label, format_name, *[dtype] * (dtype != "auto"), scenario, *[f"tp{ranks}"] * (ranks > 1)]
-        cases.append(("-".join(parts), Asked(model, chosen, stand_in_for, optional)))
+        parts = [label, format_name, "" if dtype == "auto" else dtype, scenario, f"tp{ranks}" if ranks > 1 else ""]
+        cases.append(("-".join(filter(None, parts)), Asked(model, chosen, stand_in_for, optional)))
     return cases

@@ -51,7 +51,7 @@ class Runner:
             if hardware.gpus():
                 self._session.release()  # Another xdist worker may be waiting for the GPU.
             if case.stand_in_for:
-                self._stand_ins[key] = Finished(done.result, done.log)
+                self._stand_ins[key] = done
             return done
         done, labels = self._stand_ins[key], {"id": naming.case_id(case), "model": naming.model_name(case)}
         stored = naming.without_secrets(case)

@@ -14,10 +14,12 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from llm_parity.errors import InputError
+from llm_parity.errors import InputError, SetupError
 from llm_parity.system.processes import temporary_folder
 
 _PRUNABLE = ("checkpoints", "engines", "shipped", "tmp", "trials")
+_SEAL = ".seal"
+_NEARLY_FULL = 2**24
 _held: dict[Path, int] = {}
 
 
@@ -54,19 +56,58 @@ def scratch() -> Iterator[Path]:
             os.close(descriptor)
 
 
-def entry(kind: str, name: str, build: Callable[[Path], None]) -> Path:
-    """The folder of an entry, built if need be. It is safe from pruning until this process ends."""
+def entry(kind: str, name: str, build: Callable[[Path], None], sealed: bool = False) -> Path:
+    """The folder of an entry, built if need be. It is safe from pruning until this process ends.
+
+    A `sealed` one is built again where a file has changed or gone, since an engine would get the blame for that.
+    """
     folder = area(kind) / name
     with FileLock(area("locks") / f"{kind}-{name}"):
+        if sealed and folder.is_dir() and not _is_whole(folder):
+            with scratch() as trash:
+                folder.rename(trash / name)
+            if folder in _held:
+                os.close(_held.pop(folder))
         if not folder.is_dir():
-            with scratch() as parent:
-                (parent / name).mkdir()
-                build(parent / name)
-                (parent / name).rename(folder)
+            _build(folder, build, sealed)
         if folder not in _held:
             _held[folder] = _lock(folder, fcntl.LOCK_SH)
         os.utime(folder)
     return folder
+
+
+def _build(folder: Path, build: Callable[[Path], None], sealed: bool) -> None:
+    with scratch() as parent:
+        draft = parent / folder.name
+        try:
+            draft.mkdir()
+            build(draft)
+            if sealed:
+                (draft / _SEAL).write_text(_content(draft))
+        except Exception:
+            if problem := full_disk():  # Each library has an exception of its own for that.
+                raise SetupError(problem) from None
+            raise
+        draft.rename(folder)
+
+
+def _content(folder: Path) -> str:
+    return digest({path.name: file_sha256(path) for path in folder.iterdir() if path.name != _SEAL})
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / _SEAL).read_bytes() == _content(folder).encode()
+    except OSError:
+        return False
+
+
+def full_disk() -> str | None:
+    """What to say, where the cache's disk is full."""
+    folder = area("tmp")
+    if shutil.disk_usage(folder).free >= _NEARLY_FULL:
+        return None
+    return f"The disk of {folder.parent} is full. Free some space (`parity cache prune`), or set PARITY_CACHE."
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:
@@ -81,14 +122,15 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
 def file_sha256(path: Path) -> str:
     """Remembered for as long as the file is untouched, since weights take minutes to hash."""
     stat = path.stat()
-    stamp = digest(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    stamp = digest(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     note = area("hashes") / stamp
     if note.is_file() and len(known := note.read_text()) == 64:
         return known
     with path.open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest()
     if stat.st_size > 1 << 24:
-        note.write_text(found)
+        with contextlib.suppress(OSError):  # On a full disk it is only slower.
+            note.write_text(found)
     return found
 
 

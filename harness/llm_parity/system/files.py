@@ -1,10 +1,13 @@
 """Reading the files that people write, and writing files whole."""
 
 import codecs
+import fcntl
 import json
 import os
 import re
 import tomllib
+import weakref
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +25,8 @@ def read_text(path: Path, limit_mb: int) -> str:
     """The text, whatever its byte order mark and line ends."""
     try:
         with path.open("rb") as file:
-            data = file.read(limit_mb * 2**20 + 1)
+            # In pieces, since one read would ask for a buffer as large as the limit.
+            data = b"".join(islice(iter(lambda: file.read(2**20), b""), limit_mb + 1))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > limit_mb * 2**20:
@@ -71,3 +75,28 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 def safe_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._+=-]+", "_", text).strip("._")[:120] or "unnamed"
+
+
+class FolderLock:
+    """Keeps a second run out of a folder. It leaves no file there, and goes when this process does."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(folder, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another place.") from None
+        self.release = weakref.finalize(self, os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.release()
+            raise InputError(f"Another run is writing to {folder}. Wait for it, or give another --out.") from None
+        except OSError:
+            pass  # Some network file systems cannot lock a folder.
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *details: object) -> None:
+        self.release()

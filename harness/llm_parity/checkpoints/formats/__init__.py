@@ -107,7 +107,7 @@ def _entry(name: str, model: Checkpoint, write: Writer, size: int, say: Say) -> 
         say(f"Deriving {name} from {model.source}")
         write(model, folder)
 
-    return cache.entry("checkpoints", _entry_name(name, model), build)
+    return cache.entry("checkpoints", _entry_name(name, model), build, sealed=True)
 
 
 def _entry_name(name: str, model: Checkpoint) -> str:

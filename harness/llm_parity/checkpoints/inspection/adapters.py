@@ -7,6 +7,7 @@ from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.adapter_keys import AdapterKey
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.inspection.tensors import inspect_finiteness
 from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.records.finding import Finding, listing
 
@@ -22,6 +23,8 @@ def inspect_adapter(adapter: Checkpoint, base: Checkpoint | None) -> Iterator[Fi
     keys = adapter_keys.keys_of(adapter)
     yield from _features(adapter)
     yield from _pairs(adapter, keys)
+    if adapter.has_data:
+        yield from inspect_finiteness(adapter)
     if base is not None:
         yield from _placement(adapter, base, keys)
         yield from _extras(adapter, base, keys)

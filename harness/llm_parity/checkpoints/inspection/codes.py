@@ -22,6 +22,7 @@ CODES = {
     "tensor-unexpected": Code("error"),
     "tensor-duplicated": Code("error"),
     "tensor-shape": Code("error", decisive=True),
+    "tensor-not-finite": Code("error", decisive=True),
     "tied-head-differs": Code("error"),
     "index-mismatch": Code("error"),
     "index-missing": Code("error"),
@@ -50,6 +51,7 @@ CODES = {
     "adapter-vocabulary-larger": Code("error", decisive=True),
     "adapter-tokens-unsaved": Code("error", decisive=True),
     "conversion-tensor": Code("error", decisive=True),
+    "config-differs": Code("warning"),
     "conversion-metadata": Code("error", decisive=True),
     "conversion-tokenizer": Code("error", decisive=True),
 }

@@ -24,22 +24,25 @@ def _allowed(kind: str | None) -> float:
     return min(0.8, 8 * 2 ** (-8 * width / block))
 
 
-def inspect_values(copy: Weights, intended: Weights, original: Checkpoint) -> list[Finding]:
+def inspect_values(
+    copy: Weights, intended: Weights, original: Checkpoint, names: list[str] | None = None
+) -> list[Finding]:
+    """`names` are for a family whose tensors are not known."""
     findings = []
-    for name in original.expected:
-        wanted, held = intended.get(name), copy.get(name)
+    for name in original.expected if names is None else names:
+        wanted, values = intended.get(name), copy.get(name)
         if wanted is None:
             continue
         label = f"{name} ({copy.names.get(name)})" if isinstance(copy, GgufWeights) else name
-        if held is not None and original.family and original.family.transposed and copy.quantisation(name):
-            held = held.T  # BNB stores GPT-2's projections output first.
-        if held is None or held.shape != wanted.shape:
-            problem = "is missing" if held is None else f"has shape {list(held.shape)}, not {list(wanted.shape)}"
+        if values is not None and original.family and original.family.transposed and copy.quantisation(name):
+            values = values.T  # BNB stores GPT-2's projections output first.
+        if values is None or values.shape != wanted.shape:
+            problem = "is missing" if values is None else f"has shape {list(values.shape)}, not {list(wanted.shape)}"
             findings.append(found("conversion-tensor", f"{label} {problem}. {_AGAIN}", name))
             continue
         wanted, limit = wanted.float(), _allowed(copy.quantisation(name))
         size = wanted.norm().clamp_min(1e-30)
-        if (distance := float((held - wanted).norm() / size)) <= limit:
+        if (distance := float((values - wanted).norm() / size)) <= limit:
             continue
         problem = f"differs from the original by {distance:.1%}, and its type explains {limit:.1%}"
         if isinstance(copy, GgufWeights) and (copy.raw(copy.names[name]) - wanted).norm() / size <= limit:

@@ -3,11 +3,15 @@
 import math
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import abridged, found
 from llm_parity.checkpoints.weights import is_bnb_state
 from llm_parity.records.finding import Finding
+
+if TYPE_CHECKING:
+    import torch
 
 # Buffers that old releases of transformers saved, and that every loader skips.
 _LEFTOVER = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.attn\.(masked_)?bias$")
@@ -52,6 +56,24 @@ def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
                 "file's, and an engine may not. Set tie_word_embeddings to false: `parity repair` does.",
                 head,
             )
+
+
+def inspect_finiteness(checkpoint: Checkpoint) -> list[Finding]:
+    """This reads every tensor."""
+    findings = []
+    for name in checkpoint.tensors:
+        values = checkpoint.read(name)
+        if values.is_floating_point() and not _LEFTOVER.search(name) and (count := _not_finite(values)):
+            text = (
+                f"{name} has {count:,} of {values.numel():,} values that are NaN or infinite, so nothing computed from "
+                "it is a number. Training diverged or the file is damaged: use an earlier checkpoint."
+            )
+            findings.append(found("tensor-not-finite", text, name))
+    return abridged(findings)
+
+
+def _not_finite(values: "torch.Tensor") -> int:
+    return sum(int((~part.float().isfinite()).sum()) for part in values.flatten().split(2**24))
 
 
 def _fits(model: Checkpoint, name: str, shape: tuple[int, ...]) -> bool:

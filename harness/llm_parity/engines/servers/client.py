@@ -7,6 +7,7 @@ from typing import Any
 
 from llm_parity.engines.protocol import EngineFailure
 from llm_parity.errors import describe
+from llm_parity.system import secrets
 
 KEY_VARIABLE = "PARITY_API_KEY"
 _TRIES = 4
@@ -17,8 +18,18 @@ _REPLY_LIMIT = 128 * 2**20
 class Refused(EngineFailure):
     """The server understood, and said no."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, reply: bytes) -> None:
         super().__init__("inconclusive", message)
+        self.reply = reply
+
+
+class Forbidden(EngineFailure):
+    """The key is wrong, or a gateway keeps this route closed."""
+
+
+def _start_of(reply: bytes) -> str:
+    """Scrubbed before it is cut, so that no half of a key stays."""
+    return secrets.scrub(reply[:4096].decode(errors="replace"))[:400]
 
 
 class Client:
@@ -26,6 +37,8 @@ class Client:
         import httpx
 
         self.url, self._timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        self.api = "/v1"
+        """Where OpenAI's routes are, below the URL."""
         key = os.environ.get(KEY_VARIABLE, "").strip()
         # Redirects are not followed, so the key goes to the named host alone.
         self._http = httpx.Client(
@@ -43,10 +56,10 @@ class Client:
             return None
 
     def optional(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """None where the server has no such route."""
+        """None where the server has no such route, or keeps it closed."""
         try:
             return self.call(path, body, must_be_json=False)
-        except Refused:
+        except (Refused, Forbidden):
             return None
 
     def call(
@@ -66,18 +79,20 @@ class Client:
             except httpx.HTTPError as error:
                 problem = describe(error, 200)
             else:
-                problem = f"HTTP {status}: {content[:400].decode(errors='replace')}"
+                problem = f"HTTP {status}: {_start_of(content)}"
                 if status in (401, 403):
-                    raise EngineFailure("inconclusive", f"{self.url} wants a key (HTTP {status}). Set {KEY_VARIABLE}.")
+                    raise Forbidden(
+                        "inconclusive", f"{self.url}{path} wants a key (HTTP {status}). Set {KEY_VARIABLE}."
+                    )
                 if status == 200:
                     try:
                         return json.loads(content)
                     except (ValueError, RecursionError):
                         if not must_be_json:
                             return None
-                        problem = f"a malformed reply, which is not JSON: {content[:80]!r}"
+                        problem = f"a malformed reply, which is not JSON: {_start_of(content)[:80]!r}"
                 elif status == 501 or (final and final in content) or (status < 500 and status not in (408, 429)):
-                    raise Refused(f"{self.url}{path} refused the request with {problem}")
+                    raise Refused(f"{self.url}{path} refused the request with {problem}", content)
                 wait = min(float(retry_after), _LONGEST_WAIT) if retry_after.isdecimal() else wait
             if attempt < _TRIES - 1:
                 time.sleep(wait)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client
 from llm_parity.records.case import Request
-from llm_parity.records.trace import Completion
+from llm_parity.records.trace import Completion, Habits
 
 Chat = list[dict[str, Any]]
 
@@ -24,6 +24,9 @@ class Dialect:
     name: ClassVar[str]
     takes_unlisted_adapters: ClassVar[bool] = False
     """Its list of models may leave adapters out."""
+    habits: ClassVar[Habits] = Habits()
+    may_wrap_prompts: ClassVar[bool] = False
+    """Some servers of this kind put every prompt into a chat template."""
 
     def __init__(self, client: Client, version: object = None, own_model: object = None) -> None:
         self.client, self.version = client, str(version or "unknown")
@@ -43,12 +46,33 @@ class Dialect:
     def tokenise_chat(self, chat: Chat, model: Listed) -> list[int] | int:
         """Every OpenAI-compatible server tells how many tokens it made."""
         body = {"model": model.name, "messages": chat, "max_tokens": 1}
-        return int(self.client.call("/v1/chat/completions", body)["usage"]["prompt_tokens"])
+        return int(self.client.call(f"{self.client.api}/chat/completions", body)["usage"]["prompt_tokens"])
 
     def models(self) -> list[Listed]:
-        offered = (self.client.optional("/v1/models") or {}).get("data") or []
+        offered = offered_models(self.client)
         listed = [Listed(str(item["id"]), item.get("root"), bool(item.get("parent"))) for item in offered]
         return listed or ([Listed(str(self._own_model))] if self._own_model else [])
+
+
+def offered_models(client: Client) -> list[dict[str, Any]]:
+    """Also finds out where OpenAI's routes are: a provider's base URL need not end in /v1."""
+    for api in ("/v1", ""):
+        reply = client.optional(f"{api}/models")
+        offered = reply.get("data") if isinstance(reply, dict) else reply
+        if isinstance(offered, list) and all(has(item, "id") for item in offered):
+            client.api = api
+            return offered
+    return []
+
+
+def text_of(value: object) -> str:
+    """JSON may hold half a character, which no file can."""
+    return str(value).encode(errors="replace").decode()
+
+
+def number(value: Any) -> float:
+    """JSON has no NaN, so servers send null for one."""
+    return float("nan") if value is None else float(value)
 
 
 def has(reply: object, *keys: str) -> bool:
@@ -63,8 +87,7 @@ def token_ids(values: Any) -> list[int]:
 
 
 def logprobs(pairs: Any) -> dict[int, float]:
-    """JSON has no NaN, so servers send null for one."""
-    found = {token: float("nan") if value is None else float(value) for token, value in pairs}
+    found = {token: number(value) for token, value in pairs}
     return dict(zip(token_ids(found), found.values(), strict=True))
 
 

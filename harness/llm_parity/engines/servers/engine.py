@@ -36,7 +36,7 @@ class RunningEngine:
     def __init__(self, case: Case, scratch: Path, say: Say) -> None:
         self._case, self.log = case, scratch / "engine.log"
         self.log.touch()
-        self._served: LoadedServer | None = None
+        self._loaded: LoadedServer | None = None
 
     @staticmethod
     def validate(case: Case) -> None:
@@ -59,20 +59,23 @@ class RunningEngine:
         pass
 
     def identity(self) -> EngineIdentity:
-        return self._served.identity if self._served else EngineIdentity(name=self.traits.name)
+        return self._loaded.identity if self._loaded else EngineIdentity(name=self.traits.name)
+
+    def identify(self, timeout: float) -> EngineIdentity:
+        return EngineIdentity(name=self.traits.name)
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedServer:
         self.close()
-        self._served = LoadedServer(self._case.engine, deployment, self._case.served_model, {"url": self._case.engine})
-        return self._served
+        self._loaded = LoadedServer(self._case.engine, deployment, self._case.served_model, {"url": self._case.engine})
+        return self._loaded
 
     def close(self) -> None:
         self.unload()
 
     def unload(self) -> None:
-        if self._served is not None:
-            self._served.close()
-        self._served = None
+        if self._loaded is not None:
+            self._loaded.close()
+        self._loaded = None
 
 
 class LaunchedEngine(RunningEngine):
@@ -124,11 +127,11 @@ class LaunchedEngine(RunningEngine):
         try:
             self._wait(child, url, deployment.timeout)
             settings = {"command": secrets.redact_command(shlex.join(command).replace(str(port), "{port}"))}
-            self._served = LoadedServer(url, deployment, self._case.served_model, settings, post_mortem, child.stop)
+            self._loaded = LoadedServer(url, deployment, self._case.served_model, settings, post_mortem, child.stop)
         except BaseException:
             child.stop()
             raise
-        return self._served
+        return self._loaded
 
     def _wait(self, child: Child, url: str, timeout: float) -> None:
         client, deadline = Client(url, timeout), time.monotonic() + timeout

@@ -1,15 +1,16 @@
 """llama.cpp's server, by its native API."""
 
-from dataclasses import replace
 from typing import Self
 
-from llm_parity.engines.protocol import Vocabulary
+from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
-from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, token_ids
+from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, text_of, token_ids
 from llm_parity.records.case import Request
 from llm_parity.records.trace import Completion
 
-_BROKEN_TEXT = "Failed to parse input"
+_BROKEN_TEXT = b"Failed to parse input"
+_NO_ANSWER = "llama.cpp gives no answer where its own text is not valid UTF-8"
+_SEEDS = 8
 
 
 class LlamaServer(Dialect):
@@ -23,6 +24,39 @@ class LlamaServer(Dialect):
         return cls(client, props.get("build_info"), props.get("model_path"))
 
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
+        """llama.cpp gives no answer where its own text is not valid UTF-8. Such a request is asked in another way."""
+        if completion := self._ask(request, model):
+            return completion
+        if not request.temperature:
+            self.notes.add(f"{_NO_ANSWER}, so some requests were run a token at a time.")
+            return self._token_by_token(request, model, vocabulary)
+        self.notes.add(f"{_NO_ANSWER}, so some requests were drawn again with another seed.")
+        for retry in range(1, _SEEDS):
+            if completion := self._ask(request.but(seed=request.seed + 1000 * retry), model):
+                return completion
+        raise EngineFailure("inconclusive", f"{_NO_ANSWER}, as it was with {_SEEDS} seeds. Use other prompts.")
+
+    def _token_by_token(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
+        """Where the next token is half a character, a letter is forced, and the probabilities still show the token."""
+        letter = [[vocabulary.encode("a", special=False)[-1], 1000]]
+        ids: list[int] = []
+        top: list[dict[int, float]] = []
+        while len(ids) < request.max_tokens:
+            step = request.but(token_ids=(*request.token_ids, *ids), max_tokens=1, stop=())
+            given = self._ask(step, model)
+            if given is not None and given.finish == "stop":
+                return Completion([*ids, *given.token_ids], None, [*top, *given.top], "stop")
+            if given is None or not given.top[0]:
+                given = self._ask(step, model, logit_bias=letter)
+            if given is None:
+                raise EngineFailure("inconclusive", f"{_NO_ANSWER}, even with a letter forced. Use other prompts.")
+            top.append(given.top[0])
+            ids.append(max(top[-1], key=top[-1].__getitem__))
+            if any(stop in vocabulary.decode(ids) for stop in request.stop):
+                return Completion(ids, None, top, "stop")
+        return Completion(ids, None, top, "length")
+
+    def _ask(self, request: Request, model: Listed, **more: object) -> Completion | None:
         body = {
             "model": model.name,
             "prompt": list(request.token_ids),
@@ -38,15 +72,11 @@ class LlamaServer(Dialect):
         }
         # ignore_eos is not sent: llama.cpp meets it by banning the token, which changes what is greedy.
         try:
-            reply = self.client.call("/completion", body, final=_BROKEN_TEXT.encode())
+            reply = self.client.call("/completion", body | more, final=_BROKEN_TEXT)
         except Refused as refusal:
-            if _BROKEN_TEXT not in str(refusal):
-                raise
-            self.notes.add("llama.cpp fails where its own text is not valid UTF-8, so some requests were cut short.")
-            shorter = request.but(max_tokens=request.max_tokens // 2)
-            return (
-                replace(self.complete(shorter, model, vocabulary), text=None) if shorter.max_tokens else Completion([])
-            )
+            if _BROKEN_TEXT in refusal.reply:
+                return None
+            raise
         ids, steps = token_ids(reply["tokens"]), list(reply.get("completion_probabilities") or [])
         top = []
         for token in ids:
@@ -54,7 +84,7 @@ class LlamaServer(Dialect):
             given = steps.pop(0)["top_logprobs"] if steps and steps[0]["id"] == token else []
             top.append(logprobs((item["id"], item["logprob"]) for item in given))
         finish = "length" if reply.get("stop_type") == "limit" else "stop"
-        return Completion(ids, str(reply["content"]), top, finish)
+        return Completion(ids, text_of(reply["content"]), top, finish)
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:
         body = {"model": model.name, "content": text, "add_special": True}

@@ -4,26 +4,33 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.find import short_name
-from llm_parity.engines.protocol import Deployment, EngineFailure, TraceRequest, Vocabulary
-from llm_parity.engines.servers.client import Client, Refused
+from llm_parity.engines.protocol import Deployment, EngineFailure, ProbeFailure, TraceRequest, Vocabulary
+from llm_parity.engines.servers.client import Client, Forbidden, Refused
 from llm_parity.engines.servers.dialect import Dialect, Listed
 from llm_parity.engines.servers.llama_cpp import LlamaServer
-from llm_parity.engines.servers.openai import OpenAi, VllmServe
+from llm_parity.engines.servers.ollama import Ollama
+from llm_parity.engines.servers.openai import OpenAi
 from llm_parity.engines.servers.sglang import Sglang
 from llm_parity.engines.servers.tgi import Tgi
+from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.errors import describe
 from llm_parity.records.case import Workload
 from llm_parity.records.finding import listing
+from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.trace import Completion, Internals, TextQuery, TextReply, Trace
+from llm_parity.records.trace import Completion, TextQuery, TextReply, Trace
 
-DIALECTS: tuple[type[Dialect], ...] = (VllmServe, LlamaServer, Tgi, Sglang, OpenAi)
+DIALECTS: tuple[type[Dialect], ...] = (VllmServe, LlamaServer, Tgi, Sglang, Ollama, OpenAi)
 _AT_ONCE = 8
+_MOST_FOR_A_LETTER = 4  # A letter is one token in any vocabulary, with at most a space, BOS and EOS around it.
+_KEPT_SURPLUS = 8  # Enough tokens to show that a server gave too many.
+_MOST_CHARACTERS = 256
 
 
 class LoadedServer:
@@ -42,6 +49,8 @@ class LoadedServer:
         with self._reading():
             self._dialect = next(filter(None, (kind.detect(self._client) for kind in DIALECTS)))
             self._model = self._pick(deployment, served_model)
+            self._require_bare_prompts()
+        self.habits = self._dialect.habits
         if not deployment.model.gguf and re.search(r"(?i)q\d_.*\.gguf$", self._model.name):
             self.notes.append("The server's file looks quantised. Give it as MODEL, and the original as --reference.")
         settings = {**settings, "served_model": self._model.name, "assumed_dtype": deployment.dtype}
@@ -57,6 +66,15 @@ class LoadedServer:
             message = f"{self._client.url} sent a malformed reply ({describe(error, 200)}). Is it a model server?"
             raise EngineFailure("inconclusive", message) from None
 
+    def _require_bare_prompts(self) -> None:
+        count = self._answers(self._dialect.tokenise, ["a"]) if self._dialect.may_wrap_prompts else None
+        if count and count[0] > _MOST_FOR_A_LETTER:
+            raise EngineFailure(
+                "inconclusive",
+                f"The server makes {count[0]} tokens of one letter, so it wraps each prompt, as in a chat template. "
+                "Serve the model with a completions route that takes the prompt as it is.",
+            )
+
     def _pick(self, deployment: Deployment, wanted: str | None) -> Listed:
         offered, adapter = self._dialect.models(), next(iter(deployment.adapters), None)
         names = listing((model.name for model in offered), 8) or "none"
@@ -65,6 +83,9 @@ class LoadedServer:
         if adapter and self._dialect.takes_unlisted_adapters and not any(model.is_adapter for model in offered):
             self.notes.append(f"The adapter was asked for as {wanted or adapter.source!r} (--served-model).")
             return Listed(wanted or adapter.source, is_adapter=True)
+        if not offered and not wanted:
+            with contextlib.suppress(Refused):
+                self._client.call(f"{self._client.api}/models", must_be_json=False)  # It may want a key.
         if wanted and not offered:
             return Listed(wanted)
         if wanted:
@@ -86,9 +107,10 @@ class LoadedServer:
 
         def complete(index: int) -> Completion:
             completion = self._dialect.complete(workload.requests[index], self._model, vocabulary)
-            if len(completion.token_ids) > workload.requests[index].max_tokens + 4:  # llama.cpp finishes a character.
-                raise ValueError("more tokens than were asked for")
-            return completion
+            most = workload.requests[index].max_tokens + _KEPT_SURPLUS
+            text = completion.text and completion.text[: most * _MOST_CHARACTERS]
+            ids, top, pieces = completion.token_ids[:most], completion.top[:most], completion.pieces[:most]
+            return replace(completion, token_ids=ids, top=top, pieces=pieces, text=text)
 
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
@@ -98,22 +120,23 @@ class LoadedServer:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         self.notes += sorted(self._dialect.notes)
+        if all(completion.ids_from_text and not completion.pieces for completion in completions.values()):
+            self.habits = replace(self.habits, logprobs="never")
         return Trace([completions[index] for index in range(len(workload.requests))])
 
-    def internals(self, folder: Path, positions: list[int]) -> Internals | None:
-        return None
+    def internals(self, positions: list[int]) -> Internals:
+        raise ProbeFailure("a server's API does not show weights")
+
+    def _answers(self, ask: Callable[[Any, Listed], list[int] | int], items: list[Any]) -> list[Any] | None:
+        try:
+            return [ask(item, self._model) for item in items]
+        except (Refused, Forbidden, KeyError):
+            return None  # The server has no such route, or does not count tokens.
 
     def text(self, query: TextQuery) -> TextReply:
-        def answers(ask: Callable[[Any, Listed], list[int] | int], items: list[Any]) -> list[Any] | None:
-            try:
-                return [ask(item, self._model) for item in items]
-            except (Refused, KeyError):
-                return None  # The server has no such route, or does not count tokens.
-
         with self._reading():
-            return TextReply(
-                answers(self._dialect.tokenise, query.texts), answers(self._dialect.tokenise_chat, query.chats)
-            )
+            texts = self._answers(self._dialect.tokenise, query.texts)
+            return TextReply(texts, self._answers(self._dialect.tokenise_chat, query.chats))
 
     def close(self) -> None:
         self._client.close()

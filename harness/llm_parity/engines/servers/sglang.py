@@ -4,14 +4,15 @@ from typing import Any, Self
 
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client
-from llm_parity.engines.servers.dialect import Dialect, Listed, has, logprobs, token_ids
+from llm_parity.engines.servers.dialect import Dialect, Listed, has, logprobs, text_of, token_ids
 from llm_parity.records.case import Request
-from llm_parity.records.trace import Completion
+from llm_parity.records.trace import Completion, Habits
 
 
 class Sglang(Dialect):
     name = "sglang"
     takes_unlisted_adapters = True
+    habits = Habits(logprobs="greedy")
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:
@@ -32,7 +33,7 @@ class Sglang(Dialect):
         top = [logprobs((token, value) for value, token, _ in step) for step in meta.get("output_top_logprobs") or []]
         return Completion(
             token_ids(token for _, token, _ in meta["output_token_logprobs"]),
-            str(reply["text"]),
+            text_of(reply["text"]),
             top=[] if request.temperature else top,  # When it samples, they are taken after the temperature.
             finish=(meta.get("finish_reason") or {}).get("type"),
         )

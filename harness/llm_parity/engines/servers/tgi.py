@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client
-from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, prompt_text, token_ids
+from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, prompt_text, text_of, token_ids
 from llm_parity.records.case import Request
-from llm_parity.records.trace import Completion
+from llm_parity.records.trace import Completion, Habits
 
 _TOP = 5  # The default of --max-top-n-tokens.
 
@@ -24,7 +24,7 @@ def generate_body(request: Request, text: str, model: Listed) -> dict[str, Any]:
 
 
 def read_reply(reply: Any, request: Request, prompt_ids: list[int] | None = None) -> Completion:
-    details, text = reply["details"], str(reply["generated_text"])
+    details, text = reply["details"], text_of(reply["generated_text"])
     tokens = details["tokens"]
     others = details.get("top_tokens") or [[]] * len(tokens)
     top = [
@@ -45,6 +45,7 @@ def read_reply(reply: Any, request: Request, prompt_ids: list[int] | None = None
 class Tgi(Dialect):
     name = "tgi"
     takes_unlisted_adapters = True
+    habits = Habits(logprobs="greedy", stops_at_token_end=True)
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:

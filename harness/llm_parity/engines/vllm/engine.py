@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
 from llm_parity.engines.protocol import Deployment, EngineFailure, Traits
@@ -15,6 +17,7 @@ from llm_parity.records.trace import Remedies
 from llm_parity.system import cache, hardware, secrets
 from llm_parity.system.progress import Say
 
+_SHORTER_CONTEXT = re.compile(r"greater than the derived max_model_len \(\w+=(\d+)")
 _OWN_OPTIONS = {"model": "MODEL", "dtype": "--dtype", "trust_remote_code": "--trust-remote-code"}
 
 
@@ -31,7 +34,12 @@ class VllmEngine:
             "eos_token_id {stops}, or send stop_token_ids with each request.",
             sampling_defaults="They come from generation_config.json: --generation-config vllm turns that off.",
         ),
-        probes=True,
+        taps=True,
+        forced_tokens=True,
+        scheduler=True,
+        sets_dtype=True,
+        scriptable=True,
+        reads_gguf=False,
         free_gpu_share=settings.FREE_GPU_SHARE,
     )
 
@@ -42,8 +50,8 @@ class VllmEngine:
         self._worker: WorkerProcess | None = None
         self._variables: dict[str, str] = {}
         self._identity = EngineIdentity(name="vllm")
-        self._served: LoadedVllm | None = None
-        self._served_key, self._used = "", False
+        self._loaded: LoadedVllm | None = None
+        self._loaded_key, self._used = "", False
         self._toolchain: toolchain.Toolchain | None = None
 
     @staticmethod
@@ -57,6 +65,10 @@ class VllmEngine:
 
     def identity(self) -> EngineIdentity:
         return self._identity
+
+    def identify(self, timeout: float) -> EngineIdentity:
+        python = environments.python_for(self._case, self._say)
+        return _identity_of(self._start(python, self._case.is_compiled, tuple(hardware.gpus())), timeout)
 
     def require_ready(self, compiled: bool) -> None:
         if not hardware.gpus():
@@ -95,13 +107,29 @@ class VllmEngine:
         return self._worker
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedVllm:
+        """vLLM takes a model's context from more places than its config. A length of our choosing is not its fault."""
+        try:
+            return self._load(deployment, fresh)
+        except EngineFailure as failure:
+            named = _SHORTER_CONTEXT.search(str(failure))
+            if not named or "max_model_len" in deployment.arguments:
+                raise
+            context = int(named[1])
+        if context < deployment.least_length:
+            text = f"vLLM gives this model a context of {context:,}, and the prompts need {deployment.least_length:,}."
+            raise EngineFailure(
+                "inconclusive", f"{text} Give --engine-arg max_model_len={context}, to cut them to fit."
+            )
+        return self._load(replace(deployment, max_length=context), fresh)
+
+    def _load(self, deployment: Deployment, fresh: bool) -> LoadedVllm:
         arguments = settings.arguments(deployment)
         content = [checkpoint.fingerprint for checkpoint in (deployment.model, *deployment.adapters)]
         key = cache.digest(arguments, content, deployment.gpus)
-        if self._served is not None:
-            if self._served.is_open and key == self._served_key and not fresh:
-                self._served.timeout = deployment.timeout
-                return self._served
+        if self._loaded is not None:
+            if self._loaded.is_open and key == self._loaded_key and not fresh:
+                self._loaded.timeout = deployment.timeout
+                return self._loaded
             self.unload()
         if self._used:
             self.log.write_bytes(b"")
@@ -109,12 +137,9 @@ class VllmEngine:
         if deployment.gpus and deployment.adapters and deployment.dtype == "float32":
             raise EngineFailure("unsupported", "vLLM's LoRA kernels for GPUs need 16 bits. Use --dtype bfloat16.")
         worker = self._start(environments.python_for(self._case, self._say), deployment.compiled, deployment.gpus)
-        found = worker.greeting(deployment.timeout)
-        self._identity = EngineIdentity(
-            name="vllm",
-            **{**found, "build": environments.BUILDS.get(found["build"], found["build"])},
+        self._identity = _identity_of(worker, deployment.timeout).but(
             settings=secrets.redact(arguments),
-            environment=secrets.redact(self._settings(deployment.compiled)),
+            environment=secrets.redact_variables(self._settings(deployment.compiled)),
         )
         loaded = worker.call(
             "load",
@@ -125,16 +150,21 @@ class VllmEngine:
             adapters=[adapter.folder.as_posix() for adapter in deployment.adapters],
         )
         self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"])
-        self._served, self._served_key = LoadedVllm(worker, self._identity, deployment), key
-        return self._served
+        self._loaded, self._loaded_key = LoadedVllm(worker, self._identity, deployment), key
+        return self._loaded
 
     def unload(self) -> None:
-        if self._served is not None:
-            self._served.close()
-        self._served = None
+        if self._loaded is not None:
+            self._loaded.close()
+        self._loaded = None
 
     def close(self) -> None:
         self.unload()
         if self._worker is not None:
             self._worker.stop()
         self._worker = None
+
+
+def _identity_of(worker: WorkerProcess, timeout: float) -> EngineIdentity:
+    found = worker.greeting(timeout)
+    return EngineIdentity(name="vllm", **{**found, "build": environments.BUILDS.get(found["build"], found["build"])})

@@ -3,31 +3,23 @@
 import contextlib
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
-from llm_parity.engines.protocol import Deployment, EngineFailure, TraceRequest, Vocabulary
+from llm_parity.engines.protocol import Deployment, EngineFailure, ProbeFailure, TraceRequest, Vocabulary
 from llm_parity.engines.vllm.worker_process import WorkerProcess
 from llm_parity.records.case import Workload
+from llm_parity.records.internals import Internals, RotaryProbe, WeightProbe
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.trace import (
-    OPERANDS,
-    Completion,
-    Internals,
-    RankTrace,
-    RotaryProbe,
-    Tap,
-    TextQuery,
-    TextReply,
-    Trace,
-    WeightProbe,
-)
+from llm_parity.records.trace import OPERANDS, Completion, Habits, Tap, TextQuery, TextReply, Trace, ranks_in
+from llm_parity.system import cache
 
 # vLLM joins these projections into one.
 _JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 class LoadedVllm:
+    habits = Habits(runs_past_eos=True)
+
     def __init__(self, worker: WorkerProcess, identity: EngineIdentity, deployment: Deployment) -> None:
         self._worker, self._family = worker, deployment.model.family
         self.identity, self.timeout = identity, deployment.timeout
@@ -65,23 +57,23 @@ class LoadedVllm:
         }
         replies = self._call("generate", "generating", workload=workload.model_dump(), recording=recording)
         completions = [Completion(**{**reply, "top": [dict(step) for step in reply["top"]]}) for reply in replies]
-        ranks = [RankTrace(path.parent) for path in probes.folder.glob("rank*/index.json")]
-        return Trace(completions, sorted(ranks, key=lambda rank: rank.rank))
+        return Trace(completions, ranks_in(probes.folder))
 
-    def internals(self, folder: Path, positions: list[int]) -> Internals | None:
-        from safetensors.torch import load_file
+    def internals(self, positions: list[int]) -> Internals:
+        from safetensors.torch import load
 
-        problems = self._call("internals", "probing its weights", folder=str(folder), positions=positions)
-        indexes = sorted(folder.glob("internals*.json"))
-        if any(problems) or not indexes or self._family is None:
-            return None
         weights, rotary = [], []
-        for path in indexes:
-            index, tensors = json.loads(path.read_text()), load_file(path.with_suffix(".safetensors"))
-            weights += [self._weight(item, index["rank"], tensors) for item in index["weights"]]
-            if index["rank"] == 0:
-                at = tensors["positions"]
-                rotary = [RotaryProbe(n, at, tensors[f"{n}:before"], tensors[f"{n}:after"]) for n in index["rotary"]]
+        with cache.scratch() as folder:
+            problems = self._call("internals", "probing its weights", folder=str(folder), positions=positions)
+            indexes = sorted(folder.glob("internals*.json"))
+            if any(problems) or not indexes:
+                raise ProbeFailure(next(filter(None, problems), "it wrote nothing"))
+            for path in indexes:
+                index, tensors = json.loads(path.read_text()), load(path.with_suffix(".safetensors").read_bytes())
+                weights += [self._weight(item, index["rank"], tensors) for item in index["weights"]]
+                for name in index["rotary"] if index["rank"] == 0 else ():
+                    before, after = tensors[f"{name}:before"], tensors[f"{name}:after"]
+                    rotary.append(RotaryProbe(name, tensors["positions"], before, after))
         return Internals(weights, rotary)
 
     def _weight(self, item: dict[str, Any], rank: int, tensors: dict[str, Any]) -> WeightProbe:

@@ -52,7 +52,7 @@ class WorkerProcess:
         except TimeoutError:
             self.stop()
             message = f"The engine hung while {doing}: no answer in {timeout:g} s. If it is only slow, raise --timeout."
-            raise EngineFailure(on_failure, message) from None
+            raise EngineFailure(on_failure, message, ending="hung") from None
         except BaseException:
             self.stop()
             raise

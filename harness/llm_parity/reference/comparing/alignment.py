@@ -1,5 +1,7 @@
 """Matches the engine's rows to the sequences, by request and position, and checks them against the token ids."""
 
+from collections import Counter
+
 import numpy as np
 
 from llm_parity.checkpoints.families import Family
@@ -22,9 +24,12 @@ class Alignment:
         planned = [(r, start + at) for step in trace.steps for r, start, count in step for at in range(count)]
         if not set(map(tuple, trace.rows[:, :2].tolist())) <= set(planned):
             return "the model got positions other than those that the scheduler planned"
+        counts = Counter(request for request, _ in planned)
         for sequence in sequences:
             mine = np.flatnonzero((trace.rows[:, 0] == sequence.request) & (trace.rows[:, 1] < len(sequence.tokens)))
             positions = trace.rows[mine, 1]
+            if len(mine) and counts[sequence.request] != np.count_nonzero(trace.rows[:, 0] == sequence.request):
+                return f"rows of request {sequence.request} that the scheduler planned were not recorded"
             if (trace.rows[mine, 3] != np.array(sequence.tokens)[positions]).any():
                 return f"the rows of request {sequence.request} hold other tokens than the request does"
             rows = np.full(len(sequence.tokens), -1)
@@ -64,7 +69,8 @@ def skipped_blocks(ranks: list[RankTrace], taps: list[Tap], family: Family) -> l
     for leaf in (family.attention.block, family.mlp.block) if ranks and not any(r.problem for r in ranks) else ():
         blocks = [tap for tap in taps if tap.module.endswith(f".{leaf}")]
         absent = [tap.module for tap in blocks if any(tap.key not in rank.taps for rank in ranks)]
-        skipped += absent if 2 * len(absent) < len(blocks) else []
+        if 2 * len(absent) < len(blocks):
+            skipped += absent
     return skipped
 
 

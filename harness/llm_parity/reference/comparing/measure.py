@@ -1,5 +1,6 @@
 """From an engine's trace to measurements: the reference is teacher-forced on the engine's tokens."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -7,8 +8,10 @@ import numpy as np
 import torch
 
 from llm_parity.records.case import Workload
+from llm_parity.records.coverage import Gap
+from llm_parity.records.internals import Internals
 from llm_parity.records.measurements import Block, Measurements, Rows
-from llm_parity.records.trace import LOGITS, Internals, Tap, Trace
+from llm_parity.records.trace import LOGITS, Tap, Trace
 from llm_parity.reference.comparing.alignment import Alignment, skipped_blocks
 from llm_parity.reference.comparing.lens import Lens
 from llm_parity.reference.comparing.positions import compare_positions
@@ -59,15 +62,43 @@ def measure(
                 found.blocks += replay.blocks if replay else []
                 found.depths += [depth for one in lenses for depth in one.depths]
         # With the adapter in place, since it may bring tensors that replace the base's.
-        held = reference.variant(min(workload.adapters, default=None))
-        if internals and internals.weights and isinstance(held, StreamedReference):
-            found.weights = audit_weights(internals.weights, held.sides[1])
+        adapted = reference.variant(min(workload.adapters, default=None))
+        if internals and internals.weights and isinstance(adapted, StreamedReference):
+            found.weights = audit_weights(internals.weights, adapted.sides[1])
     found.blocks = _joined(found.blocks)
     found.positions.sort(key=lambda position: (position.request, position.index))
     spec = reference.spec
+    _set_aside_unjudged(found, spec.dtype)
     if not any(map(spec.engine_weights.quantisation, spec.model.expected)):  # Quantised kernels round in 16 bits.
         _widen_floors(found, arithmetic.order_spread(getattr(torch, spec.dtype)))
     return found
+
+
+def _set_aside_unjudged(found: Measurements, dtype: str) -> None:
+    """Where the reference gives no number, a finite one of the engine's can be neither right nor wrong."""
+    ill = [p for p in found.positions if p.finite and not (p.truth_finite and p.twin_finite)]
+    of_all = f"at {len(ill)} of {len(found.positions)} positions"
+    if any(not position.truth_finite for position in ill):
+        reason, way_out = f"the reference's logits are not finite {of_all}", "Look for NaN in the checkpoint."
+    else:
+        reason = f"transformers overflows in {dtype} {of_all}, so there is no noise floor"
+        way_out = "Use --dtype bfloat16 or float32."
+    if ill:
+        found.gaps += [Gap(check=check, reason=reason, way_out=way_out) for check in ("tokens", "logits", "gibberish")]
+    found.positions = [p for p in found.positions if not p.finite or (p.truth_finite and p.twin_finite)]
+
+    unjudged = {
+        "layers": [block.name for block in found.blocks if np.isinf(block.floor).any()],
+        "layer-logits": [depth.name for depth in found.depths if math.isnan(depth.error_floor)],
+        "weights": [weight.name for weight in found.weights if math.isnan(weight.error)],
+        "logits": ["the prompt" for _, floor in found.prompt_errors if not math.isfinite(floor)],
+    }
+    for check, names in unjudged.items():
+        if names:
+            found.gaps.append(Gap(check=check, reason=f"the reference is not finite in {names[0]}", way_out=way_out))
+    found.depths = [depth for depth in found.depths if not math.isnan(depth.error_floor)]
+    found.weights = [weight for weight in found.weights if not math.isnan(weight.error)]
+    found.prompt_errors = [pair for pair in found.prompt_errors if math.isfinite(pair[1])]
 
 
 def _widen_floors(found: Measurements, by: float) -> None:
@@ -95,6 +126,8 @@ def _compare_logits(
         engine = None
         if recorded and all(key in where for key in keys):
             engine = recorded.read(LOGITS, np.array([where[key] for key in keys]))
+        else:
+            found.unrecorded_logits += len(rows)
         places = [(request, position + 1 - len(workload.requests[request].token_ids)) for request, position in keys]
         reference = logits(rows)
         found.positions += compare_positions(places, workload.requests, trace.completions, reference, engine)
@@ -109,7 +142,7 @@ def _compare_logits(
 
 def _compare_prompts(found: Measurements, trace: Trace, batch: Batch, logits: Logits) -> None:
     for sequence, start in zip(batch.sequences, batch.starts, strict=False):
-        given = trace.completions[sequence.request].prompt_logprobs
+        given = trace.completions[sequence.request].prompt_logprobs[: sequence.prompt_length - 1]
         for first in range(0, len(given), _LOGIT_ROWS):
             at = np.arange(first, min(first + _LOGIT_ROWS, len(given)))
             tokens = torch.tensor(sequence.tokens)[at + 1, None]

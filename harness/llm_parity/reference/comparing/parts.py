@@ -54,15 +54,15 @@ class Parts:
             if len(self._ranks) == 1 or len(self._first) > 1:  # A joined projection is interleaved over the ranks.
                 expected = [one.side.module(name)(rows.to(one.side.dtype)) for one in passes]
                 self._by_rank(name, self._read(Tap(name), truth.device), expected, unit, None)
-        held = self._read(Tap(self._last, "input"), truth.device)
+        recorded = self._read(Tap(self._last, "input"), truth.device)
         if self._operands:
-            self._attention(layer, passes, rows, held, unit)
+            self._attention(layer, passes, rows, recorded, unit)
         else:
             with self._inputs_of_last(passes) as inside:
                 for one in passes:
                     one.apply(layer, self._sublayer.block, rows)
-            self._by_rank("activation", held, inside, unit, None)
-        expected = [one.side.module(self._last)(torch.cat(held, 1).to(one.side.dtype)) for one in passes]
+            self._by_rank("activation", recorded, inside, unit, None)
+        expected = [one.side.module(self._last)(torch.cat(recorded, 1).to(one.side.dtype)) for one in passes]
         score = _score(self._read(Tap(self._block), truth.device)[0], *expected, unit=unit)
         self.parts.append(Part(self._last, None, score))
 
@@ -74,32 +74,34 @@ class Parts:
         with self._inputs_of_last(passes) as inside:
             operands = [one.attend(layer, rows, given)[1] for one in passes]
         head = given[0].shape[1] // passes[0].side.config.num_attention_heads
-        for name, held, *expected in zip(OPERANDS, shares, *operands, strict=True):
+        for name, recorded, *expected in zip(OPERANDS, shares, *operands, strict=True):
             floor = unit if name == "values" else max(unit, self._last_position * arithmetic.ANGLE_UNIT)
-            self._by_rank(name, held, expected, floor, head if name == "queries" else None)
+            self._by_rank(name, recorded, expected, floor, head if name == "queries" else None)
         self._by_rank("attention heads", mixed, inside, unit, head)
 
     @contextlib.contextmanager
     def _inputs_of_last(self, passes: list[Forward]) -> Iterator[list[torch.Tensor]]:
-        seen: list[torch.Tensor] = []
+        inputs: list[torch.Tensor] = []
         with contextlib.ExitStack() as hooks:
             for last in (one.side.model.get_submodule(self._last) for one in passes):
-                hooks.enter_context(last.register_forward_pre_hook(partial(_keep, seen)))
-            yield seen
+                hooks.enter_context(last.register_forward_pre_hook(partial(_keep, inputs)))
+            yield inputs
 
     def _by_rank(
-        self, name: str, held: list[torch.Tensor], expected: list[torch.Tensor], unit: float, head: int | None
+        self, name: str, recorded: list[torch.Tensor], expected: list[torch.Tensor], unit: float, head: int | None
     ) -> None:
-        for rank, rows in enumerate(held):
+        for rank, rows in enumerate(recorded):
             width = rows.shape[1]
-            start = rank * (expected[0].shape[1] // width) // len(held) * width
+            start = rank * (expected[0].shape[1] // width) // len(recorded) * width
             truth, twin = (values[:, start : start + width] for values in expected)
             heads = {
                 (start + at) // head: _score(*(values[:, at : at + head] for values in (rows, truth, twin)), unit=unit)
                 for at in (range(0, width, head) if head else ())
                 if head
             }
-            self.parts.append(Part(name, rank if len(held) > 1 else None, _score(rows, truth, twin, unit=unit), heads))
+            self.parts.append(
+                Part(name, rank if len(recorded) > 1 else None, _score(rows, truth, twin, unit=unit), heads)
+            )
 
     def after_sublayer(self, layer: int, outputs: dict[str, torch.Tensor]) -> None:
         pass
@@ -108,8 +110,8 @@ class Parts:
         pass
 
 
-def _keep(seen: list[torch.Tensor], module: Any, args: tuple[torch.Tensor, ...]) -> None:
-    seen.append(args[0].flatten(0, -2))
+def _keep(inputs: list[torch.Tensor], module: Any, args: tuple[torch.Tensor, ...]) -> None:
+    inputs.append(args[0].flatten(0, -2))
 
 
 def _score(*rows: torch.Tensor, unit: float) -> float:

@@ -22,7 +22,8 @@ def compare_positions(
     engine: torch.Tensor | None,
 ) -> list[Position]:
     """`places` has the request and the token's index for each row of the logits."""
-    truth = reference[0].log_softmax(-1)
+    truth_finite = reference[0].amax(1).isfinite().tolist()
+    truth = reference[0].nan_to_num(0, 1e4, -1e4).log_softmax(-1)
     twin, probabilities, top = log_probabilities(reference[1], truth), truth.exp(), truth.topk(TOP)
     floors = rms_error(truth, twin, top.indices).tolist(), kl_divergence(truth, twin, probabilities).tolist()
     twin_finite = reference[1].amax(1).isfinite().tolist()
@@ -42,18 +43,21 @@ def compare_positions(
             margin=float(top.values[row, 0]) - logprob,
             error_floor=floors[0][row],
             kl_floor=floors[1][row],
+            truth_finite=truth_finite[row],
             twin_finite=twin_finite[row],
             truth_logprob=logprob,
             truth_top=_pairs(top, row),
             draw=_draw(truth[row], token, requests[request]) if requests[request].temperature else None,
         )
         reported = completion.top[index] if index < len(completion.top) else {}
-        known = {key: value for key, value in reported.items() if key < truth.shape[1]}
+        known = {key: value for key, value in reported.items() if 0 <= key < truth.shape[1]}
         if engine is not None and (not finite[row] or _agree(own[row], known)):
             own_margin = float(own_top.values[row, 0] - own[row, min(token, truth.shape[1] - 1)])
             shown = _pairs(own_top, row)
             position = replace(position, error=errors[0][row], kl=errors[1][row], finite=finite[row])
             position = replace(position, engine_top=shown, own_margin=own_margin)
+        elif reported and not known:  # Only tokens that the model does not have.
+            position = replace(position, error=1e4, kl=1e4)
         elif known:
             position = _from_api(position, truth[row], twin[row], known)
         positions.append(position)

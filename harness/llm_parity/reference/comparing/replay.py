@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from llm_parity.checkpoints.families import Family, Sublayer
+from llm_parity.records.internals import RotaryProbe
 from llm_parity.records.measurements import Block, BlockKind, Rows
-from llm_parity.records.trace import OPERANDS, RotaryProbe, Tap
+from llm_parity.records.trace import OPERANDS, Tap
 from llm_parity.reference.comparing.alignment import Alignment
 from llm_parity.reference.comparing.experts import engine_choice
 from llm_parity.reference.comparing.scoring import compare_rows
@@ -61,7 +62,8 @@ class Replay:
 
     def _sublayer(self, layer: int, sublayer: Sublayer) -> None:
         prefix, is_attention = f"{self._family.layers}.{layer}", sublayer is self._family.attention
-        rows = stream = self._stream(f"{prefix}.{sublayer.norm}", layer - is_attention)
+        layer_of_last_sum = layer - 1 if is_attention else layer
+        rows = stream = self._stream(f"{prefix}.{sublayer.norm}", layer_of_last_sum)
         for name in filter(None, (sublayer.norm, sublayer.block, sublayer.after)):
             recorded = self.read(Tap(f"{prefix}.{name}"))
             kind: BlockKind = "norm" if name != sublayer.block else "attention" if is_attention else "mlp"
@@ -137,7 +139,8 @@ class Replay:
         scale: torch.Tensor | None = None,
     ) -> None:
         agree = all(torch.equal(recorded[0].view(torch.uint8), other.view(torch.uint8)) for other in recorded[1:])
-        scores = [compare_rows(rows, expected[0], expected[1], scale) for rows in recorded[: 1 if agree else None]]
+        distinct = recorded[:1] if agree else recorded
+        scores = [compare_rows(rows, expected[0], expected[1], scale) for rows in distinct]
         worst = max(range(len(scores)), key=lambda at: scores[at][0].mean())
         error, floor, gain = (values[self._own] for values in scores[worst])
         if kind in ("queries", "keys"):
@@ -150,8 +153,8 @@ class Replay:
         normed = self.read(Tap(self._family.final_norm), rows)[0]
         truth, twin = (one.side.head(normed) for one in self._passes)
         width = min(truth.shape[1], logits.shape[1])
-        held = logits[:, :width].to(truth.device)
-        error, floor, gain = compare_rows(held, truth[:, :width], twin[:, :width])
+        engine = logits[:, :width].to(truth.device)
+        error, floor, gain = compare_rows(engine, truth[:, :width], twin[:, :width])
         side, chosen = self._passes[1].side, Rows(*(values[rows] for values in vars(every).values()))
         name = self._family.head
         self.blocks.append(Block(name, len(side.streamed), "head", chosen, error, floor, gain, side.unit(name)))

@@ -18,9 +18,10 @@ def compare_rows(
     error, floor = (miss.norm(dim=1) / size for miss in misses)
     own, twins = (torch.linalg.vecdot(miss, truth) / size**2 for miss in misses)
     gain = torch.where(own.abs() < (own - twins).abs(), own, own - twins)
-    # Where even the truth is not finite, the input was not, and an earlier block is to blame.
-    error = torch.where(size.isfinite(), error.nan_to_num(_HUGE, _HUGE).clamp_max(_HUGE), 0)
-    floor, gain = (values.nan_to_num(0, 0, 0) for values in (floor, gain))
+    # Where even the truth is not finite, an earlier block is to blame. Where only the twin is not, there is no floor.
+    unjudged = ~size.isfinite() | (error.isfinite() & ~floor.isfinite())
+    error = torch.where(unjudged, 0, error.nan_to_num(_HUGE, _HUGE).clamp_max(_HUGE))
+    floor, gain = torch.where(unjudged, torch.inf, floor.nan_to_num(0, 0, 0)), gain.nan_to_num(0, 0, 0)
     return error.float().cpu().numpy(), floor.float().cpu().numpy(), gain.float().cpu().numpy()
 
 

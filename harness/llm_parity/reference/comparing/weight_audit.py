@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from llm_parity.records.internals import WeightProbe
 from llm_parity.records.measurements import Weight
-from llm_parity.records.trace import WeightProbe
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.layerwise import LayerwiseModel
 
@@ -52,22 +52,22 @@ def _expected(probe: WeightProbe, name: str, offset: int, twin: LayerwiseModel) 
 
 def _compare(probe: WeightProbe, name: str, offset: int, twin: LayerwiseModel) -> Weight:
     floor = arithmetic.rounding_unit(arithmetic.compute_dtype(twin.dtype, twin.quantisation(name)))
-    held = torch.atleast_2d(probe.response).nan_to_num(1e15, 1e15, -1e15).double()
+    engine = torch.atleast_2d(probe.response).nan_to_num(1e15, 1e15, -1e15).double()
     fits = probe.probe is None or probe.probe.shape[1] in twin.slots[name].shape
-    wanted = _expected(probe, name, offset, twin).double() if fits else held[:, :0]
+    wanted = _expected(probe, name, offset, twin).double() if fits else engine[:, :0]
     if name in (f"{twin.family.embedding}.weight", f"{twin.family.head}.weight"):
         # A vocabulary of another size shows in the logits. Here the shared rows are compared.
-        shared = min(held.shape[1], wanted.shape[1])
-        held, wanted = (held[:, :shared], wanted[:, :shared]) if shared else (held, wanted)
-    if held.shape != wanted.shape:
+        shared = min(engine.shape[1], wanted.shape[1])
+        engine, wanted = (engine[:, :shared], wanted[:, :shared]) if shared else (engine, wanted)
+    if engine.shape != wanted.shape:
         return Weight(name, None, 1.0, floor, probe.rows[0], 1.0, similarity=0.0, scale=0.0)
-    size, own_size = wanted.norm().clamp_min(1e-30), held.norm().clamp_min(1e-30)
-    rows = (held - wanted).norm(dim=0) / wanted.norm(dim=0).clamp_min(size / wanted.shape[1] ** 0.5)
-    overlap = float((held * wanted).sum())
+    size, own_size = wanted.norm().clamp_min(1e-30), engine.norm().clamp_min(1e-30)
+    rows = (engine - wanted).norm(dim=0) / wanted.norm(dim=0).clamp_min(size / wanted.shape[1] ** 0.5)
+    overlap = float((engine * wanted).sum())
     return Weight(
         name,
         None,
-        error=min(float((held - wanted).norm() / size), 1e6),
+        error=min(float((engine - wanted).norm() / size), 1e6),
         floor=floor,
         worst_row=offset + probe.rows[0] + int(rows.argmax()),
         worst_row_error=min(float(rows.max()), 1e6),

@@ -47,8 +47,8 @@ def _kernel(block: Any, query: Any, key: Any, value: Any, mask: None, by_sequenc
 AttentionInterface.register(_NAME, _kernel)
 
 
-def joined(block: torch.nn.Module, held: list[list[torch.Tensor]]) -> list[torch.Tensor]:
+def joined(block: torch.nn.Module, by_rank: list[list[torch.Tensor]]) -> list[torch.Tensor]:
     """Queries, keys and values, from each rank's share of them. Where key heads are too few, ranks hold copies."""
     heads = getattr(block.config, "num_key_value_heads", None) or block.config.num_attention_heads
-    copies = max(1, len(held[0]) // heads)
-    return [torch.cat(shares[::step], 1) for shares, step in zip(held, (1, copies, copies), strict=True)]
+    copies = max(1, len(by_rank[0]) // heads)
+    return [torch.cat(shares[::step], 1) for shares, step in zip(by_rank, (1, copies, copies), strict=True)]

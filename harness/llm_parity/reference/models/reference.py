@@ -15,7 +15,7 @@ from llm_parity.reference.models.batch import Batch, Sequence, batches_of
 from llm_parity.reference.models.loading import quietly
 from llm_parity.reference.models.streamed import StreamedReference
 from llm_parity.reference.models.whole import WholeReference
-from llm_parity.reference.spec import ReferenceSpec
+from llm_parity.reference.spec import ReferenceSpec, are_plain_lora
 
 Variant = StreamedReference | WholeReference
 
@@ -46,9 +46,7 @@ class Reference:
 
     @property
     def has_layers(self) -> bool:
-        configs = [adapter.config for adapter in self._adapters if adapter]
-        plain_lora = all(config["peft_type"] == "LORA" and not config.get("layer_replication") for config in configs)
-        return self.spec.family is not None and plain_lora
+        return self.spec.family is not None and are_plain_lora(self._adapters)
 
     def variant(self, adapter: int | None) -> Variant:
         if adapter not in self._variants:

@@ -40,11 +40,11 @@ class StreamedReference:
 
     def _share_head(self, twin: LayerwiseModel) -> None:
         """The twin multiplies in float32 anyway. Where the values are the same, that saves widening them each time."""
-        exact, held = (side.slots[f"{self.family.head}.weight"] for side in self.sides)
-        if self.truth.dtype == torch.float32 and twin.model.get_submodule(self.family.head) is held.module:
-            slices = zip(exact.module.weight.split(1024), held.module.weight.split(1024), strict=True)
+        exact, rounded = (side.slots[f"{self.family.head}.weight"] for side in self.sides)
+        if self.truth.dtype == torch.float32 and twin.model.get_submodule(self.family.head) is rounded.module:
+            slices = zip(exact.module.weight.split(1024), rounded.module.weight.split(1024), strict=True)
             if all(ours.equal(theirs.float()) for ours, theirs in slices):
-                held.put(exact.module.weight.data)
+                rounded.put(exact.module.weight.data)
 
     @contextlib.contextmanager
     def layer(self, index: int) -> Iterator[None]:
@@ -54,9 +54,9 @@ class StreamedReference:
                 exact = stored.to(self.truth.device, self.truth.dtype)
                 slots[0].put(exact)
                 for side, slot in zip(self.sides[1:], slots[1:], strict=True):
-                    held = side.values_of(slot, stored)
+                    rounded = side.values_of(slot, stored)
                     dtype = torch.float32 if arithmetic.is_projection(slot.module) else side.dtype
-                    slot.put(exact if held is stored and exact.dtype == dtype else held.to(side.device, dtype))
+                    slot.put(exact if rounded is stored and exact.dtype == dtype else rounded.to(side.device, dtype))
             yield
         finally:
             for side in self.sides:

@@ -35,15 +35,20 @@ class WholeReference:
     def _load(self, adapter: Checkpoint | None, dtype: torch.dtype) -> torch.nn.Module:
         spec, trust = self._spec, self._spec.trust_remote_code
         config = load_config(spec.model, trust)
-        options = {"config": config, "dtype": dtype, "output_loading_info": True, "attn_implementation": "eager"}
+        options = {"config": config, "dtype": dtype, "output_loading_info": True}
+        # Eager attention overflows in float16, as an engine's kernel does not. But SDPA would ignore a soft-cap.
+        if dtype.itemsize > 2 or getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"
+        files = spec.weights.checkpoint if isinstance(spec.weights, FileWeights) else None
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            if isinstance(spec.weights, FileWeights) and not spec.model.bnb_bits:
+            if files is spec.model and not spec.model.bnb_bits:
                 model, loading = AutoModelForCausalLM.from_pretrained(spec.folder, trust_remote_code=trust, **options)
             else:
                 with init_empty_weights():
                     kind = type(AutoModelForCausalLM.from_config(config, trust_remote_code=trust))
-                values = {name: spec.weights.get(name) for name in spec.model.tensors if not is_bnb_state(name)}
+                names = [name for name in (files or spec.model).tensors if not is_bnb_state(name)]
+                values = {name: stored for name in names if (stored := spec.weights.get(name)) is not None}
                 model, loading = kind.from_pretrained(None, state_dict=values, **options)
         self.missing_tensors = sorted(loading["missing_keys"])
         model = model.to(spec.device).eval()

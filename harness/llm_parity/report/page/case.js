@@ -65,6 +65,7 @@ function caseBody(data, anchor) {
   const files = data.checkpoints.map((one) => `${one.role}: ${one.source} ${one.revision ?? ""}\n${Object.entries(one.files).map(([name, hash]) => `  ${hash}  ${name}`).join("\n")}`);
   return html("div", { class: "body" },
     html("p", { class: "checks" }, Object.entries(data.checks).map(([name, state]) => badge(state, `${name}: ${state.replace("-", " ")}`)), html("a", { href: `#${anchor}` }, "Link to this case")),
+    html("p", { class: "quiet" }, data.coverage_line),
     data.first_fault && html("p", {}, html("strong", {}, "First faulty module: "), html("code", {}, data.first_fault)),
     data.known_fault && html("p", {}, html("strong", {}, "Expected: "), data.known_fault),
     html("ul", {}, data.findings.map(finding)),

@@ -3,17 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import Field
-
 from llm_parity.checks.limits import Limits
-from llm_parity.records.base import Record, parse, require_version
+from llm_parity.records.base import parse, require_version
+from llm_parity.records.calibration import SCHEMA, Calibration
 from llm_parity.records.finding import Finding, info
 from llm_parity.records.report import CaseResult
 from llm_parity.runner.machine import this_machine
 from llm_parity.system import cache
 from llm_parity.system.files import read_json, write_whole
 
-_SCHEMA = 1
 METRICS = {
     "block": "block_score",
     "row": "row_score",
@@ -30,23 +28,11 @@ _MOST_WIDENING = 2.0
 """An engine that needs more than this is not healthy, and calibrating must not hide that."""
 
 
-class Calibration(Record):
-    schema_version: int = Field(default=_SCHEMA, alias="schema")
-    hardware: str
-    measured: str
-    engine: str
-    cases: int
-    peaks: dict[str, float]
-    """The highest healthy score, by the name of its limit."""
-
-    @property
-    def limits(self) -> Limits:
-        """Never tighter than the defaults, which rest on many more runs."""
-        usual = Limits()
-        known = {name: peak * _HEADROOM for name, peak in self.peaks.items() if name in METRICS}
-        return replace(
-            usual, **{n: min(max(getattr(usual, n), value), getattr(widest(), n)) for n, value in known.items()}
-        )
+def limits_of(found: Calibration | None) -> Limits:
+    """Never tighter than the defaults, which rest on many more runs."""
+    usual, peaks = Limits(), found.peaks if found else {}
+    known = {name: peak * _HEADROOM for name, peak in peaks.items() if name in METRICS}
+    return replace(usual, **{n: min(max(getattr(usual, n), value), getattr(widest(), n)) for n, value in known.items()})
 
 
 def path() -> Path:
@@ -55,7 +41,7 @@ def path() -> Path:
 
 def read(file: Path) -> Calibration:
     data = read_json(file, limit_mb=1)
-    require_version(data.get("schema"), _SCHEMA, file)
+    require_version(data.get("schema"), SCHEMA, file)
     return parse(Calibration, data, file)
 
 
@@ -64,21 +50,22 @@ def widest() -> Limits:
 
 
 def store(healthy: list[CaseResult], when: str) -> Calibration:
-    seen = {name: [r.metrics[metric] for r in healthy if metric in r.metrics] for name, metric in METRICS.items()}
+    scores = {name: [r.metrics[metric] for r in healthy if metric in r.metrics] for name, metric in METRICS.items()}
     found = Calibration(
         hardware=this_machine().kind,
         measured=when,
         engine=f"{healthy[0].engine.name} {healthy[0].engine.version}",
         cases=len(healthy),
-        peaks={name: max(values) for name, values in seen.items() if values},
+        peaks={name: max(values) for name, values in scores.items() if values},
     )
     write_whole(path(), found.model_dump_json(indent=1))
     return found
 
 
-def current_limits() -> tuple[Limits, list[Finding]]:
-    if not path().is_file():
-        return Limits(), []
-    found = read(path())
+def of_this_machine() -> Calibration | None:
+    return read(path()) if path().is_file() else None
+
+
+def note_on(found: Calibration) -> Finding:
     text = f"The limits are those calibrated on {found.hardware} on {found.measured[:10]}, from {found.cases} cases."
-    return found.limits, [info("limits", "calibrated", text)]
+    return info("limits", "calibrated", text)

@@ -20,31 +20,30 @@ from llm_parity.records.evidence import (
 )
 from llm_parity.records.measurements import Position, Top
 from llm_parity.reference.models.reference import Reference
-from llm_parity.runner.observe import Observation
-from llm_parity.runner.planning.prepare import Prepared
+from llm_parity.reference.tokenizer import ReferenceTokenizer
+from llm_parity.runner.measure.measuring import Measured
 
 _MAP_COLUMNS, _MOST_TEXTS, _MOST_CHOICES, _MOST_TOKENS = 64, 12, 12, 256
 _CONTINUATION, _CONTINUATION_SECONDS = 6, 10
 
 
 def _short(value: float) -> float:
-    return float(f"{value:.3g}")
+    return float(f"{np.nan_to_num(value, nan=1e30, posinf=1e30, neginf=-1e30):.3g}")  # JSON has only numbers.
 
 
-def gather(prepared: Prepared, seen: Observation, limits: Limits) -> Evidence:
-    measured = seen.measured
-    scored = score_blocks(measured.blocks, limits)
+def gather(measured: Measured, tokenizer: ReferenceTokenizer, limits: Limits) -> Evidence:
+    scored = score_blocks(measured.numbers.blocks, limits)
     return Evidence(
         block_limit=limits.block if scored else None,
         row_limit=limits.row if scored else None,
         blocks=_blocks(scored),
         layer_logits=tuple(
             LayerLogits(kl=_short(depth.kl), floor=_short(depth.kl_floor), agreement=_short(depth.agreement))
-            for depth in measured.depths
+            for depth in measured.numbers.depths
         ),
         error_map=_error_map(scored),
-        texts=_texts(prepared, seen, limits),
-        quantisation=_cost(prepared, seen),
+        texts=_texts(measured, tokenizer, limits),
+        quantisation=_cost(measured),
     )
 
 
@@ -76,14 +75,14 @@ def _error_map(scored: list[Scored]) -> ErrorMap | None:
     return ErrorMap(columns=columns, scores=tuple(tuple(float(f"{v:.2g}") for v in row) for row in grid.tolist()))
 
 
-def _texts(prepared: Prepared, seen: Observation, limits: Limits) -> tuple[Text, ...]:
-    tokenizer, noise = prepared.tokenizer, noise_at(seen.measured)
-    faults = {(position.request, position.index) for position in faulty_positions(seen.measured, limits)}
-    groups = {request: list(group) for request, group in groupby(seen.measured.positions, lambda p: p.request)}
+def _texts(measured: Measured, tokenizer: ReferenceTokenizer, limits: Limits) -> tuple[Text, ...]:
+    noise = noise_at(measured.numbers)
+    faults = {(position.request, position.index) for position in faulty_positions(measured.numbers, limits)}
+    groups = {request: list(group) for request, group in groupby(measured.numbers.positions, lambda p: p.request)}
     failing = {request for request, _ in faults}
     texts = []
     for request in sorted(sorted(groups, key=lambda request: request not in failing)[:_MOST_TEXTS]):
-        prompt, positions = list(seen.workload.requests[request].token_ids), groups[request][:_MOST_TOKENS]
+        prompt, positions = list(measured.workload.requests[request].token_ids), groups[request][:_MOST_TOKENS]
 
         def shown(top: Top, before: list[int] = prompt) -> tuple[tuple[str, float], ...]:
             return tuple((tokenizer.decode_after(before, [token]), _short(value)) for token, value in top[:3])
@@ -96,55 +95,60 @@ def _texts(prepared: Prepared, seen: Observation, limits: Limits) -> tuple[Text,
                 margin=_short(position.margin),
                 noise=_short(noise(position)),
                 engine_top=shown(position.engine_top) if at < _MOST_CHOICES else (),
-                truth_top=shown(position.truth_top[: None if at < _MOST_CHOICES else 1]),
+                truth_top=shown(position.truth_top if at < _MOST_CHOICES else position.truth_top[:1]),
             )
             for at, position in enumerate(differing)
         ]
-        tokens = _pieces(prompt, [position.token for position in positions], prepared)
+        tokens = _pieces(prompt, [position.token for position in positions], tokenizer)
         texts.append(
             Text(request=request, prompt=tokenizer.decode(prompt[-24:]), tokens=tokens, choices=tuple(choices))
         )
     return tuple(texts)
 
 
-def _pieces(prompt: list[int], tokens: list[int], prepared: Prepared) -> tuple[str, ...]:
+def _pieces(prompt: list[int], tokens: list[int], tokenizer: ReferenceTokenizer) -> tuple[str, ...]:
     """A character that is split over tokens is shown on the last of them."""
     pieces, start = [], 0
     for end in range(1, len(tokens) + 1):
-        text = prepared.tokenizer.decode_after(prompt + tokens[:start], tokens[start:end])
+        text = tokenizer.decode_after(prompt + tokens[:start], tokens[start:end])
         waits = text.endswith("\ufffd") and end - start < 4 and end < len(tokens)
         pieces.append("" if waits else text)
         start = start if waits else end
     return tuple(pieces)
 
 
-def _cost(prepared: Prepared, seen: Observation) -> QuantisationCost | None:
-    pairs = seen.measured.cost
-    if prepared.intent.unmodelled and not prepared.sources.original.quantisation:
-        pairs = [(position.kl, position.margin == 0) for position in seen.measured.positions if position.kl is not None]
-    if not pairs:
+def _cost(measured: Measured) -> QuantisationCost | None:
+    pairs = measured.numbers.cost
+    if measured.unmodelled:
+        pairs = [
+            (position.kl, position.margin == 0) for position in measured.numbers.positions if position.kl is not None
+        ]
+    if not pairs or not measured.unquantised_source:
         return None
     kl, agreement = (_short(fmean(values)) for values in zip(*pairs, strict=True))
-    return QuantisationCost(kl=kl, agreement=agreement, against=prepared.sources.original.source)
+    return QuantisationCost(kl=kl, agreement=agreement, against=measured.unquantised_source)
 
 
-def parting(prepared: Prepared, seen: Observation, reference: Reference, limits: Limits) -> Parting | None:
+def parting(measured: Measured, tokenizer: ReferenceTokenizer, reference: Reference, limits: Limits) -> Parting | None:
     """Where the engine's text leaves the reference's, and how each goes on."""
-    faults = faulty_positions(seen.measured, limits)
+    faults = faulty_positions(measured.numbers, limits)
     firsts: dict[int, Position] = {}
-    for position in seen.measured.positions:
+    for position in measured.numbers.positions:
         if position.margin > 0 and (not position.draw or position in faults):
             firsts.setdefault(position.request, position)
     if not firsts:
         return None
     position = max(firsts.values(), key=lambda first: first.margin)
-    request, generated = seen.workload.requests[position.request], seen.trace.completions[position.request].token_ids
+    request, generated = (
+        measured.workload.requests[position.request],
+        measured.trace.completions[position.request].token_ids,
+    )
     shared, own = [*request.token_ids, *generated[: position.index]], position.truth_top[0][0]
     rest = reference.continuation([*shared, own], request.adapter, _CONTINUATION - 1, _CONTINUATION_SECONDS)
     return Parting(
         request=position.request,
-        shared=prepared.tokenizer.decode(shared[-12:]),
-        engine=prepared.tokenizer.decode_after(shared, generated[position.index :][:_CONTINUATION]),
-        reference=prepared.tokenizer.decode_after(shared, [own, *rest]),
+        shared=tokenizer.decode(shared[-12:]),
+        engine=tokenizer.decode_after(shared, generated[position.index :][:_CONTINUATION]),
+        reference=tokenizer.decode_after(shared, [own, *rest]),
         near_tie=position.finite and position not in faults,
     )

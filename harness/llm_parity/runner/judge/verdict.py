@@ -1,133 +1,134 @@
-"""Applies every check to an observation, and gives the verdict."""
+"""The third step: from measurements to a verdict. It needs neither the engine nor the reference's weights."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, field, replace
 
-from llm_parity.checkpoints.inspection.codes import CODES
-from llm_parity.checks import limits as fixed
-from llm_parity.checks.gibberish import check_gibberish
-from llm_parity.checks.layer_logits import check_layer_logits
-from llm_parity.checks.layers import check_layers
+from llm_parity.checkpoints import adapter_keys
+from llm_parity.checkpoints.families import Family
 from llm_parity.checks.limits import Limits
-from llm_parity.checks.logits import check_logits
-from llm_parity.checks.result import CheckResult, not_run
-from llm_parity.checks.scenario import Run, check_scenario
-from llm_parity.checks.text import check_text
-from llm_parity.checks.tokens import check_tokens
-from llm_parity.checks.weights import check_weights
-from llm_parity.records.finding import Finding, Verdict, error, errors_in, warning
-from llm_parity.records.trace import Remedies
-from llm_parity.reference.models.reference import Reference
-from llm_parity.runner.observe import Observation
-from llm_parity.runner.planning.prepare import Prepared
+from llm_parity.checks.result import CheckResult
+from llm_parity.checks.text import Tokenizer
+from llm_parity.records.capture import Answers, Capture, Failure
+from llm_parity.records.case import CHECKS, Case
+from llm_parity.records.coverage import Coverage, Gap, level_of
+from llm_parity.records.finding import CheckState, Finding, Verdict, did_not_run, error, errors_in, warning
+from llm_parity.runner.judge.applying import apply_checks, checkpoint_result, exchanges_of
+from llm_parity.runner.measure.measuring import Measured
 
-_NOT_ASKED = "this run did not ask for it"
+_VERDICTS: dict[CheckState, Verdict] = {"passed": "pass", "failed": "diverged", "not-run": "inconclusive"}
+_ABOUT_A_TENSOR = ("tensor-missing", "tensor-shape", "tensor-not-finite", "conversion-tensor")
 
 
-def run_checks(
-    prepared: Prepared, seen: Observation, reference: Reference, compiled: bool | None, limits: Limits
-) -> list[CheckResult]:
-    measured = seen.measured
-    no_rows = (
-        seen.no_layers or measured.trace_problem or ("no rows were recorded" if measured.unreplayed else _NOT_ASKED)
-    )
-    outcomes = [
-        _text(prepared, seen),
-        check_scenario(prepared.case.scenario, Run(seen.workload, seen.trace, measured, compiled)),
-        check_tokens(measured, limits, lambda token: prepared.tokenizer.decode([token])),
-        check_logits(measured, limits),
-        check_layer_logits(measured, limits) if measured.depths else not_run("layer-logits", no_rows),
-        check_layers(measured, limits) if measured.blocks or measured.skipped_blocks else not_run("layers", no_rows),
-        _weights(prepared, seen, limits),
-        check_gibberish(measured),
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    findings: list[Finding]
+    results: list[CheckResult] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    first_fault: str | None = None
+
+    @property
+    def checks(self) -> dict[str, CheckState]:
+        states = {result.check: result.state for result in self.results}
+        return {name: states.get(name, "not-run") for name in CHECKS}
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        every = {name: value for result in self.results for name, value in result.metrics.items()}
+        return {name: float(f"{value:.4g}") for name, value in every.items() if math.isfinite(value)}
+
+
+def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tokenizer, limits: Limits) -> Judgement:
+    results, gaps = apply_checks(capture, answers, measured, tokenizer, limits)
+    gaps = [*answers.gaps, *measured.gaps, *gaps]
+    asked = sum(exchange.positions_asked for exchange in exchanges_of(answers, measured, tokenizer))
+    compared = len(measured.numbers.positions)
+    if compared < asked:  # Whatever the cause, and also one that nothing above knows of.
+        gaps.append(Gap(check="tokens", reason=f"only {compared} of {asked} positions could be compared"))
+    results = [_short_of(result, gaps) for result in results]
+    required = _planned_checks(answers) | _required_checks(capture.case, answers)
+    results.insert(0, _short_of(checkpoint_result(measured.inspection, _state_of(results, required)), gaps))
+    verdict = _VERDICTS[_state_of(results, required)]
+    if any(result.check == "gibberish" and result.state == "failed" for result in results):
+        verdict = "gibberish"
+    findings = [finding for result in results for finding in result.findings]
+    if verdict == "inconclusive":
+        findings += _why_inconclusive(_unmet(results, required), gaps)
+    level = level_of([result.check for result in results if result.state != "not-run"])
+    coverage = Coverage(level=level, positions_asked=asked, positions_compared=compared)
+    return Judgement(verdict, findings, results, coverage, _first_faulty_module(findings, measured.family))
+
+
+def unjudged(step: str, failure: Failure, inspection: list[Finding] | None = None, asked: int = 0) -> Judgement:
+    """The result of a case in which nothing was compared. `step` is the one that failed."""
+    results = [] if inspection is None else [checkpoint_result(inspection, "failed")]
+    skipped = [did_not_run(name, f"the {step} failed") for name in CHECKS[len(results) :]]
+    cause = error(step, failure.verdict, failure.message).but(ending=failure.ending)
+    return Judgement(failure.verdict, [cause, *(inspection or ()), *skipped], results, Coverage(positions_asked=asked))
+
+
+def _unmet(results: list[CheckResult], required: set[str]) -> list[str]:
+    return [result.check for result in results if result.check in required and result.state == "not-run"]
+
+
+def _state_of(results: list[CheckResult], required: set[str]) -> CheckState:
+    if any(result.state == "failed" for result in results):
+        return "failed"
+    return "not-run" if _unmet(results, required) else "passed"
+
+
+def _short_of(result: CheckResult, gaps: list[Gap]) -> CheckResult:
+    """A check that compared less than it set out to has not run, unless that was enough to fail."""
+    gap = next((gap for gap in gaps if gap.check == result.check), None)
+    if gap is None or result.state == "failed":
+        return result
+    findings = [finding for finding in result.findings if finding.reason is None]
+    return replace(result, findings=[*findings, did_not_run(result.check, gap.reason)], ran=False)
+
+
+def _planned_checks(answers: Answers) -> set[str]:
+    plan, reply = answers.plan, answers.text_reply
+    planned = {
+        "checkpoint": True,
+        "text": plan.text and (plan.probes or reply is None or reply.texts is not None),
+        "scenario": plan.path,
+        "tokens": True,
+        "logits": plan.level != "text",
+        "layer-logits": plan.level == "blocks" and plan.explain,
+        "layers": plan.level == "blocks",
+        "weights": plan.weights and plan.probes,
+        "gibberish": True,
+    }
+    return {name for name, is_planned in planned.items() if is_planned}
+
+
+def _required_checks(case: Case, answers: Answers) -> set[str]:
+    """A search is not held to those that it leaves out."""
+    if not answers.plan.explain:
+        return set()
+    required = set(case.require)
+    if "all" in required:  # All that there are in this mode: compiled code cannot be probed.
+        required |= set(CHECKS) - ({"layers", "layer-logits"} if case.is_compiled else set())
+    return required
+
+
+def _why_inconclusive(unmet: list[str], gaps: list[Gap]) -> list[Finding]:
+    firsts = {name: next((gap for gap in gaps if gap.check == name), None) for name in unmet}
+    texts = dict.fromkeys(f"No judgement, since {gap.reason}. {gap.way_out}".strip() for gap in firsts.values() if gap)
+    if texts:
+        return [error("coverage", "not-compared", text) for text in texts]
+    return [
+        warning(name, "required", "This check is required and did not run, so there is no judgement.") for name in unmet
     ]
-    if prepared.intent.unmodelled:
-        outcomes = [_gross_only(outcome, prepared.intent.unmodelled) for outcome in outcomes]
-    failed = any(outcome.state == "failed" for outcome in outcomes)
-    return [checkpoint_outcome([*prepared.inspection, *_reference_gaps(prepared, reference)], failed), *outcomes]
 
 
-def checkpoint_outcome(findings: list[Finding], engine_failed: bool) -> CheckResult:
-    """A risk that a real run has cleared is only a warning."""
-
-    def weighed(finding: Finding) -> Finding:
-        if finding.severity != "error" or engine_failed or CODES[finding.code].decisive:
-            return finding
-        return finding.but(severity="warning", message=f"{finding.message} It did no harm on this engine.")
-
-    return CheckResult("checkpoint", [weighed(finding) for finding in findings])
-
-
-def _reference_gaps(prepared: Prepared, reference: Reference) -> list[Finding]:
-    """What transformers and PEFT made up or skipped in silence, where inspecting could not see it."""
-    known, findings = {finding.code for finding in prepared.inspection}, []
-    for variant in map(reference.variant, dict.fromkeys(request.adapter for request in prepared.workload.requests)):
-        for name in variant.missing_tensors[:4]:
-            text = f"{name} is in no weight file, so both sides make it up. Download or export the checkpoint again."
-            findings.append(error("checkpoint", "tensor-missing", text, name))
-        if variant.skipped_keys and "adapter-key-unmatched" not in known:
-            text = (
-                f"PEFT skips {len(variant.skipped_keys)} of the adapter's keys, such as {variant.skipped_keys[0]}, so "
-                "they have no effect. Check their prefix, and target_modules in adapter_config.json."
-            )
-            findings.append(error("checkpoint", "adapter-key-unmatched", text, variant.skipped_keys[0]))
-    return findings
-
-
-def _text(prepared: Prepared, seen: Observation) -> CheckResult:
-    if seen.reply is None:
-        return not_run("text", _NOT_ASKED)
-    tokenizer = prepared.tokenizer
-    values = {"folder": tokenizer.owner.source, "stops": sorted(tokenizer.stop_tokens)}
-    remedies = Remedies(**{name: text.format(**values) for name, text in vars(prepared.traits.remedies).items()})
-    exchanges = list(zip(seen.workload.requests, seen.trace.completions, strict=True))
-    return check_text(prepared.text_query, seen.reply, exchanges, tokenizer, remedies)
-
-
-def _weights(prepared: Prepared, seen: Observation, limits: Limits) -> CheckResult:
-    model, weights = prepared.intent.truth.model, seen.measured.weights
-    if not prepared.intent.weights_comparable:
-        return not_run("weights", "the reference has the adapter merged in, and the engine keeps it apart")
-    if not weights or model.family is None:
-        return not_run("weights", seen.no_layers or "the weights were not probed")
-    probed = {model.family.file_name(weight.name) for weight in weights}
-    missing = [name for name in prepared.served.expected if name not in prepared.served.tensors]
-    return check_weights(weights, missing, [name for name in model.expected if name not in probed], limits)
-
-
-def _gross_only(outcome: CheckResult, arithmetic: str) -> CheckResult:
-    if outcome.check not in ("tokens", "logits"):
-        return outcome
-    if (kl := outcome.metrics.get("kl", 0)) > fixed.GROSS_KL:
-        text = f"KL divergence is {kl:.2g}, more than {arithmetic} can explain (limit {fixed.GROSS_KL:g})."
-        return replace(outcome, findings=[error("logits", "gross-divergence", text)])
-    skipped = not_run(outcome.check, f"the harness has no noise floor for {arithmetic}, and found no gross fault")
-    return replace(skipped, metrics={"kl": kl} if outcome.check == "logits" else {})
-
-
-def verdict_of(outcomes: list[CheckResult], prepared: Prepared) -> tuple[Verdict, list[Finding]]:
-    states = {outcome.check: outcome.state for outcome in outcomes}
-    if states["gibberish"] == "failed":
-        return "gibberish", []
-    if "failed" in states.values():
-        return "diverged", []
-    # A search changes the workload, and so need not keep to the scenario's path.
-    needed = {"tokens", *prepared.case.require, *(() if prepared.case.workload else ("scenario",))}
-    if "all" in needed:  # All that there are in this mode: compiled code cannot be probed.
-        needed |= states.keys() - ({"layers", "layer-logits"} if prepared.workload.compiled else set())
-    skipped = [name for name, state in states.items() if name in needed and state == "not-run"]
-    text = "This check is required and did not run, so there is no judgement."
-    return ("inconclusive" if skipped else "pass"), [warning(name, "required", text) for name in skipped]
-
-
-def faulty_modules(findings: list[Finding], prepared: Prepared) -> list[str]:
+def _first_faulty_module(findings: list[Finding], family: Family | None) -> str | None:
     """In the order that the data passes through them."""
-    family = prepared.sources.original.family
-    tensors = ("tensor-missing", "tensor-shape", "conversion-tensor")
     places = [
-        finding.where
+        finding.where.removeprefix(adapter_keys.PREFIX)
         for finding in errors_in(findings)
-        if finding.where and (finding.check in ("layers", "weights") or finding.code in tensors)
+        if finding.where and (finding.check in ("layers", "weights") or finding.code in _ABOUT_A_TENSOR)
     ]
     if family is None:
-        return [place.removesuffix(".weight") for place in places]
-    return sorted(dict.fromkeys(map(family.block_of, places)), key=family.order)
+        return next((place.removesuffix(".weight") for place in places), None)
+    return min(map(family.block_of, places), key=family.order, default=None)

@@ -2,38 +2,57 @@
 
 from pathlib import Path
 
+from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.logits import check_logits
-from llm_parity.checks.result import CheckResult, times
-from llm_parity.engines.protocol import LoadedEngine, TraceRequest
+from llm_parity.checks.result import CheckResult
+from llm_parity.checks.tokens import check_tokens
+from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding, error, info, listing
-from llm_parity.records.measurements import Part
-from llm_parity.reference.comparing.alignment import Alignment
+from llm_parity.records.trace import Trace
 from llm_parity.reference.comparing.measure import measure
-from llm_parity.reference.comparing.parts import Parts
-from llm_parity.reference.models.batch import sequences_of
-from llm_parity.reference.models.reference import Reference, computing
-from llm_parity.reference.models.streamed import StreamedReference
-from llm_parity.runner.observe import Observation
-from llm_parity.runner.planning.prepare import Prepared
-from llm_parity.system import cache
+from llm_parity.reference.comparing.recovering import with_token_ids
+from llm_parity.reference.models.reference import Reference
+from llm_parity.runner.measure.measuring import Measured
+from llm_parity.runner.measure.references import References
+from llm_parity.runner.planning.files import CaseFiles
 
 
-def explain(
-    prepared: Prepared, seen: Observation, outcomes: list[CheckResult], reference: Reference, limits: Limits
+def likely_causes(
+    case: Case, files: CaseFiles, measured: Measured, results: list[CheckResult], references: References, limits: Limits
 ) -> list[Finding]:
-    numeric = [o for o in outcomes if o.check in ("tokens", "logits", "layers", "weights") and o.state == "failed"]
+    numeric = [r for r in results if r.check in ("tokens", "logits", "layers", "weights") and r.state == "failed"]
     if not numeric:
         return []
-    if prepared.intent.bases_differ:
-        return [_bases_differ(prepared)]
-    failing = sorted({request for outcome in numeric for request in outcome.requests})
-    return [*_wrong_adapter(prepared, seen, failing, reference, limits), *_wrong_path(seen, failing)]
+    if references.plan.bases_differ:
+        return [_bases_differ(case.reference_format or "")]
+    failing = sorted({request for result in numeric for request in result.requests})
+    return [*_wrong_adapter(files, measured, failing, references.truth, limits), *_wrong_path(measured, failing)]
 
 
-def _bases_differ(prepared: Prepared) -> Finding:
-    wanted = prepared.case.reference_format or ""
-    if wanted.startswith("bnb"):
+def wraps_prompts(files: CaseFiles, measured: Measured, reference: Reference, limits: Limits) -> bool:
+    """Does a server's text fit its prompt put into the chat template, where it does not fit the prompt itself?"""
+    tokenizer = files.tokenizer
+    greedy = [at for at, one in enumerate(measured.completions) if not measured.workload.requests[at].temperature]
+    from_text = [at for at in greedy if measured.completions[at].ids_from_text and measured.completions[at].text][:4]
+    if not from_text or not tokenizer.has_chat_template:
+        return False
+    requests = []
+    for request in (measured.workload.requests[at] for at in from_text):
+        chat = [{"role": "user", "content": tokenizer.decode(list(request.token_ids), skip_special=True)}]
+        requests.append(request.but(token_ids=tuple(tokenizer.encode_chat([*chat]))))
+    workload = measured.workload.but(requests=tuple(requests))
+    completions, untold = with_token_ids(reference, workload, [measured.completions[at] for at in from_text], tokenizer)
+    whole = all(
+        len(one.token_ids) == request.max_tokens or set(one.token_ids[-1:]) & tokenizer.stop_tokens
+        for request, one in zip(requests, completions, strict=True)
+    )
+    trial = measure(reference, workload, Trace(completions))
+    return whole and not untold and check_tokens(trial, limits, str).state == "passed"
+
+
+def _bases_differ(wanted: str) -> Finding:
+    if FORMATS[wanted].quantises:
         text = (
             f"The bases differ: the reference runs the base in {wanted}, as QLoRA training did, and the engine runs "
             f"it unquantised. To serve what was trained, quantise the base too (--format {wanted}; in vLLM, "
@@ -45,72 +64,41 @@ def _bases_differ(prepared: Prepared) -> Finding:
 
 
 def _wrong_adapter(
-    prepared: Prepared, seen: Observation, failing: list[int], reference: Reference, limits: Limits
+    files: CaseFiles, measured: Measured, failing: list[int], reference: Reference, limits: Limits
 ) -> list[Finding]:
     """Does the engine's output fit another adapter, or none?"""
 
-    def called(adapter: int | None) -> str:
-        return "the base model" if adapter is None else f"the adapter {Path(prepared.adapters[adapter].source).name}"
+    adapters = files.engine_adapters
 
-    requests = list(seen.workload.requests)
-    for index in failing[:1] if prepared.adapters else ():
+    def called(adapter: int | None) -> str:
+        return "the base model" if adapter is None else f"the adapter {Path(adapters[adapter].source).name}"
+
+    requests = list(measured.workload.requests)
+    for index in failing[:1] if adapters else ():
         asked = requests[index].adapter
-        for other in (choice for choice in (None, *range(len(prepared.adapters))) if choice != asked):
+        for other in (choice for choice in (None, *range(len(adapters))) if choice != asked):
             requests[index] = requests[index].but(adapter=other)
-            trial = measure(reference, seen.workload.but(requests=tuple(requests)), seen.trace, only=[index])
-            outcome = check_logits(trial, limits)
-            own = [position.error or 0 for position in seen.measured.positions if position.request == index]
-            if outcome.state == "passed" and 2 * sum(p.error or 0 for p in trial.positions) < sum(own):
+            trial = measure(reference, measured.workload.but(requests=tuple(requests)), measured.trace, only=[index])
+            result = check_logits(trial, limits)
+            own = [position.error or 0 for position in measured.numbers.positions if position.request == index]
+            if result.state == "passed" and 2 * sum(p.error or 0 for p in trial.positions) < sum(own):
                 text = f"Request {index} asked for {called(asked)}, and its logits are those of {called(other)}."
                 if other is None:
-                    return [error("logits", "adapter-ignored", f"{text} The engine ignores the adapter.")]
-                way_out = "Until the engine is mended, do not batch requests for the base with those for adapters."
-                return [error("logits", "adapter-leaked", f"{text} {way_out if asked is None else ''}".strip())]
+                    return [
+                        error("logits", "adapter-ignored", f"{text} The engine ignores the adapter.").but(is_cause=True)
+                    ]
+                if asked is None:
+                    text += " Until the engine is mended, do not batch requests for the base with those for adapters."
+                return [error("logits", "adapter-leaked", text).but(is_cause=True)]
     return []
 
 
-def _wrong_path(seen: Observation, failing: list[int]) -> list[Finding]:
+def _wrong_path(measured: Measured, failing: list[int]) -> list[Finding]:
     """Is there something that all failing requests share, and no passing one has?"""
-    requests, completions = seen.workload.requests, seen.trace.completions
-    crowded = {index for batch in seen.workload.batches() if len(batch) > 1 for index in batch}
+    requests, completions = measured.workload.requests, measured.completions
+    crowded = {index for batch in measured.workload.batches() if len(batch) > 1 for index in batch}
     cached = {index for index, completion in enumerate(completions) if completion.cached_tokens}
     for group, what in ((cached, "the prefix cache was hit"), (crowded, "requests are batched")):
         if failing and set(failing) <= group and len(group) < len(requests):
             return [info("scenario", "fault-path", f"The fault shows only where {what}: requests {listing(failing)}.")]
     return []
-
-
-def narrow(prepared: Prepared, served: LoadedEngine, reference: Reference, block: str, limits: Limits) -> list[Finding]:
-    """Runs the engine again, with probes inside one block."""
-    family, workload = prepared.intent.truth.family, prepared.workload
-    if family is None or block.rpartition(".")[2] not in (family.attention.block, family.mlp.block):
-        return []
-    variant = reference.variant(workload.requests[0].adapter)
-    if not isinstance(variant, StreamedReference) or not (taps := Parts(variant.truth, block).taps):
-        return []
-    found: list[Part] = []
-    with cache.scratch() as folder, computing():
-        trace = served.generate(workload, TraceRequest(folder, taps), prepared.tokenizer)
-        sequences = sequences_of(workload, trace.completions)
-        alignment = Alignment(trace.ranks, taps, workload, sequences)
-        for adapter, batch in reference.batches(workload, list(filter(alignment.covers, sequences))):
-            parts = Parts(variant.truth, block).attach(batch, alignment)
-            reference.variant(adapter).run(batch, [parts])
-            found += parts.parts
-    faulty = [part for part in found if max(part.score, *part.heads.values(), 0) > limits.block]
-    if not faulty:
-        return []
-    # A wrong projection makes everything after it wrong too.
-    projections = [part for part in faulty if part.name.startswith(block) and not part.name.endswith(taps[-2].module)]
-    return [
-        _part_finding(part, block, limits) for part in {(p.name, p.rank): p for p in projections or faulty}.values()
-    ]
-
-
-def _part_finding(part: Part, block: str, limits: Limits) -> Finding:
-    heads = [head for head, score in part.heads.items() if score > limits.block]
-    what = part.name if "." in part.name else f"the {part.name}"
-    what = f"attention head{'s' * (len(heads) > 1)} {listing(heads, 8)}" if heads else what
-    rank = "" if part.rank is None else f" on rank {part.rank}"
-    score = times(max(part.score, *part.heads.values(), 0), limits.block)
-    return info("layers", "fault-part", f"Within it, the fault is in {what}{rank}: {score}.", block)

@@ -9,11 +9,9 @@ from llm_parity.checkpoints.weights import FileWeights, InflightWeights, Weights
 from llm_parity.records.case import Case
 from llm_parity.reference.models.merged import MergedWeights
 from llm_parity.reference.spec import ReferenceSpec
-from llm_parity.runner.planning.sources import Sources
-from llm_parity.system import cache, hardware
+from llm_parity.runner.planning.files import CaseFiles, quantises_inflight
+from llm_parity.system import cache
 from llm_parity.system.progress import Say
-
-_EXACT_CACHES = ("auto", "bfloat16", "float16", "f16", "f32")
 
 
 @dataclass(frozen=True)
@@ -25,34 +23,18 @@ class ReferencePlan:
     """The weights before any quantising that the engine's copy went through."""
     unquantised: ReferenceSpec | None
     """What the cost of quantising is measured against."""
-    unmodelled: str | None
-    """Arithmetic of the engine's that the twin cannot copy."""
     bases_differ: bool
-    weights_comparable: bool
 
 
-def quantises_inflight(case: Case, served: Checkpoint) -> bool:
-    asked = formats.FORMATS[case.format].inflight or case.engine_args.get("quantization") == "bitsandbytes"
-    return asked and not served.gguf and not served.quantisation
-
-
-def _unmodelled(case: Case, served: Checkpoint) -> str | None:
-    if not served.gguf and served.quantisation and not served.bnb_bits:
-        return f"{served.quantisation.get('quant_method', 'this')} quantisation"
-    if case.engine_args.get("quantization") not in (None, "bitsandbytes"):
-        return f"{case.engine_args['quantization']} quantisation"
-    caches = (case.engine_args.get(name, "auto") for name in ("kv_cache_dtype", "cache_type_k", "cache_type_v"))
-    return next((f"a KV cache in {kind}" for kind in caches if kind not in _EXACT_CACHES), None)
-
-
-def decide(
-    case: Case, sources: Sources, served: Checkpoint, adapters: tuple[Checkpoint, ...], say: Say
-) -> ReferencePlan:
-    model, inflight = sources.original, quantises_inflight(case, served)
-    held: Weights = InflightWeights(served, case.ranks, bool(hardware.gpus())) if inflight else FileWeights(served)
-    if served.gguf:
-        held = GgufWeights(served, model)
-    quantised = inflight or (any(map(held.quantisation, model.expected)) if served.gguf else bool(served.bnb_bits))
+def decide(case: Case, files: CaseFiles, engine_on_gpu: bool, say: Say) -> ReferencePlan:
+    sources, given = files.sources, files.engine_model
+    model, inflight = sources.original, quantises_inflight(case, given)
+    engine_weights: Weights = InflightWeights(given, case.ranks, engine_on_gpu) if inflight else FileWeights(given)
+    if given.gguf:
+        engine_weights = GgufWeights(given, model)
+        quantised = any(map(engine_weights.quantisation, model.expected))
+    else:
+        quantised = inflight or bool(given.bnb_bits)
 
     weights: Weights = FileWeights(model)
     wanted = formats.FORMATS[case.reference_format or "as-is"]
@@ -60,42 +42,33 @@ def decide(
         source = formats.derive(case.reference_format or "", model, say)
         weights = InflightWeights(model, 1) if wanted.inflight else FileWeights(source)
     merging = sources.reference_adapter if not sources.adapters else None
-    parts: list[object] = [
-        model.fingerprint,
-        case.reference_format,
-        merging and merging.fingerprint,
-        case.trust_remote_code,
-    ]
-    truth = ReferenceSpec(model, weights, held, case.dtype or "bfloat16", "", trust_remote_code=case.trust_remote_code)
+    trust, dtype = case.trust_remote_code, case.dtype or "bfloat16"
+    parts: list[object] = [model.fingerprint, case.reference_format, merging and merging.fingerprint, trust, dtype]
+    truth = ReferenceSpec(model, weights, engine_weights, dtype, "", trust_remote_code=trust)
     if merging:
         size = adapter_keys.vocabulary_size(merging, model)
         truth = replace(truth, weights=MergedWeights(truth, merging), vocab_size=size)
-    original = replace(truth, key=cache.digest("original", *parts, case.dtype))
+    original = replace(truth, key=cache.digest("original", *parts))
 
     if quantised and not case.reference_format:
-        # The engine is judged on the weights that it was given. What quantising them cost is a figure apart.
-        truth = replace(truth, weights=held, model=model if served.gguf else served)
+        # The engine is judged on the weights that it was given, and on the original's config. What quantising the
+        # weights cost is a figure apart.
+        truth = replace(truth, weights=engine_weights)
     elif sources.reference_model or case.reference_format:
-        truth = replace(truth, stored_dtype=None if served.gguf else _storage(served))
+        truth = replace(truth, stored_dtype=None if given.gguf else _storage(given))
     lossless = not quantised and not truth.stored_dtype
-    parts += [None if lossless else served.fingerprint, inflight and case.ranks, case.dtype]
+    parts += [None if lossless else given.fingerprint, inflight and (case.ranks, engine_on_gpu)]
 
-    theirs: tuple[Checkpoint | None, ...] = adapters
-    is_merged_original = bool(sources.named_an_adapter and sources.reference_model and not sources.reference_adapter)
-    if sources.adapters and (sources.reference_adapter or is_merged_original):
-        theirs = (sources.reference_adapter, *adapters[1:])
     costed = quantised and not case.reference_format and not model.quantisation
     return ReferencePlan(
         truth=replace(truth, key=cache.digest(*parts)),
-        adapters=theirs,
+        adapters=files.reference_adapters,
         original=original.weights,
         unquantised=original if costed else None,
-        unmodelled=_unmodelled(case, served),
         bases_differ=bool(case.reference_format) and (wanted.quantises or bool(model.quantisation)) != quantised,
-        weights_comparable=not is_merged_original,
     )
 
 
-def _storage(served: Checkpoint) -> str | None:
-    matrices = (info.dtype for info in served.tensors.values() if len(info.shape) == 2)
+def _storage(model: Checkpoint) -> str | None:
+    matrices = (info.dtype for info in model.tensors.values() if len(info.shape) == 2)
     return next((dtype for dtype in matrices if dtype in ("bfloat16", "float16")), "float32")

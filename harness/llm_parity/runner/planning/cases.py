@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from itertools import product
+from itertools import product, zip_longest
 from os import PathLike, fspath
 from pathlib import Path
 
@@ -14,10 +14,11 @@ from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError, UnsuitedError, choose
 from llm_parity.records.case import CHECKS, DTYPES, Case, Prompt
 from llm_parity.runner.planning import options as given
-from llm_parity.runner.planning.naming import case_id
+from llm_parity.runner.planning.naming import case_id, model_name, without_secrets
 from llm_parity.runner.planning.options import Options
 from llm_parity.runner.planning.sources import Sources, require_prompts_fit, resolve
 from llm_parity.system import cache, hardware
+from llm_parity.system.files import safe_name
 from llm_parity.workloads.prompt_file import read_prompts
 from llm_parity.workloads.scenarios import SCENARIOS
 
@@ -92,13 +93,14 @@ def plan(
     if not wanted_formats or not dtypes:
         raise InputError("--format and --dtype each need at least one name.")
     shared = first_case(model, options).but(name=name)
+    without_secrets(shared)  # So that no message from here on can show one.
     traits, sources = traits_of(shared), resolve(shared, download=False)
     require_prompts_fit(shared, sources)
     if not wanted_scenarios:
         # Production on a GPU runs compiled, so a pass there should cover that too.
         eager = shared.engine_args.get("enforce_eager") is not None
         on_gpu = bool(hardware.gpus()) if on_gpu is None else on_gpu
-        wanted_scenarios = ["plain", "compiled"] if on_gpu and traits.probes and not eager else ["plain"]
+        wanted_scenarios = ["plain", "compiled"] if on_gpu and traits.scheduler and not eager else ["plain"]
     axes = product(_formats(wanted_formats, traits, sources), dtypes, _scenarios(wanted_scenarios, traits, sources))
     if traits.dtype and "float32" in dtypes:
         raise UnsuitedError(f"{traits.name} computes in 16 bits, whatever the file holds. Leave --dtype out.")
@@ -113,13 +115,29 @@ def plan(
 
 
 def distinct(cases: list[Case]) -> list[Case]:
-    """Without repeats. Cases that differ in something that their id leaves out get a mark in their name."""
+    """Without repeats. A case whose id is taken gets a mark in its name, made of what tells the two apart."""
     by_id: dict[str, Case] = {}
     for case in cases:
-        if by_id.setdefault(case_id(case), case) != case:
-            marked = case.but(name=f"{case_id(case).partition('/')[0]}~{cache.digest(case.model_dump())[:6]}")
-            by_id[case_id(marked)] = marked
+        named = case
+        while (other := by_id.setdefault(case_id(named), named)) != named:
+            named = named.but(name=f"{model_name(named)}~{_mark(named, other)}")
     return list(by_id.values())
+
+
+def _mark(case: Case, other: Case) -> str:
+    """It stays as it is when an option that both share is changed."""
+    for mine, theirs in zip((case.model, *case.adapters), (other.model, *other.adapters), strict=False):
+        for folder, other_folder in zip_longest(reversed(Path(mine).parts), reversed(Path(theirs).parts)):
+            if folder and folder != other_folder:
+                return safe_name(folder)
+    stored, others = without_secrets(case).model_dump(), without_secrets(other).model_dump()
+    differences: dict[str, object] = {}
+    for name, value in stored.items():
+        if isinstance(value, dict):
+            value = {key: item for key, item in value.items() if others[name].get(key) != item}
+        if stored[name] != others[name]:
+            differences[name] = value
+    return cache.digest(differences)[:6]
 
 
 def _default_dtype(traits: Traits, sources: Sources) -> str:
@@ -137,19 +155,18 @@ def _formats(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[st
         elif name == "as-is" and traits.gguf_only and not sources.model.gguf:
             yield "gguf"
         elif name not in (*traits.formats, *traits.on_request):
-            way_out = " To try other formats on a server, give the command that starts it with --launch."
-            raise UnsuitedError(
-                f"The format {name} does not suit this engine. Choose from: {', '.join(traits.formats)}."
-                + way_out * (traits.formats == ("as-is",))
-            )
-        elif sources.model.gguf and traits.probes:
+            text = f"The format {name} does not suit this engine. Choose from: {', '.join(traits.formats)}."
+            if not traits.starts_it:
+                text += " To try other formats on a server, give the command that starts it with --launch."
+            raise UnsuitedError(text)
+        elif sources.model.gguf and not traits.reads_gguf:
             raise InputError("Check a GGUF file with --engine llama.cpp, or with the URL of a server that has it.")
         else:
             yield name
 
 
 def scenario_obstacle(name: str, traits: Traits, sources: Sources) -> str | None:
-    if SCENARIOS[name].needs_control and not traits.probes:
+    if SCENARIOS[name].needs_control and not traits.scheduler:
         return "it sets or watches the engine's scheduler, which a server's API does not allow. Use --engine vllm"
     owners = filter(None, (sources.original, *sources.adapters, sources.reference_adapter))
     if SCENARIOS[name].needs_chat and not any(

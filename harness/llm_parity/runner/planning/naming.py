@@ -34,25 +34,37 @@ def case_id(case: Case) -> str:
 
 
 def without_secrets(case: Case) -> Case:
+    """From now on, they are also scrubbed from all text."""
     return case.but(
         engine=secrets.scrub(case.engine),
         engine_args=secrets.redact(case.engine_args),
-        engine_env=secrets.redact(case.engine_env),
+        engine_env=secrets.redact_variables(case.engine_env),
         launch=case.launch and secrets.redact_command(case.launch),
     )
 
 
 def with_secrets(case: Case) -> Case:
-    """A stored case gets its secrets back from environment variables of the same names."""
+    """A stored case gets what was withheld from environment variables of the same names."""
 
     def restored(settings: dict[str, Any]) -> dict[str, Any]:
-        found = {key: os.environ.get(key, os.environ.get(key.upper())) for key in settings}
-        kept = {key: found[key] if value == secrets.REDACTED else value for key, value in settings.items()}
-        return {key: value for key, value in kept.items() if value is not None or settings[key] is None}
+        values = {}
+        for name, stored in settings.items():
+            given = os.environ.get(name, os.environ.get(name.upper()))
+            if secrets.REDACTED not in str(stored):
+                values[name] = stored
+            elif given is not None:
+                values[name] = given
+            elif not secrets.is_secret(name):  # A key may not be needed. Anything else may decide the verdict.
+                raise InputError(
+                    f"The run folder does not keep the value of {name}, which might be a secret. "
+                    f"Set the environment variable {name} to it, and try again."
+                )
+        return values
 
-    if secrets.REDACTED in (case.launch or ""):
+    if secrets.REDACTED in (case.launch or "") or secrets.REDACTED in case.engine:
         raise InputError(
-            "The stored launch command lacks its key. Run `parity check`, with the key in the environment."
+            "The stored launch command or wheel's URL lacks its key. Name the engine again with --engine, "
+            "or run `parity check`."
         )
     return case.but(engine_args=restored(case.engine_args), engine_env=restored(case.engine_env))
 
@@ -70,7 +82,12 @@ def command_for(case: Case) -> str:
         words += ["--engine-arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
     for key, value in case.engine_env.items():
         words += ["--engine-env", f"{key}={value}"]
-    words += ["--prompts", case.prompts_file] if case.prompts_file else []
-    words += ["--require", ",".join(case.require)] if case.require else []
-    words += ["--trust-remote-code"] * case.trust_remote_code + ["--no-install"] * case.no_install
+    if case.prompts_file:
+        words += ["--prompts", case.prompts_file]
+    if case.require:
+        words += ["--require", ",".join(case.require)]
+    if case.trust_remote_code:
+        words.append("--trust-remote-code")
+    if case.no_install:
+        words.append("--no-install")
     return shlex.join(words)

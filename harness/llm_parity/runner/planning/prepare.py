@@ -1,83 +1,31 @@
-"""Gets everything ready for a case, short of starting the engine."""
+"""Gets a case's files and requests ready. It starts no engine, and loads no reference."""
 
 from dataclasses import dataclass
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection import inspect_model, inspect_pair
-from llm_parity.checkpoints.inspection.conversion import inspect_gguf, inspect_values
-from llm_parity.engines.protocol import Deployment, Traits
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case, Prompt, Workload
-from llm_parity.records.finding import Finding
-from llm_parity.records.trace import TextQuery
-from llm_parity.reference.device import require_device
-from llm_parity.reference.models.reference import computing
-from llm_parity.reference.tokenizer import ReferenceTokenizer, tokenizer_for
-from llm_parity.runner.measure.reference_plan import ReferencePlan, decide, quantises_inflight
+from llm_parity.reference.tokenizer import ReferenceTokenizer
+from llm_parity.runner.planning.files import CaseFiles, reference_tokenizer
 from llm_parity.runner.planning.sources import Sources, context_of, require_fit, resolve
 from llm_parity.system.progress import Say
-from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, PASSAGE, TOKENIZER_PROBES
+from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, PASSAGE
 from llm_parity.workloads.scenarios import SCENARIOS, Material
-
-_LEAST_LENGTH = 1024  # One length for most workloads, so that they can share an engine.
-_MOST_TEXTS = 32
 
 
 @dataclass(frozen=True)
-class Prepared:
+class ReadyCase:
     case: Case
-    traits: Traits
-    sources: Sources
-    served: Checkpoint
-    adapters: tuple[Checkpoint, ...]
-    tokenizer: ReferenceTokenizer
+    files: CaseFiles
     workload: Workload
-    intent: ReferencePlan
-    inspection: list[Finding]
-
-    def deployment(self, gpus: tuple[str, ...] = ()) -> Deployment:
-        case, workload, context = self.case, self.workload, context_of(self.case, self.sources)
-        return Deployment(
-            model=self.served,
-            adapters=self.adapters,
-            revision=self.served.revision if self.served.is_on_hub else None,
-            trust_remote_code=case.trust_remote_code,
-            dtype=self.intent.truth.dtype,
-            quantise_inflight=quantises_inflight(case, self.served),
-            max_length=min(context, max(_LEAST_LENGTH, 1 << (workload.longest - 1).bit_length())),
-            total_tokens=sum(len(request.token_ids) + request.max_tokens for request in workload.requests),
-            adapters_at_once=1 if workload.one_adapter_name else workload.adapter_slots or len(workload.adapters) or 1,
-            chunk_tokens=workload.chunk_tokens,
-            compiled=workload.compiled or case.engine_args.get("enforce_eager") is False,
-            arguments=case.engine_args,
-            timeout=case.timeout,
-            gpus=gpus,
-        )
-
-    @property
-    def text_query(self) -> TextQuery:
-        prompts = (self.case.prompts or DEFAULT_PROMPTS)[:_MOST_TEXTS]
-        added = list(self.tokenizer.added_tokens.values())
-        texts = [*(prompt.prompt for prompt in prompts if prompt.prompt), *TOKENIZER_PROBES]
-        texts += ["a".join(["", *dict.fromkeys(added[:16] + added[-48:]), ""])] if added else []
-        room = self.deployment().max_length
-        chats = [prompt for prompt in prompts if prompt.messages] or DEFAULT_CHATS
-        return TextQuery(
-            [text for text in texts if len(self.tokenizer.encode(text)) < room - 16],
-            [list(chat.messages or ()) for chat in chats] if self.tokenizer.has_chat_template else [],
-            self.tokenizer.stop_candidates,
-        )
 
 
-def prepare(case: Case, say: Say) -> Prepared:
+def prepare(case: Case, say: Say) -> ReadyCase:
     sources, traits = resolve(case), traits_of(case)
-    if case.reference_device:
-        require_device(case.reference_device)
-    own = sources.reference_adapter or next(iter(sources.adapters), None)
-    tokenizer = tokenizer_for(sources.original, own, case.trust_remote_code)
-    served = formats.derive(case.format, sources.model, say)
+    tokenizer = reference_tokenizer(sources, case.trust_remote_code)
+    engine_model = formats.derive(case.format, sources.model, say)
     adapters = _adapters(case, sources, say)
     if adapters and traits.gguf_only:
         raise InputError(f"{traits.name} does not read PEFT adapters. Merge it first, with `parity repair --merge`.")
@@ -85,9 +33,7 @@ def prepare(case: Case, say: Say) -> Prepared:
     workload = case.workload or SCENARIOS[case.scenario].build(material(case, sources, tokenizer, has_own))
     if max(workload.adapters, default=-1) >= len(adapters):
         raise InputError("The stored workload asks for an adapter that the case does not have. Run `parity check`.")
-    intent = decide(case, sources, served, adapters, say)
-    findings = _inspect(sources, served, intent)
-    return Prepared(case, traits, sources, served, adapters, tokenizer, workload, intent, findings)
+    return ReadyCase(case, CaseFiles.inspected(sources, engine_model, adapters, tokenizer), workload)
 
 
 def _adapters(case: Case, sources: Sources, say: Say) -> tuple[Checkpoint, ...]:
@@ -135,16 +81,3 @@ def material(case: Case, sources: Sources, tokenizer: ReferenceTokenizer, with_a
         if scaled
         else None,
     )
-
-
-def _inspect(sources: Sources, served: Checkpoint, intent: ReferencePlan) -> list[Finding]:
-    findings = list(inspect_gguf(served, sources.original)) if served.gguf else inspect_model(served)
-    for adapter in sources.adapters:
-        findings += inspect_pair(adapter, sources.model)
-    named = sources.reference_model
-    merged = sources.reference_adapter is not None and not sources.adapters
-    is_copy = merged or (named is not None and named.fingerprint != sources.model.fingerprint)
-    if is_copy and not served.gguf and intent.weights_comparable and not (intent.bases_differ or intent.unmodelled):
-        with computing():
-            findings += inspect_values(intent.truth.engine_weights, intent.original, sources.original)
-    return findings

@@ -1,0 +1,51 @@
+"""`parity record`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from llm_parity.cli import options as o
+from llm_parity.cli.check import check
+from llm_parity.errors import InputError
+
+if TYPE_CHECKING:
+    from llm_parity.records.capture import Capture
+
+
+@o.with_options_of(check)
+def record(
+    model: o.Model,
+    out: Annotated[Path | None, typer.Option(help="The folder for the capture. Required.", metavar="DIR")] = None,
+    **shared: Any,
+) -> None:
+    """Run a checkpoint on the engine alone, and keep all that `parity judge` needs to judge it elsewhere.
+
+    Exits 0 where the engine answered in every case, and 125 where it did not: judging says whose fault that is.
+    """
+    arguments = o.given(shared)
+    if out is None:
+        raise InputError("Name the folder for the capture with --out.")
+    from llm_parity.records.capture import Failure
+    from llm_parity.report import terminal
+    from llm_parity.runner.planning.cases import plan
+    from llm_parity.runner.planning.naming import case_id
+    from llm_parity.runner.planning.options import Options
+    from llm_parity.runner.record.to_folder import record_cases
+    from llm_parity.runner.session import Session
+
+    cases = plan(model, Options(**arguments))
+    captures: list[Capture] = []
+    try:
+        with terminal.Progress() as progress, Session(progress.say) as session:
+            record_cases(session, cases, out, captures.append)
+    except KeyboardInterrupt:
+        terminal.show(f"Interrupted. Any finished cases are in {out}.", stderr=True)
+        raise typer.Exit(130) from None
+    failures = {case_id(one.case): one.outcome for one in captures if isinstance(one.outcome, Failure)}
+    for name, failure in failures.items():
+        terminal.show(f"{name}: the engine gave no answer. {failure.message}", "yellow")
+    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    count = f"{len(captures)} case{'s' if len(captures) > 1 else ''}"
+    terminal.show(f"Recorded {count}, {size / 1e6:,.0f} MB. Nothing is judged yet: run `parity judge {out}`.", "bold")
+    raise typer.Exit(125 if failures else 0)

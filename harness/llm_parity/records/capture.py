@@ -1,0 +1,59 @@
+"""A capture: all that an engine did in one case. It is enough to judge the case without the engine."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from llm_parity.records.base import Record
+from llm_parity.records.calibration import Calibration
+from llm_parity.records.case import Case, Workload
+from llm_parity.records.coverage import Gap, Plan
+from llm_parity.records.finding import Verdict
+from llm_parity.records.report import EngineIdentity, Hardware, Provenance
+from llm_parity.records.trace import Completion, Habits, Remedies, TextQuery, TextReply
+
+SCHEMA = 1
+
+
+class Failure(Record):
+    """Why the engine gave no answer."""
+
+    verdict: Verdict
+    message: str
+    ending: str | None = None
+
+
+class Answers(Record):
+    """What a loaded engine gave, beside its rows and weight probes."""
+
+    plan: Plan
+    habits: Habits
+    remedies: Remedies
+    completions: list[Completion]
+    text_query: TextQuery | None = None
+    text_reply: TextReply | None = None
+    gaps: tuple[Gap, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Capture(Record):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    case: Case
+    """Without its secrets."""
+    settings: str
+    """As in a result."""
+    engine: EngineIdentity
+    eager_only: bool = False
+    hardware: Hardware
+    calibration: Calibration | None = None
+    """That of the machine that made it."""
+    checkpoints: tuple[Provenance, ...] = ()
+    workload: Workload | None = None
+    """None where the case could not be prepared."""
+    outcome: Answers | Failure
+    seconds: float = 0.0
+    log: str = ""
+    files: dict[str, str] = Field(default_factory=dict)
+    """The size and hash of each file in its folder."""
+    folder: Path = Field(default=Path(), exclude=True)
+    """Where its rows, weight probes and seeded adapters are now."""

@@ -1,0 +1,49 @@
+"""What a case sets out to compare, and what it did compare."""
+
+from typing import Literal, get_args
+
+from llm_parity.records.base import Record
+from llm_parity.records.trace import Tap
+
+Level = Literal["none", "text", "outputs", "layers", "blocks"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+"""From the least to the most."""
+_LEVEL_OF_CHECK: dict[str, Level] = {"layers": "blocks", "logits": "outputs", "tokens": "text"}
+
+
+def level_of(checks_run: list[str]) -> Level:
+    return next((level for check, level in _LEVEL_OF_CHECK.items() if check in checks_run), "none")
+
+
+class Coverage(Record):
+    level: Level = "none"
+    positions_asked: int | None = 0
+    """A request that ends at one of its stops asks for no more. None in reports that did not count positions."""
+    positions_compared: int | None = 0
+
+
+class Plan(Record):
+    """Less than this is never a pass."""
+
+    level: Level
+    taps: tuple[Tap, ...] = ()
+    """Below the level `blocks`, they are replayed where that works."""
+    replayed: tuple[int, ...] = ()
+    """The requests whose rows are recorded."""
+    probes: bool = False
+    """The harness's probes go into the engine, and must work."""
+    weights: bool = False
+    text: bool = False
+    path: bool = True
+    """The engine must take the scenario's path."""
+    explain: bool = True
+    why_no_layers: str | None = None
+    why_no_weights: str | None = None
+
+
+class Gap(Record):
+    """Something that the harness could not compare. That is no fault of the engine's, and no pass."""
+
+    check: str
+    reason: str
+    way_out: str = ""

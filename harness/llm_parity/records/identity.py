@@ -1,0 +1,75 @@
+"""When two results are of the same case, and when a result is stale. Merging, resuming and the history all ask here."""
+
+from dataclasses import dataclass
+
+from llm_parity.records.case import Case
+from llm_parity.records.report import CaseResult, EngineIdentity, Provenance
+from llm_parity.system import cache, secrets
+
+
+@dataclass(frozen=True)
+class CaseKey:
+    """Each part but the id is a digest, and empty where it is not known.
+
+    The engine's code and the checkpoint's content are left out: those are what is tested from one run to the next.
+    """
+
+    id: str
+    settings: str
+    requests: str
+    sources: str
+    files: str
+
+    def difference_from(self, other: "CaseKey") -> str | None:
+        """None for the same case. A checkpoint is the same where it lies in the same place, or has the same files."""
+
+        def differs(part: str) -> bool:
+            mine, theirs = getattr(self, part), getattr(other, part)
+            return bool(mine and theirs and mine != theirs)
+
+        if self.id != other.id:
+            return "another id"
+        if differs("sources") and not (self.files and self.files == other.files):
+            return "another checkpoint"
+        if differs("settings"):
+            return "other settings"
+        return "other requests" if differs("requests") else None
+
+
+def settings_digest(case: Case) -> str:
+    """Of a case that still has the values which a report withholds."""
+    return cache.digest(
+        secrets.redact(case.engine_args),
+        secrets.comparable_variables(case.engine_env),
+        case.launch and secrets.redact_command(case.launch),
+        case.served_model,
+        case.reference_format,
+    )
+
+
+def key_of(result: CaseResult) -> CaseKey:
+    case = result.case
+    given = [found.files for found in result.checkpoints if found.role != "derived"]
+    return CaseKey(
+        result.id,
+        result.settings,
+        cache.digest(result.workload.model_dump()) if result.workload else "",
+        cache.digest(case.model, case.revision, case.adapters, case.base, case.reference),
+        cache.digest(given) if given else "",
+    )
+
+
+def files_that_differ(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    return sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
+
+
+def why_stale(result: CaseResult, checkpoints: tuple[Provenance, ...], engine: EngineIdentity) -> str | None:
+    """None where the same files would run on the same code."""
+    given = [(found.role, found.files) for found in result.checkpoints if found.role != "derived"]
+    if given != [(found.role, found.files) for found in checkpoints]:
+        return "its checkpoint has changed"
+    if engine.code is None:
+        return "its engine does not show whether it has changed"
+    return (
+        None if (engine.code, engine.commit) == (result.engine.code, result.engine.commit) else "its engine has changed"
+    )

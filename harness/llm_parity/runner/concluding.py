@@ -1,0 +1,122 @@
+"""From a capture to a result: measure, judge, and then explain a failure. No engine is needed."""
+
+import contextlib
+import time
+from dataclasses import replace
+
+from llm_parity.checks.limits import Limits
+from llm_parity.errors import InputError, SetupError
+from llm_parity.records.capture import Answers, Capture, Failure
+from llm_parity.records.evidence import Evidence
+from llm_parity.records.finding import Finding, by_importance, errors_in, info
+from llm_parity.records.report import CaseResult
+from llm_parity.reference.models.reference import Reference
+from llm_parity.runner.judge import calibration, evidence
+from llm_parity.runner.judge.verdict import Judgement, judge, unjudged
+from llm_parity.runner.measure import causes
+from llm_parity.runner.measure.measuring import measure_capture
+from llm_parity.runner.measure.references import References
+from llm_parity.runner.planning import naming
+from llm_parity.runner.planning.files import CaseFiles
+from llm_parity.system import secrets
+from llm_parity.system.progress import Say
+
+_WRAPPED = (
+    "The server's answers are those to each prompt put into the chat template, so they say nothing of the prompts "
+    "themselves. Serve the model with a completions route that takes the prompt as it is."
+)
+
+
+def conclude(capture: Capture, files: CaseFiles, references: References, limits: Limits, say: Say) -> CaseResult:
+    started, shown = time.monotonic(), Evidence()
+    if isinstance(capture.outcome, Failure):
+        failure = _whose_failure(capture, capture.outcome, files, references.truth)
+        judged = unjudged("engine", failure, [*files.findings], _most_positions(capture))
+    else:
+        try:
+            judged, shown = _judged(capture, capture.outcome, files, references, limits, say)
+        except (SetupError, InputError) as error:
+            judged = without_reference(capture, files, str(error))
+    return result_of(capture.but(seconds=capture.seconds + time.monotonic() - started), judged, shown)
+
+
+def without_reference(capture: Capture, files: CaseFiles, problem: str) -> Judgement:
+    """An adapter whose keys match nothing is a fault, also where PEFT refuses it and the engine does not."""
+    ignored = any(found.code == "adapter-key-unmatched" for found in errors_in(files.findings))
+    failure = Failure(verdict="diverged" if ignored else "inconclusive", message=problem)
+    return unjudged("reference", failure, [*files.findings], _most_positions(capture))
+
+
+def _most_positions(capture: Capture) -> int:
+    return sum(request.max_tokens for request in capture.workload.requests) if capture.workload else 0
+
+
+def _judged(
+    capture: Capture, answers: Answers, files: CaseFiles, references: References, limits: Limits, say: Say
+) -> tuple[Judgement, Evidence]:
+    measured = measure_capture(capture, answers, files, references, say)
+    judged = judge(capture, answers, measured, files.tokenizer, limits)
+    shown = evidence.gather(measured, files.tokenizer, limits) if answers.plan.explain else Evidence()
+    if judged.verdict in ("diverged", "gibberish"):
+        with contextlib.suppress(SetupError, InputError):  # The verdict stands without its explanation.
+            if judged.checks["tokens"] == "failed" and causes.wraps_prompts(files, measured, references.truth, limits):
+                failure = Failure(verdict="inconclusive", message=_WRAPPED)
+                return unjudged("engine", failure, [*files.findings], _most_positions(capture)), Evidence()
+            if answers.plan.explain:
+                found = causes.likely_causes(capture.case, files, measured, judged.results, references, limits)
+                judged = replace(judged, findings=[*found, *judged.findings])
+                shown = shown.but(parting=evidence.parting(measured, files.tokenizer, references.truth, limits))
+    notes = [info("engine", "engine-note", note) for note in answers.notes]
+    return replace(judged, findings=[*judged.findings, *notes]), shown
+
+
+def _whose_failure(capture: Capture, failure: Failure, files: CaseFiles, reference: Reference) -> Failure:
+    requests = capture.workload.requests if capture.workload else ()
+    largest = max((token for request in requests for token in request.token_ids), default=0)
+    if failure.verdict == "crashed" and not files.engine_model.gguf and largest >= files.engine_model.vocab_size:
+        message = f"The engine's vocabulary has no token {largest}. {failure.message}"
+        return failure.but(verdict="diverged", message=message)
+    if failure.verdict == "load-failed":
+        # It is the engine's fault only if the reference can run this checkpoint.
+        try:
+            reference.continuation(
+                [0], min(capture.workload.adapters, default=None) if capture.workload else None, 1, 1e9
+            )
+        except (SetupError, InputError) as error:
+            message = f"Neither side loads this checkpoint. {error} {failure.message}"
+            return failure.but(verdict="inconclusive", message=message)
+    return failure
+
+
+def result_of(capture: Capture, judged: Judgement, shown: Evidence) -> CaseResult:
+    case, notes = capture.case, [calibration.note_on(capture.calibration)] if capture.calibration else []
+    findings = by_importance(dict.fromkeys([*judged.findings, *notes]))
+    return CaseResult(
+        id=naming.case_id(case),
+        model=naming.model_name(case),
+        format=case.format,
+        dtype=case.dtype or "auto",
+        scenario=case.scenario,
+        engine=capture.engine,
+        hardware=capture.hardware,
+        verdict=judged.verdict,
+        first_fault=judged.first_fault,
+        findings=tuple(_scrubbed(finding) for finding in findings),
+        checks=judged.checks,
+        coverage=judged.coverage,
+        metrics=judged.metrics,
+        seconds=round(capture.seconds, 1),
+        eager_only=capture.eager_only,
+        stand_in_for=case.stand_in_for,
+        command=naming.command_for(case),
+        checkpoints=capture.checkpoints,
+        settings=capture.settings,
+        case=case,
+        workload=capture.workload,
+        evidence=shown,
+    )
+
+
+def _scrubbed(finding: Finding) -> Finding:
+    reason = finding.reason and secrets.scrub(finding.reason)
+    return finding.but(message=secrets.scrub(finding.message), reason=reason)

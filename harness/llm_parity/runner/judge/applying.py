@@ -1,0 +1,150 @@
+"""Applies every check to what was measured."""
+
+from dataclasses import replace
+from statistics import fmean
+
+from llm_parity.checkpoints.inspection.codes import CODES
+from llm_parity.checks.completions import Exchange
+from llm_parity.checks.gibberish import check_gibberish
+from llm_parity.checks.layer_logits import check_layer_logits
+from llm_parity.checks.layers import check_layers
+from llm_parity.checks.limits import RUINOUS_KL, Limits, is_within
+from llm_parity.checks.logits import check_gross_divergence, check_logits, is_wrong_throughout
+from llm_parity.checks.result import CheckResult, not_run
+from llm_parity.checks.scenario import Run, check_scenario
+from llm_parity.checks.text import Tokenizer, check_text
+from llm_parity.checks.tokens import check_tokens
+from llm_parity.checks.weights import check_weights
+from llm_parity.records.capture import Answers, Capture
+from llm_parity.records.case import Case
+from llm_parity.records.coverage import Gap, Plan
+from llm_parity.records.finding import CheckState, Finding, first_of_each_code, warning
+from llm_parity.records.measurements import Measurements
+from llm_parity.runner.measure.measuring import Measured
+from llm_parity.runner.record.coverage_plan import NOT_ASKED
+
+_EXPLAINED_BY_EXPERTS = {
+    "token-differs",
+    "token-outside-nucleus",
+    "logprob-error",
+    "kl-divergence",
+    "prompt-logprob-error",
+}
+
+
+def exchanges_of(answers: Answers, measured: Measured, tokenizer: Tokenizer) -> list[Exchange]:
+    pairs = enumerate(zip(measured.workload.requests, measured.completions, strict=True))
+    return [Exchange(at, request, completion, tokenizer, answers.habits) for at, (request, completion) in pairs]
+
+
+def apply_checks(
+    capture: Capture, answers: Answers, measured: Measured, tokenizer: Tokenizer, limits: Limits
+) -> tuple[list[CheckResult], list[Gap]]:
+    """All but `checkpoint`. The gaps are those that only judging shows."""
+    numbers, plan = measured.numbers, answers.plan
+    exchanges = [one for one in exchanges_of(answers, measured, tokenizer) if one.number not in measured.untold]
+    run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled)
+    (tokens, logits), gaps = _outputs(measured, tokenizer, limits)
+    ruin, too_noisy = _ruinous_dtype(numbers, plan, capture.case.dtype)
+    results = [
+        _text(answers, exchanges, tokenizer),
+        check_scenario(capture.case.scenario, run),
+        tokens,
+        _with(logits, [*ruin, *(finding for one in exchanges for finding in one.logprob_findings())]),
+        *_layers(plan, numbers, limits),
+        _weights(plan, measured, limits),
+        check_gibberish(numbers),
+    ]
+    return results, [*gaps, *too_noisy, *_unanswered_texts(capture.case, answers)]
+
+
+def checkpoint_result(findings: list[Finding], engine: CheckState) -> CheckResult:
+    """A risk is an error only where the engine failed."""
+
+    def weighed(finding: Finding) -> Finding:
+        if finding.severity != "error" or engine == "failed" or CODES[finding.code].decisive:
+            return finding
+        cleared = " It did no harm on this engine." if engine == "passed" else ""
+        return finding.but(severity="warning", message=finding.message + cleared)
+
+    return CheckResult("checkpoint", [weighed(finding) for finding in findings])
+
+
+def _with(result: CheckResult, findings: list[Finding]) -> CheckResult:
+    if not findings:
+        return result
+    joined = replace(result, findings=[*result.findings, *first_of_each_code(findings)])
+    if joined.state != "failed":
+        return joined
+    return replace(joined, findings=[finding for finding in joined.findings if finding.reason is None])
+
+
+def _text(answers: Answers, exchanges: list[Exchange], tokenizer: Tokenizer) -> CheckResult:
+    lengths = [finding for one in exchanges for finding in one.length_findings()]
+    if answers.text_query is None or answers.text_reply is None:
+        return _with(not_run("text", NOT_ASKED), lengths)
+    result = check_text(answers.text_query, answers.text_reply, tokenizer, answers.remedies)
+    return _with(result, [*lengths, *(finding for one in exchanges for finding in one.text_findings())])
+
+
+def _unanswered_texts(case: Case, answers: Answers) -> list[Gap]:
+    query, reply = answers.text_query, answers.text_reply
+    if query is None or reply is None:
+        return []
+    for asked, answered in ((query.texts, reply.texts), (query.chats, reply.chats)):
+        if answered is not None and len(answered) != len(asked):
+            return [Gap(check="text", reason=f"{len(answered)} of {len(asked)} texts were tokenised")]
+    if query.chats and reply.chats is None and (case.scenario == "chat" or {"text", "all"} & {*case.require}):
+        reason = "the server refuses chats, so its chat template was not compared"
+        return [Gap(check="text", reason=reason, way_out="Give it a chat template, and open its chat route.")]
+    return []
+
+
+def _outputs(measured: Measured, tokenizer: Tokenizer, limits: Limits) -> tuple[list[CheckResult], list[Gap]]:
+    """The checks `tokens` and `logits`."""
+    numbers = measured.numbers
+    if measured.unmodelled:
+        reason = f"the harness has no noise floor for {measured.unmodelled}"
+        return [not_run("tokens", reason), check_gross_divergence(numbers, measured.unmodelled)], []
+    results = [check_tokens(numbers, limits, lambda token: tokenizer.decode([token])), check_logits(numbers, limits)]
+    codes = {finding.code for result in results for finding in result.findings}
+    if not (numbers.free_routing and codes & _EXPLAINED_BY_EXPERTS) or is_wrong_throughout(numbers, limits):
+        return results, []
+    reason = "the two sides differ at some positions, where they may only have chosen other experts"
+    results = [replace(r, findings=[f for f in r.findings if f.code not in _EXPLAINED_BY_EXPERTS]) for r in results]
+    return results, _for_outputs(reason, "Use --dtype float32, where ties are rare.")
+
+
+def _for_outputs(reason: str, way_out: str) -> list[Gap]:
+    return [Gap(check=check, reason=reason, way_out=way_out) for check in ("tokens", "logits")]
+
+
+def _ruinous_dtype(numbers: Measurements, plan: Plan, dtype: str | None) -> tuple[list[Finding], list[Gap]]:
+    floors = [position.kl_floor for position in numbers.positions if position.twin_finite]
+    if not floors or is_within(fmean(floors), RUINOUS_KL):
+        return [], []
+    way_out = "Serve it in float32." if dtype == "float16" else "Serve it in float16 or float32."
+    text = f"{dtype} ruins this model: in that dtype, transformers itself has a KL of {fmean(floors):.2g}. {way_out}"
+    findings = [warning("logits", "dtype-ruins-model", text)]
+    if plan.level == "blocks":  # Replay judges each block on the engine's own input, so a high floor hides nothing.
+        return findings, []
+    return findings, _for_outputs(f"the noise floor of {dtype} is too high to judge by", way_out)
+
+
+def _layers(plan: Plan, numbers: Measurements, limits: Limits) -> list[CheckResult]:
+    reason = plan.why_no_layers or numbers.trace_problem or "no rows were recorded"
+    depths = not_run("layer-logits", reason if plan.explain or not numbers.blocks else NOT_ASKED)
+    if numbers.depths:
+        depths = check_layer_logits(numbers, limits)
+    if not numbers.blocks and not numbers.skipped_blocks:
+        return [depths, not_run("layers", reason)]
+    blocks = check_layers(numbers, limits)
+    if numbers.unreplayed and blocks.state == "passed":
+        return [depths, replace(not_run("layers", reason), metrics=blocks.metrics)]
+    return [depths, blocks]
+
+
+def _weights(plan: Plan, measured: Measured, limits: Limits) -> CheckResult:
+    if not measured.numbers.weights:
+        return not_run("weights", plan.why_no_weights or "the weights were not probed")
+    return check_weights(measured.numbers.weights, measured.missing_tensors, measured.unprobed_tensors, limits)

@@ -1,0 +1,54 @@
+"""Where the probes gave less than the plan says."""
+
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.records.coverage import Gap, Plan
+from llm_parity.records.finding import listing
+from llm_parity.records.measurements import Measurements
+from llm_parity.records.trace import RankTrace
+
+_WAY_OUT = "The probes do not fit this engine or these settings. Leave out those that change how the model is run."
+
+
+def of_probes(
+    plan: Plan, numbers: Measurements, ranks: list[RankTrace], count: int, model: Checkpoint, has_internals: bool
+) -> list[Gap]:
+    """`count` is how many ranks there should be."""
+    reasons: dict[str, str | None] = {}
+    if plan.taps:
+        reasons["layers"] = _of_layers(plan, numbers, len(ranks), count)
+        has_rotary = any(block.kind == "rotary" for block in numbers.blocks)
+        if has_internals and model.family and model.family.rotary and not has_rotary:
+            reasons["layers"] = reasons["layers"] or "the rotary embedding was not probed"
+    elif plan.probes and numbers.unrecorded_logits:
+        problem = next((rank.problem for rank in ranks if rank.problem), None)
+        reasons["logits"] = problem or f"the logits of {numbers.unrecorded_logits} positions were not recorded"
+    if plan.weights and has_internals:
+        reasons["weights"] = _of_weights(numbers, count, model)
+    return [Gap(check=check, reason=reason, way_out=_WAY_OUT) for check, reason in reasons.items() if reason]
+
+
+def _of_layers(plan: Plan, numbers: Measurements, ranks: int, count: int) -> str | None:
+    if numbers.trace_problem and plan.replayed:
+        return numbers.trace_problem
+    if ranks != count:
+        return f"{ranks} of {count} ranks recorded rows"
+    if lacking := [request for request in numbers.unreplayed if request in plan.replayed]:
+        return f"the trace lacks rows of requests {listing(lacking)}"
+    if numbers.unrecorded_logits:
+        return f"the logits of {numbers.unrecorded_logits} positions were not recorded, so the head was not replayed"
+    return None
+
+
+def unprobed(numbers: Measurements, model: Checkpoint, rank: int | None = None) -> list[str]:
+    if model.family is None:
+        return []
+    probed = {model.family.file_name(weight.name) for weight in numbers.weights if rank in (None, weight.rank)}
+    return [name for name in model.expected if name not in probed]
+
+
+def _of_weights(numbers: Measurements, count: int, model: Checkpoint) -> str | None:
+    for rank in range(count) if count > 1 else [None]:
+        # Experts are not probed by design: replay covers them.
+        if absent := [name for name in unprobed(numbers, model, rank) if ".experts." not in name]:
+            return f"{'the engine' if rank is None else f'rank {rank}'} did not show {listing(absent, 2)}"
+    return None

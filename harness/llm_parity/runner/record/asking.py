@@ -1,0 +1,47 @@
+"""What the engine is asked: how to load the model, and which texts to tokenise."""
+
+from llm_parity.engines.protocol import Deployment
+from llm_parity.records.trace import TextQuery
+from llm_parity.runner.planning.files import quantises_inflight
+from llm_parity.runner.planning.prepare import ReadyCase
+from llm_parity.runner.planning.sources import context_of
+from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, TOKENIZER_PROBES
+
+_LEAST_LENGTH = 1024  # One length for most workloads, so that they can share an engine.
+_MOST_TEXTS = 32
+
+
+def deployment_for(ready: ReadyCase, gpus: tuple[str, ...] = ()) -> Deployment:
+    case, workload, model = ready.case, ready.workload, ready.files.engine_model
+    length = max(_LEAST_LENGTH, 1 << (workload.longest - 1).bit_length())
+    return Deployment(
+        model=model,
+        adapters=ready.files.engine_adapters,
+        revision=model.revision if model.is_on_hub else None,
+        trust_remote_code=case.trust_remote_code,
+        dtype=case.dtype or "bfloat16",
+        quantise_inflight=quantises_inflight(case, model),
+        max_length=min(context_of(case, ready.files.sources), length),
+        least_length=workload.longest,
+        total_tokens=sum(len(request.token_ids) + request.max_tokens for request in workload.requests),
+        adapters_at_once=1 if workload.one_adapter_name else workload.adapter_slots or len(workload.adapters) or 1,
+        chunk_tokens=workload.chunk_tokens,
+        compiled=workload.compiled or case.engine_args.get("enforce_eager") is False,
+        arguments=case.engine_args,
+        timeout=case.timeout,
+        gpus=gpus,
+    )
+
+
+def text_query_for(ready: ReadyCase) -> TextQuery:
+    prompts, tokenizer = (ready.case.prompts or DEFAULT_PROMPTS)[:_MOST_TEXTS], ready.files.tokenizer
+    texts = [*(prompt.prompt for prompt in prompts if prompt.prompt), *TOKENIZER_PROBES]
+    if added := list(tokenizer.added_tokens.values()):
+        texts.append("a".join(["", *dict.fromkeys(added[:16] + added[-48:]), ""]))
+    room = deployment_for(ready).max_length - 16
+    chats = [list(chat.messages or ()) for chat in [prompt for prompt in prompts if prompt.messages] or DEFAULT_CHATS]
+    return TextQuery(
+        [text for text in texts if len(tokenizer.encode(text)) < room],
+        [chat for chat in chats if len(tokenizer.encode_chat(chat)) < room] if tokenizer.has_chat_template else [],
+        tokenizer.stop_candidates,
+    )
