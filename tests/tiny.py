@@ -35,7 +35,7 @@ def write(model_type, folder, **changes):
 
 
 def with_byte_fallback(folder):
-    """Its tokenizer is like Llama 2's: "." is a token and a byte, a space is part of the next word, and BOS is added."""
+    """A tokenizer like Llama 2's: "." is a token and a byte, a space is part of the next word, and BOS is added."""
     letters = [*"abcdefghijklmnopqrstuvwxyz.,"]
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *letters]
     pieces += [f"▁{letter}" for letter in letters]

@@ -1,11 +1,15 @@
 """The search's own logic, with a scripted engine."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
 from llm_parity.bisect import investigation
 from llm_parity.checks.limits import Limits
+from llm_parity.fuzz.campaign import Campaign
 from llm_parity.records.case import Case, Request, Workload
+from llm_parity.runner.session import Finished, Session
+from suites.findings import said
 from tests.stored import failing, passing
 
 
@@ -25,3 +29,17 @@ def test_a_fault_that_comes_and_goes_is_retried_and_its_rate_reported(tiny_model
     assert 0.2 <= found.rate <= 0.8
     assert [len(request.token_ids) for request in found.requests] == [10]
     assert "comes and goes" in (tmp_path / "issue.md").read_text()
+
+
+def test_fuzzing_fails_with_the_rate_where_its_last_run_lacks_the_fault(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PARITY_CACHE", str(tmp_path))
+    results = itertools.chain([failing(), failing()], itertools.repeat(passing()))
+
+    def run(*arguments, **options):
+        return Finished(next(results), "")
+
+    session = SimpleNamespace(run=run, run_ready=run, say=str, limits=Limits())
+    campaign = Campaign(session, Session().prepare(Case(model=str(tiny_model), dtype="float32")))
+    result = campaign.final_run(campaign.search(seed=0, count=5)).result
+    assert result.verdict == "diverged"
+    assert "2 of 7 runs" in said(result, "comes-and-goes")

@@ -1,8 +1,11 @@
+import os
 import subprocess
+import sys
 
 import pytest
 
 import llm_parity
+from llm_parity.bisect.layers import prove
 from llm_parity.engines.vllm.environments import python_for
 from llm_parity.records import bisection
 from llm_parity.records.case import Case
@@ -89,3 +92,19 @@ def test_300_examples_raise_no_alarm_on_a_healthy_engine(cli, small, tmp_path):
     assert cli("fuzz", small, "--examples", 300, "--out", tmp_path).code == 0
     assert said(llm_parity.load_report(tmp_path).cases[0], "fuzzed", "info")
     assert len(next(tmp_path.glob("logs/*.jsonl")).read_text().splitlines()) == 300
+
+
+@slow
+def test_repro_py_shows_a_fault_that_needs_variables_in_a_clean_shell(bisected, small, tmp_path):
+    found = bisected(small, **planted(fault("output_scale", module="model.layers.1.mlp", by=1.5)), dtype="float32")
+    shell = {name: os.environ[name] for name in ("PATH", "HOME")}
+    ran = subprocess.run([sys.executable, "repro.py"], cwd=tmp_path / "found", env=shell, timeout=600)
+    assert (found.repro_confirmed, ran.returncode) == (True, 1)
+
+
+def test_blame_is_not_proved_where_the_logits_never_showed_the_fault(check, session, small):
+    module = "model.layers.2.self_attn"
+    result = check(small, **planted(fault("output_scale", module=module, by=1.015)))
+    assert (result.first_fault, result.checks["logits"]) == (module, "passed")
+    (blame,) = prove(session, result.case, module, lambda: None)
+    assert (blame.module, blame.proved, blame.showed_in_logits) == (module, False, False)

@@ -53,10 +53,10 @@ def test_a_fault_between_two_requests_keeps_both():
 
 
 def test_another_kind_of_failure_is_not_a_hit():
-    fault, crash = (
-        Fault.of(failing()),
-        failing().but(verdict="crashed", findings=(error("engine", "crashed", "KeyError: x"),)),
-    )
+    def crashed(ending):
+        return failing().but(verdict="crashed", findings=(error("engine", "crashed", "It died.").but(ending=ending),))
+
+    fault, crash = Fault.of(failing()), crashed("KeyError")
     tried = (failing(), passing(), failing().but(first_fault="lm_head"), crash, passing().but(verdict="inconclusive"))
     assert [fault.outcome(result) for result in tried] == ["hit", "clean", "other", "skipped", "skipped"]
-    assert Fault.of(crash).outcome(crash.but(findings=(error("engine", "crashed", "ValueError: x"),))) == "other"
+    assert [Fault.of(crash).outcome(crashed(ending)) for ending in ("KeyError", "ValueError")] == ["hit", "other"]

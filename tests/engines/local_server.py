@@ -12,7 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 @contextlib.contextmanager
 def serving(routes, seen=None):
-    """A route takes the request's body. It returns JSON, a status, raw bytes, or None to drop the connection."""
+    """A route takes the request's body. It returns JSON, a status, raw bytes, a status with one of those, or None.
+
+    None drops the connection.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -21,7 +24,8 @@ def serving(routes, seen=None):
                 seen.append((self.path, body, self.headers.get("authorization")))
             reply = routes.get(self.path, lambda body: 404)(body)
             if reply is not None:
-                self.send_response(reply if isinstance(reply, int) else 200)
+                status, reply = reply if isinstance(reply, tuple) else (200, reply)
+                self.send_response(reply if isinstance(reply, int) else status)
                 self.end_headers()
                 self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 

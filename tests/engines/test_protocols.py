@@ -131,3 +131,16 @@ def test_a_launched_server_that_dies_while_loading_is_load_failed(tiny_model):
     command = "sh -c 'echo ValueError: cannot read $0; exit 1' {model} {port}"
     result = llm_parity.check(tiny_model, launch=command, max_tokens=2).cases[0]
     assert f"cannot read {tiny_model}" in said(result, "load-failed")
+
+
+@pytest.mark.parametrize(
+    ("message", "verdict"),
+    [("Out of range float values are not JSON compliant: nan", "gibberish"), ("Unknown field", "inconclusive")],
+)
+def test_vllm_serves_refusal_to_write_nan_is_told_from_others(tiny_model, message, verdict):
+    routes = {
+        "/v1/models": lambda body: {"data": [{"id": "served", "owned_by": "vllm"}]},
+        "/v1/completions": lambda body: (400, {"error": {"message": message}}),
+    }
+    with serving(routes) as url:
+        assert checked(tiny_model, url).verdict == verdict

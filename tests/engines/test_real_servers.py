@@ -1,5 +1,9 @@
-"""Real `vllm serve` and real `llama-server`, on loopback."""
+"""Real `vllm serve`, `llama-server` and Ollama, on loopback."""
 
+import json
+import os
+import socket
+import subprocess
 import sys
 
 import pytest
@@ -7,12 +11,16 @@ import pytest
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.formats import gguf_file
 from llm_parity.engines.registry import create
+from llm_parity.engines.servers.client import Client
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
 from llm_parity.runner.record.asking import deployment_for
+from llm_parity.system.processes import Child
 from suites.findings import said
-from suites.variants import SMOL, edit_json, rewrite, train_adapter, with_files
+from suites.variants import INSTRUCT, SMOL, edit_json, rewrite, train_adapter, with_files
 from tests.needs import program
+from tests.planted import ENVIRONMENT, fault
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.engine
 VLLM_SERVE = (
@@ -106,3 +114,52 @@ def test_vllm_serve_passes_and_is_caught_ignoring_the_adapter(check, url_of, tmp
     assert (base.verdict, base.engine.name, tuned.verdict) == ("pass", "vllm-serve", "pass")
     assert "under the name 'renamed'" in said(tuned, "engine-note")
     assert said(check(adapter, engine=url, served_model=SMOL), "adapter-ignored")
+
+
+@pytest.mark.slow
+def test_vllm_serve_that_computes_nan_is_gibberish(check, small, tmp_path):
+    (tmp_path / "faults.json").write_text(json.dumps([fault("not_finite", module="model.layers.1.mlp")]))
+    variables = EAGER | ENVIRONMENT | {"PLANTED_FILE": str(tmp_path / "faults.json")}
+    assert "not finite" in said(check(small, launch=VLLM_SERVE, engine_env=variables), "gibberish")
+
+
+@pytest.fixture
+def ollama(session, tmp_path):
+    """Gives the address of an Ollama that serves these checkpoints, by name."""
+    session.release()
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        address = f"127.0.0.1:{spare.getsockname()[1]}"
+    variables = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
+    server = Child([program("ollama"), "serve"], env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+
+    def serve(**models):
+        wait_until(lambda: Client(f"http://{address}", 5).status("/api/version"))
+        for name, source in models.items():
+            (tmp_path / name).mkdir()
+            gguf_file.write(find(str(source)), tmp_path / name, "F16")
+            (tmp_path / name / "Modelfile").write_text(f"FROM {gguf_file.FILE}")
+            subprocess.run(["ollama", "create", name], cwd=tmp_path / name, env=variables, check=True, timeout=300)
+        return f"http://{address}"
+
+    yield serve
+    server.stop()
+
+
+@pytest.mark.slow
+def test_ollama_passes_on_the_right_model_and_fails_on_another(cli, check, ollama, tmp_path):
+    url = ollama(right=INSTRUCT, wrong=broken(INSTRUCT, tmp_path / "broken", "RoPE"))
+    ran = cli(
+        "check",
+        INSTRUCT,
+        "--engine",
+        url,
+        "--served-model",
+        "right:latest",
+        "--dtype",
+        "float16",
+        "--out",
+        tmp_path / "run",
+    )
+    assert (ran.code, "pass (level: outputs)" in ran.text) == (0, True), ran.text
+    wrong = check(INSTRUCT, engine=url, served_model="wrong:latest", dtype="float16")
+    assert (wrong.verdict, wrong.engine.name, wrong.checks["logits"]) == ("diverged", "ollama", "failed")

@@ -1,9 +1,11 @@
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas
 import pytest
 
 import llm_parity
+from llm_parity.records.coverage import Coverage
 from llm_parity.report import history
 from llm_parity.report.changes import with_changes
 from tests.stored import failing, night, passing
@@ -13,11 +15,13 @@ from tests.stored import failing, night, passing
 def nights(tmp_path):
     """Each argument is one night's cases. Gives the last night's report."""
 
+    numbers = itertools.count(1)
+
     def run(*every, **changes):
-        for number, cases in enumerate(every, 1):
-            report = night(number, *cases, **changes)
-            rows = history.rows_of(report)
-            report = with_changes(report, history.comparable_runs(history.read(tmp_path), rows))
+        for cases in every:
+            report = night(next(numbers), *cases, **changes)
+            rows, frame = history.rows_of(report), history.read(tmp_path)
+            report = with_changes(report, history.comparable_runs(frame, rows), owed=history.coverage_owed(frame, rows))
             history.append(tmp_path, rows)
         return report
 
@@ -74,3 +78,30 @@ def test_the_command_shows_trends_and_refuses_a_damaged_file(cli, nights, tmp_pa
     assert f"✓✗✓  {GOOD.id}" in cli("history", tmp_path).text
     (tmp_path / "night2.parquet").write_bytes(b"junk")
     assert "night2.parquet is damaged" in cli("history", tmp_path).text
+
+
+def test_a_pass_under_other_settings_is_not_a_fix(nights):
+    (change,) = nights([BAD], [GOOD.but(settings="other")]).changes
+    assert (change.kind, "had other settings in the baseline, where it was diverged" in change.detail) == ("new", True)
+
+
+DEAD = GOOD.but(verdict="inconclusive", checks=dict.fromkeys(GOOD.checks, "not-run"), coverage=Coverage())
+SHALLOW = GOOD.but(checks=GOOD.checks | {"layers": "not-run"}, coverage=GOOD.coverage.but(level="outputs"))
+LOSSES = {"a dead engine": [DEAD, OTHER], "lost layers": [SHALLOW, OTHER], "a missing case": [OTHER]}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_loss_stays_red_until_it_is_compared_again(nights, loss):
+    assert nights([GOOD, OTHER], *[LOSSES[loss]] * 3, changes_only=True).exit_code == 1
+    assert nights([GOOD, OTHER], changes_only=True).exit_code == 0
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_or_until_it_is_accepted(nights, loss):
+    nights([GOOD, OTHER], LOSSES[loss])
+    assert nights(LOSSES[loss], changes_only=True, loss_accepted=True).exit_code == 0
+    assert nights(LOSSES[loss], LOSSES[loss], changes_only=True).exit_code == 0
+
+
+def test_an_engine_that_never_ran_does_not_turn_green(nights):
+    assert nights([DEAD], [DEAD], [DEAD], changes_only=True).exit_code == 125

@@ -25,7 +25,8 @@ def test_in_markdown(tmp_path):
 
 def test_in_junit(tmp_path):
     suite = ElementTree.fromstring(junit(hostile_run(tmp_path)))
-    assert [node.tag for node in suite.iter()] == ["testsuite", "testcase", "failure"]
+    own = ["testsuite", "testcase", "properties", "property", "failure", "system-out"]
+    assert [node.tag for node in suite.iter()] == own
     assert "<img" in suite.find("testcase").get("name")
 
 

@@ -65,12 +65,15 @@ class Exchange:
             text = f"Request {self.number} asked for {asked} tokens and got more: the engine ignores max_tokens."
             yield error("text", "too-many-tokens", text)
 
+    def _is_part_of_a_character(self, index: int) -> bool:
+        """Some servers give no log-probabilities for such a token."""
+        return self._decoded(index).endswith(_PART) or self._decoded(index + 1).endswith(_PART)
+
     def logprob_findings(self) -> Iterator[Finding]:
         top, count = self.completion.top, min(len(self._ids), self.request.max_tokens)
         if self.completion.ids_from_text and self._ended_at_a_stop:
             count = min(count, max(len(self.completion.pieces), count - _LONGEST_CHARACTER))  # A stop is not shown.
-        # Some servers give none for a token that ends within a character.
-        absent = [at for at in range(count) if not any(top[at : at + 1]) and not self._decoded(at + 1).endswith(_PART)]
+        absent = [at for at in range(count) if not any(top[at : at + 1]) and not self._is_part_of_a_character(at)]
         if absent and self.habits.gives_logprobs(self.request.temperature):
             text = f"Request {self.number} asked for log-probabilities, and {len(absent)} of its tokens have none."
             yield error("logits", "logprobs-missing", text)

@@ -47,5 +47,5 @@ def record(
         terminal.show(f"{name}: the engine gave no answer. {failure.message}", "yellow")
     size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     count = f"{len(captures)} case{'s' if len(captures) > 1 else ''}"
-    terminal.show(f"Recorded {count}, {size / 1e6:,.0f} MB. Nothing is judged yet: run `parity judge {out}`.", "bold")
+    terminal.show(f"Recorded {count}, {size / 1e6:,.1f} MB. Nothing is judged yet: run `parity judge {out}`.", "bold")
     raise typer.Exit(125 if failures else 0)

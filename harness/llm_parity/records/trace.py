@@ -40,7 +40,8 @@ class Piece:
     """A generated token, from a server that names tokens by their text."""
 
     text: str
-    logprob: float
+    logprob: float | None
+    """None where the reply does not tell which value is this token's."""
     top: dict[str, float] = field(default_factory=dict)
 
 

@@ -350,6 +350,14 @@ class Plants:
 
         return [module for module in self.model.modules() if isinstance(module, LinearBase)]
 
+    def renamed(self, fault):
+        """A refactoring, after which the module is not where a probe looks for it."""
+        path, _, name = fault["module"].rpartition(".")
+        layer, module = self.model.get_submodule(path), self.module(fault)
+        delattr(layer, name)
+        setattr(layer, fault["name"], module)
+        vars(layer)[name] = module.forward
+
     def split_sums(self, fault):
         """Each product is summed in two halves, which are rounded apart, as over two ranks."""
 

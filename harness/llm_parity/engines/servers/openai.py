@@ -59,11 +59,16 @@ def _pieces(given: dict[str, Any]) -> list[Piece]:
         return [piece_of(step) for step in given["content"] or ()]
     names = given.get("tokens") or []
     tops = [step or {} for step in given.get("top_logprobs") or [{}] * len(names)]
-    own = given.get("token_logprobs") or [top[name] for name, top in zip(names, tops, strict=True)]
-    return [
-        Piece(text_of(name), number(value), {text_of(other): number(logprob) for other, logprob in top.items()})
-        for name, value, top in zip(names, own, tops, strict=True)
-    ]
+    pieces = []
+    own: float | None
+    for at, (name, top) in enumerate(zip(names, tops, strict=True)):
+        values = {text_of(other): number(logprob) for other, logprob in top.items()}
+        if given.get("token_logprobs"):
+            own = number(given["token_logprobs"][at])
+        else:  # All parts of characters have one name, so they overwrite each other's values.
+            own = None if "\ufffd" in name else values[text_of(name)]
+        pieces.append(Piece(text_of(name), own, values))
+    return pieces
 
 
 def piece_of(step: dict[str, Any]) -> Piece:

@@ -163,7 +163,9 @@ class _Search:
 
     def _logprobs(self, ids: list[int], token: int, row: torch.Tensor) -> dict[int, float]:
         piece = self._piece(ids)
-        if piece is None or self._request.temperature:  # Some servers give them after the temperature.
+        if piece is None or piece.logprob is None:
+            return {}
+        if self._request.temperature:  # Some servers give them after the temperature.
             return {}
         top = {}
         for name, value in () if self._within_character(ids) else piece.top.items():

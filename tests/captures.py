@@ -1,0 +1,86 @@
+"""The stored captures of real vLLM on a tiny Llama, and copies of them that a test may damage."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from safetensors.torch import load_file, save_file
+
+from llm_parity.checkpoints.find import find
+from llm_parity.records import capture_folder, internals
+from llm_parity.runner.judge_folder import CaptureJudge
+from llm_parity.runner.measure.locating import files_of
+
+SAMPLES = Path(__file__).parent / "samples" / "capture-v1"
+MODEL = SAMPLES / "model"
+FAULTY_MODULE = "model.layers.1.mlp"
+"""In the capture `faulty`, its output is 5% too large."""
+_BFLOAT16_NAN = 0x7FC0
+
+
+class Copy:
+    """Its seals are made anew, as if the engine or its probes had given what the test leaves."""
+
+    def __init__(self, folder, name="healthy"):
+        self.folder = shutil.copytree(SAMPLES / name, folder / name)
+        (case,) = capture_folder.read_index(self.folder).cases
+        self.capture, self.model = capture_folder.read_case(self.folder, case), MODEL
+        self.rank = self.capture.folder / "rank0"
+        self.index = json.loads((self.rank / "index.json").read_text())
+
+    def seal(self):
+        if self.rank.is_dir():
+            (self.rank / "index.json").write_text(json.dumps(self.index))
+        place = self.capture.folder
+        capture_folder.write_case(self.capture.but(files=capture_folder.seals_in(place)), place)
+        return capture_folder.read_case(self.folder, place.name)
+
+    def judged(self):
+        capture = self.seal()
+        files = files_of(capture, [find(str(self.model))], False, str)
+        return CaptureJudge(str, device="cpu").judge(capture, files)
+
+    def answer(self, **changes):
+        self.capture = self.capture.but(outcome=self.capture.outcome.but(**changes))
+
+    def change_completion(self, request, **changes):
+        completions = list(self.capture.outcome.completions)
+        completions[request] = replace(completions[request], **changes)
+        self.answer(completions=completions)
+
+    def rows_of(self, tap):
+        entry = self.index["taps"][tap]
+        return np.fromfile(self.rank / entry["file"], np.uint16).reshape(-1, entry["width"])
+
+    def write_rows(self, tap, rows):
+        rows.tofile(self.rank / self.index["taps"][tap]["file"])
+
+    def keep_rows(self, kept, logits=False):
+        """`kept` is asked about each row's request and position."""
+        name = "logit_rows" if logits else "rows"
+        chosen = [kept(*row[:2]) for row in self.index[name]]
+        for tap in self.index["taps"]:
+            if (tap == "logits") == logits:
+                self.write_rows(tap, self.rows_of(tap)[chosen])
+        self.index[name] = [row for row, is_kept in zip(self.index[name], chosen, strict=True) if is_kept]
+
+    def put_nan(self, tap, row, column):
+        rows = self.rows_of(tap)
+        rows[row % len(rows), column % rows.shape[1]] = _BFLOAT16_NAN
+        self.write_rows(tap, rows)
+
+    def change_probes(self, change):
+        probes = internals.load(self.capture.folder)
+        change(probes)
+        internals.save(probes, self.capture.folder)
+
+    def change_reference(self, change):
+        """The reference reads other values than the engine did, under hashes that hide it."""
+        self.model = shutil.copytree(MODEL, self.folder.parent / "model")
+        tensors = load_file(self.model / "model.safetensors")
+        change(tensors)
+        save_file(tensors, self.model / "model.safetensors", {"format": "pt"})
+        (recorded,) = self.capture.checkpoints
+        self.capture = self.capture.but(checkpoints=(recorded.but(files=find(str(self.model)).hashes),))
