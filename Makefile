@@ -14,7 +14,7 @@ INSTALL := $(UV) pip install --quiet --python $(BIN)/python --editable ".[dev,gg
 ifdef PIP_INDEX_URL
 export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
-export PATH := $(PATH):$(CURDIR)/.tools/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/ollama/bin
 # pip's folders of wheels are for the CPU's set alone: a CPU torch in them would win over PyPI's CUDA build.
 FOR_CPU := --overrides requirements/cpu-overrides.txt $(addprefix --find-links ,$(PIP_FIND_LINKS))
 

@@ -11,14 +11,24 @@ if ! command -v chromium >/dev/null && ! command -v chromium-browser >/dev/null 
     fi
 fi
 
-if ! command -v llama-server >/dev/null || ! command -v actionlint >/dev/null || ! command -v ollama >/dev/null; then
-    conda=$(command -v micromamba || command -v mamba || command -v conda)
+conda=$(command -v micromamba || command -v mamba || command -v conda)
+
+from_conda_forge() {
+    folder=$1
+    shift
     if [ -n "$conda" ]; then
-        echo "Installing llama.cpp, Ollama and actionlint from conda-forge into .tools"
-        "$conda" create --yes --quiet --prefix "$PWD/.tools" --override-channels --channel conda-forge \
-            llama.cpp 'ollama=*=cpu*' actionlint >/dev/null
+        echo "Installing $* from conda-forge into $folder"
+        "$conda" create --yes --quiet --prefix "$PWD/$folder" --override-channels --channel conda-forge "$@" >/dev/null
     else
-        echo "No micromamba: put llama-server, ollama and actionlint on PATH, to run the tests that use them."
+        echo "No micromamba: put the programs of $* on PATH, to run the tests that use them."
     fi
+}
+
+if ! command -v llama-server >/dev/null || ! command -v actionlint >/dev/null; then
+    from_conda_forge .tools llama.cpp actionlint
+fi
+# Apart from llama.cpp, whose ggml library it would load in place of its own, and crash.
+if ! command -v ollama >/dev/null; then
+    from_conda_forge .tools/ollama 'ollama=*=cpu*'
 fi
 exit 0

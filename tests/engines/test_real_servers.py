@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import llm_parity
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.formats import gguf_file
 from llm_parity.engines.registry import create
@@ -125,41 +126,35 @@ def test_vllm_serve_that_computes_nan_is_gibberish(check, small, tmp_path):
 
 @pytest.fixture
 def ollama(session, tmp_path):
-    """Gives the address of an Ollama that serves these checkpoints, by name."""
+    """Gives a real Ollama a checkpoint, and returns the options that check it."""
     session.release()
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"
     variables = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     server = Child([program("ollama"), "serve"], env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
 
-    def serve(**models):
+    def serve(name, source, more=""):
         wait_until(lambda: Client(f"http://{address}", 5).status("/api/version"))
-        for name, source in models.items():
-            (tmp_path / name).mkdir()
-            gguf_file.write(find(str(source)), tmp_path / name, "F16")
-            (tmp_path / name / "Modelfile").write_text(f"FROM {gguf_file.FILE}")
-            subprocess.run(["ollama", "create", name], cwd=tmp_path / name, env=variables, check=True, timeout=300)
-        return f"http://{address}"
+        (tmp_path / name).mkdir()
+        gguf_file.write(find(str(source)), tmp_path / name, "F16")
+        (tmp_path / name / "Modelfile").write_text(f"FROM {gguf_file.FILE}\n{more}")
+        subprocess.run(["ollama", "create", name], cwd=tmp_path / name, env=variables, check=True, timeout=300)
+        return {"engine": f"http://{address}", "served_model": f"{name}:latest", "dtype": "float16", "timeout": 60}
 
     yield serve
     server.stop()
 
 
 @pytest.mark.slow
-def test_ollama_passes_on_the_right_model_and_fails_on_another(cli, check, ollama, tmp_path):
-    url = ollama(right=INSTRUCT, wrong=broken(INSTRUCT, tmp_path / "broken", "RoPE"))
-    ran = cli(
-        "check",
-        INSTRUCT,
-        "--engine",
-        url,
-        "--served-model",
-        "right:latest",
-        "--dtype",
-        "float16",
-        "--out",
-        tmp_path / "run",
-    )
-    assert (ran.code, "pass (level: outputs)" in ran.text) == (0, True), ran.text
-    wrong = check(INSTRUCT, engine=url, served_model="wrong:latest", dtype="float16")
+def test_ollama_passes_on_the_right_model_and_fails_on_another(check, ollama, tmp_path):
+    system = "SYSTEM You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    right = llm_parity.check(INSTRUCT, **ollama("right", INSTRUCT, system))
+    assert (right.exit_code, right.cases[0].coverage.level) == (0, "outputs"), right.cases[0].errors
+    wrong = check(INSTRUCT, **ollama("wrong", broken(INSTRUCT, tmp_path / "broken", "RoPE"), system))
     assert (wrong.verdict, wrong.engine.name, wrong.checks["logits"]) == ("diverged", "ollama", "failed")
+
+
+@pytest.mark.slow
+def test_ollamas_own_choice_of_template_drops_the_default_system_prompt(check, ollama):
+    result = check(INSTRUCT, **ollama("bare", INSTRUCT))
+    assert (result.checks["logits"], "Modelfile" in said(result, "chat-template", "error")) == ("passed", True)

@@ -1,15 +1,19 @@
 """What a release stored opens in every later one. The samples are never edited: a new version adds a folder."""
 
 import json
+import shutil
 
+import pandas
 import pytest
 
 import llm_parity
 from llm_parity.nightly import matrix
-from llm_parity.records import bisection, known_faults
+from llm_parity.records import bisection, capture_folder, known_faults
 from llm_parity.records.case import Workload
 from llm_parity.records.finding import exit_code, worst
+from llm_parity.records.identity import settings_digest
 from llm_parity.runner.judge import calibration
+from llm_parity.runner.planning.naming import case_id
 from llm_parity.runner.session import Session
 from tests.stored import SAMPLES, passing
 
@@ -39,6 +43,29 @@ def test_history_known_faults_and_matrix_open():
     assert set(llm_parity.history(SAMPLES / "history").verdict) == {"pass", "diverged"}
     assert known_faults.load(SAMPLES / "known-faults.toml")[0].code == "adapter-leaked"
     assert len(matrix.load(SAMPLES / "matrix.toml", {}).cases) == 3
+
+
+def test_a_history_of_both_versions_opens_whole(tmp_path):
+    folders = (SAMPLES / "history", SAMPLES.with_name("history-v2"))
+    paths = [shutil.copy(path, tmp_path) for folder in folders for path in sorted(folder.iterdir())]
+    frame = llm_parity.history(tmp_path)
+    for stored in map(pandas.read_parquet, paths):
+        loaded = frame[frame.run == stored.run[0]].reset_index(drop=True)
+        pandas.testing.assert_frame_equal(loaded[stored.columns[1:]], stored.drop(columns="schema"))
+    assert set(frame.level) == {"blocks"}
+
+
+@pytest.mark.parametrize("name", ["healthy", "faulty"])
+def test_a_capture_opens_whole(name):
+    (path,) = (SAMPLES.with_name("capture-v1") / name).glob("cases/*/case.json")
+    capture = capture_folder.read_case(path.parents[2], path.parent.name)
+    assert within(json.loads(path.read_text()), json.loads(json.dumps(capture.model_dump(), default=sorted)))
+
+
+def test_a_result_of_the_first_release_is_the_same_case_as_todays():
+    stored = passing()
+    assert (stored.coverage.level, stored.coverage.positions_asked) == ("blocks", None)
+    assert (stored.id, stored.settings) == (case_id(stored.case), settings_digest(stored.case))
 
 
 def test_a_newer_format_is_refused_with_the_way_out(tmp_path):

@@ -31,7 +31,8 @@ def test_nan_in_an_adapter_is_named(check, small, tmp_path):
 
 
 def test_probes_that_fail_are_no_pass_and_no_fault(check, small):
-    result = check(small, **planted(fault("renamed", module="model.layers.1.mlp", name="feed_forward")))
+    renamings = [fault("renamed", module=f"model.layers.{layer}.mlp", name="feed_forward") for layer in range(4)]
+    result = check(small, **planted(*renamings))
     assert (result.verdict, result.checks["layers"], result.checks["logits"]) == ("inconclusive", "not-run", "passed")
     assert "probes do not fit" in said(result, "not-compared")
 

@@ -22,7 +22,10 @@ from llm_parity.system.progress import Say
 
 _REMEDIES = Remedies(
     tokenizer="Start the server with the tokenizer in {folder} (vLLM: --tokenizer; SGLang: --tokenizer-path).",
-    chat_template="Start the server with the chat template in {folder} (--chat-template).",
+    chat_template=(
+        "Start the server with the chat template in {folder} "
+        "(--chat-template; Ollama: TEMPLATE and SYSTEM in the Modelfile)."
+    ),
     stop_tokens="Give the server a generation_config.json whose eos_token_id is {stops}.",
     sampling_defaults="Set them in each request.",
 )
