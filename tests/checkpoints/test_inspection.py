@@ -13,6 +13,7 @@ from llm_parity.checkpoints.inspection import inspect
 from llm_parity.checkpoints.inspection.codes import CODES
 from llm_parity.checkpoints.writer import write_tensors
 from suites.variants import add_consolidated, edit_json, rewrite, train_adapter
+from tests import tiny
 
 TENSOR = "model.layers.1.self_attn.k_proj.weight"
 
@@ -156,3 +157,9 @@ def test_the_command_prints_json_and_exits_1_on_an_error(cli, model):
 def test_the_docs_list_every_code_with_its_severity():
     page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
     assert [name for name, code in CODES.items() if f"| `{name}` | {code.severity}" not in page] == []
+
+
+def test_experts_are_seen_whatever_the_config_calls_them(tiny_model, tmp_path):
+    experts = {"moe_k": 2, "moe_num_experts": 4, "moe_intermediate_size": 32}
+    assert find(str(tiny.write("ernie4_5_moe", tmp_path, **experts))).has_experts
+    assert not find(str(tiny_model)).has_experts

@@ -24,6 +24,7 @@ _SIZES = re.compile(
     r"(hidden|intermediate|vocab)_size|num_(hidden_layers|attention_heads|local_experts)|n_(layer|embd)"
 )
 _MOST_LAYERS = 2048
+_OF_EXPERTS = re.compile(r"\.(experts|router|\w+_moe)\.")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
@@ -112,7 +113,8 @@ class Checkpoint:
 
     @property
     def has_experts(self) -> bool:
-        return bool((self.config.get("text_config") or self.config).get("num_experts_per_tok"))
+        """By its tensors, since configs have many names for the number of experts."""
+        return any(_OF_EXPERTS.search(name) for name in self.tensors)
 
     @property
     def vocab_size(self) -> int:
