@@ -144,3 +144,12 @@ def test_vllm_serves_refusal_to_write_nan_is_told_from_others(tiny_model, messag
     }
     with serving(routes) as url:
         assert checked(tiny_model, url).verdict == verdict
+
+
+def test_a_weak_adapter_is_caught_being_ignored_though_no_score_is_over_its_limit(tiny_model, tmp_path):
+    adapter = train_adapter(tiny_model, tmp_path, lora_alpha=1)
+    options = {"dtype": "bfloat16", "max_tokens": 32}
+    with serving(Backend(tiny_model, adapter).tgi()) as url:
+        assert checked(adapter, url, **options).verdict == "pass"
+        ignored = checked(adapter, url, served_model="unknown", **options)
+    assert (ignored.verdict, [finding.code for finding in ignored.errors]) == ("diverged", ["adapter-ignored"])

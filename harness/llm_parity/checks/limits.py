@@ -46,6 +46,12 @@ LEAST_FOR_GAIN = 8
 MOST_TRUNCATION = 1.5
 """Rounding units by which a kernel may shrink its output in every layer. One that cuts bits off, as vLLM's AVX2 kernels
 for RoPE and attention do, loses 0.72 units each time. This allows for two."""
+NEARER_TO_BASE = 2.0
+"""An engine that applies an adapter is nearer to it than to the base. vLLM that ignores a weak one on SmolLM2 is over
+three times nearer to the base."""
+LEAST_FOR_ADAPTER = 16
+SUSPECT_SCORE = 1.5
+"""The healthy peak of the mean log-probability error. Below it, the base model is not worth trying."""
 GIBBERISH_NATS = 5.0
 """The truth finds a typical new token over a hundred times less likely than its own."""
 GROSS_KL = 1.0

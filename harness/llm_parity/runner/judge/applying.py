@@ -4,6 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from llm_parity.checkpoints.inspection.codes import CODES
+from llm_parity.checks.adapters import ignored_adapter
 from llm_parity.checks.completions import Exchange
 from llm_parity.checks.gibberish import check_gibberish
 from llm_parity.checks.layer_logits import check_layer_logits
@@ -45,6 +46,8 @@ def apply_checks(
     exchanges = [one for one in exchanges_of(answers, measured, tokenizer) if one.number not in measured.untold]
     run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled)
     (tokens, logits), gaps = _outputs(measured, tokenizer, limits)
+    if logits.state != "failed":  # A failure gets its cause apart.
+        logits = _with(logits, ignored_adapter(numbers, measured.on_base))
     ruin, too_noisy = _ruinous_dtype(numbers, plan, capture.case.dtype)
     results = [
         _text(answers, exchanges, tokenizer),

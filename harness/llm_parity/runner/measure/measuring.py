@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from llm_parity.checkpoints.families import Family
+from llm_parity.checks.adapters import requests_in_doubt
 from llm_parity.errors import SetupError, describe
 from llm_parity.records import internals as stored_internals
 from llm_parity.records.capture import Answers, Capture
@@ -14,7 +15,7 @@ from llm_parity.records.measurements import Measurements
 from llm_parity.records.trace import Completion, Steps, Trace, ranks_in
 from llm_parity.reference.comparing.measure import measure
 from llm_parity.reference.comparing.recovering import with_token_ids
-from llm_parity.reference.models.reference import computing
+from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.runner.measure import shortfalls, values
 from llm_parity.runner.measure.references import References
 from llm_parity.runner.planning.files import CaseFiles, unmodelled_arithmetic
@@ -26,6 +27,8 @@ class Measured:
     """All that judging needs beside the capture."""
 
     numbers: Measurements
+    on_base: Measurements | None
+    """Requests for an adapter, against the base model. Only where no block was replayed, and they are in doubt."""
     workload: Workload
     """With the prompts as the engine read them. The text check says if those are the wrong ones."""
     completions: list[Completion]
@@ -84,6 +87,7 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
     gaps += shortfalls.of_probes(plan, numbers, ranks, capture.case.ranks, original, has_internals=bool(internals))
     return Measured(
         numbers=numbers,
+        on_base=None if numbers.blocks else _on_base(reference, workload, trace, numbers),
         workload=workload,
         completions=completions,
         untold=untold,
@@ -97,6 +101,15 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         unmodelled=unmodelled,
         unquantised_source=None if original.quantisation else original.source,
     )
+
+
+def _on_base(reference: Reference, workload: Workload, trace: Trace, numbers: Measurements) -> Measurements | None:
+    size = reference.spec.model.vocab_size  # The base has no answer to a prompt with an adapter's new token.
+    chosen = [at for at in requests_in_doubt(numbers, workload) if max(workload.requests[at].token_ids) < size]
+    if not chosen:
+        return None
+    bare = workload.but(requests=tuple(request.but(adapter=None) for request in workload.requests))
+    return measure(reference, bare, trace, only=chosen)
 
 
 def _missing(files: CaseFiles) -> list[str]:
