@@ -1,12 +1,15 @@
 """An OpenAI-compatible server in the test's own process. It is healthy, unless a test changes what goes in or out."""
 
+import functools
+
 from tests.engines.local_server import Backend
 
 
 class OpenAiServer:
     def __init__(self, folder, logprobs=True):
-        self.backend, self.gives_logprobs = Backend(folder), logprobs
-        self.tokenizer = self.backend.tokenizer
+        backend = Backend(folder)
+        self.tokenizer, self.gives_logprobs = backend.tokenizer, logprobs
+        self._greedy = functools.cache(backend.greedy)  # Most tests send the same prompts.
 
     def routes(self, asked=lambda body: body, answered=lambda choice, body: choice):
         """`asked` changes each request, and `answered` each reply."""
@@ -31,7 +34,7 @@ class OpenAiServer:
         return self.tokenizer.decode([*before, *tokens])[len(self.tokenizer.decode(before)) :]
 
     def _choice(self, prompt, body):
-        steps, _ = self.backend.greedy(prompt, body["max_tokens"])
+        steps, _ = self._greedy(tuple(prompt), body["max_tokens"])
         ids, names, tops, finish = [], [], [], "length"
         for step in steps:
             named = [(self._added([*prompt, *ids], [token]), value) for token, value, _ in step]
