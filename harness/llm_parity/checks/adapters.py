@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from llm_parity.checks.limits import LEAST_FOR_ADAPTER, NEARER_TO_BASE, SUSPECT_SCORE
+from llm_parity.checks.limits import LEAST_FOR_ADAPTER, SUSPECT_SCORE, TIMES_NEARER
 from llm_parity.checks.tokens import noise_at
 from llm_parity.records.case import Workload
 from llm_parity.records.finding import Finding, error
@@ -26,7 +26,7 @@ def ignored_adapter(measured: Measurements, on_base: Measurements | None) -> lis
     if len(own) < LEAST_FOR_ADAPTER:
         return []
     from_adapter, from_base = fmean(own.values()), fmean(base[place] for place in own)
-    if NEARER_TO_BASE * from_base >= from_adapter:
+    if TIMES_NEARER * from_base >= from_adapter:
         return []
     text = (
         f"The log-probabilities are {from_adapter:.2g} from the adapter's, and only {from_base:.2g} from the base "

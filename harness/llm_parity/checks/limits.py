@@ -46,7 +46,7 @@ LEAST_FOR_GAIN = 8
 MOST_TRUNCATION = 1.5
 """Rounding units by which a kernel may shrink its output in every layer. One that cuts bits off, as vLLM's AVX2 kernels
 for RoPE and attention do, loses 0.72 units each time. This allows for two."""
-NEARER_TO_BASE = 2.0
+TIMES_NEARER = 2.0
 """An engine that applies an adapter is nearer to it than to the base. vLLM that ignores a weak one on SmolLM2 is over
 three times nearer to the base."""
 LEAST_FOR_ADAPTER = 16

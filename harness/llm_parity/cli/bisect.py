@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from llm_parity.cli import options as o
+from llm_parity.cli.interrupts import on_interrupt
 from llm_parity.errors import InputError
 
 
@@ -38,12 +39,12 @@ def bisect(
     points: history.Versions | history.Commits | None = history.Versions.between(versions) if versions else None
     if git and good and bad:
         points = history.Commits.between(git, good, bad, build)
-    try:
-        with terminal.Progress() as progress, Session(progress.say_briefly) as session:
-            found = folders.bisect_into(session, result, folder, budget, points)
-    except KeyboardInterrupt:
-        terminal.show("Interrupted. The same command goes on from the trials that are cached.", stderr=True)
-        raise typer.Exit(130) from None
+    with (
+        on_interrupt("The same command goes on from the trials that are cached."),
+        terminal.Progress() as progress,
+        Session(progress.say_briefly) as session,
+    ):
+        found = folders.bisect_into(session, result, folder, budget, points)
     if out is None:
         folders.link(run_dir, result, folder)
     terminal.show("\n".join(["", *issue.summary(found), f"{len(found.trials)} trials. The results are in {folder}."]))

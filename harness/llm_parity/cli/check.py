@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from llm_parity.cli import options as o
+from llm_parity.cli.interrupts import on_interrupt
 
 if TYPE_CHECKING:
     from llm_parity.records.case import Case
@@ -58,11 +59,11 @@ def run_and_show(cases: "list[Case]", out: Path | None, notes: "tuple[Finding, .
 
     report = new_report(model_name(cases[0]), [])
     folder = out or default_folder(report)
-    try:
-        with terminal.Progress() as progress, Session(progress.say) as session:
-            report = run_cases(session, cases, report, folder, progress.result, notes)
-    except KeyboardInterrupt:
-        terminal.show(f"Interrupted. Any finished cases are in {folder}.", stderr=True)
-        raise typer.Exit(130) from None
+    with (
+        on_interrupt(f"Any finished cases are in {folder}."),
+        terminal.Progress() as progress,
+        Session(progress.say) as session,
+    ):
+        report = run_cases(session, cases, report, folder, progress.result, notes)
     terminal.show_report(report, folder)
     return report

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from llm_parity.cli import options as o
+from llm_parity.cli.interrupts import on_interrupt
 
 
 def judge(
@@ -28,12 +29,8 @@ def judge(
 
     report = new_report("", [])
     folder = out or default_folder(report)
-    try:
-        with terminal.Progress() as progress:
-            judging = CaptureJudge(progress.say, reference_device, trust_remote_code)
-            report = judging.judge_folder(capture, model or [], report, folder, progress.result)
-    except KeyboardInterrupt:
-        terminal.show(f"Interrupted. Any finished cases are in {folder}.", stderr=True)
-        raise typer.Exit(130) from None
+    with on_interrupt(f"Any finished cases are in {folder}."), terminal.Progress() as progress:
+        judging = CaptureJudge(progress.say, reference_device, trust_remote_code)
+        report = judging.judge_folder(capture, model or [], report, folder, progress.result)
     terminal.show_report(report, folder)
     raise typer.Exit(report.exit_code)

@@ -7,6 +7,7 @@ import typer
 
 from llm_parity.cli import options as o
 from llm_parity.cli.check import check
+from llm_parity.cli.interrupts import on_interrupt
 from llm_parity.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,12 +37,12 @@ def record(
 
     cases = plan(model, Options(**arguments))
     captures: list[Capture] = []
-    try:
-        with terminal.Progress() as progress, Session(progress.say) as session:
-            record_cases(session, cases, out, captures.append)
-    except KeyboardInterrupt:
-        terminal.show(f"Interrupted. Any finished cases are in {out}.", stderr=True)
-        raise typer.Exit(130) from None
+    with (
+        on_interrupt(f"Any finished cases are in {out}."),
+        terminal.Progress() as progress,
+        Session(progress.say) as session,
+    ):
+        record_cases(session, cases, out, captures.append)
     failures = {case_id(one.case): one.outcome for one in captures if isinstance(one.outcome, Failure)}
     for name, failure in failures.items():
         terminal.show(f"{name}: the engine gave no answer. {failure.message}", "yellow")

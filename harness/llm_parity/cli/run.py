@@ -7,6 +7,7 @@ import typer
 
 from llm_parity.cli import options as o
 from llm_parity.cli.check import check
+from llm_parity.cli.interrupts import on_interrupt
 from llm_parity.errors import InputError, choose
 
 
@@ -65,11 +66,11 @@ def run(
         ray=ray,
     )
     folder = out or default_folder(new_report("", []))
-    try:
-        with terminal.Progress() as progress, Session(progress.say_briefly) as session:
-            report = job.run(session, folder, progress.named_result if ray or job.jobs > 1 else progress.result)
-    except KeyboardInterrupt:
-        terminal.show(f"Interrupted. To go on, run the same command with --out {folder}.", stderr=True)
-        raise typer.Exit(130) from None
+    with (
+        on_interrupt(f"To go on, run the same command with --out {folder}."),
+        terminal.Progress() as progress,
+        Session(progress.say_briefly) as session,
+    ):
+        report = job.run(session, folder, progress.named_result if ray or job.jobs > 1 else progress.result)
     terminal.show_report(report, folder)
     raise typer.Exit(report.exit_code)

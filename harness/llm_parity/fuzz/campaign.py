@@ -38,7 +38,7 @@ class Campaign:
     ready: ReadyCase
     examples: list[Workload] = field(default_factory=list)
     unconfirmed: int = 0
-    last: CaseResult | None = None
+    last: Finished | None = None
     found: Finished | None = None
     """The smallest run that showed a confirmed fault; or the example that could not be judged."""
 
@@ -50,9 +50,8 @@ class Campaign:
 
     def _run(self, workload: Workload, fresh: bool = False) -> CaseResult:
         case = self.ready.case.but(workload=workload)
-        self._done = self.session.run_ready(replace(self.ready, case=case, workload=workload), _QUICK, fresh)
-        self.last = self._done.result
-        return self.last
+        self.last = self.session.run_ready(replace(self.ready, case=case, workload=workload), _QUICK, fresh)
+        return self.last.result
 
     def _try(self, workload: Workload, total: int) -> None:
         # The same settings for every example, so that one engine serves them all.
@@ -66,7 +65,7 @@ class Campaign:
         if result.verdict == "pass":
             return
         if result.verdict not in ("diverged", "gibberish", "crashed") or self._confirmed(workload, Fault.of(result)):
-            self.found = self._done
+            self.found = self.last
             raise _Found
         self.unconfirmed += 1
 
@@ -125,12 +124,13 @@ class Campaign:
 
     def _shrunk(self) -> Workload:
         failing = self.examples[-1]
-        if self.last is None or self.last.verdict not in FAILURES or self.last.verdict == "load-failed":
+        result = self.last.result if self.last else None
+        if result is None or result.verdict not in FAILURES or result.verdict == "load-failed":
             return failing
         self.session.say(Milestone(f"[example {len(self.examples)}] fails, also on a fresh engine. Shrinking it"))
-        fault = Fault.of(self.last)
+        fault = Fault.of(result)
         small = Shrinker(failing, lambda change, workload: fault.outcome(self._run(workload)) == "hit").shrink()
         if self._confirmed(small, fault):
-            failing, self.found = small, self._done
+            failing, self.found = small, self.last
         write_whole(self._store / f"{cache.digest(failing)}.json", failing.model_dump_json())
         return failing

@@ -39,11 +39,11 @@ def exchanges_of(answers: Answers, measured: Measured, tokenizer: Tokenizer) -> 
 
 
 def apply_checks(
-    capture: Capture, answers: Answers, measured: Measured, tokenizer: Tokenizer, limits: Limits
+    capture: Capture, answers: Answers, measured: Measured, every: list[Exchange], tokenizer: Tokenizer, limits: Limits
 ) -> tuple[list[CheckResult], list[Gap]]:
     """All but `checkpoint`. The gaps are those that only judging shows."""
     numbers, plan = measured.numbers, answers.plan
-    exchanges = [one for one in exchanges_of(answers, measured, tokenizer) if one.number not in measured.untold]
+    exchanges = [one for one in every if one.number not in measured.untold]
     run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled)
     (tokens, logits), gaps = _outputs(measured, tokenizer, limits)
     if logits.state != "failed":  # A failure gets its cause apart.

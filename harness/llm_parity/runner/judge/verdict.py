@@ -39,9 +39,10 @@ class Judgement:
 
 
 def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tokenizer, limits: Limits) -> Judgement:
-    results, gaps = apply_checks(capture, answers, measured, tokenizer, limits)
+    exchanges = exchanges_of(answers, measured, tokenizer)
+    results, gaps = apply_checks(capture, answers, measured, exchanges, tokenizer, limits)
     gaps = [*answers.gaps, *measured.gaps, *gaps]
-    asked = sum(exchange.positions_asked for exchange in exchanges_of(answers, measured, tokenizer))
+    asked = sum(exchange.positions_asked for exchange in exchanges)
     compared = len(measured.numbers.positions)
     if compared < asked:  # Whatever the cause, and also one that nothing above knows of.
         gaps.append(Gap(check="tokens", reason=f"only {compared} of {asked} positions could be compared"))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llm_parity.checkpoints.formats import FORMATS
-from llm_parity.checks.limits import Limits
+from llm_parity.checks.limits import TIMES_NEARER, Limits
 from llm_parity.checks.logits import check_logits
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.tokens import check_tokens
@@ -81,7 +81,7 @@ def _wrong_adapter(
             trial = measure(reference, measured.workload.but(requests=tuple(requests)), measured.trace, only=[index])
             result = check_logits(trial, limits)
             own = [position.error or 0 for position in measured.numbers.positions if position.request == index]
-            if result.state == "passed" and 2 * sum(p.error or 0 for p in trial.positions) < sum(own):
+            if result.state == "passed" and TIMES_NEARER * sum(p.error or 0 for p in trial.positions) < sum(own):
                 text = f"Request {index} asked for {called(asked)}, and its logits are those of {called(other)}."
                 if other is None:
                     return [
