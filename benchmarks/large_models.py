@@ -4,27 +4,33 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.measuring import PARITY, hardware, measure, table, target
-from llm_parity.checkpoints.families import FAMILIES, Shapes
+from llm_parity.checkpoints.conversions import Conversions
 from llm_parity.checkpoints.find import find
+from llm_parity.checkpoints.layout import Shapes
 from llm_parity.checkpoints.writer import copy_small_files, write_json, write_tensors
 from llm_parity.system import cache
 from suites.variants import SMOL
 
 _7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "num_key_value_heads": 32}
+_EXPERTS = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 8}
+_EXPERTS |= {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
 _70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
 
 
-def _start(folder: Path, sizes: dict[str, int], layers: int) -> Shapes:
+def _start(folder: Path, sizes: dict[str, Any], layers: int) -> Shapes:
     """With SmolLM2's tokenizer, whose vocabulary is half as large again as Llama 2's."""
     small = find(SMOL)
     config = small.config | sizes | {"num_hidden_layers": layers, "tie_word_embeddings": False}
     copy_small_files(small, folder)
     write_json(folder / "config.json", config)
-    return FAMILIES["llama"].tensors(config)
+    with torch.device("meta"):
+        return Conversions(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))).saved_shapes({})
 
 
 def _write_sparse(folder: Path) -> None:
@@ -41,29 +47,33 @@ def _write_sparse(folder: Path) -> None:
     write_json(folder / "model.safetensors.index.json", {"weight_map": weight_map})
 
 
-def _write_seeded(folder: Path, layers: int) -> None:
+def _write_seeded(folder: Path, sizes: dict[str, Any], layers: int) -> None:
     pool = (0.02 * torch.randn(2**28, generator=torch.Generator().manual_seed(0))).bfloat16()
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        for at, (name, shape) in enumerate(_start(folder, _7B, layers).items()):
+        for at, (name, shape) in enumerate(_start(folder, sizes, layers).items()):
             values = pool[at * 100_003 :][: math.prod(shape)].view(shape)
             yield name, values + 1 if len(shape) == 1 else values
 
     write_tensors(folder, tensors())
 
 
+def _peak_and_growth(sizes: dict[str, Any]) -> tuple[float, float]:
+    peaks = {}
+    for layers in (8, 16):
+        with cache.scratch() as folder, cache.scratch() as out:
+            _write_seeded(folder, sizes, layers)
+            (out / "prompts.txt").write_text("Bread rises in a warm kitchen because\nThe ferry leaves at")
+            options = ["--prompts", out / "prompts.txt", "--max-tokens", 4, "--require", "all", "--out", out / "run"]
+            peaks[layers] = measure([*PARITY, "check", folder, "--scenario", "plain", *options]).own_gigabytes
+    return peaks[8], peaks[16] / peaks[8] - 1
+
+
 def run() -> dict[str, str]:
     with cache.scratch() as folder:
         _write_sparse(folder)
         inspected = measure([*PARITY, "inspect", folder], interval=0.02)
-    peaks = {}
-    for layers in (8, 16):
-        with cache.scratch() as folder, cache.scratch() as out:
-            _write_seeded(folder, layers)
-            (out / "prompts.txt").write_text("Bread rises in a warm kitchen because\nThe ferry leaves at")
-            options = ["--prompts", out / "prompts.txt", "--max-tokens", 4, "--require", "all", "--out", out / "run"]
-            peaks[layers] = measure([*PARITY, "check", folder, "--scenario", "plain", *options]).own_gigabytes
-    growth = peaks[16] / peaks[8] - 1
+    (dense, growth), (mixture, mixture_growth) = _peak_and_growth(_7B), _peak_and_growth(_EXPERTS)
     rows = [
         ["`inspect` on 70B's shape: time", "2 s", f"{inspected.seconds:.2f} s", target(inspected.seconds, 2)],
         [
@@ -72,7 +82,9 @@ def run() -> dict[str, str]:
             f"{inspected.own_gigabytes * 1000:.0f} MB",
             target(inspected.own_gigabytes, 0.3),
         ],
-        ["Reference's peak, 8 of 7B's layers", "4 GB", f"{peaks[8]:.2f} GB", target(peaks[8], 4)],
+        ["Reference's peak, 8 of 7B's layers", "4 GB", f"{dense:.2f} GB", target(dense, 4)],
         ["Its growth with 16 layers", "15%", f"{growth:z.1%}", target(growth, 0.15)],
+        ["Reference's peak, 8 layers of as many weights in experts", "4 GB", f"{mixture:.2f} GB", target(mixture, 4)],
+        ["Its growth with 16 layers", "15%", f"{mixture_growth:z.1%}", target(mixture_growth, 0.15)],
     ]
     return {"large-models": table(["", "Target", "Measured", ""], rows, hardware())}

@@ -14,7 +14,7 @@ from llm_parity.runner.machine import this_machine
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
 from llm_parity.runner.session import Session
-from suites.architectures import LAYOUTS, in_layout
+from suites.layouts import LAYOUTS, in_layout
 from suites.variants import GPT2, SMOL, shallow
 from tests.planted import ENVIRONMENT, fault
 from tests.runner.test_planted_faults import FAULTS, QUICK

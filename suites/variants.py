@@ -105,7 +105,7 @@ def train_adapter(
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from llm_parity.reference.models.loading import quietly
+    from llm_parity.checkpoints.skeleton import quietly
 
     with quietly(), torch.no_grad():
         torch.manual_seed(0)

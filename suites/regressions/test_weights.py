@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.writer import copy_small_files
-from suites.architectures import in_layout
 from suites.findings import said
+from suites.layouts import in_layout
 from suites.variants import SMOL, edit_json, rewrite, with_files
 
 

@@ -17,7 +17,7 @@ from llm_parity.runner.session import Session
 from suites.findings import said
 from tests.needs import program
 
-WORKER = Path(settings.__file__).with_name("worker")
+WORKER = Path(settings.__file__).parents[1] / "worker"
 READY = toolchain.Toolchain(
     for_cpu=False,
     torch="2.13.0",

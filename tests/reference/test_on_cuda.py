@@ -7,12 +7,11 @@ import torch
 
 from llm_parity.bisect.layers import prove
 from llm_parity.checkpoints import formats
-from llm_parity.checkpoints.families import FAMILIES
 from llm_parity.checkpoints.find import find
 from llm_parity.reference import device
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
-from suites.architectures import in_layout
+from suites.layouts import in_layout
 from suites.variants import train_adapter
 from tests import tiny
 from tests.planted import fault, planted
@@ -53,8 +52,8 @@ def assert_same_on_both(meant, adapter=None):
     torch.testing.assert_close(there, ours(meant, adapter))
 
 
-@pytest.mark.parametrize("model_type", [*FAMILIES, "granite"])
-def test_each_family_streamed_or_whole(tmp_path, model_type):
+@pytest.mark.parametrize("model_type", tiny.TYPES)
+def test_each_layout(tmp_path, model_type):
     assert_same_on_both(intended(tiny.write(model_type, tmp_path)))
 
 

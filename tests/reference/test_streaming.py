@@ -9,7 +9,6 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from llm_parity.checkpoints import formats
-from llm_parity.checkpoints.families import FAMILIES
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.reference.models.batch import MOST_ROWS, Batch, Sequence, batches_of
@@ -42,14 +41,14 @@ def logits(model):
     return torch.cat([model.eval()(torch.tensor([tokens])).logits[0] for tokens in SEQUENCES])
 
 
-@pytest.mark.parametrize("model_type", [*FAMILIES, "granite"])
+@pytest.mark.parametrize("model_type", tiny.TYPES)
 def test_the_truth_is_transformers_and_the_twin_is_near_it(tmp_path, model_type):
     folder = tiny.write(model_type, tmp_path)
     truth, twin = ours(intended(folder))
     torch.testing.assert_close(truth, logits(whole(folder)), atol=1e-4, rtol=1e-4)
     assert twin.dtype == torch.bfloat16
     assert 1e-3 < (twin - truth).norm() / truth.norm() < 0.2
-    assert model_type == "granite" or find(str(folder)).expected.keys() == find(str(folder)).tensors.keys()
+    assert find(str(folder)).expected.keys() == find(str(folder)).tensors.keys()
 
 
 ADAPTERS = {

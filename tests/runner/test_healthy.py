@@ -5,8 +5,8 @@ import json
 import pytest
 
 from llm_parity.checkpoints.formats import FORMATS
-from suites.architectures import LAYOUTS, in_layout
 from suites.findings import said
+from suites.layouts import LAYOUTS, in_layout
 from suites.variants import GPT2, INSTRUCT, SMOL, shallow
 from tests.planted import fault, planted
 

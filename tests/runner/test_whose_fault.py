@@ -11,8 +11,8 @@ import llm_parity
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.writer import copy_small_files
-from suites.architectures import in_layout
 from suites.findings import said
+from suites.layouts import in_layout
 from suites.variants import edit_json, rewrite, train_adapter
 from tests import tiny
 from tests.planted import fault, planted

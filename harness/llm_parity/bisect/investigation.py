@@ -7,7 +7,7 @@ from llm_parity.bisect import history, layers, options, repro
 from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.trials import OutOfTimeError, Trials
 from llm_parity.bisect.workload import Shrinker
-from llm_parity.engines.protocol import EngineFailure
+from llm_parity.engines.protocol import EngineFailure, ProbeFailure
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import SetupError
 from llm_parity.records import bisection
@@ -167,7 +167,7 @@ class Investigation:
             # Only where the logits are wrong can putting them right prove anything.
             case = self._case if covers and self._last.checks.get("logits") == "failed" else self._original
             self._set(layers=tuple(layers.prove(self._session, case, first, self._trials.require_time)))
-        except (EngineFailure, SetupError) as error:
+        except (EngineFailure, ProbeFailure, SetupError) as error:
             self._note(f"The blame could not be tested: {error}")
 
     def _check_repro(self) -> None:
@@ -187,6 +187,8 @@ class Investigation:
         assert case.workload is not None
         self._set(case=case, requests=case.workload.requests, trials=tuple(self._trials.log))
         write_whole(self._out / bisection.RESULT, self.found.model_dump_json(indent=1))
-        script = repro.script(self._session.prepare(self._case), self._trials.fault, self._session.limits)
+        script = repro.script(
+            self._session.prepare(self._case), self._trials.fault, self._session.limits, self.found.layers
+        )
         write_whole(self._out / bisection.REPRO, script)
         write_whole(self._out / bisection.ISSUE, issue_text(self.found, self._result, script))

@@ -12,7 +12,6 @@ from llm_parity.records.trace import Trace
 from llm_parity.reference.comparing.measure import measure
 from llm_parity.reference.comparing.outputs import write_outputs
 from llm_parity.runner.look_inside import narrow
-from llm_parity.runner.record.coverage_plan import taps_of
 from llm_parity.runner.session import Session
 from llm_parity.system import cache
 from llm_parity.system.progress import Milestone
@@ -23,8 +22,9 @@ _ONE_BY_ONE = 4  # Past this many it is a fault of every layer, and the rest are
 def prove(session: Session, case: Case, first: str, require_time: Callable[[], None]) -> list[Blame]:
     ready = session.prepare(case)
     engine, reference = session.load(ready), session.references(ready).truth
-    workload, taps, family = ready.workload, taps_of(reference.spec.model), reference.spec.family
-    assert family is not None
+    workload, fit, layout = ready.workload, engine.fit(), reference.spec.layout
+    assert layout is not None
+    taps, order = fit.taps, [tap.module for tap in fit.taps if tap.part == "output"]
 
     def run(replaced: list[str], tokens: Trace | None) -> tuple[Trace, list[str], float | None, bool]:
         """The modules that are still faulty, and whether the logits are within noise."""
@@ -33,22 +33,22 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
             probes = TraceRequest(folder, taps)
             if tokens is not None:
                 # The engine decodes its earlier tokens again, so that the reference's rows fit them.
-                write_outputs(reference, workload, tokens.completions, replaced, folder / "outputs.safetensors")
+                write_outputs(reference, workload, tokens.completions, taps, replaced, folder / "outputs.safetensors")
                 forced = [completion.token_ids for completion in tokens.completions]
                 probes = replace(probes, forced_tokens=forced, replacements=folder / "outputs.safetensors")
             trace = engine.generate(workload, probes, ready.files.tokenizer)
             measured = measure(reference, workload, trace, taps, lens=False)
-        faulty = {family.block_of(s.block.name) for s in score_blocks(measured.blocks, session.limits) if s.is_faulty}
+        faulty = {layout.block_of(s.block.name) for s in score_blocks(measured.blocks, session.limits) if s.is_faulty}
         logits = check_logits(measured, session.limits)
         whole = bool(measured.blocks) and not measured.unreplayed and not measured.gaps
         clean = logits.state == "passed" and whole and all(position.finite for position in measured.positions)
-        return trace, sorted(faulty - set(replaced), key=family.order), logits.metrics.get("logprob_score"), clean
+        return trace, layout.in_order(faulty - set(replaced), order), logits.metrics.get("logprob_score"), clean
 
     trace, faulty, score, clean = run([], None)
     showed, faulty = not clean, faulty or [first]
     blames: list[Blame] = []
-    while faulty and family.head not in faulty[:1]:
-        modules = faulty[:1] if len(blames) < _ONE_BY_ONE else [name for name in faulty if name != family.head]
+    while faulty and layout.head not in faulty[:1]:
+        modules = faulty[:1] if len(blames) < _ONE_BY_ONE else [name for name in faulty if name != layout.head]
         others = " and of the rest" if len(modules) > 1 else ""
         session.say(Milestone(f"[layers] Replacing the output of {modules[0]}{others}"))
         parts = narrow(ready, engine, reference, modules[0], session.limits) if len(blames) < _ONE_BY_ONE else []
@@ -57,7 +57,10 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
         blames += [Blame(module=m, proved=False, parts=words, score_before=score, score_after=after) for m in modules]
         score = after
     # The head comes last, and has nothing after it: replaying it is the proof.
-    if family.head in faulty:
-        blames.append(Blame(module=family.head, proved=False, score_before=score))
-    proved = showed and (clean or family.head in faulty)
-    return [blame.but(proved=proved, showed_in_logits=showed) for blame in blames]
+    if layout.head in faulty:
+        blames.append(Blame(module=layout.head, proved=False, score_before=score))
+    proved = showed and (clean or layout.head in faulty)
+    return [
+        blame.but(proved=proved, showed_in_logits=showed, engine_module=fit.modules.get(blame.module))
+        for blame in blames
+    ]

@@ -14,8 +14,8 @@ from llm_parity.checks.limits import Limits, for_sample
 from llm_parity.engines.registry import traits_of
 from llm_parity.engines.vllm import environments, settings
 from llm_parity.errors import SetupError
+from llm_parity.records.bisection import Blame
 from llm_parity.records.case import Case
-from llm_parity.reference.spec import family_of
 from llm_parity.runner.planning.naming import command_for, without_secrets
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.record.asking import deployment_for, text_query_for
@@ -39,27 +39,24 @@ raise SystemExit(subprocess.call(shlex.split({command!r})))
 '''
 
 
-def script(ready: ReadyCase, fault: Fault, limits: Limits) -> str:
+def script(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...] = ()) -> str:
     if not traits_of(ready.case).scriptable:
         return _FOR_A_SERVER.format(command=command_for(without_secrets(ready.case)))
     # Data goes in by repr alone, so nothing from a checkpoint or a prompt can become code.
-    data = pprint.pformat(_data(ready, fault, limits), width=116, compact=True, sort_dicts=False)
+    data = pprint.pformat(_data(ready, fault, limits, blames), width=116, compact=True, sort_dicts=False)
     recipe = f"RANK, ALPHA = {lora.RANK}, {lora.ALPHA}\n\n\n{inspect.getsource(lora.seeded_pair)}"
     before, _, after = _TEMPLATE.read_text().replace("# SEEDED ADAPTER\n", recipe).partition("CASE = {}")
     return f"{before}CASE = {data}{after}"
 
 
-def _data(ready: ReadyCase, fault: Fault, limits: Limits) -> dict[str, Any]:
+def _data(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...]) -> dict[str, Any]:
     case, sources, workload, deployment = ready.case, ready.files.sources, ready.workload, deployment_for(ready)
     arguments = settings.arguments(deployment)
     own = settings.environment(deployment.compiled, case.ranks, bool(hardware.gpus()))
     inherited = {name: value for name, value in os.environ.items() if _REACHES_THE_ENGINE.fullmatch(name)}
     environment = secrets.redact_variables(inherited | own | case.engine_env)
     withheld = [name for name, value in environment.items() if secrets.REDACTED in value]
-    family, tokenizer = family_of(sources.original, case.trust_remote_code), ready.files.tokenizer
-    replayable = fault.kind == "numeric" and family and fault.mark and case.ranks == 1 and not deployment.compiled
-    layer = family.layer_of(fault.mark) if family and replayable else None
-    in_layer = family is not None and layer is not None and fault.mark != f"{family.layers}.{layer}"
+    tokenizer = ready.files.tokenizer
     query = text_query_for(ready)
     fewest_rows = min(len(request.token_ids) + request.max_tokens - 1 for request in workload.requests)
 
@@ -84,7 +81,7 @@ def _data(ready: ReadyCase, fault: Fault, limits: Limits) -> dict[str, Any]:
         "to_be_set": [name for name in withheld if not secrets.is_secret(name)],
         **workload.model_dump(include={"requests", "warm_cache", "one_adapter_name"}, mode="json"),
         "kind": fault.kind,
-        "block": [fault.mark, family.file_name(fault.mark)] if family and in_layer else None,
+        "block": _block(ready, fault, blames) if case.ranks == 1 and not deployment.compiled else None,
         "limits": {
             "logprob": round(limits.logprob_for(sum(r.max_tokens for r in workload.requests)), 1),
             "position": limits.position,
@@ -96,6 +93,16 @@ def _data(ready: ReadyCase, fault: Fault, limits: Limits) -> dict[str, Any]:
         data["text"] = {"tokenizer": tokenizer.owner.source, "texts": query.texts, "chats": query.chats}
         data["text"]["stop_tokens"] = sorted(tokenizer.stop_tokens)
     return data
+
+
+def _block(ready: ReadyCase, fault: Fault, blames: tuple[Blame, ...]) -> list[str] | None:
+    """Its names in transformers and in the engine. The script cannot follow a choice of experts, or a mixer's state."""
+    layout, name = ready.files.sources.original.layout, fault.mark
+    if fault.kind != "numeric" or not name or not layout or layout.blocks.get(name) not in ("norm", "attention", "mlp"):
+        return None
+    if any(name in (mixture.holder, mixture.router, mixture.experts) for mixture in layout.mixtures.values()):
+        return None
+    return [name, next((blame.engine_module for blame in blames if blame.module == name), None) or name]
 
 
 def confirm(path: Path, case: Case) -> bool | None:

@@ -7,6 +7,8 @@ from typing import Literal
 from llm_parity.checkpoints.checkpoint import Checkpoint
 
 PREFIX = "base_model.model."
+_HEAD = "lm_head.weight"
+_OF_A_TOWER = "vis(ion|ual)|audio|encoder"
 _LORA = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.default)?(\.weight)?")
 
 
@@ -42,11 +44,14 @@ def keys_of(adapter: Checkpoint) -> list[AdapterKey]:
 
 
 def modules_of(base: Checkpoint) -> set[str]:
-    modules = {name.rpartition(".")[0] for name in (base.expected or base.tensors)} | {"lm_head"}
-    if base.family and base.family.router:
-        renamed = {base.family.module_name(name) for name in modules}
-        modules |= renamed | {name.split(".experts.")[0] + ".experts" for name in renamed if ".experts." in name}
-    return modules
+    """As transformers names them, and as the files do, since PEFT takes either."""
+    names = {*base.layout.parameters, *base.layout.parameters.values()} if base.layout else {*base.tensors, _HEAD}
+    return {name.rpartition(".")[0] for name in names}
+
+
+def base_tensor(key: AdapterKey, base: Checkpoint) -> str:
+    """What the base's files call the tensor that a key adapts or replaces."""
+    return base.layout.tensor_of(key.tensor) if base.layout and key.tensor not in base.expected else key.tensor
 
 
 def is_matched(key: AdapterKey, modules: set[str]) -> bool:
@@ -60,7 +65,9 @@ def mended(key: AdapterKey, modules: set[str]) -> str | None:
     numbered = re.search(r"\w+\.\d+\..*", key.module)
     tail = numbered[0] if numbered else key.module.rpartition(".")[2]
     matches = [module for module in modules if f".{module}".endswith(f".{tail}")]
-    if len(matches) != 1 or re.search("vis(ion|ual)|audio|encoder", key.module):
+    if len(matches) > 1:  # A tower has layers too.
+        matches = [module for module in matches if not re.search(_OF_A_TOWER, module)]
+    if len(matches) != 1 or re.search(_OF_A_TOWER, key.module):
         return None
     return PREFIX + matches[0] + key.key.partition(key.module)[2].replace(".default", "")
 
@@ -71,9 +78,10 @@ def largest_rank(adapter: Checkpoint) -> int:
 
 
 def vocabulary_tensors(base: Checkpoint) -> tuple[str, str]:
-    """The names of the embedding and the head."""
-    embedding = base.family.embedding if base.family else "model.embed_tokens"
-    return f"{embedding}.weight", "lm_head.weight"
+    """The embedding and the head, as an adapter's keys name them."""
+    if base.layout is None:
+        return "model.embed_tokens.weight", _HEAD
+    return f"{base.layout.embedding}.weight", f"{base.layout.head}.weight"
 
 
 def vocabulary_size(adapter: Checkpoint, base: Checkpoint) -> int:

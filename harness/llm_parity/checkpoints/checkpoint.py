@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llm_parity.checkpoints.families import FAMILIES, Family, Shapes
+from llm_parity.checkpoints.layout import Layout, Shapes
 from llm_parity.checkpoints.tensor_files import TensorInfo, list_tensors, read_tensor, refuse_pointer
 from llm_parity.errors import InputError
 from llm_parity.system import cache
-from llm_parity.system.files import read_json
+from llm_parity.system.files import read_json, write_whole
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +26,7 @@ _SIZES = re.compile(
     r"(hidden|intermediate|vocab)_size|num_(hidden_layers|attention_heads|local_experts)|n_(layer|embd)"
 )
 _MOST_LAYERS = 2048
+_LAYOUT_CODE = [Path(__file__).with_name(f"{name}.py") for name in ("anatomy", "conversions", "layout", "skeleton")]
 _OF_EXPERTS = re.compile(r"\.(experts|router|\w+_moe)\.")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
@@ -42,6 +45,8 @@ class Checkpoint:
     """The tensors under the names that they were meant to have."""
     remote_sizes: dict[str, int] = field(default_factory=dict)
     """Of the weight files that were not downloaded, in bytes."""
+    trusted: bool = False
+    """Its own Python code may run."""
 
     @property
     def is_on_hub(self) -> bool:
@@ -61,7 +66,8 @@ class Checkpoint:
         config, needed = self.json(name), "peft_type" if self.is_adapter else "model_type"
         if not isinstance(config.get(needed), str):
             raise InputError(f"{self.folder / name} has no {needed}. Export it again with save_pretrained.")
-        for key, value in config.items():
+        inner = config.get("text_config")
+        for key, value in [*config.items(), *(inner.items() if isinstance(inner, dict) else ())]:
             most = _MOST_LAYERS if re.search("layer|experts", key) else 2**24
             if _SIZES.fullmatch(key) and isinstance(value, (str, float, int)) and not _is_size(value, most):
                 raise InputError(f"{self.folder / name}: {key} is {value!r}. It must be a whole number, 1 to {most}.")
@@ -74,19 +80,36 @@ class Checkpoint:
         refuse_pointer(self.folder / name)
         return read_json(self.folder / name, limit_mb=256)
 
-    @property
-    def family(self) -> Family | None:
-        """None where the layout is not one that the table describes."""
-        return FAMILIES.get(self.config.get("model_type", ""))
-
     @cached_property
+    def layout(self) -> Layout | None:
+        """None where transformers cannot tell it. It is remembered, since importing transformers takes seconds."""
+        if self.is_adapter or self.gguf:
+            return None
+        shapes = {key: info.shape for key, info in self.stored.items()}
+        own_code = self.trusted and "auto_map" in self.config
+        code = [cache.file_sha256(path) for path in _LAYOUT_CODE]
+        path = cache.area("layouts") / cache.digest(self.config, shapes, version("transformers"), code)
+        with contextlib.suppress(OSError, ValueError):
+            if not own_code:
+                return Layout.model_validate_json(path.read_bytes())
+        from llm_parity.checkpoints.anatomy import layout_of
+
+        layout = layout_of(self)
+        if layout and not own_code:
+            with contextlib.suppress(InputError, OSError):
+                write_whole(path, layout.model_dump_json())
+        return layout
+
+    @property
     def expected(self) -> Shapes:
-        """The tensors that the config calls for. Empty for an unknown family."""
-        try:
-            return self.family.tensors(self.config) if self.family else {}
-        except (KeyError, TypeError) as error:
-            problem = f"has no {error.args[0]}" if isinstance(error, KeyError) else "has a size that is not a number"
-            raise InputError(f"{self.folder / CONFIG} {problem}. Export it again with save_pretrained.") from None
+        """The tensors that the config calls for. Empty where the layout is not known."""
+        return self.layout.expected if self.layout else {}
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """That of the language model, which a multimodal checkpoint keeps apart."""
+        inner = self.config.get("text_config")
+        return inner if isinstance(inner, dict) else self.config
 
     @property
     def quantisation(self) -> dict[str, Any]:
@@ -99,13 +122,13 @@ class Checkpoint:
 
     @property
     def rope(self) -> dict[str, Any]:
-        settings = self.config.get("rope_scaling") or self.config.get("rope_parameters")
+        settings = self.text_config.get("rope_scaling") or self.text_config.get("rope_parameters")
         return {"rope_type": settings.get("type", "default"), **settings} if isinstance(settings, dict) else {}
 
     @property
     def context(self) -> int:
         """The longest sequence that the model is meant for."""
-        config = self.config.get("text_config") or self.config
+        config = self.text_config
         length = min((config[key] for key in _CONTEXT_KEYS if _is_size(config.get(key), 2**40)), default=2048)
         if self.rope.get("rope_type") in ("dynamic", "linear"):
             return int(length * self.rope.get("factor", 1))
@@ -114,11 +137,11 @@ class Checkpoint:
     @property
     def has_experts(self) -> bool:
         """By its tensors, since configs have many names for the number of experts."""
-        return any(_OF_EXPERTS.search(name) for name in self.tensors)
+        return any(_OF_EXPERTS.search(name) for name in self.stored)
 
     @property
     def vocab_size(self) -> int:
-        return int((self.config.get("text_config") or self.config).get("vocab_size") or self.token_count)
+        return int(self.text_config.get("vocab_size") or self.token_count)
 
     @cached_property
     def token_count(self) -> int:
@@ -175,13 +198,25 @@ class Checkpoint:
         return self._headers[file]
 
     @cached_property
-    def tensors(self) -> dict[str, TensorInfo]:
-        """By full name: a checkpoint of the bare body, as GPT-2's is, lacks the body's prefix."""
+    def stored(self) -> dict[str, TensorInfo]:
+        """By their keys in the files."""
         if self.renamed is not None:
             return self.renamed
-        found = {key: info for file in self.weight_files for key, info in self.tensors_in(file).items()}
-        body = f"{self.family.body}." if self.family else ""
-        return {(body + key if body + key in self.expected else key): info for key, info in found.items()}
+        return {key: info for file in self.weight_files for key, info in self.tensors_in(file).items()}
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        """By their usual names. Files may have others: GPT-2's lack the prefix of the model's body."""
+        aliases = self.layout.aliases if self.layout else {}
+
+        def usual(key: str) -> str:
+            module, weight, state = key.replace(".SCB", ".weight.SCB").partition(".weight.")
+            if not weight:
+                return aliases.get(key, key)
+            # What is stored beside a quantised weight goes with it.
+            return f"{aliases.get(f'{module}.weight', f'{module}.weight')}.{state}".replace(".weight.SCB", ".SCB")
+
+        return {usual(key): info for key, info in self.stored.items()}
 
     @property
     def has_data(self) -> bool:
@@ -220,7 +255,7 @@ def _is_size(value: object, most: int) -> bool:
     return type(value) is int and 0 < value <= most
 
 
-def in_folder(folder: Path, revision: str | None = None) -> Checkpoint:
+def in_folder(folder: Path, revision: str | None = None, trusted: bool = False) -> Checkpoint:
     # A link that leads nowhere is listed too, so that reading it names the cause.
     files = tuple(sorted(path.name for path in folder.iterdir() if not path.is_dir()))
-    return Checkpoint(str(folder), folder, files, revision)
+    return Checkpoint(str(folder), folder, files, revision, trusted=trusted)

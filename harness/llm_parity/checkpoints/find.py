@@ -88,7 +88,7 @@ def require_weights(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     if absent := sorted(set(checkpoint.weight_map.values()) - set(checkpoint.files)):
         raise InputError(f"{checkpoint.source} lacks {absent[0]}, which its index lists. Download or copy it again.")
-    if not checkpoint.tensors:
+    if not checkpoint.stored:
         wanted = "adapter_model" if checkpoint.is_adapter else "model"
         raise InputError(
             f"{checkpoint.source} has no weights that transformers reads, such as {wanted}.safetensors. "

@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.families import head_size
 from llm_parity.errors import InputError
 
 if TYPE_CHECKING:
@@ -58,11 +57,13 @@ def rope_base(model: Checkpoint) -> float:
     return float(model.rope.get("rope_theta") or model.config.get("rope_theta") or 10000)
 
 
+def _head_size(model: Checkpoint) -> int:
+    return int(model.expected["model.layers.0.self_attn.q_proj.weight"][0] // model.config["num_attention_heads"])
+
+
 def metadata(model: Checkpoint) -> dict[str, Any]:
     """The keys that decide what llama.cpp computes."""
-    config, family = model.config, model.family
-    assert family is not None
-    size = head_size(family, config)
+    config, size = model.config, _head_size(model)
     values: dict[str, Any] = {
         "block_count": config["num_hidden_layers"],
         "embedding_length": config["hidden_size"],
@@ -84,10 +85,10 @@ def metadata(model: Checkpoint) -> dict[str, Any]:
 
 def frequency_divisors(model: Checkpoint) -> list[float] | None:
     """Llama 3 slows its long waves down. GGUF stores that as a tensor."""
-    rope, family = model.rope, model.family
-    if rope.get("rope_type") != "llama3" or family is None:
+    rope = model.rope
+    if rope.get("rope_type") != "llama3":
         return None
-    size, low, high = head_size(family, model.config), rope["low_freq_factor"], rope["high_freq_factor"]
+    size, low, high = _head_size(model), rope["low_freq_factor"], rope["high_freq_factor"]
     divisors = []
     for pair in range(size // 2):
         turns = rope["original_max_position_embeddings"] / (2 * math.pi * rope_base(model) ** (2 * pair / size))

@@ -61,7 +61,7 @@ class FileWeights:
             if scalars and state.nested:
                 state.offset = state.offset.to(scalars).float()
             return _dequantise(stored, state)
-        if not stored.is_floating_point():
+        if not stored.is_floating_point() and name.endswith(".weight"):
             raise SetupError(f"{name} is quantised, and its state is not in the files. Export the checkpoint again.")
         return stored
 
@@ -78,11 +78,11 @@ class InflightWeights:
     def get(self, name: str) -> torch.Tensor | None:
         import torch
 
-        stored, family = FileWeights(self._checkpoint).get(name), self._checkpoint.family
-        if stored is None or not self.quantisation(name):
+        stored, layout = FileWeights(self._checkpoint).get(name), self._checkpoint.layout
+        if stored is None or layout is None or not self.quantisation(name):
             return stored
-        split_by_input = (family.attention.last_projection, family.mlp.last_projection) if family else ()
-        axis = 1 if name.split(".")[-2] in split_by_input else 0
+        ends_an_expert = name in layout.converted and stored.shape[0] == layout.width != stored.shape[1]
+        axis = 1 if ends_an_expert or layout.module_name(name).removesuffix(".weight") in layout.last_projections else 0
         shards = (shard.contiguous() for shard in stored.chunk(self._ranks, axis))
         return torch.cat([_dequantise(*self._quantise(shard)) for shard in shards], axis)
 
@@ -110,10 +110,12 @@ def _scales_as_on_cuda(scales: torch.Tensor) -> torch.Tensor:
 
 def is_projection(checkpoint: Checkpoint, name: str) -> bool:
     """Whether this is the matrix of a linear layer within the stack, as LoRA adapts and BNB quantises."""
-    info = checkpoint.tensors.get(name)
-    shape = checkpoint.expected.get(name) or (info.shape if info else ())
-    in_stack = any(part.isdigit() for part in name.split("."))
-    return in_stack and name.endswith(".weight") and len(shape) == 2 and not name.endswith(".gate.weight")
+    return checkpoint.layout is not None and name in checkpoint.layout.projections
+
+
+def is_transposed(checkpoint: Checkpoint, name: str) -> bool:
+    """GPT-2's projections are stored input first, unless they are quantised."""
+    return checkpoint.layout is not None and name in checkpoint.layout.transposed
 
 
 def _dequantise(packed: torch.Tensor, state: Any) -> torch.Tensor:

@@ -12,6 +12,12 @@ from llm_parity.records.trace import OPERANDS
 
 _MOST_FINDINGS = 6
 _WHAT = {"sum": "the residual sum's error", "rotary": "its rotary embedding's error", "router": "the router's error"}
+_WHAT["layer"] = "the error of what the layer adds"
+_CODES: dict[str, str] = {"choice": "router", **dict.fromkeys(OPERANDS, "attention")}
+_ROTATION = (
+    ". They are right at position 0, so the fault is in the rotation of queries and keys (RoPE), or in the positions "
+    "that it gets"
+)
 _WHAT |= {operand: f"the error of its {operand}" for operand in OPERANDS}
 
 
@@ -50,7 +56,7 @@ class Scored:
 def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
     """A kernel's own bias is the same in every layer, so a change of scale is measured from the other layers'."""
     biases = {}
-    for kind in ("attention", "mlp", "norm", *OPERANDS):
+    for kind in ("attention", "mlp", "mixer", "layer", "norm", *OPERANDS):
         gains = [float(np.median(block.gain)) / block.unit for block in blocks if block.kind == kind]
         biases[kind] = float(np.clip(np.median(gains), -MOST_TRUNCATION, 0)) if gains else 0.0
     return [_score_block(block, biases.get(block.kind, 0.0) * block.unit, limits) for block in blocks]
@@ -90,6 +96,9 @@ def check_layers(measured: Measurements, limits: Limits) -> CheckResult:
     if measured.unreplayed:
         text = f"The trace lacks rows of requests {listing(measured.unreplayed)}, so their blocks were not replayed."
         findings.append(info("layers", "partly-replayed", text))
+    if measured.unpaired_blocks:
+        text = f"The engine has no module like {listing(measured.unpaired_blocks, 2)}. Each was judged with its layer."
+        findings.append(info("layers", "blocks-unpaired", text))
     metrics = {
         "block_score": max(phase.score for item in scored for phase in item.phases),
         "row_score": max(float(item.rows.max()) for item in scored),
@@ -109,7 +118,12 @@ def _requests(item: Scored) -> list[int]:
 
 def _finding(item: Scored) -> Finding:
     block, what = item.block, _WHAT.get(item.block.kind, "error")
-    if phases := item.pooled or item.scaled:
+    if block.kind == "choice":
+        wrong = item.rows > min(phase.limit for phase in item.phases)
+        text = (
+            f"for {wrong.sum()} of {len(wrong)} tokens the engine took other experts than its router's scores call for"
+        )
+    elif phases := item.pooled or item.scaled:
         worst = max(phases, key=lambda phase: phase.score)
         subject = f"its {block.kind} are" if block.kind in OPERANDS else "its output is"
         scale = f"{subject} {abs(worst.gain):.1%} too {'large' if worst.gain > 0 else 'small'}"
@@ -135,5 +149,13 @@ def _finding(item: Scored) -> Finding:
         text += f"; the ranks disagree, and rank {block.rank} is furthest off"
     if block.kind == "rotary":
         text += ". Compare the engine's RoPE base and scaling with config.json (model.rotary_emb in transformers)"
-    kind = "attention" if block.kind in OPERANDS else block.kind
-    return error("layers", f"{kind}-error", f"{text}.", block.name)
+    text += _ROTATION if _is_wrongly_rotated(item) else ""
+    return error("layers", f"{_CODES.get(block.kind, block.kind)}-error", f"{text}.", block.name)
+
+
+def _is_wrongly_rotated(item: Scored) -> bool:
+    """Nothing else that makes queries and keys depends on the position."""
+    first, limit = item.block.rows.position == 0, min(phase.limit for phase in item.phases)
+    if item.block.kind not in ("queries", "keys") or not item.pooled or not first.any():
+        return False
+    return bool(item.rows[first].max() < limit and item.rows[~first].max(initial=0) > item.row_limit)

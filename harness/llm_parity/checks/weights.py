@@ -14,9 +14,13 @@ def is_faulty(weight: Weight, limits: Limits) -> bool:
     return not (whole and is_within(weight.worst_row_error, limits.weight_row * weight.floor))
 
 
-def check_weights(weights: list[Weight], missing: list[str], unprobed: list[str], limits: Limits) -> CheckResult:
+def check_weights(
+    weights: list[Weight], missing: list[str], unprobed: list[str], limits: Limits, replayed: bool = True
+) -> CheckResult:
     """`missing` are in no file. `unprobed` are in the files, and the engine gave no way to see them."""
-    faulty = [weight for weight in weights if is_faulty(weight, limits) and weight.name not in missing]
+    faulty = [
+        weight for weight in weights if is_faulty(weight, limits) and {weight.name, *weight.covers}.isdisjoint(missing)
+    ]
     unloaded = {weight.name for weight in faulty if weight.similarity < _UNRELATED and not weight.equals}
     names = {weight.name for weight in weights}
     text = "it is in no weight file, so the engine computes with whatever its memory held."
@@ -33,7 +37,8 @@ def check_weights(weights: list[Weight], missing: list[str], unprobed: list[str]
         text = f"More tensors are wrong: {listing(finding.where for finding in findings[_MOST_FINDINGS:])}."
         findings = [*findings[:_MOST_FINDINGS], error("weights", "more-weights", text)]
     if unprobed:
-        text = f"The engine does not show {listing(unprobed, 2)}. Block replay covers them."
+        covered = "Block replay covers them" if replayed else "Only the outputs speak for them"
+        text = f"The engine holds {listing(unprobed, 2)} in a form of its own. {covered}."
         findings.append(info("weights", "partly-audited", text))
     return CheckResult("weights", findings, {"weight_score": max(weight.error / weight.floor for weight in weights)})
 
@@ -50,6 +55,6 @@ def _finding(weight: Weight, limits: Limits) -> Finding:
         pooled = weight.error > limits.weight * weight.floor
         score = weight.error if pooled else weight.worst_row_error
         code, text = "weight-altered", f"what {engine} holds differs from the file by {score:.2%}"
-        text += f"{', most' if pooled else ''} in row {weight.worst_row}: "
+        text += f"{', most' if pooled else ''} in row {weight.worst_row}: " if weight.worst_row >= 0 else ": "
         text += times(score / weight.floor, limits.weight if pooled else limits.weight_row)
     return error("weights", code, f"{text}.", weight.name)

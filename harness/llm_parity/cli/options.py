@@ -33,7 +33,8 @@ Reference = Annotated[str | None, _option("The original of a converted, merged o
 ReferenceFormat = Annotated[str | None, _option("The reference's format; bnb-nf4 is what QLoRA ran.", "F")]
 ReferenceDevice = Annotated[str | None, _option("cpu or cuda:N. Default: the GPU, if it has room.", "D")]
 Engine = Annotated[
-    str | None, _option("vllm (default), vllm==VERSION, vllm@WHEEL, llama.cpp, or a server's URL.", "SPEC")
+    str | None,
+    _option("vllm (default), vllm==VERSION, vllm@WHEEL, transformers, llama.cpp, or a server's URL.", "SPEC"),
 ]
 EnginePython = Annotated[str | None, _option("An interpreter that has the engine, or a wrapper script.", "PATH")]
 EngineArg = Annotated[list[str] | None, _option("An argument for the engine. May be repeated.", "KEY=VALUE")]

@@ -130,6 +130,19 @@ class TraceRequest:
     """A safetensors file: for some taps' keys, rows to put in place of the engine's, and `rows` to key them."""
 
 
+@dataclass(frozen=True)
+class Fit:
+    """How far a loaded engine's modules pair with transformers'."""
+
+    taps: list[Tap] = field(default_factory=list)
+    """In the order that they run."""
+    modules: dict[str, str] = field(default_factory=dict)
+    """The engine's own name for each paired module."""
+    has_rotary: bool = False
+    why_not: str | None = None
+    """Where there are no taps."""
+
+
 class Vocabulary(Protocol):
     """For engines that take or give text where the harness has token ids."""
 
@@ -146,6 +159,9 @@ class LoadedEngine(Protocol):
     """What the harness had to assume."""
 
     def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace: ...
+    def fit(self) -> Fit:
+        """Only for an engine with taps, in eager mode. It may raise ProbeFailure."""
+
     def internals(self, positions: list[int]) -> Internals:
         """Only for an engine with taps. It may raise ProbeFailure."""
 
@@ -154,9 +170,11 @@ class LoadedEngine(Protocol):
 
 
 class Engine(Protocol):
-    traits: Traits
     log: Path
     """What the engine has printed since the last load began."""
+
+    @property
+    def traits(self) -> Traits: ...
 
     def require_ready(self, compiled: bool) -> None:
         """Raises SetupError where the machine lacks something that it needs. It downloads nothing."""

@@ -7,13 +7,14 @@ from pathlib import Path
 from llm_parity.engines.llama_cpp.engine import LlamaCppEngine
 from llm_parity.engines.protocol import Engine, Traits
 from llm_parity.engines.servers.engine import LaunchedEngine, RunningEngine
+from llm_parity.engines.transformers.engine import TransformersEngine
 from llm_parity.engines.vllm.engine import VllmEngine
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.records.case import Case
 from llm_parity.system import secrets
 from llm_parity.system.progress import Say
 
-Kind = type[VllmEngine] | type[LlamaCppEngine] | type[LaunchedEngine] | type[RunningEngine]
+Kind = type[VllmEngine] | type[TransformersEngine] | type[LlamaCppEngine] | type[LaunchedEngine] | type[RunningEngine]
 
 
 def _kind(case: Case) -> Kind:
@@ -24,11 +25,13 @@ def _kind(case: Case) -> Kind:
         return RunningEngine
     if spec == "llama.cpp":
         return LlamaCppEngine
+    if spec == "transformers":
+        return TransformersEngine
     if spec == "vllm" or spec.startswith(("vllm==", "vllm@")):
         return VllmEngine
     raise InputError(
-        f"Unknown engine {secrets.scrub(case.engine)!r}.{did_you_mean(spec, ['vllm', 'llama.cpp'])} "
-        "Choose vllm, vllm==VERSION, vllm@WHEEL, llama.cpp, or a server's URL."
+        f"Unknown engine {secrets.scrub(case.engine)!r}.{did_you_mean(spec, ['vllm', 'transformers', 'llama.cpp'])} "
+        "Choose vllm, vllm==VERSION, vllm@WHEEL, transformers, llama.cpp, or a server's URL."
     )
 
 

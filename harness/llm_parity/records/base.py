@@ -27,8 +27,8 @@ def parse(kind: type[AnyRecord], data: dict[str, Any], source: Path | str) -> An
         raise InputError(f"{source}: {place}: {first['msg']}.") from None
 
 
-def require_version(found: object, supported: int, source: Path) -> None:
-    if found != supported:
+def require_version(found: object, supported: int, source: Path, oldest: int | None = None) -> None:
+    if found not in range(oldest or supported, supported + 1):
         raise InputError(
             f"{source} has format version {found!r}, and this release reads version {supported}. "
             "If a newer release wrote it, upgrade llm-parity."

@@ -35,6 +35,8 @@ class Boundary(Record):
 
 
 class Blame(Record):
+    engine_module: str | None = None
+    """What the engine calls `module`."""
     module: str
     proved: bool
     """With the reference's output in place of all the blamed modules', the divergence goes."""

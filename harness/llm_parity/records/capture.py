@@ -12,7 +12,8 @@ from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity, Hardware, Provenance
 from llm_parity.records.trace import Completion, Habits, Remedies, TextQuery, TextReply
 
-SCHEMA = 1
+SCHEMA = 2
+"""Version 1 is read as it is: it has fewer kinds of taps and probes."""
 
 
 class Failure(Record):

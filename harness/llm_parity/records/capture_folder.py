@@ -64,7 +64,7 @@ def read_index(folder: Path) -> Index:
     if not (folder / INDEX).is_file():
         raise InputError(f"{folder} is not a capture: it has no {INDEX}. Name the folder that `parity record` wrote.")
     data = read_json(folder / INDEX)
-    require_version(data.get("schema"), SCHEMA, folder / INDEX)
+    require_version(data.get("schema"), SCHEMA, folder / INDEX, oldest=1)
     return parse(Index, data, folder / INDEX)
 
 
@@ -87,7 +87,7 @@ def read_case(folder: Path, name: str) -> Capture:
         data = read_json(place / MANIFEST, _MANIFEST_LIMIT_MB)
     except InputError:
         raise InputError(f"{place / MANIFEST} is missing, truncated or damaged. {_AGAIN}") from None
-    require_version(data.get("schema"), SCHEMA, place / MANIFEST)
+    require_version(data.get("schema"), SCHEMA, place / MANIFEST, oldest=1)
     capture = parse(Capture, data, place / MANIFEST).but(folder=place)
     if link := next((path for path in place.rglob("*") if not path.resolve().is_relative_to(place.resolve())), None):
         raise InputError(f"{link} is a link that leads out of the capture. {_AGAIN}")

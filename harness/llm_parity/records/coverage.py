@@ -11,8 +11,9 @@ LEVELS: tuple[Level, ...] = get_args(Level)
 _LEVEL_OF_CHECK: dict[str, Level] = {"layers": "blocks", "logits": "outputs", "tokens": "text"}
 
 
-def level_of(checks_run: list[str]) -> Level:
-    return next((level for check, level in _LEVEL_OF_CHECK.items() if check in checks_run), "none")
+def level_of(checks_run: list[str], has_unpaired_blocks: bool = False) -> Level:
+    level: Level = next((level for check, level in _LEVEL_OF_CHECK.items() if check in checks_run), "none")
+    return "layers" if level == "blocks" and has_unpaired_blocks else level
 
 
 class Coverage(Record):
@@ -27,7 +28,7 @@ class Plan(Record):
 
     level: Level
     taps: tuple[Tap, ...] = ()
-    """Below the level `blocks`, they are replayed where that works."""
+    """In the order that they run. Below the level `layers`, they are replayed where that works."""
     replayed: tuple[int, ...] = ()
     """The requests whose rows are recorded."""
     probes: bool = False
@@ -39,6 +40,16 @@ class Plan(Record):
     explain: bool = True
     why_no_layers: str | None = None
     why_no_weights: str | None = None
+    lens: bool = True
+    """The stream can be read through a final norm and the head."""
+    rotary: bool = True
+    """The engine has a rotary embedding that can be called by itself."""
+    unaudited: tuple[str, ...] | None = None
+    """Tensors that the engine holds in a form of its own. None in captures of version 1: the experts."""
+
+    @property
+    def has_layers(self) -> bool:
+        return self.level in ("layers", "blocks")
 
 
 class Gap(Record):

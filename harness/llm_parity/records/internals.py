@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,17 @@ class WeightProbe:
     probe: torch.Tensor | None = None
     fused: tuple[str, int] | None = None
     """For checkpoints that keep this tensor joined to others: the joined tensor, and the row where it starts."""
+    adapter: int | None = None
+    """Where the response is only what this adapter adds."""
+
+
+@dataclass(frozen=True)
+class ExpertProbe:
+    """One rank's share of how a layer's experts answer some rows. Each expert gets as many, in order."""
+
+    module: str
+    rows: torch.Tensor
+    response: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class RotaryProbe:
 class Internals:
     weights: list[WeightProbe]
     rotary: list[RotaryProbe]
+    experts: list[ExpertProbe] = field(default_factory=list)
 
 
 def save(internals: Internals, folder: Path) -> None:
@@ -58,7 +70,7 @@ def save(internals: Internals, folder: Path) -> None:
         return {"tensor": name}
 
     index = {
-        kind: [{field: stored(value) for field, value in vars(probe).items()} for probe in probes]
+        kind: [{name: stored(value) for name, value in vars(probe).items()} for probe in probes]
         for kind, probes in vars(internals).items()
     }
     save_file(tensors, folder / _TENSORS)
@@ -76,4 +88,5 @@ def load(folder: Path) -> Internals | None:
         return {name: tensors[value["tensor"]] if isinstance(value, dict) else value for name, value in probe.items()}
 
     weights = [WeightProbe(**fields(probe)) for probe in index["weights"]]
-    return Internals(weights, [RotaryProbe(**fields(probe)) for probe in index["rotary"]])
+    experts = [ExpertProbe(**fields(probe)) for probe in index.get("experts", [])]
+    return Internals(weights, [RotaryProbe(**fields(probe)) for probe in index["rotary"]], experts)

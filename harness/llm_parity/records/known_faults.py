@@ -22,16 +22,20 @@ NOW_PASSES = "known-fault-passes"
 
 @dataclass(frozen=True)
 class KnownFault:
-    report: str
     versions: str
     cases: list[str]
     verdict: str
+    report: str = ""
     summary: str = ""
     engine: str = "vllm"
     device: str | None = None
     code: str | None = None
     first_fault: str | None = None
     message: str | None = None
+
+    @property
+    def title(self) -> str:
+        return self.report or self.summary
 
     def concerns(self, result: CaseResult) -> bool:
         named = any(fnmatchcase(result.id.lower(), pattern.lower()) for pattern in self.cases)
@@ -57,7 +61,7 @@ class KnownFault:
 
 def load(path: Path) -> list[KnownFault]:
     file, faults = SettingsFile(path, _VERSION, {"fault": list}), []
-    for place, table in file.tables("fault", _KEYS, required=("report", "versions", "cases", "verdict")):
+    for place, table in file.tables("fault", _KEYS, required=("versions", "cases", "verdict")):
         try:
             verdict = choose("verdict", table["verdict"], (*FAILURES, "unsupported"))
             device = table.get("device") and choose("device", table["device"], ("cpu", "cuda", "xpu", "tpu"))
@@ -66,6 +70,8 @@ def load(path: Path) -> list[KnownFault]:
             file.refuse("", place, str(error))
         except InvalidSpecifier:
             file.refuse(table["versions"], place, "versions must be a range such as '>=0.27.1,<0.33', or '*'.")
+        if not table.get("report") and not table.get("summary"):
+            file.refuse("", place, "give its report. Where there is none, say what it is with summary.")
         if not table.keys() & {"code", "first_fault", "message"}:
             file.refuse("", place, "say how it fails, with code, first_fault or message.")
         faults.append(KnownFault(**{**table, "verdict": verdict, "device": device, "cases": as_list(table["cases"])}))
@@ -75,11 +81,11 @@ def load(path: Path) -> list[KnownFault]:
 def apply(faults: list[KnownFault], result: CaseResult) -> CaseResult:
     listed = [fault for fault in faults if fault.concerns(result) and fault.has_version(result)]
     if match := next((fault for fault in listed if fault.explains(result)), None):
-        return result.but(known_fault=match.report)
+        return result.but(known_fault=match.title)
     if not listed:
         return result
     if result.verdict == "pass":
-        note = warning("known-faults", NOW_PASSES, f"{listed[0].report} no longer shows. Narrow its versions.")
+        note = warning("known-faults", NOW_PASSES, f"{listed[0].title} no longer shows. Narrow its versions.")
     else:
-        note = warning("known-faults", "known-fault-differs", f"It fails in another way than {listed[0].report} does.")
+        note = warning("known-faults", "known-fault-differs", f"It fails in another way than {listed[0].title} does.")
     return result.but(findings=(*result.findings, note))

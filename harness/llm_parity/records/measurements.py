@@ -8,8 +8,11 @@ import numpy as np
 from llm_parity.records.coverage import Gap
 from llm_parity.records.trace import Operand
 
+Kind = Literal["norm", "attention", "mlp", "mixer", "projection"]
+"""A `mixer` takes attention's place: linear attention, Mamba, a convolution. A `projection` is a bare matrix."""
 Top = list[tuple[int, float]]
-BlockKind = Literal["embedding", "norm", "attention", "mlp", "router", "sum", "head", "rotary"] | Operand
+BlockKind = Literal["embedding", "sum", "layer", "router", "choice", "rotary", "head"] | Kind | Operand
+"""A `layer` is a step of the stream that has blocks in it which could not be paired with the engine's."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,8 @@ class Weight:
     scale: float
     equals: str | None = None
     """Another tensor whose values the engine holds here."""
+    covers: tuple[str, ...] = ()
+    """The tensors of the files that it stands for."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,14 @@ class Measurements:
     unrecorded_logits: int = 0
     """At how many positions only the API's top tokens were to be had."""
     skipped_blocks: list[str] = field(default_factory=list)
+    unpaired_blocks: list[str] = field(default_factory=list)
+    """They were replayed only as a part of their layer."""
+    unreached_taps: list[str] = field(default_factory=list)
+    """Where the reference had no rows like the engine's."""
+    has_angles: bool = False
+    """The reference's attention gets tables for RoPE, against which a probe of the engine's can be judged."""
+    reordered_tensors: list[str] = field(default_factory=list)
+    """The engine keeps their rows in an order of its own, in every layer."""
     free_routing: bool = False
     """A mixture of experts in which each side chose its own."""
     gaps: list[Gap] = field(default_factory=list)

@@ -27,8 +27,9 @@ class Tap:
 
     module: str
     """By its name in transformers."""
-    part: Literal["output", "input", "stream"] | Operand = "output"
-    """`stream` is the residual stream as a norm receives it."""
+    part: Literal["output", "input", "stream", "shared-keys", "choice"] | Operand = "output"
+    """`stream` is the residual stream as the module receives it. `shared-keys` are the rotated keys that all heads of
+    latent attention share. A router's `output` is its logits, and its `choice` the numbers of each row's experts."""
 
     @property
     def key(self) -> str:

@@ -3,11 +3,13 @@
 import gc
 import math
 import os
+from collections import Counter
 
 import torch
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.errors import InputError
+from llm_parity.reference.spec import streamed_layout
 from llm_parity.system import hardware
 
 _WORKING_BYTES = 3 * 2**30
@@ -45,8 +47,11 @@ def free_gpu_memory() -> None:
 
 
 def memory_needed(model: Checkpoint, dtype: str) -> int:
-    """For truth and twin: all that lies outside the layers, and one layer. An unknown family is loaded whole."""
-    family = model.family
-    shapes = model.expected or {name: info.shape for name, info in model.tensors.items()}
-    resident = sum(math.prod(shape) for name, shape in shapes.items() if not family or not family.layer_of(name))
+    """For truth and twin: all that lies outside the layers, and the largest layer. Or else the whole model."""
+    layout = streamed_layout(model)
+    sizes: Counter[int | None] = Counter()
+    for name, shape in (model.expected or {name: info.shape for name, info in model.tensors.items()}).items():
+        if not layout or not layout.is_in_tower(name):
+            sizes[layout.layer_of(name) if layout else None] += math.prod(shape)
+    resident = sizes.pop(None, 0) + max(sizes.values(), default=0)
     return resident * (12 if dtype == "float32" else 8) + _WORKING_BYTES

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.families import Family
+from llm_parity.checkpoints.layout import Layout
 from llm_parity.checkpoints.weights import Weights
 
 
-def family_of(model: Checkpoint, trust_remote_code: bool) -> Family | None:
-    """None where the model must be run whole, since the table does not describe it."""
-    own_code = trust_remote_code and "auto_map" in model.config
+def streamed_layout(model: Checkpoint) -> Layout | None:
+    """None where the model must be run whole: transformers has to unpack its weights, or its head is not apart."""
     other_quantisation = model.quantisation and not model.bnb_bits
-    return None if own_code or other_quantisation else model.family
+    return model.layout if model.layout and model.layout.decoder and not other_quantisation else None
 
 
 def are_plain_lora(adapters: Iterable[Checkpoint | None]) -> bool:
@@ -39,8 +38,8 @@ class ReferenceSpec:
     device: str = "cpu"
 
     @property
-    def family(self) -> Family | None:
-        return family_of(self.model, self.trust_remote_code)
+    def layout(self) -> Layout | None:
+        return streamed_layout(self.model)
 
     @property
     def folder(self) -> Path:

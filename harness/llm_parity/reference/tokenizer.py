@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.settings import id_list
+from llm_parity.checkpoints.skeleton import load_config, quietly
 from llm_parity.errors import InputError, describe
-from llm_parity.reference.models.loading import load_config, quietly
 
 
 class ReferenceTokenizer:

@@ -1,5 +1,6 @@
 """Chooses the repair, and puts the copy in place only once it is whole and verified."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from llm_parity.checkpoints import formats
@@ -45,6 +46,7 @@ def repair(
     if not checkpoint.is_adapter and (base or merge or into):
         raise InputError(f"{source} is a full model. --base, --merge and --merge-into are for adapters.")
     model = require_weights(find_base(checkpoint, base)) if checkpoint.is_adapter else checkpoint
+    model = replace(model, trusted=trust_remote_code)
     require_outside(out, [str(checkpoint.folder), str(model.folder)])
     try:
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +75,7 @@ def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
     _require_space(source, folder)
     say("Writing the copy")
     meant, changes = write_mended(source, folder)
-    copy = in_folder(folder)
+    copy = in_folder(folder, trusted=trust)
     # transformers cannot read settings with a byte order mark, so those come from the copy.
     marked = any(inspect_encoding(source))
     say("Verifying it on the reference")
@@ -116,7 +118,7 @@ def _adapter(
             changes.append(f"Merged the adapter into {kind}, since {reason}.")
             with computing():
                 changes += write_merged(_spec_of(base, trust), meant, folder)
-            copy = Reference(_spec_of(in_folder(folder), trust), (None,), twin=False)
+            copy = Reference(_spec_of(in_folder(folder, trusted=trust), trust), (None,), twin=False)
         say("Verifying the copy on the reference")
         intended = Reference(_spec_of(base, trust), (meant,))
         return Repaired(changes, verify(intended, copy, ReferenceTokenizer(base, meant, trust), reason is not None))

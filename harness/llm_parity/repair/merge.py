@@ -23,7 +23,7 @@ def write_merged(base: ReferenceSpec, adapter: Checkpoint, folder: Path) -> list
     model, changes = base.model, []
     dtype = next((i.dtype for i in model.tensors.values() if len(i.shape) == 2 and "float" in i.dtype), "bfloat16")
     copy_settings(model, folder)
-    if base.family is None:
+    if base.layout is None:
         WholeReference(base, adapter, twin=False).merged().to(getattr(torch, dtype)).save_pretrained(folder)
     else:
         changes += _write_weights(base, adapter, folder, getattr(torch, dtype))
@@ -58,7 +58,10 @@ def _write_weights(base: ReferenceSpec, adapter: Checkpoint, folder: Path, dtype
 
     write_tensors(folder, tensors())
     size = adapter_keys.vocabulary_size(adapter, model)
-    config = {key: item for key, item in model.config.items() if key != "quantization_config"} | {"vocab_size": size}
-    write_json(folder / CONFIG, config | ({"tie_word_embeddings": False} if untie else {}))
+    config = {key: item for key, item in model.config.items() if key != "quantization_config"}
+    untied = {"tie_word_embeddings": False} if untie else {}
+    if "text_config" in config:
+        config["text_config"] = config["text_config"] | {"vocab_size": size} | untied
+    write_json(folder / CONFIG, config | untied | ({} if "text_config" in config else {"vocab_size": size}))
     changes = ["Gave the head its own weights, since it is no longer the embedding."] * untie
     return changes + [f"Enlarged the vocabulary to {size:,} tokens."] * (size > model.vocab_size)

@@ -41,9 +41,9 @@ def without_wrapper(model: Checkpoint) -> tuple[Checkpoint, str | None]:
     if not model.expected or model.expected.keys() & model.tensors.keys():
         return model, None
     for prefix in _WRAPPERS:
-        renamed = {key.replace(prefix, "", 1): info for key, info in model.tensors.items()}
-        if model.expected.keys() <= renamed.keys():
-            return replace(model, renamed=renamed), prefix
+        meant = replace(model, renamed={key.replace(prefix, "", 1): info for key, info in model.stored.items()})
+        if meant.expected.keys() <= meant.tensors.keys():
+            return meant, prefix
     return model, None
 
 

@@ -6,7 +6,8 @@ from llm_parity.engines.protocol import LoadedEngine, TraceRequest
 from llm_parity.records.finding import Finding, info, listing
 from llm_parity.records.measurements import Part
 from llm_parity.reference.comparing.alignment import Alignment
-from llm_parity.reference.comparing.parts import Parts
+from llm_parity.reference.comparing.ledger import Ledger
+from llm_parity.reference.comparing.parts import Parts, taps_within
 from llm_parity.reference.models.batch import sequences_of
 from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.reference.models.streamed import StreamedReference
@@ -15,21 +16,22 @@ from llm_parity.system import cache
 
 
 def narrow(ready: ReadyCase, engine: LoadedEngine, reference: Reference, block: str, limits: Limits) -> list[Finding]:
-    family, workload = reference.spec.family, ready.workload
-    if family is None or block.rpartition(".")[2] not in (family.attention.block, family.mlp.block):
-        return []
-    variant = reference.variant(workload.requests[0].adapter)
-    if not isinstance(variant, StreamedReference) or not (taps := Parts(variant.truth, block).taps):
+    layout, workload = reference.spec.layout, ready.workload
+    if layout is None or not reference.has_layers or not (wanted := taps_within(layout, block, engine.fit().taps)):
         return []
     found: list[Part] = []
     with cache.scratch() as folder, computing():
-        trace = engine.generate(workload, TraceRequest(folder, taps), ready.files.tokenizer)
+        trace = engine.generate(workload, TraceRequest(folder, wanted), ready.files.tokenizer)
+        taps = [tap for tap in wanted if all(tap.key in rank.taps for rank in trace.ranks)]
+        if not {wanted[0], *wanted[-2:]} <= set(taps):
+            return []
         sequences = sequences_of(workload, trace.completions)
         alignment = Alignment(trace.ranks, taps, workload, sequences)
         for adapter, batch in reference.batches(workload, list(filter(alignment.covers, sequences))):
-            parts = Parts(variant.truth, block).attach(batch, alignment)
-            reference.variant(adapter).run(batch, [parts])
-            found += parts.parts
+            variant, parts = reference.variant(adapter), Parts(layout, taps, Ledger(batch, alignment))
+            assert isinstance(variant, StreamedReference)
+            variant.run(batch, parts)
+            found += parts.parts(variant.sides[1].unit(block))
     faulty = [part for part in found if max(part.score, *part.heads.values(), 0) > limits.block]
     if not faulty:
         return []

@@ -17,7 +17,7 @@ from platformdirs import user_cache_path
 from llm_parity.errors import InputError, SetupError
 from llm_parity.system.processes import temporary_folder
 
-_PRUNABLE = ("checkpoints", "engines", "shipped", "tmp", "trials")
+_PRUNABLE = ("checkpoints", "engines", "layouts", "shipped", "tmp", "trials")
 _SEAL = ".seal"
 _NEARLY_FULL = 2**24
 _held: dict[Path, int] = {}

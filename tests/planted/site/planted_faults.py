@@ -5,14 +5,17 @@ read again at every step, so that a benchmark can try many faults on one engine.
 """
 
 import copy
+import inspect
 import json
 import os
+import re
 import signal
 import sys
 import time
 from pathlib import Path
 
 DEFAULT = []
+SHARED_EXPERT = r"(^|\.)shared_(experts?|mlp)$"
 
 
 def register():
@@ -140,10 +143,13 @@ class Plants:
     def after(self, module, change):
         """In front of other hooks, as if the module itself computed this."""
 
-        def hook(module, args, output):
-            change(output[0] if isinstance(output, tuple) else output)
+        def hook(module, args, options, output):
+            if output is None:  # It fills a tensor that it is given.
+                output = inspect.signature(module.forward).bind(*args, **options).arguments["output"]
+            rows = output[0] if isinstance(output, tuple) else output
+            change(rows[0] if rows.ndim == 3 else rows)
 
-        self.undo.append(module.register_forward_hook(hook, prepend=True).remove)
+        self.undo.append(module.register_forward_hook(hook, prepend=True, with_kwargs=True).remove)
 
     def before(self, module, change):
         self.undo.append(module.register_forward_pre_hook(lambda module, args: change(*args), prepend=True).remove)
@@ -165,6 +171,7 @@ class Plants:
     def output_scale(self, fault):
         def change(rows):
             chosen = self.rows(fault)
+            rows = rows[: len(chosen)]
             rows[chosen] = (rows[chosen].float() * fault["by"]).to(rows.dtype)
 
         self.after(self.module(fault), change)
@@ -293,6 +300,57 @@ class Plants:
             return (base.float() + change).to(base.dtype)
 
         self.put(layer, "_apply_lora_to_output", scaled)
+
+    # Faults of experts and of recurrent layers. The module is the block.
+
+    def inner(self, fault, attribute):
+        return next(module for module in self.module(fault).modules() if hasattr(module, attribute))
+
+    def router_wrong(self, fault):
+        """Each token goes to the neighbours of the experts that its scores call for."""
+        router = self.inner(fault, "routed_experts").router
+        route = router._compute_routing
+
+        def shifted(hidden, logits, *rest, **options):
+            weights, chosen = route(hidden, logits, *rest, **options)
+            return weights, (chosen + 1) % logits.shape[1]
+
+        self.put(router, "_compute_routing", shifted)
+
+    def experts_swapped(self, fault):
+        experts = self.inner(fault, "routed_experts").routed_experts
+        for weight in (experts.w13_weight, experts.w2_weight):
+            self.edit(weight, lambda values: values[:2].copy_(values[[1, 0]]))
+
+    def shared_expert_dropped(self, fault):
+        inner = self.module(fault).named_modules()
+        self.after(next(module for name, module in inner if re.search(SHARED_EXPERT, name)), lambda rows: rows.zero_())
+
+    def state_leaks(self, fault):
+        """A new request begins with the state that the last one left."""
+        from vllm.forward_context import get_forward_context
+
+        mixer, left = self.inner(fault, "get_state_shape"), []
+
+        def new_slots(step):
+            if hasattr(step, "non_spec_state_indices_tensor"):
+                return step.non_spec_state_indices_tensor[step.num_decodes :].long()
+            return step.state_indices_tensor_p.reshape(step.num_prefills, -1)[:, 0].long()
+
+        def leak(*args):
+            steps = get_forward_context().attn_metadata
+            step = steps[mixer.prefix] = copy.copy(steps[mixer.prefix])
+            if not step.num_prefills:
+                return
+            for cache in mixer.kv_cache if left else ():
+                cache[new_slots(step)] = cache[left[0]].clone()
+            for flag in ("has_initial_state", "prefill_has_initial_state", "has_initial_states_p") if left else ():
+                if getattr(step, flag, None) is not None:
+                    setattr(step, flag, getattr(step, flag) | True)
+                    step.prep_initial_states = True
+            left[:] = [int(new_slots(step)[-1])]
+
+        self.before(mixer, leak)
 
     # Faults of the weights.
 

@@ -16,7 +16,7 @@ from llm_parity.system import cache
 from llm_parity.system.files import safe_name
 from llm_parity.system.progress import Say
 
-_RECIPE = 1  # Raise it when a format's bytes change, so that old entries are not used.
+_RECIPE = 2  # Raise it when a format's bytes change, so that old entries are not used.
 Writer = Callable[[Checkpoint, Path], None]
 
 
@@ -73,7 +73,7 @@ def derive(name: str, model: Checkpoint, say: Say) -> Checkpoint:
         return model
     require_derivable(name, model)
     folder = _entry(name, model, wanted.write, _size(wanted, model), say)
-    return find(str(folder / gguf_file.FILE)) if wanted.gguf else in_folder(folder)
+    return find(str(folder / gguf_file.FILE)) if wanted.gguf else in_folder(folder, trusted=model.trusted)
 
 
 def bytes_to_derive(name: str, model: Checkpoint) -> int:
@@ -88,7 +88,7 @@ def bytes_to_derive(name: str, model: Checkpoint) -> int:
 def _size(wanted: Format, model: Checkpoint) -> int:
     if wanted.bits is None:
         return model.weight_bytes
-    if not model.tensors:  # The headers of pickled weights cannot be read from afar.
+    if not model.stored:  # The headers of pickled weights cannot be read from afar.
         return int(model.weight_bytes * wanted.bits / 16)
     sizes = [
         math.prod(info.shape) * wanted.bits / 8 if is_projection(model, name) else info.nbytes

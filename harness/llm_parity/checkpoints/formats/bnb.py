@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from llm_parity.checkpoints.bnb_library import functional
 from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
-from llm_parity.checkpoints.weights import is_projection
+from llm_parity.checkpoints.layout import Layout
+from llm_parity.checkpoints.weights import is_projection, is_transposed
 from llm_parity.checkpoints.writer import copy_small_files, write_json, write_tensors
+from llm_parity.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +48,20 @@ def _int8(name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: values, f"{module}.SCB": scales, f"{module}.weight_format": torch.tensor(0, dtype=torch.uint8)}
 
 
+def _left_unquantised(layout: Layout) -> list[str]:
+    """Loaders take every linear module but the head for quantised, unless the config says otherwise."""
+    routers = {mixture.router.rpartition(".")[2] for mixture in layout.mixtures.values()}
+    towers = {tower.rpartition(".")[2] for tower in layout.towers}
+    outside = {
+        name.removesuffix(".weight")
+        for name, shape in layout.expected.items()
+        if len(shape) == 2 and layout.layer_of(name) is None and not layout.is_in_tower(name)
+        if name != layout.embedding_tensor and layout.module_name(name) != name
+    }
+    others = sorted(routers | towers | outside)
+    return [layout.head, *others] if others else []
+
+
 def _write(model: Checkpoint, folder: Path, quantise: Quantiser, settings: dict[str, Any]) -> None:
     from transformers import BitsAndBytesConfig
 
@@ -55,11 +71,12 @@ def _write(model: Checkpoint, folder: Path, quantise: Quantiser, settings: dict[
             if not is_projection(model, name):
                 yield name, tensor
             else:
-                transposed = model.family is not None and model.family.transposed
-                yield from quantise(name, (tensor.T if transposed else tensor).contiguous()).items()
+                yield from quantise(name, (tensor.T if is_transposed(model, name) else tensor).contiguous()).items()
 
-    if model.family and model.family.router:
-        settings = {**settings, "llm_int8_skip_modules": [model.family.head, model.family.router]}
+    if (layout := model.layout) is None:
+        raise InputError(f"transformers does not know the layers of {model.source}, so none can be quantised.")
+    if skipped := _left_unquantised(layout):
+        settings = {**settings, "llm_int8_skip_modules": skipped}
     copy_small_files(model, folder)
     write_json(folder / CONFIG, {**model.config, "quantization_config": BitsAndBytesConfig(**settings).to_dict()})
     write_tensors(folder, tensors())

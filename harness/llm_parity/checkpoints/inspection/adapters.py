@@ -8,7 +8,7 @@ from llm_parity.checkpoints.adapter_keys import AdapterKey
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import abridged, found
 from llm_parity.checkpoints.inspection.tensors import inspect_finiteness
-from llm_parity.checkpoints.weights import FileWeights
+from llm_parity.checkpoints.weights import FileWeights, is_transposed
 from llm_parity.records.finding import Finding, listing
 
 _MERGE = "`parity repair` merges the adapter into a full checkpoint, which serves anywhere."
@@ -75,9 +75,10 @@ def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) ->
         )
     misfits = []
     for key in keys:
-        wanted, shape = base.expected.get(key.tensor, ()), adapter.tensors[key.key].shape
+        tensor = adapter_keys.base_tensor(key, base)
+        wanted, shape = base.expected.get(tensor, ()), adapter.tensors[key.key].shape
         if key.kind in "AB" and len(wanted) == 2 and key.tensor not in adapter_keys.vocabulary_tensors(base):
-            rows, columns = wanted[::-1] if base.family and base.family.transposed else wanted
+            rows, columns = wanted[::-1] if is_transposed(base, tensor) else wanted
             if (shape[1:] != (columns,)) if key.kind == "A" else (shape[:1] != (rows,)):
                 text = f"{key.key} has shape {list(shape)}, and the base's layer is {rows} × {columns}."
                 misfits.append(found("adapter-shape", f"{text} Name the base it was trained on with --base.", key.key))
@@ -86,8 +87,9 @@ def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) ->
 
 def compare_extra(adapter: Checkpoint, base: Checkpoint, key: AdapterKey) -> Extra:
     """How a key that is not LoRA stands to the base's tensor."""
-    embedding, head = adapter_keys.vocabulary_tensors(base)
-    name = embedding if key.tensor == head and head not in base.tensors else key.tensor
+    layout, name = base.layout, adapter_keys.base_tensor(key, base)
+    embedding, head = (layout.embedding_tensor, layout.head_tensor) if layout else adapter_keys.vocabulary_tensors(base)
+    name = embedding if name == head and head not in base.tensors else name
     if key.kind == "tokens":
         return "larger" if max(adapter_keys.trained_tokens(adapter), default=0) >= base.vocab_size else "changed"
     if name not in base.tensors:
@@ -141,7 +143,7 @@ def _extras(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> It
 
 
 def _unsaved_rows(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey], size: int) -> str | None:
-    if size <= max(base.vocab_size, base.token_count) or not base.family:
+    if size <= max(base.vocab_size, base.token_count) or not base.layout:
         return None
     embedding, head = adapter_keys.vocabulary_tensors(base)
     by_token = set(range(base.vocab_size, size)) <= adapter_keys.trained_tokens(adapter)
@@ -150,5 +152,5 @@ def _unsaved_rows(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey],
         for key in keys
         if (key.kind == "full" and adapter.tensors[key.key].shape[:1] == (size,)) or (key.kind == "tokens" and by_token)
     }
-    needed = [embedding] if base.family.is_tied(base.config) else [embedding, head]
+    needed = [embedding] if base.layout.is_tied else [embedding, head]
     return next((name for name in needed if name not in saved), None)

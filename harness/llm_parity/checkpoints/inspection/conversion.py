@@ -7,7 +7,7 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.gguf_weights import GgufWeights
 from llm_parity.checkpoints.inspection.codes import abridged, found
 from llm_parity.checkpoints.inspection.settings import id_list
-from llm_parity.checkpoints.weights import FileWeights, Weights
+from llm_parity.checkpoints.weights import FileWeights, Weights, is_transposed
 from llm_parity.records.finding import Finding, listing
 
 _AGAIN = "Convert it again."
@@ -24,17 +24,14 @@ def _allowed(kind: str | None) -> float:
     return min(0.8, 8 * 2 ** (-8 * width / block))
 
 
-def inspect_values(
-    copy: Weights, intended: Weights, original: Checkpoint, names: list[str] | None = None
-) -> list[Finding]:
-    """`names` are for a family whose tensors are not known."""
+def inspect_values(copy: Weights, intended: Weights, original: Checkpoint) -> list[Finding]:
     findings = []
-    for name in original.expected if names is None else names:
+    for name in original.expected:
         wanted, values = intended.get(name), copy.get(name)
         if wanted is None:
             continue
         label = f"{name} ({copy.names.get(name)})" if isinstance(copy, GgufWeights) else name
-        if values is not None and original.family and original.family.transposed and copy.quantisation(name):
+        if values is not None and is_transposed(original, name) and copy.quantisation(name):
             values = values.T  # BNB stores GPT-2's projections output first.
         if values is None or values.shape != wanted.shape:
             problem = "is missing" if values is None else f"has shape {list(values.shape)}, not {list(wanted.shape)}"

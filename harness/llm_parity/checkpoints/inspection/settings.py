@@ -1,5 +1,6 @@
 """Whether config, tokenizer and generation settings agree."""
 
+import re
 from collections.abc import Iterator
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
@@ -11,11 +12,20 @@ def id_list(value: object) -> list[int]:
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int)]
 
 
+def _is_like(named: object, built: str) -> bool:
+    """One may be the other's body, or the other with a tower."""
+    first, second = (re.sub(r"(for[a-z]+|lmheadmodel|model)$", "", str(name).lower()) for name in (named, built))
+    return bool(first) and (first.startswith(second) or second.startswith(first))
+
+
 def inspect_settings(model: Checkpoint) -> Iterator[Finding]:
     config, size = model.config, model.vocab_size
     classes = config.get("architectures") or []
-    stem = config["model_type"].split("_")[0]
-    if model.family and "auto_map" not in config and not any(str(name).lower().startswith(stem) for name in classes):
+    if (
+        model.layout
+        and "auto_map" not in config
+        and not any(_is_like(name, model.layout.model_class) for name in classes)
+    ):
         yield found(
             "config-architecture",
             f"transformers goes by model_type ({config['model_type']}), and engines by architectures ({classes}). "

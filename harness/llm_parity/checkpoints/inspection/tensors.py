@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import abridged, found
-from llm_parity.checkpoints.weights import is_bnb_state
+from llm_parity.checkpoints.weights import is_bnb_state, is_transposed
 from llm_parity.records.finding import Finding
 
 if TYPE_CHECKING:
@@ -19,23 +19,24 @@ _AGAIN = "Download or export the checkpoint again."
 
 
 def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
-    family, tensors, expected = model.family, model.tensors, model.expected
+    layout, tensors, expected = model.layout, model.tensors, model.expected
     yield from abridged(list(_bnb_state(model)))
-    if family is None or (model.quantisation and not model.bnb_bits):
+    if layout is None or (model.quantisation and not model.bnb_bits):
         what = model.quantisation.get("quant_method") or model.config["model_type"]
         yield found("layout-unknown", f"The tensors of {what} checkpoints are not known, so they were not counted.")
         return
     if not tensors and not model.has_data:
         yield found("data-not-read", "The weights are pickled and have no header, so they were not counted.")
         return
-    head = f"{family.head}.weight"
+    head, embedding = layout.head_tensor, layout.embedding_tensor
     text = "{} is in no weight file, so the engine runs on uninitialised memory. " + _AGAIN
     yield from abridged([found("tensor-missing", text.format(name), name) for name in expected if name not in tensors])
     text = (
         "{} belongs to no module of the model in config.json. transformers skips it, and an engine skips it or fails "
         "to load. Check config.json (sizes, biases, number of layers) and the key's name."
     )
-    extra = [n for n in tensors if n not in expected and n != head and not is_bnb_state(n) and not _LEFTOVER.search(n)]
+    harmless = "|".join([_LEFTOVER.pattern, *layout.ignored])
+    extra = [n for n in tensors if n not in layout.parameters and not is_bnb_state(n) and not re.search(harmless, n)]
     yield from abridged([found("tensor-unexpected", text.format(name), name) for name in extra])
     text = "{} has shape {}, and config.json calls for {}. Mend config.json, or export the checkpoint again."
     yield from abridged(
@@ -45,7 +46,6 @@ def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
             if name in tensors and not _fits(model, name, shape)
         ]
     )
-    embedding = f"{family.embedding}.weight"
     if head not in expected and head in tensors and embedding in tensors:
         if not model.has_data:
             yield found("data-not-read", f"{head} was not compared with the embedding that it is tied to.", head)
@@ -80,7 +80,7 @@ def _fits(model: Checkpoint, name: str, shape: tuple[int, ...]) -> bool:
     info = model.tensors[name]
     if model.bnb_bits == 4 and info.shape[1:] == (1,):
         return info.nbytes == (math.prod(shape) + 1) // 2
-    return info.shape == (shape[::-1] if info.dtype == "int8" and model.family and model.family.transposed else shape)
+    return info.shape == (shape[::-1] if info.dtype == "int8" and is_transposed(model, name) else shape)
 
 
 def _bnb_state(model: Checkpoint) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.find import short_name
-from llm_parity.engines.protocol import Deployment, EngineFailure, ProbeFailure, TraceRequest, Vocabulary
+from llm_parity.engines.protocol import Deployment, EngineFailure, Fit, ProbeFailure, TraceRequest, Vocabulary
 from llm_parity.engines.servers.client import Client, Forbidden, Refused
 from llm_parity.engines.servers.dialect import Dialect, Listed
 from llm_parity.engines.servers.llama_cpp import LlamaServer
@@ -123,6 +123,9 @@ class LoadedServer:
         if all(completion.ids_from_text and not completion.pieces for completion in completions.values()):
             self.habits = replace(self.habits, logprobs="never")
         return Trace([completions[index] for index in range(len(workload.requests))])
+
+    def fit(self) -> Fit:
+        raise ProbeFailure("a server's API does not show layers")
 
     def internals(self, positions: list[int]) -> Internals:
         raise ProbeFailure("a server's API does not show weights")

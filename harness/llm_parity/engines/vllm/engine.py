@@ -1,29 +1,26 @@
 """vLLM's Python class, behind the engine protocol."""
 
-import contextlib
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from llm_parity.engines.probed.engine import ProbedEngine
+from llm_parity.engines.probed.loaded import ProbedModel
 from llm_parity.engines.protocol import Deployment, EngineFailure, Traits
 from llm_parity.engines.vllm import environments, settings, toolchain
-from llm_parity.engines.vllm.loaded import LoadedVllm
-from llm_parity.engines.vllm.worker_process import WorkerProcess
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Remedies
-from llm_parity.system import cache, hardware, secrets
-from llm_parity.system.progress import Say
+from llm_parity.system import cache, hardware
 
 _SHORTER_CONTEXT = re.compile(r"greater than the derived max_model_len \(\w+=(\d+)")
-_OWN_OPTIONS = {"model": "MODEL", "dtype": "--dtype", "trust_remote_code": "--trust-remote-code"}
 
 
-class VllmEngine:
-    """Imports vLLM once. Each load is a fork of that process, and so starts clean."""
-
+class VllmEngine(ProbedEngine):
+    title = "vLLM"
     traits = Traits(
         "vllm",
         formats=("as-is", "safetensors", "sharded", "bin", "bnb-nf4", "bnb-int8", "bnb-inflight", "lora"),
@@ -43,32 +40,14 @@ class VllmEngine:
         free_gpu_share=settings.FREE_GPU_SHARE,
     )
 
-    def __init__(self, case: Case, scratch: Path, say: Say) -> None:
-        self._case, self._say = case, say
-        self.log = scratch / "engine.log"
-        self.log.touch()
-        self._worker: WorkerProcess | None = None
-        self._variables: dict[str, str] = {}
-        self._identity = EngineIdentity(name="vllm")
-        self._loaded: LoadedVllm | None = None
-        self._loaded_key, self._used = "", False
-        self._toolchain: toolchain.Toolchain | None = None
+    _toolchain: toolchain.Toolchain | None = None
 
-    @staticmethod
-    def validate(case: Case) -> None:
+    @classmethod
+    def validate(cls, case: Case) -> None:
         if case.engine_python and case.engine.lower() != "vllm":
             raise InputError(f"--engine {case.engine} and --engine-python each name an engine. Give one of them.")
         environments.requirement(case.engine)
-        for name, option in _OWN_OPTIONS.items():
-            if name in case.engine_args:
-                raise InputError(f"The reference needs to know {name} too. Use {option}, not --engine-arg.")
-
-    def identity(self) -> EngineIdentity:
-        return self._identity
-
-    def identify(self, timeout: float) -> EngineIdentity:
-        python = environments.python_for(self._case, self._say)
-        return _identity_of(self._start(python, self._case.is_compiled, tuple(hardware.gpus())), timeout)
+        super().validate(case)
 
     def require_ready(self, compiled: bool) -> None:
         if not hardware.gpus():
@@ -83,33 +62,35 @@ class VllmEngine:
         if problems := toolchain.problems(self._toolchain, compiled, case.engine_env):
             raise SetupError(" ".join(problems))
 
-    def warm_up(self, compiled: bool) -> None:
-        if len(hardware.gpus()) > self._case.gpu_count:
-            return  # Which of them the case gets is not known yet.
-        if self._worker is None and (python := environments.existing_python(self._case)):
-            with contextlib.suppress(SetupError):  # Loading reports it.
-                self._start(python, compiled, tuple(hardware.gpus()))
+    def existing_python(self) -> str | None:
+        return environments.existing_python(self._case)
 
-    def _settings(self, compiled: bool) -> dict[str, str]:
+    def python(self) -> str:
+        return environments.python_for(self._case, self._say)
+
+    def variables(self, compiled: bool) -> dict[str, str]:
         return settings.environment(compiled, self._case.ranks, bool(hardware.gpus())) | self._case.engine_env
 
-    def _start(self, python: str, compiled: bool, gpus: tuple[str, ...]) -> WorkerProcess:
-        # The GPUs are named before the import, which may start CUDA and which remembers what the first GPU can do.
-        variables = self._settings(compiled) | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
-        if self._worker is None or not self._worker.alive or variables != self._variables:
-            self.close()
-            environment = {**os.environ, **variables}
-            if python.startswith(str(cache.area("engines"))):
-                environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Without bytecode, every import takes twice as long.
-                # Releases that share a cache evict each other's notes on architectures, which take 10 s to make.
-                environment.setdefault("VLLM_CACHE_ROOT", str(Path(python).parents[1] / "cache"))
-            self._worker, self._variables = WorkerProcess(python, environment, self.log), variables
-        return self._worker
+    def environment(self, python: str, variables: dict[str, str]) -> dict[str, str]:
+        environment = {**os.environ, **variables}
+        if python.startswith(str(cache.area("engines"))):
+            environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Without bytecode, every import takes twice as long.
+            # Releases that share a cache evict each other's notes on architectures, which take 10 s to make.
+            environment.setdefault("VLLM_CACHE_ROOT", str(Path(python).parents[1] / "cache"))
+        return environment
 
-    def load(self, deployment: Deployment, fresh: bool) -> LoadedVllm:
+    def arguments(self, deployment: Deployment) -> dict[str, Any]:
+        return settings.arguments(deployment)
+
+    def identity_of(self, greeting: dict[str, Any]) -> EngineIdentity:
+        return super().identity_of({**greeting, "build": environments.BUILDS.get(greeting["build"], greeting["build"])})
+
+    def load(self, deployment: Deployment, fresh: bool) -> ProbedModel:
         """vLLM takes a model's context from more places than its config. A length of our choosing is not its fault."""
+        if deployment.gpus and deployment.adapters and deployment.dtype == "float32":
+            raise EngineFailure("unsupported", "vLLM's LoRA kernels for GPUs need 16 bits. Use --dtype bfloat16.")
         try:
-            return self._load(deployment, fresh)
+            return super().load(deployment, fresh)
         except EngineFailure as failure:
             named = _SHORTER_CONTEXT.search(str(failure))
             if not named or "max_model_len" in deployment.arguments:
@@ -120,51 +101,4 @@ class VllmEngine:
             raise EngineFailure(
                 "inconclusive", f"{text} Give --engine-arg max_model_len={context}, to cut them to fit."
             )
-        return self._load(replace(deployment, max_length=context), fresh)
-
-    def _load(self, deployment: Deployment, fresh: bool) -> LoadedVllm:
-        arguments = settings.arguments(deployment)
-        content = [checkpoint.fingerprint for checkpoint in (deployment.model, *deployment.adapters)]
-        key = cache.digest(arguments, content, deployment.gpus)
-        if self._loaded is not None:
-            if self._loaded.is_open and key == self._loaded_key and not fresh:
-                self._loaded.timeout = deployment.timeout
-                return self._loaded
-            self.unload()
-        if self._used:
-            self.log.write_bytes(b"")
-        self._used = True
-        if deployment.gpus and deployment.adapters and deployment.dtype == "float32":
-            raise EngineFailure("unsupported", "vLLM's LoRA kernels for GPUs need 16 bits. Use --dtype bfloat16.")
-        worker = self._start(environments.python_for(self._case, self._say), deployment.compiled, deployment.gpus)
-        self._identity = _identity_of(worker, deployment.timeout).but(
-            settings=secrets.redact(arguments),
-            environment=secrets.redact_variables(self._settings(deployment.compiled)),
-        )
-        loaded = worker.call(
-            "load",
-            "loading the checkpoint",
-            "load-failed",
-            deployment.timeout,
-            arguments=arguments,
-            adapters=[adapter.folder.as_posix() for adapter in deployment.adapters],
-        )
-        self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"])
-        self._loaded, self._loaded_key = LoadedVllm(worker, self._identity, deployment), key
-        return self._loaded
-
-    def unload(self) -> None:
-        if self._loaded is not None:
-            self._loaded.close()
-        self._loaded = None
-
-    def close(self) -> None:
-        self.unload()
-        if self._worker is not None:
-            self._worker.stop()
-        self._worker = None
-
-
-def _identity_of(worker: WorkerProcess, timeout: float) -> EngineIdentity:
-    found = worker.greeting(timeout)
-    return EngineIdentity(name="vllm", **{**found, "build": environments.BUILDS.get(found["build"], found["build"])})
+        return super().load(replace(deployment, max_length=context), fresh)

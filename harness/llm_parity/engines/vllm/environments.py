@@ -22,7 +22,8 @@ BUILDS = {
 }
 _BNB_PLUGIN = "vllm-bnb-plugin"
 _REFERENCE_LIBRARIES = ("peft", "bitsandbytes")  # So that repro.py runs in the same environment.
-_NOT_FOR_TEXT = ("torchvision", "torchaudio", "torchcodec")
+_NOT_FOR_TEXT = ("torchaudio", "torchcodec")
+_TORCHVISION_ON_CPU = Path(__file__).with_name("torchvision_on_cpu.py")
 _INSTALL_SECONDS = 3600
 _CPU_BYTES, _GPU_BYTES = 2 * 10**9, 9 * 10**9
 
@@ -74,7 +75,8 @@ def _file_name(wanted: str) -> str:
 
 def _entry_name(wanted: str) -> str:
     content = cache.file_sha256(Path(wanted)) if wanted.endswith(".whl") and "://" not in wanted else wanted
-    return f"{safe_name(_file_name(wanted))[:60]}-{cache.digest(content, sys.version_info[:2], sys.base_prefix)}"
+    key = cache.digest(content, _NOT_FOR_TEXT, sys.version_info[:2], sys.base_prefix)
+    return f"{safe_name(_file_name(wanted))[:60]}-{key}"
 
 
 def cuda_of(wanted: str) -> int | None:
@@ -113,6 +115,7 @@ def _build(wanted: str, folder: Path, say: Say) -> None:
             if "torch==" not in str(error):
                 raise
             _uv(*packages, "--torch-backend", "cpu")  # The usual index has no CPU build of torch.
+        processes.run([str(folder / "bin" / "python"), "-I", str(_TORCHVISION_ON_CPU)], _INSTALL_SECONDS)
     code = next(folder.glob("lib/*/site-packages/vllm/model_executor"), folder)
     if (code / "models").is_dir() and not (code / "layers" / "quantization" / "bitsandbytes.py").exists():
         # BNB left vLLM in 0.28, and its plugin follows vLLM's internals without saying which releases it fits.

@@ -48,6 +48,8 @@ def arguments(deployment: Deployment) -> dict[str, Any]:
             chosen["tokenizer_revision"] = "main"
     if deployment.trust_remote_code:
         chosen["trust_remote_code"] = True
+    if deployment.model.layout and deployment.model.layout.towers:
+        chosen["language_model_only"] = True  # Prompts are text, and a tower would need its processor's files.
     if deployment.quantise_inflight:
         chosen["quantization"] = "bitsandbytes"
     if deployment.chunk_tokens:

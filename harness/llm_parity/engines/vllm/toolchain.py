@@ -10,7 +10,7 @@ from llm_parity.engines import lacking
 from llm_parity.errors import SetupError
 from llm_parity.system import nvidia, processes
 
-_SCRIPT = Path(__file__).parent / "worker" / "parity_toolchain.py"
+_SCRIPT = Path(__file__).parents[1] / "worker" / "parity_toolchain.py"
 _MARK = "parity-toolchain "
 
 

@@ -1,10 +1,10 @@
 """Matches the engine's rows to the sequences, by request and position, and checks them against the token ids."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 
-from llm_parity.checkpoints.families import Family
+from llm_parity.checkpoints.layout import Layout, in_any_layer
 from llm_parity.records.case import Workload
 from llm_parity.records.trace import RankTrace, Tap
 from llm_parity.reference.models.batch import Batch, Sequence
@@ -63,14 +63,16 @@ class Alignment:
         return np.concatenate([self._own[sequence.request] for sequence in batch.sequences])
 
 
-def skipped_blocks(ranks: list[RankTrace], taps: list[Tap], family: Family) -> list[str]:
+def skipped_blocks(ranks: list[RankTrace], taps: list[Tap], layout: Layout) -> list[str]:
     """Blocks that did not run once for each token, where the same block did in most layers: so it is not the probe."""
+    alike: dict[str, list[Tap]] = defaultdict(list)
+    for tap in taps if ranks and not any(rank.problem for rank in ranks) else ():
+        if layout.blocks.get(tap.module, "norm") != "norm" and tap.part == "output":
+            alike[in_any_layer(tap.module)].append(tap)
     skipped = []
-    for leaf in (family.attention.block, family.mlp.block) if ranks and not any(r.problem for r in ranks) else ():
-        blocks = [tap for tap in taps if tap.module.endswith(f".{leaf}")]
+    for blocks in alike.values():
         absent = [tap.module for tap in blocks if any(tap.key not in rank.taps for rank in ranks)]
-        if 2 * len(absent) < len(blocks):
-            skipped += absent
+        skipped += absent if 2 * len(absent) < len(blocks) else []
     return skipped
 
 

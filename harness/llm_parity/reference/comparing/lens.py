@@ -3,47 +3,57 @@
 import numpy as np
 import torch
 
+from llm_parity.checkpoints.layout import Layout
 from llm_parity.records.measurements import Depth
 from llm_parity.records.trace import Tap
-from llm_parity.reference.comparing.replay import Replay
+from llm_parity.reference.comparing.ledger import Ledger
 from llm_parity.reference.comparing.scoring import TOP, kl_divergence, log_probabilities, rms_error
-from llm_parity.reference.models.batch import Batch
-from llm_parity.reference.models.forward import Forward
+from llm_parity.reference.comparing.streams import layers_that_made
+from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.passes import Pass
+from llm_parity.reference.models.streamed import Outcome
 
 _ROWS = 8  # A row through the head, at every layer, costs several times its pass through the whole model.
 _LAYERS_AT_ONCE = 4
 
 
 class Lens:
-    def __init__(self, batch: Batch, replay: Replay) -> None:
-        spread = np.linspace(0, len(batch.outputs) - 1, min(_ROWS, len(batch.outputs))).astype(int)
-        self._rows, self._replay = batch.outputs[spread], replay
-        self._states: list[torch.Tensor] = []
-        self.depths: list[Depth] = []
+    def __init__(self, layout: Layout, taps: list[Tap], ledger: Ledger) -> None:
+        outputs = ledger.batch.outputs
+        self._rows = outputs[np.linspace(0, len(outputs) - 1, min(_ROWS, len(outputs))).astype(int)]
+        self._layout, self._ledger = layout, ledger
+        ends = {layer: tap for tap, layer in layers_that_made(layout, taps).items() if layer >= 0}
+        self._layers = {tap: layer for layer, tap in ends.items()}
+        self._states: dict[Tap, torch.Tensor] = {}
+        """The truth's rows and the twin's."""
 
-    def _keep(self, norm: str, passes: list[Forward]) -> None:
-        states = [*(one.stream[self._rows] for one in passes), self._replay.read(Tap(norm, "stream"), self._rows)[0]]
-        self._states.append(torch.stack([state.to(passes[0].side.dtype) for state in states]))
+    def see(self, free: Pass, tap: Tap, own: torch.Tensor) -> None:
+        if tap in self._layers:
+            empty = own.new_zeros(2, len(self._rows), own.shape[1])
+            _, among_mine, in_lane = np.intersect1d(self._rows, free.lane.rows, return_indices=True)
+            states = self._states.setdefault(tap, empty)
+            states[int(free.side.is_twin), among_mine] = own[in_lane].to(states.dtype)
 
-    def before_layer(self, layer: int, passes: list[Forward]) -> None:
-        family = passes[0].side.family
-        if layer:
-            self._keep(f"{family.layers}.{layer}.{family.attention.norm}", passes)
+    def depths(self, truth: LayerwiseModel, outcome: Outcome) -> list[Depth]:
+        assert self._layout.final_norm is not None
+        taps, depths = list(self._states), []
+        for start in range(0, len(taps), _LAYERS_AT_ONCE):
+            chosen = taps[start : start + _LAYERS_AT_ONCE]
+            states = torch.stack([self._with_engine(tap) for tap in chosen])
+            normed = truth.module(self._layout.final_norm)(states.flatten(0, 2))
+            for tap, logits in zip(chosen, outcome.head(normed).unflatten(0, states.shape[:3]), strict=True):
+                depths.append(_depth(self._layout.layer(self._layers[tap]), logits))
+        return depths
 
-    def after_sublayer(self, layer: int, outputs: dict[str, torch.Tensor]) -> None:
-        pass
+    def _with_engine(self, tap: Tap) -> torch.Tensor:
+        states = self._states[tap]
+        return torch.cat([states, self._ledger.read(tap, self._rows, states.device)[0].to(states.dtype)[None]])
 
-    def finish(self, passes: list[Forward]) -> None:
-        side = passes[0].side
-        self._keep(side.family.final_norm, passes)
-        for states in torch.stack(self._states).split(_LAYERS_AT_ONCE):
-            normed = side.module(side.family.final_norm)(states.flatten(0, 2))
-            for logits in side.head(normed).unflatten(0, states.shape[:3]):
-                truth = logits[0].log_softmax(-1)
-                twin, engine = (log_probabilities(other, truth) for other in logits[1:])
-                top, probabilities = truth.topk(TOP).indices, truth.exp()
-                kl, kl_floor = (float(kl_divergence(truth, other, probabilities).mean()) for other in (engine, twin))
-                error, floor = (float(rms_error(truth, other, top).mean()) for other in (engine, twin))
-                agreement = float((engine.argmax(1) == top[:, 0]).float().mean())
-                name = f"{side.family.layers}.{len(self.depths)}"
-                self.depths.append(Depth(name, kl, kl_floor, error, floor, agreement))
+
+def _depth(name: str, logits: torch.Tensor) -> Depth:
+    truth = logits[0].log_softmax(-1)
+    twin, engine = (log_probabilities(other, truth) for other in logits[1:])
+    top, probabilities = truth.topk(TOP).indices, truth.exp()
+    kl, kl_floor = (float(kl_divergence(truth, other, probabilities).mean()) for other in (engine, twin))
+    error, floor = (float(rms_error(truth, other, top).mean()) for other in (engine, twin))
+    return Depth(name, kl, kl_floor, error, floor, agreement=float((engine.argmax(1) == top[:, 0]).float().mean()))

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,21 +10,24 @@ import torch
 
 from llm_parity.records.case import Workload
 from llm_parity.records.coverage import Gap
-from llm_parity.records.internals import Internals
+from llm_parity.records.internals import Internals, RotaryProbe
 from llm_parity.records.measurements import Block, Measurements, Rows
 from llm_parity.records.trace import LOGITS, Tap, Trace
 from llm_parity.reference.comparing.alignment import Alignment, skipped_blocks
+from llm_parity.reference.comparing.expert_audit import audit_experts
+from llm_parity.reference.comparing.ledger import Ledger
 from llm_parity.reference.comparing.lens import Lens
 from llm_parity.reference.comparing.positions import compare_positions
 from llm_parity.reference.comparing.replay import Replay
-from llm_parity.reference.comparing.scoring import kl_divergence, log_probabilities
-from llm_parity.reference.comparing.weight_audit import audit_weights
+from llm_parity.reference.comparing.scoring import compare_rows, kl_divergence, log_probabilities
+from llm_parity.reference.comparing.weight_audit import audit_adapter, audit_weights
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.batch import Batch, sequences_of
-from llm_parity.reference.models.reference import Reference, computing
-from llm_parity.reference.models.streamed import Logits, Observer, StreamedReference
+from llm_parity.reference.models.reference import Logits, Reference, computing
+from llm_parity.reference.models.streamed import StreamedReference
 
 _LOGIT_ROWS = 64
+ScoreHead = Callable[[np.ndarray, torch.Tensor], None]
 
 
 def measure(
@@ -43,28 +47,24 @@ def measure(
     rest = [sequence for sequence in sequences if not (alignment and alignment.covers(sequence))]
     if alignment:
         found.trace_problem, found.unreplayed = alignment.problem, [sequence.request for sequence in rest]
-    if taps and reference.spec.family:
-        found.skipped_blocks = skipped_blocks(trace.ranks, taps, reference.spec.family)
+    if taps and reference.spec.layout:
+        found.skipped_blocks = skipped_blocks(trace.ranks, taps, reference.spec.layout)
     found.free_routing = bool(rest) and reference.spec.model.has_experts
-    rotary = internals.rotary if internals else []
     with computing():
         for group in (traced, rest):
             for adapter, batch in reference.batches(workload, group):
-                variant, replay, lenses = reference.variant(adapter), None, []
-                if alignment and group is traced and isinstance(variant, StreamedReference):
-                    replay = Replay(variant.family, batch, alignment, rotary)
-                    lenses = [Lens(batch, replay)] if lens and not found.depths else []
-                observers: list[Observer] = [replay, *lenses] if replay else []
-                logits = variant.run(batch, observers)
+                variant, score_head = reference.variant(adapter), None
+                logits: Logits
+                if taps and alignment and group is traced and isinstance(variant, StreamedReference):
+                    rotary = internals.rotary if internals else []
+                    logits, score_head = _replay(found, variant, taps, Ledger(batch, alignment), rotary, lens)
+                else:
+                    logits = variant.run(batch)
                 original = unquantised.variant(adapter).run(batch) if unquantised else None
-                _compare_logits(found, workload, trace, batch, logits, replay, original)
+                _compare_logits(found, workload, trace, batch, logits, score_head, original)
                 _compare_prompts(found, trace, batch, logits)
-                found.blocks += replay.blocks if replay else []
-                found.depths += [depth for one in lenses for depth in one.depths]
-        # With the adapter in place, since it may bring tensors that replace the base's.
-        adapted = reference.variant(min(workload.adapters, default=None))
-        if internals and internals.weights and isinstance(adapted, StreamedReference):
-            found.weights = audit_weights(internals.weights, adapted.sides[1])
+        if internals and internals.weights and reference.has_layers:
+            _audit(found, reference, workload, internals)
     found.blocks = _joined(found.blocks)
     found.positions.sort(key=lambda position: (position.request, position.index))
     spec = reference.spec
@@ -72,6 +72,47 @@ def measure(
     if not any(map(spec.engine_weights.quantisation, spec.model.expected)):  # Quantised kernels round in 16 bits.
         _widen_floors(found, arithmetic.order_spread(getattr(torch, spec.dtype)))
     return found
+
+
+def _replay(
+    found: Measurements,
+    variant: StreamedReference,
+    taps: list[Tap],
+    ledger: Ledger,
+    rotary: list[RotaryProbe],
+    with_lens: bool,
+) -> tuple[Logits, ScoreHead]:
+    layout = variant.layout
+    lens = Lens(layout, taps, ledger) if with_lens and layout.final_norm and not found.depths else None
+    replay = Replay(layout, taps, ledger, rotary, lens)
+    outcome = variant.run(ledger.batch, replay)
+    found.blocks += replay.blocks
+    found.depths += lens.depths(variant.truth, outcome) if lens else []
+    found.unpaired_blocks, found.unreached_taps = list(replay.unpaired), found.unreached_taps or replay.unreached
+    found.has_angles |= replay.has_angles
+    found.free_routing |= not replay.routing.is_followed
+
+    def score_head(rows: np.ndarray, engine: torch.Tensor) -> None:
+        truth, twin = outcome(rows, fed=True)
+        width, unit = min(truth.shape[1], engine.shape[1]), variant.sides[1].unit(layout.head)
+        scores = compare_rows(engine[:, :width].to(truth.device), truth[:, :width], twin[:, :width])
+        found.blocks.append(Block(layout.head, layout.depth, "head", ledger.rows_at(rows), *scores, unit))
+
+    return outcome, score_head
+
+
+def _audit(found: Measurements, reference: Reference, workload: Workload, internals: Internals) -> None:
+    # With the adapter in place, since it may bring tensors that replace the base's.
+    adapted = reference.variant(min(workload.adapters, default=None))
+    assert isinstance(adapted, StreamedReference)
+    base = [probe for probe in internals.weights if probe.adapter is None]
+    found.weights, found.reordered_tensors = audit_weights(base, adapted.sides[1])
+    found.weights += audit_experts(internals.experts, adapted)
+    for adapter in workload.adapters:
+        variant = reference.variant(adapter)
+        assert isinstance(variant, StreamedReference)
+        own = [probe for probe in internals.weights if probe.adapter == adapter]
+        found.weights += audit_adapter(own, variant.truth, found.unit)
 
 
 def _set_aside_unjudged(found: Measurements, dtype: str) -> None:
@@ -115,7 +156,7 @@ def _compare_logits(
     trace: Trace,
     batch: Batch,
     logits: Logits,
-    replay: Replay | None,
+    score_head: ScoreHead | None,
     original: Logits | None,
 ) -> None:
     recorded = trace.ranks[0] if trace.ranks and LOGITS in trace.ranks[0].taps else None
@@ -131,8 +172,8 @@ def _compare_logits(
         places = [(request, position + 1 - len(workload.requests[request].token_ids)) for request, position in keys]
         reference = logits(rows)
         found.positions += compare_positions(places, workload.requests, trace.completions, reference, engine)
-        if replay and engine is not None:
-            replay.score_head(rows, engine, batch.rows)
+        if score_head and engine is not None:
+            score_head(rows, engine)
         if original:
             before = original(rows)[0].log_softmax(-1)
             after = log_probabilities(reference[0], before)
@@ -152,22 +193,29 @@ def _compare_prompts(found: Measurements, trace: Trace, batch: Batch, logits: Lo
 
 
 def _joined(blocks: list[Block]) -> list[Block]:
-    """One block for each module, with the rows of every batch."""
+    """One block for each module, with the rows of every lane. They stay in the order that they ran."""
     groups: dict[tuple[str, str], list[Block]] = defaultdict(list)
     for block in blocks:
         groups[block.name, block.kind].append(block)
+    joined = [_one_of(group) for group in groups.values() if any(len(block.error) for block in group)]
+    # A rotary probe may be judged on a later lane than its block, and it speaks first for that block.
+    firsts = {name: at for at, (name, _) in reversed(list(enumerate(groups)))}
+    places = {key: firsts[key[0]] - 0.5 if key[1] == "rotary" else at for at, key in enumerate(groups)}
+    return sorted(joined, key=lambda block: places[block.name, block.kind])
 
-    def join(items: list[object], field: str) -> np.ndarray:
-        return np.concatenate([getattr(item, field) for item in items])
 
-    return [
-        replace(
-            group[0],
-            rows=Rows(*(join([block.rows for block in group], field) for field in ("request", "position", "decode"))),
-            error=join([*group], "error"),
-            floor=join([*group], "floor"),
-            gain=join([*group], "gain"),
-            rank=max(group, key=lambda block: block.error.mean()).rank,
-        )
-        for group in groups.values()
-    ]
+def _one_of(group: list[Block]) -> Block:
+    rows = [np.concatenate(values) for values in zip(*(vars(block.rows).values() for block in group), strict=True)]
+    order = np.lexsort((rows[1], rows[0]))
+
+    def join(field: str) -> np.ndarray:
+        return np.concatenate([getattr(block, field) for block in group])[order]
+
+    return replace(
+        group[0],
+        rows=Rows(*(values[order] for values in rows)),
+        error=join("error"),
+        floor=join("floor"),
+        gain=join("gain"),
+        rank=max(group, key=lambda block: block.error.max(initial=0)).rank,
+    )

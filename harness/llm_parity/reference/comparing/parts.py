@@ -1,117 +1,122 @@
 """Narrows a fault down within a block: which projection, which head, which rank."""
 
 import contextlib
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from collections import defaultdict
 
 import numpy as np
 import torch
 
-from llm_parity.checkpoints.families import Sublayer
+from llm_parity.checkpoints.layout import Layout, is_within
 from llm_parity.records.measurements import Part
 from llm_parity.records.trace import OPERANDS, Tap
-from llm_parity.reference.comparing.alignment import Alignment
+from llm_parity.reference.comparing import operands
+from llm_parity.reference.comparing.ledger import Ledger
 from llm_parity.reference.comparing.scoring import compare_rows
 from llm_parity.reference.models import arithmetic
-from llm_parity.reference.models.attention import joined
-from llm_parity.reference.models.batch import Batch
-from llm_parity.reference.models.forward import Forward
 from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.passes import Pass
+from llm_parity.reference.models.taps import watching
+
+
+def taps_within(layout: Layout, block: str, planned: list[Tap]) -> list[Tap]:
+    """The block's input, its first projections, its operands, its last projection's input, and its output.
+
+    There are none for a block of another build, such as a mixture of experts.
+    """
+    tensors = (name for name in layout.expected if name in layout.projections and name not in layout.converted)
+    inner = [module for name in tensors if is_within(module := layout.module_name(name).removesuffix(".weight"), block)]
+    last = [name for name in inner if name in layout.last_projections]
+    is_mixture = any(mixture.holder == block for mixture in layout.mixtures.values())
+    if layout.blocks.get(block) not in ("attention", "mlp") or is_mixture or len(last) != 1:
+        return []
+    opened = [tap for tap in planned if tap.module == block and tap.part in OPERANDS]
+    first = [Tap(name) for name in inner if name not in last]
+    return [Tap(block, "input"), *first, *opened, Tap(last[0], "input"), Tap(block)]
 
 
 class Parts:
-    """The block's input goes through its first projections, then on to the last one's input, then through that."""
+    """Each step gets the engine's own input to it. But the first projections' outputs are only looked at."""
 
-    def __init__(self, side: LayerwiseModel, block: str) -> None:
-        family = side.family
-        self._block, self._layer = block, family.layer_of(block)
-        self._sublayer: Sublayer = family.attention if block.endswith(f".{family.attention.block}") else family.mlp
-        self._last = f"{block}.{self._sublayer.last_projection}"
-        inner = [slot for name, slot in side.slots.items() if name.startswith(f"{block}.") and len(slot.shape) == 2]
-        modules = [slot.name.removesuffix(".weight") for slot in inner if arithmetic.is_projection(slot.module)]
-        self._first = [name for name in modules if name != self._last]
-        self._input = Tap(f"{family.layers}.{self._layer}.{self._sublayer.norm}")
-        self._operands = [Tap(block, operand) for operand in OPERANDS if self._sublayer is family.attention]
-        inner_taps = [*map(Tap, self._first), *self._operands, Tap(self._last, "input")]
-        self.taps = [self._input, *inner_taps, Tap(block)] if modules else []
-        self.parts: list[Part] = []
+    feeds = True
 
-    def attach(self, batch: Batch, alignment: Alignment) -> "Parts":
-        self._ranks, self._rows = alignment.ranks, alignment.rows(batch)
-        self._last_position = int(batch.rows.position.max())
-        return self
+    def __init__(self, layout: Layout, taps: list[Tap], ledger: Ledger) -> None:
+        self._taps, self._ledger, self._block = taps, ledger, taps[-1].module
+        self._is_attention = layout.blocks[self._block] == "attention"
+        self._own: dict[Tap, dict[bool, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
+        self._shares: dict[Tap, list[list[torch.Tensor]]] = defaultdict(list)
+        self._head: int | None = None
 
-    def _read(self, tap: Tap, device: torch.device) -> list[torch.Tensor]:
-        return [rank.read(tap.key, self._rows).to(device) for rank in self._ranks]
+    def watch(self, side: LayerwiseModel) -> contextlib.AbstractContextManager[None]:
+        return watching(side, self._taps, self._see)
 
-    def before_layer(self, layer: int, passes: list[Forward]) -> None:
-        if layer != self._layer:
-            return
-        truth, unit = passes[0].side, passes[1].side.unit(self._block)
-        rows = self._read(self._input, truth.device)[0]
-        for name in self._first:
-            if len(self._ranks) == 1 or len(self._first) > 1:  # A joined projection is interleaved over the ranks.
-                expected = [one.side.module(name)(rows.to(one.side.dtype)) for one in passes]
-                self._by_rank(name, self._read(Tap(name), truth.device), expected, unit, None)
-        recorded = self._read(Tap(self._last, "input"), truth.device)
-        if self._operands:
-            self._attention(layer, passes, rows, recorded, unit)
-        else:
-            with self._inputs_of_last(passes) as inside:
-                for one in passes:
-                    one.apply(layer, self._sublayer.block, rows)
-            self._by_rank("activation", recorded, inside, unit, None)
-        expected = [one.side.module(self._last)(torch.cat(recorded, 1).to(one.side.dtype)) for one in passes]
-        score = _score(self._read(Tap(self._block), truth.device)[0], *expected, unit=unit)
-        self.parts.append(Part(self._last, None, score))
+    def _see(self, one: Pass, tap: Tap, own: torch.Tensor) -> torch.Tensor | None:
+        if not one.is_fed or tap not in self._taps:
+            return None
+        shares = self._ledger.recorded(one, tap)
+        if tap == self._taps[0]:
+            return shares[0]
+        given = torch.cat(shares, 1) if tap.part == "input" else None
+        if tap.part in OPERANDS:
+            if (pair := operands.comparable(tap, shares, own)) is None:
+                return None
+            first = self._ledger.batch.rows.position[one.lane.rows] == 0
+            form = operands.fitting_form(pair[0][first], own[first], one.side.config) or operands.AS_IT_IS
+            given, self._head = form.apply(pair[0]), own.shape[2]
+            shares = [
+                form.apply(rows.unflatten(1, (-1, self._head))).flatten(1)
+                for rows in shares
+                if not rows.shape[1] % self._head
+            ]
+        self._own[tap][one.side.is_twin].append(own.flatten(1))
+        self._shares[tap] += [] if one.side.is_twin else [shares]
+        return given if given is not None and given.shape == own.shape else None
 
-    def _attention(
-        self, layer: int, passes: list[Forward], rows: torch.Tensor, mixed: list[torch.Tensor], unit: float
-    ) -> None:
-        shares = [self._read(tap, rows.device) for tap in self._operands]
-        given = joined(passes[0].block(layer, self._sublayer.block), shares)
-        with self._inputs_of_last(passes) as inside:
-            operands = [one.attend(layer, rows, given)[1] for one in passes]
-        head = given[0].shape[1] // passes[0].side.config.num_attention_heads
-        for name, recorded, *expected in zip(OPERANDS, shares, *operands, strict=True):
-            floor = unit if name == "values" else max(unit, self._last_position * arithmetic.ANGLE_UNIT)
-            self._by_rank(name, recorded, expected, floor, head if name == "queries" else None)
-        self._by_rank("attention heads", mixed, inside, unit, head)
-
-    @contextlib.contextmanager
-    def _inputs_of_last(self, passes: list[Forward]) -> Iterator[list[torch.Tensor]]:
-        inputs: list[torch.Tensor] = []
-        with contextlib.ExitStack() as hooks:
-            for last in (one.side.model.get_submodule(self._last) for one in passes):
-                hooks.enter_context(last.register_forward_pre_hook(partial(_keep, inputs)))
-            yield inputs
-
-    def _by_rank(
-        self, name: str, recorded: list[torch.Tensor], expected: list[torch.Tensor], unit: float, head: int | None
-    ) -> None:
-        for rank, rows in enumerate(recorded):
-            width = rows.shape[1]
-            start = rank * (expected[0].shape[1] // width) // len(recorded) * width
-            truth, twin = (values[:, start : start + width] for values in expected)
-            heads = {
-                (start + at) // head: _score(*(values[:, at : at + head] for values in (rows, truth, twin)), unit=unit)
-                for at in (range(0, width, head) if head else ())
-                if head
-            }
-            self.parts.append(
-                Part(name, rank if len(recorded) > 1 else None, _score(rows, truth, twin, unit=unit), heads)
-            )
-
-    def after_sublayer(self, layer: int, outputs: dict[str, torch.Tensor]) -> None:
-        pass
-
-    def finish(self, passes: list[Forward]) -> None:
-        pass
+    def parts(self, unit: float) -> list[Part]:
+        found: list[Part] = []
+        angle_unit = max(unit, int(self._ledger.batch.rows.position.max()) * arithmetic.ANGLE_UNIT)
+        projections = [tap for tap in self._taps[1:-2] if tap.part == "output"]
+        for tap, sides in self._own.items():
+            shares = [torch.cat(lanes) for lanes in zip(*self._shares[tap], strict=True)]
+            expected = [torch.cat(sides[is_twin]) for is_twin in (False, True)]
+            if tap == self._taps[-1]:
+                found.append(Part(self._taps[-2].module, None, _score(shares[0], *expected, unit=unit)))
+            elif tap.part == "input":
+                name, head = ("attention heads", self._head) if self._is_attention else ("activation", None)
+                found += _by_rank(name, shares, expected, unit, head)
+            elif tap.part in OPERANDS:
+                floor = unit if tap.part == "values" else angle_unit
+                found += _by_rank(tap.part, shares, expected, floor, self._head if tap.part == "queries" else None)
+            elif len(shares) == 1 or len(projections) > 1:  # A joined projection is interleaved over the ranks.
+                found += _by_rank(tap.module, shares, expected, unit, None, in_any_order=True)
+        return found
 
 
-def _keep(inputs: list[torch.Tensor], module: Any, args: tuple[torch.Tensor, ...]) -> None:
-    inputs.append(args[0].flatten(0, -2))
+def _by_rank(
+    name: str,
+    shares: list[torch.Tensor],
+    expected: list[torch.Tensor],
+    unit: float,
+    head: int | None,
+    in_any_order: bool = False,
+) -> list[Part]:
+    """`in_any_order` is for projections, whose rows an engine may keep in an order of its own."""
+    parts = []
+    for rank, rows in enumerate(shares):
+        width = rows.shape[1]
+        if expected[0].shape[1] % width:
+            continue
+        start = rank * (expected[0].shape[1] // width) // len(shares) * width
+        every = [rows, *(values[:, start : start + width] for values in expected)]
+        heads = {
+            (start + at) // head: _score(*(values[:, at : at + head] for values in every), unit=unit)
+            for at in (range(0, width, head) if head else ())
+            if head
+        }
+        score = _score(*every, unit=unit)
+        if in_any_order and _score(*(values.sort().values for values in every), unit=unit) < 1:
+            score = min(score, 1)
+        parts.append(Part(name, rank if len(shares) > 1 else None, score, heads))
+    return parts
 
 
 def _score(*rows: torch.Tensor, unit: float) -> float:

@@ -1,160 +1,165 @@
-"""Block replay: the engine's own input to each block goes through the truth's block and the twin's."""
+"""Block replay. At each tap the engine's rows are scored against the reference's, and then take their place.
 
-import sys
+So errors do not pile up, and whatever a model does between its blocks is tested by its own forward.
+"""
 
-import numpy as np
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
 import torch
 
-from llm_parity.checkpoints.families import Family, Sublayer
+from llm_parity.checkpoints.layout import Layout
 from llm_parity.records.internals import RotaryProbe
-from llm_parity.records.measurements import Block, BlockKind, Rows
+from llm_parity.records.measurements import Block, BlockKind
 from llm_parity.records.trace import OPERANDS, Tap
-from llm_parity.reference.comparing.alignment import Alignment
-from llm_parity.reference.comparing.experts import engine_choice
-from llm_parity.reference.comparing.scoring import compare_rows
-from llm_parity.reference.models.arithmetic import ANGLE_UNIT
-from llm_parity.reference.models.attention import joined
-from llm_parity.reference.models.batch import Batch
-from llm_parity.reference.models.forward import Forward
+from llm_parity.reference.comparing import operands
+from llm_parity.reference.comparing.experts import Routing
+from llm_parity.reference.comparing.ledger import Ledger
+from llm_parity.reference.comparing.lens import Lens
+from llm_parity.reference.comparing.rotary import Angles, angles_in, replay_rotary
+from llm_parity.reference.comparing.streams import layers_that_made, maker_name
+from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.passes import Pass, current_pass, wrapped
+from llm_parity.reference.models.taps import watching
 
 
-def taps_for(family: Family, depth: int) -> list[Tap]:
-    """They leave no gap: each recorded point follows from the points before it by one module or one sum."""
-    taps = []
-    for layer in (f"{family.layers}.{index}" for index in range(depth)):
-        for sublayer in (family.attention, family.mlp):
-            taps.append(Tap(f"{layer}.{sublayer.norm}", "stream"))
-            taps += [Tap(f"{layer}.{name}") for name in (sublayer.norm, sublayer.block, sublayer.after) if name]
-        taps += [Tap(f"{layer}.{family.attention.block}", operand) for operand in OPERANDS]
-        if family.router:
-            taps.append(Tap(f"{layer}.{family.mlp.block}.{family.router}"))
-    return [*taps, Tap(family.final_norm, "stream"), Tap(family.final_norm)]
+@dataclass
+class _Trail:
+    """What a pass has met since the stream was last tapped."""
+
+    stream: torch.Tensor | None = None
+    output: torch.Tensor | None = None
+    unpaired: list[str] = field(default_factory=list)
 
 
 class Replay:
-    def __init__(self, family: Family, batch: Batch, alignment: Alignment, rotary: list[RotaryProbe]) -> None:
-        self._family, self._ranks = family, alignment.ranks
-        self._trace_rows, self._own = alignment.rows(batch), alignment.own(batch)
-        self._rows = Rows(*(values[self._own] for values in vars(batch.rows).values()))
-        longest = max(len(sequence.tokens) for sequence in batch.sequences)
-        self._rotary = [probe for probe in rotary if probe.positions.max() < longest]
-        self._addends: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._passes: list[Forward] = []
-        self.blocks: list[Block] = []
+    feeds = True
 
-    def read(self, tap: Tap, rows: np.ndarray | slice = slice(None)) -> list[torch.Tensor]:
-        """What each rank recorded."""
-        return [rank.read(tap.key, self._trace_rows[rows]).to(self._passes[0].side.device) for rank in self._ranks]
+    def __init__(
+        self, layout: Layout, taps: list[Tap], ledger: Ledger, rotary: list[RotaryProbe], lens: Lens | None
+    ) -> None:
+        self._layout, self._taps, self._ledger, self._lens = layout, set(taps), ledger, lens
+        self._makers, self._routers = layers_that_made(layout, taps), {one.router for one in layout.mixtures.values()}
+        self._rotary = {probe.module: probe for probe in rotary}
+        self._angles: dict[str, list[Angles]] = defaultdict(list)
+        self._trails: dict[Pass, _Trail] = defaultdict(_Trail)
+        self._forms: dict[Tap, operands.Form | None] = {}
+        self.routing = Routing(ledger, self._taps)
+        self.unpaired: dict[str, None] = {}
+        self.has_angles = False
 
-    def before_layer(self, layer: int, passes: list[Forward]) -> None:
-        self._passes = passes
-        for sublayer in (self._family.attention, self._family.mlp):
-            self._sublayer(layer, sublayer)
+    @contextlib.contextmanager
+    def watch(self, side: LayerwiseModel) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.routing.watch(side))
+            for name, kind in self._layout.blocks.items():
+                if kind == "attention":
+                    stack.enter_context(wrapped(side.module(name), partial(self._note_angles, name)))
+                if Tap(name) not in self._taps and name not in self._routers:
+                    stack.enter_context(wrapped(side.module(name), partial(self._note_unpaired, name)))
+            stack.enter_context(
+                watching(side, [tap for tap in self._taps if tap.module not in self._routers], self._see)
+            )
+            yield
 
-    def after_sublayer(self, layer: int, outputs: dict[str, torch.Tensor]) -> None:
-        pass
+    def _see(self, one: Pass, tap: Tap, own: torch.Tensor) -> torch.Tensor | None:
+        if not one.is_fed:
+            if self._lens:
+                self._lens.see(one, tap, own)
+            return None
+        if tap.part in OPERANDS:
+            return self._operand(one, tap, own)
+        recorded = self._ledger.recorded(one, tap)
+        if recorded[0].shape != own.shape:
+            return None
+        self._ledger.reached.add(tap)
+        (self._stream if tap.part == "stream" else self._output)(one, tap, recorded, own)
+        return recorded[0]
 
-    def finish(self, passes: list[Forward]) -> None:
-        name, depth = self._family.final_norm, len(passes[0].side.streamed)
-        stream = self._stream(name, depth - 1)
-        expected = [one.side.module(name)(stream.to(one.side.dtype)) for one in passes]
-        self._score(name, depth, "norm", self.read(Tap(name)), expected)
+    def _note_unpaired(self, name: str, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        self._trails[current_pass()].unpaired.append(name)
+        if self._layout.blocks[name] in ("attention", "mlp", "mixer"):
+            self.unpaired[name] = None
+        return forward(*args, **options)
 
-    def _sublayer(self, layer: int, sublayer: Sublayer) -> None:
-        prefix, is_attention = f"{self._family.layers}.{layer}", sublayer is self._family.attention
-        layer_of_last_sum = layer - 1 if is_attention else layer
-        rows = stream = self._stream(f"{prefix}.{sublayer.norm}", layer_of_last_sum)
-        for name in filter(None, (sublayer.norm, sublayer.block, sublayer.after)):
-            recorded = self.read(Tap(f"{prefix}.{name}"))
-            kind: BlockKind = "norm" if name != sublayer.block else "attention" if is_attention else "mlp"
-            if kind == "mlp" and self._family.router:
-                self._follow_router(layer, rows, recorded[0])
-            if kind == "attention":
-                expected = self._attend(layer, f"{prefix}.{name}", rows)
-            else:
-                expected = [one.apply(layer, name, rows) for one in self._passes]
-            self._score(f"{prefix}.{name}", layer, kind, recorded, expected)
-            rows = recorded[0]
-        self._addends = (stream, rows)
+    def _output(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
+        trail, layer = self._trails[one], self._layout.layer_of(tap.module)
+        name = tap.module
+        kind: BlockKind = self._layout.blocks.get(name, "norm")
+        trail.unpaired = [block for block in trail.unpaired if self._layout.blocks[block] != "norm"]
+        if trail.unpaired and kind == "norm" and layer is not None:
+            name, kind = self._layout.layer(layer), "layer"
+        self._ledger.score(one, name, self._layout.depth if layer is None else layer, kind, recorded, own)
+        trail.output = recorded[0]
 
-    def _attend(self, layer: int, name: str, rows: torch.Tensor) -> list[torch.Tensor]:
-        """Judges the engine's queries, keys and values, then gives them to both sides.
+    def _stream(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
+        trail, layer = self._trails[one], self._makers[tap]
+        score = partial(self._ledger.score, one, maker_name(self._layout, layer), layer)
+        if trail.stream is None:
+            score("embedding", recorded, own)
+        elif trail.unpaired:
+            # What the layer added, since the stream itself would hide its error.
+            before = trail.stream.to(torch.promote_types(own.dtype, torch.float32))
+            score("layer", [rows - before for rows in recorded], own - before)
+        elif one.side.is_twin:
+            score("sum", recorded, own)
+        else:
+            # Element by element, since a few huge elements would hide any error in the rest.
+            added = (own - trail.stream).abs()
+            added = added if trail.output is None else added.maximum(trail.output.abs())
+            score("sum", recorded, own, trail.stream.abs() + added + torch.finfo(recorded[0].dtype).tiny)
+        self._trails[one] = _Trail(recorded[0])
+
+    def _operand(self, one: Pass, operand: Tap, own: torch.Tensor) -> torch.Tensor | None:
+        """Judges the engine's queries, keys or values, then gives them to the kernel.
 
         The softmax magnifies their rounding, and every row attends to the same few keys. So taken as one step, a block
         would have a large error that does not average out.
         """
-        self._replay_rotary(layer, name)
-        block = self._passes[0].block(layer, self._family.attention.block)
-        given = joined(block, [self.read(Tap(name, operand)) for operand in OPERANDS])
-        outputs, operands = zip(*(one.attend(layer, rows, given) for one in self._passes), strict=True)
-        for operand, recorded, *expected in zip(OPERANDS, given, *operands, strict=True):
-            self._score(name, layer, operand, [recorded], expected)
-        return list(outputs)
+        if (tap := operands.tap_for(operand, self._taps)) is None:
+            return None
+        self._ledger.reached.add(tap)
+        if (pair := operands.comparable(tap, self._ledger.recorded(one, tap), own)) is None:
+            return None
+        if operand not in self._forms:
+            first = self._ledger.batch.rows.position[one.lane.rows] == 0
+            self._forms[operand] = operands.fitting_form(pair[0][first], pair[1][first], one.side.config)
+        form, layer = self._forms[operand], self._layout.layer_of(tap.module)
+        engine = (form or operands.AS_IT_IS).apply(pair[0])
+        assert layer is not None and operand.part in OPERANDS
+        self._ledger.score(one, tap.module, layer, operand.part, [engine.flatten(1)], pair[1].flatten(1))
+        return operands.in_place_of(own, engine) if form else None
 
-    def _stream(self, norm: str, layer: int) -> torch.Tensor:
-        """Checks the stream that reaches a norm: it is the embedding, or the last stream plus the last block."""
-        recorded = self.read(Tap(norm, "stream"))
-        if self._addends is None:
-            self._score(self._family.embedding, -1, "embedding", recorded, [one.stream for one in self._passes])
-        else:
-            first, second = (addend.to(self._passes[0].side.dtype) for addend in self._addends)
-            # Element by element, since a few huge elements would hide any error in the rest.
-            scale = first.abs() + second.abs() + torch.finfo(recorded[0].dtype).tiny
-            sums = [first + second, self._addends[0] + self._addends[1]]
-            self._score(f"{self._family.layers}.{layer}", layer, "sum", recorded, sums, scale)
-        return recorded[0]
+    def _note_angles(self, name: str, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        one, probe = current_pass(), self._rotary.get(name)
+        is_wanted = one.is_fed and (probe is not None or not self.has_angles)
+        tables = options.get("position_embeddings", args[1] if len(args) > 1 else None)
+        if is_wanted and (angles := angles_in(tables)):
+            self.has_angles = True
+            if probe and probe.positions.max() < len(angles[0]):
+                self._angles[name].append(angles)
+            if probe and len(self._angles[name]) == 2:
+                layer, unit = self._layout.layer_of(name) or 0, one.side.unit("")
+                block = replay_rotary(self._rotary.pop(name), layer, self._angles.pop(name), one.side.dtype, unit)
+                self._ledger.blocks += [block] if block else []
+        return forward(*args, **options)
 
-    def _follow_router(self, layer: int, rows: torch.Tensor, output: torch.Tensor) -> None:
-        """Judges the router's logits, then gives both sides the engine's choice of experts."""
-        name = f"{self._family.mlp.block}.{self._family.router}"
-        full_name, truth = f"{self._family.layers}.{layer}.{name}", self._passes[0]
-        recorded = self.read(Tap(full_name))
-        self._score(full_name, layer, "router", recorded, [one.apply(layer, name, rows) for one in self._passes])
-        experts = engine_choice(truth, layer, rows, recorded[0], output)
-        for one in self._passes:
-            one.experts = experts
+    @property
+    def blocks(self) -> list[Block]:
+        """An operand that is unrelated to the reference's is a fault only where most layers' are related."""
+        fitting = Counter(tap.part for tap, form in self._forms.items() if form is operands.AS_IT_IS)
+        every = Counter(tap.part for tap in self._forms)
+        unknown = {
+            (tap.module, tap.part)
+            for tap, form in self._forms.items()
+            if form is None and 2 * fitting[tap.part] < every[tap.part]
+        }
+        return [block for block in self._ledger.blocks if (block.name, block.kind) not in unknown]
 
-    def _replay_rotary(self, layer: int, name: str) -> None:
-        for probe in (probe for probe in self._rotary if probe.module == name):
-            expected = []
-            for one in self._passes:
-                rotate = sys.modules[type(one.side.module(name)).__module__].apply_rotary_pos_emb
-                query = probe.before.to(one.side.device, one.side.dtype)[None, None]
-                cos, sin = (table[:, probe.positions] for table in one.angles(layer))
-                expected.append(rotate(query, query, cos, sin)[0][0, 0])
-            error, floor, gain = compare_rows(probe.after.to(expected[0].device), *expected)
-            positions = probe.positions.numpy()
-            rows = Rows(np.full(len(positions), -1), positions, np.zeros(len(positions), bool))
-            unit = self._passes[1].side.unit("")
-            floor = np.maximum(floor, positions * ANGLE_UNIT)
-            self.blocks.append(Block(name, layer, "rotary", rows, error, floor, gain, unit))
-
-    def _score(
-        self,
-        name: str,
-        layer: int,
-        kind: BlockKind,
-        recorded: list[torch.Tensor],
-        expected: list[torch.Tensor],
-        scale: torch.Tensor | None = None,
-    ) -> None:
-        agree = all(torch.equal(recorded[0].view(torch.uint8), other.view(torch.uint8)) for other in recorded[1:])
-        distinct = recorded[:1] if agree else recorded
-        scores = [compare_rows(rows, expected[0], expected[1], scale) for rows in distinct]
-        worst = max(range(len(scores)), key=lambda at: scores[at][0].mean())
-        error, floor, gain = (values[self._own] for values in scores[worst])
-        if kind in ("queries", "keys"):
-            floor = np.maximum(floor, self._rows.position * ANGLE_UNIT / 4)
-        unit = self._passes[1].side.unit(name if kind in ("attention", "mlp", *OPERANDS) else "")
-        rank = None if agree else self._ranks[worst].rank
-        self.blocks.append(Block(name, layer, kind, self._rows, error, floor, gain, unit, rank))
-
-    def score_head(self, rows: np.ndarray, logits: torch.Tensor, every: Rows) -> None:
-        normed = self.read(Tap(self._family.final_norm), rows)[0]
-        truth, twin = (one.side.head(normed) for one in self._passes)
-        width = min(truth.shape[1], logits.shape[1])
-        engine = logits[:, :width].to(truth.device)
-        error, floor, gain = compare_rows(engine, truth[:, :width], twin[:, :width])
-        side, chosen = self._passes[1].side, Rows(*(values[rows] for values in vars(every).values()))
-        name = self._family.head
-        self.blocks.append(Block(name, len(side.streamed), "head", chosen, error, floor, gain, side.unit(name)))
+    @property
+    def unreached(self) -> list[str]:
+        return sorted(tap.key for tap in self._taps - self._ledger.reached)

@@ -39,7 +39,8 @@ def compute_dtype(dtype: torch.dtype, quantisation: str | None) -> torch.dtype:
 
 
 def is_projection(module: nn.Module) -> bool:
-    return isinstance(module, (nn.Linear, Conv1D))
+    """Not a subclass that computes something else."""
+    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
 
 
 def imitate(module: nn.Module, dtype: torch.dtype, quantisation: str | None = None) -> None:

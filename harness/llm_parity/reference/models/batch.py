@@ -25,6 +25,10 @@ class Sequence:
 class Batch:
     sequences: list[Sequence]
 
+    @classmethod
+    def of(cls, tokens: list[int]) -> "Batch":
+        return cls([Sequence(0, list(tokens), len(tokens))])
+
     @cached_property
     def starts(self) -> list[int]:
         return np.cumsum([0, *(len(sequence.tokens) for sequence in self.sequences)]).tolist()

@@ -1,144 +1,171 @@
 """One transformers model, truth or twin, whose layers hold weights only while they are in use."""
 
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
 
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.layout import is_within
+from llm_parity.checkpoints.skeleton import auto_class, load_config
 from llm_parity.checkpoints.weights import FileWeights
-from llm_parity.errors import SetupError
 from llm_parity.reference.models import arithmetic
-from llm_parity.reference.models.loading import attach_adapter, grown, load_config
+from llm_parity.reference.models.loading import attach_adapter, grown
+from llm_parity.reference.models.parameters import ParameterReader, wrong_shape
 from llm_parity.reference.spec import ReferenceSpec
 
 
 @dataclass(frozen=True)
 class Slot:
+    """A parameter, or a buffer that the files hold."""
+
     name: str
     module: nn.Module
     attribute: str
     shape: torch.Size
+    dtype: torch.dtype
 
     def put(self, values: torch.Tensor) -> None:
-        self.module._parameters[self.attribute] = nn.Parameter(values, requires_grad=False)
+        if self.attribute in self.module._buffers:
+            self.module._buffers[self.attribute] = values
+        else:
+            self.module._parameters[self.attribute] = nn.Parameter(values, requires_grad=False)
+
+    @property
+    def values(self) -> torch.Tensor:
+        return getattr(self.module, self.attribute).data
 
 
 class LayerwiseModel:
     def __init__(self, spec: ReferenceSpec, adapter: Checkpoint | None, twin: bool) -> None:
-        family = spec.family
-        assert family is not None
-        self.family, self._spec, self.is_twin = family, spec, twin
+        layout = spec.layout
+        assert layout is not None
+        self.layout, self._spec, self.is_twin = layout, spec, twin
         self.device = torch.device(spec.device)
         engine_dtype = getattr(torch, spec.dtype)
         self.dtype = engine_dtype if twin else arithmetic.truth_dtype(engine_dtype)
-        self.config = config = load_config(spec.model, trust_remote_code=False)
-        grown_to = adapter_keys.vocabulary_size(adapter, spec.model) if adapter else spec.vocab_size
-        config.vocab_size = max(config.vocab_size, grown_to or 0)
-        options = {"attn_implementation": "eager" if family.eager_attention else "sdpa"}
-        options |= {"experts_implementation": "eager"} if family.router else {}
-        with init_empty_weights(include_buffers=False):
-            self.model = AutoModelForCausalLM.from_config(config, dtype=self.dtype, **options).eval()
-        for module in self.model.modules():
-            module._buffers.update({k: v.to(self.device) for k, v in module._buffers.items() if v is not None})
-        self.slots = {
-            f"{path}.{attribute}": Slot(f"{path}.{attribute}", module, attribute, values.shape)
-            for path, module in self.model.named_modules()
-            for attribute, values in module.named_parameters(recurse=False)
-        }
-        self.streamed: dict[int, list[Slot]] = {index: [] for index in range(config.num_hidden_layers)}
+        self.model = self._build(adapter)
+        self.config = self.model.config.get_text_config()
+        self.reader = ParameterReader(self.model, layout, spec.weights)
+        self.slots = self._find_slots()
+        self.streamed: dict[int, list[Slot]] = {index: [] for index in range(layout.depth)}
         self._quantised = {name: kind for name in self.slots if (kind := self.quantisation(name))}
         self._fill_residents(adapter)
+        self.imitated = self._projections() if twin else {}
         self.skipped_keys = attach_adapter(self.model, adapter)[1] if adapter else []
-        if twin:
-            for path, module in self.model.named_modules():
-                if arithmetic.is_projection(module):
-                    arithmetic.imitate(
-                        module, self.dtype, self.quantisation(path.removesuffix(".base_layer") + ".weight")
-                    )
+        for module, path in self._projections().items() if twin else ():
+            arithmetic.imitate(module, self.dtype, self.quantisation(path.removesuffix(".base_layer") + ".weight"))
 
-    def quantisation(self, name: str) -> str | None:
-        if name == f"{self.family.head}.weight" and self.family.is_tied(self._spec.model.config):
-            return self._spec.engine_weights.quantisation(f"{self.family.embedding}.weight")
-        return self._spec.engine_weights.quantisation(self.family.file_name(name))
+    def _build(self, adapter: Checkpoint | None) -> Any:
+        spec = self._spec
+        config = load_config(spec.model, spec.trust_remote_code)
+        text = config.get_text_config()
+        grown_to = adapter_keys.vocabulary_size(adapter, spec.model) if adapter else spec.vocab_size
+        text.vocab_size = max(text.vocab_size, grown_to or 0)
+        # Left to itself, transformers takes SDPA where the model allows it. That would ignore a soft-cap.
+        options = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+        options |= {"experts_implementation": "eager"}
+        with init_empty_weights(include_buffers=False):
+            model = auto_class(config).from_config(
+                config, dtype=self.dtype, trust_remote_code=spec.trust_remote_code, **options
+            )
+        for module in model.modules():
+            module._buffers.update({k: v.to(self.device) for k, v in module._buffers.items() if v is not None})
+        return model.eval()
+
+    def _find_slots(self) -> dict[str, Slot]:
+        in_float32 = [pattern.replace("*", ".*") for pattern in self.model._get_dtype_plan(self.dtype)]
+        slots = {}
+        for name, values in self.model.state_dict().items():
+            path, _, attribute = name.rpartition(".")
+            dtype = self.dtype if values.is_floating_point() else values.dtype
+            if values.dtype == torch.float32 or any(re.search(pattern, name) for pattern in in_float32):
+                dtype = torch.promote_types(dtype, torch.float32)
+            slots[name] = Slot(name, self.module(path), attribute, values.shape, dtype)
+        return slots
+
+    def _projections(self) -> dict[nn.Module, str]:
+        """Routers are left as they are, so that what they compute can be followed."""
+        routers = {index: mixture.router for index, mixture in self.layout.mixtures.items()}
+        return {
+            module: path
+            for path, module in self.model.named_modules()
+            if arithmetic.is_projection(module) and not is_within(path, routers.get(self.layout.layer_of(path), ""))  # type: ignore[arg-type]
+        }
+
+    def quantisation(self, parameter: str) -> str | None:
+        source = self.reader.tied_to(parameter) or parameter
+        return self._spec.engine_weights.quantisation(self.reader.tensor_of(source))
 
     def _fill_residents(self, adapter: Checkpoint | None) -> None:
         """Vectors, embeddings and the head stay in memory, and so do matrices that loading the adapter rewrites."""
         rewritten = {key.tensor for key in adapter_keys.keys_of(adapter) if not key.is_lora} if adapter else set()
         keep_all = adapter is not None and adapter_keys.changes_base_on_load(adapter)
-        head, embedding = self.slots[f"{self.family.head}.weight"], self.slots[f"{self.family.embedding}.weight"]
-        for slot in self.slots.values():
-            layer = self.family.layer_of(slot.name)
-            if layer is not None and len(slot.shape) > 1 and slot.name not in rewritten and not keep_all:
+        for slot in sorted(self.slots.values(), key=lambda slot: self.reader.tied_to(slot.name) is not None):
+            layer = self.layout.layer_of(slot.name)
+            is_rewritten = keep_all or bool({slot.name, self.reader.tensor_of(slot.name)} & rewritten)
+            if layer is not None and len(slot.shape) > 1 and not is_rewritten:
                 self.streamed[layer].append(slot)
                 self.empty(slot)
-            elif slot is not head:
-                slot.put(self.values_of(slot).to(self.device, self.dtype, copy=True))
-        own = self._spec.weights.get(head.name)
-        tied = self.family.is_tied(self._spec.model.config)
-        if tied and (own is None or own.equal(self._spec.weights.get(embedding.name))):
-            head.module._parameters["weight"] = embedding.module.weight
-        else:
-            head.put(self.values_of(head).to(self.device, self.dtype, copy=True))
+            elif self.layout.is_in_tower(slot.name) and not is_rewritten:
+                self.empty(slot)
+            elif source := self._same_as(slot):
+                slot.module._parameters[slot.attribute] = getattr(source.module, source.attribute)
+            else:
+                slot.put(self.values_of(slot).to(self.device, slot.dtype, copy=True))
+
+    def _same_as(self, slot: Slot) -> Slot | None:
+        """The slot that this one is tied to, unless the files give it values of its own."""
+        source = self.slots.get(self.reader.tied_to(slot.name) or "")
+        if source is None or self.is_streamed(source) or slot.attribute in slot.module._buffers:
+            return None
+        own = self.reader.read_tensor(self.reader.tensor_of(slot.name))
+        shared = None if own is None else self.reader.read(source.name)
+        return source if own is None or (shared is not None and own.equal(shared)) else None
+
+    def is_streamed(self, slot: Slot) -> bool:
+        return slot in self.streamed.get(self.layout.layer_of(slot.name) or 0, [])
 
     def read(self, slot: Slot) -> torch.Tensor:
         """The file's values for a parameter. A missing tensor, which inspecting reports, reads as zeros."""
-        weights, name = self._spec.weights, self.family.file_name(slot.name)
-        if ".experts." in name:
-            return self._read_experts(slot, name)
-        values = weights.get(name)
+        values = self.reader.read(slot.name)
         if values is None:
             return torch.zeros(slot.shape)
-        if isinstance(slot.module, Conv1D) and weights.quantisation(name):
-            values = values.T
-        if values.ndim == 2 and self.family.layer_of(name) is None and len(values) < slot.shape[0]:
+        if values.ndim == 2 and self.layout.layer_of(slot.name) is None and len(values) < slot.shape[0]:
             values = grown(values, slot.shape[0])
         if values.shape != slot.shape:
-            raise SetupError(f"{name} has shape {list(values.shape)}, and the model needs {list(slot.shape)}.")
+            raise wrong_shape(self.reader.tensor_of(slot.name), values, slot.shape)
         return values
-
-    def _read_experts(self, slot: Slot, name: str) -> torch.Tensor:
-        """Files keep a tensor for each expert, and transformers keeps one for all."""
-        parts = ("w1", "w3") if slot.attribute == "gate_up_proj" else ("w2",)
-        stacked = torch.zeros(slot.shape)
-        for expert, target in enumerate(stacked):
-            for part, rows in zip(parts, target.chunk(len(parts)), strict=True):
-                values = self._spec.weights.get(f"{name.rpartition('.')[0]}.{expert}.{part}.weight")
-                if values is not None:
-                    rows.copy_(values)
-        return stacked
 
     def values_of(self, slot: Slot, stored: torch.Tensor | None = None) -> torch.Tensor:
         """The file's values; for the twin, as the engine holds them. `stored` comes back where that loses nothing."""
-        kind, files = self.quantisation(slot.name), self._spec.weights
-        packed = self.is_twin and files.quantisation(slot.name) == kind == "bnb-4bit"
-        if packed and isinstance(files, FileWeights) and not self.family.transposed:
-            stored = files.get(slot.name, scalars=self.dtype)
-        values = self.read(slot) if stored is None else stored
-        if not self.is_twin or kind == "bnb-int8":
+        kind, files, tensor = self.quantisation(slot.name), self._spec.weights, self.reader.tensor_of(slot.name)
+        packed = self.is_twin and files.quantisation(tensor) == kind == "bnb-4bit"
+        is_as_stored = tensor not in self.layout.transposed and not self.reader.is_converted(slot.name)
+        if packed and isinstance(files, FileWeights) and is_as_stored:
+            stored = files.get(tensor, scalars=self.dtype)
+        return self.as_held(self.read(slot) if stored is None else stored, slot)
+
+    def as_held(self, values: torch.Tensor, slot: Slot) -> torch.Tensor:
+        kind = self.quantisation(slot.name)
+        if not self.is_twin or kind == "bnb-int8" or not slot.dtype.is_floating_point:
             return values
         if self._spec.stored_dtype and not kind:
             values = values.to(getattr(torch, self._spec.stored_dtype))
-        return values.to(arithmetic.compute_dtype(self.dtype, kind))
+        return values.to(arithmetic.compute_dtype(slot.dtype, kind))
 
     def empty(self, slot: Slot) -> None:
         # One element with no strides: PEFT sees the right shape, dtype and device, and it takes no memory.
-        slot.put(torch.zeros(1, dtype=self.dtype, device=self.device).expand(slot.shape))
+        slot.put(torch.zeros((), dtype=slot.dtype, device=self.device).expand(slot.shape))
 
-    def module(self, name: str) -> Callable[..., torch.Tensor]:
+    def module(self, name: str) -> Any:
         return self.model.get_submodule(name)
 
     def unit(self, prefix: str) -> float:
         """The rounding unit of the coarsest arithmetic in a module."""
         kinds = {kind for name, kind in self._quantised.items() if name.startswith(f"{prefix}.")} | {None}
         return max(arithmetic.rounding_unit(arithmetic.compute_dtype(self.dtype, kind)) for kind in kinds)
-
-    def head(self, normed: torch.Tensor) -> torch.Tensor:
-        logits = self.module(self.family.head)(normed.to(self.device, self.dtype))
-        cap = getattr(self.config, "final_logit_softcapping", None)
-        return torch.tanh(logits / cap) * cap if cap else logits

@@ -1,50 +1,9 @@
-"""The calls into transformers and PEFT that both ways of running the reference share."""
-
-import contextlib
-import logging
-import warnings
-from collections.abc import Iterator
-from typing import Any
+"""The calls into PEFT that both ways of running the reference share."""
 
 import torch
-import transformers
 
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.errors import InputError, describe
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The libraries' warnings are about things that the findings say better."""
-    bars, logs = transformers.utils.logging, logging.root.manager.disable
-    shown = bars.is_progress_bar_enabled()
-    bars.disable_progress_bar()
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logs)
-        if shown:
-            bars.enable_progress_bar()
-
-
-def load_config(model: Checkpoint, trust_remote_code: bool) -> Any:
-    try:
-        with quietly():
-            config = transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        if "auto_map" in model.config and not trust_remote_code:
-            raise InputError(
-                f"{model.source} needs its own Python code. Read that code, then allow it with --trust-remote-code."
-            ) from None
-        raise InputError(
-            f"transformers cannot read the config.json of {model.source} ({describe(error, 300)}). Mend it."
-        ) from None
-    if model.bnb_bits:
-        del config.quantization_config  # The reference gets the dequantised values.
-    return config
 
 
 def attach_adapter(model: torch.nn.Module, adapter: Checkpoint) -> tuple[torch.nn.Module, list[str]]:

@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.skeleton import quietly
 from llm_parity.errors import SetupError
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.loading import quietly
 from llm_parity.reference.spec import ReferenceSpec
 
 
@@ -28,15 +28,15 @@ class MergedWeights:
     def get(self, name: str) -> torch.Tensor | None:
         with quietly():
             side = self._side
-            slot = side.slots.get(side.family.module_name(name))
-            if slot is None:
+            slot = side.slots.get(side.layout.parameters.get(name, name))
+            if slot is None or name in side.layout.converted:
                 return self._base.weights.get(name)
             module = side.model.get_submodule(slot.name.rpartition(".")[0])
             if hasattr(module, "modules_to_save") and module.modules_to_save:
                 return getattr(module.modules_to_save["default"], slot.attribute).data
             module = getattr(module, "token_adapter", module)
             before = dict(slot.module._parameters)
-            streamed = slot in side.streamed.get(side.family.layer_of(slot.name) or 0, [])
+            streamed = side.is_streamed(slot) or side.layout.is_in_tower(slot.name)
             if not hasattr(module, "merge"):
                 return side.read(slot) if streamed else before[slot.attribute].data
             # Merging writes in place, and a tied weight is shared, so it gets copies.

@@ -2,22 +2,24 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 import numpy as np
 import torch
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.skeleton import quietly
 from llm_parity.errors import InputError, SetupError, describe
 from llm_parity.records.case import Workload
 from llm_parity.reference.models.batch import Batch, Sequence, batches_of
-from llm_parity.reference.models.loading import quietly
 from llm_parity.reference.models.streamed import StreamedReference
 from llm_parity.reference.models.whole import WholeReference
 from llm_parity.reference.spec import ReferenceSpec, are_plain_lora
 
 Variant = StreamedReference | WholeReference
+Logits = Callable[[np.ndarray], list[torch.Tensor]]
+"""For some rows of a batch: the truth's logits, then the twin's."""
 
 
 @contextlib.contextmanager
@@ -46,7 +48,7 @@ class Reference:
 
     @property
     def has_layers(self) -> bool:
-        return self.spec.family is not None and are_plain_lora(self._adapters)
+        return self.spec.layout is not None and are_plain_lora(self._adapters)
 
     def variant(self, adapter: int | None) -> Variant:
         if adapter not in self._variants:
@@ -73,7 +75,7 @@ class Reference:
         deadline, every = time.monotonic() + seconds, list(tokens)
         with computing():
             while len(every) < min(len(tokens) + count, self.spec.model.context) and time.monotonic() < deadline:
-                logits = self.variant(adapter).run(Batch([Sequence(0, list(every), len(every))]), twin=False)
+                logits = self.variant(adapter).run(Batch.of(every), twin=False)
                 every.append(int(logits(np.array([len(every) - 1]))[0].argmax()))
         return every[len(tokens) :]
 

@@ -1,61 +1,76 @@
-"""The reference for a known family: truth and twin walk the model together, one layer's weights in memory."""
+"""Truth and twin walk the model together, with one layer's weights in memory."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
 import torch
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.batch import Batch
-from llm_parity.reference.models.forward import Forward
-from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.layerwise import LayerwiseModel, Slot
+from llm_parity.reference.models.passes import Pass, lanes_of, logits_from, pausing
 from llm_parity.reference.spec import ReferenceSpec
-
-Logits = Callable[[np.ndarray], list[torch.Tensor]]
-"""For some rows of a batch: the truth's logits, then the twin's."""
 
 
 class Observer(Protocol):
-    def before_layer(self, layer: int, passes: list[Forward]) -> None:
-        """The layer's weights are loaded, and the passes have not gone through it."""
+    feeds: bool
+    """It needs passes of its own, to put the engine's rows into. In each layer they go first, the truth's leading."""
 
-    def after_sublayer(self, layer: int, outputs: dict[str, torch.Tensor]) -> None:
-        """What the truth's blocks gave."""
+    def watch(self, side: LayerwiseModel) -> contextlib.AbstractContextManager[None]: ...
 
-    def finish(self, passes: list[Forward]) -> None: ...
+
+class Outcome:
+    """What the passes ended with."""
+
+    def __init__(self, passes: list[Pass]) -> None:
+        self._ends: dict[tuple[bool, bool], tuple[Pass, torch.Tensor]] = {}
+        for kind in dict.fromkeys((one.is_fed, one.side.is_twin) for one in passes):
+            lanes = [one for one in passes if (one.is_fed, one.side.is_twin) == kind]
+            order = np.concatenate([one.lane.rows for one in lanes]).argsort()
+            self._ends[kind] = lanes[0], torch.cat([one.hidden for one in lanes])[order]
+
+    def __call__(self, rows: np.ndarray, fed: bool = False) -> list[torch.Tensor]:
+        """For some rows of the batch: the truth's logits, then the twin's."""
+        return [logits_from(one, hidden[rows]) for one, hidden in self._ends.values() if one.is_fed == fed]
+
+    def head(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The truth's logits for any hidden states."""
+        return logits_from(self._ends[False, False][0], hidden)
 
 
 class StreamedReference:
     def __init__(self, spec: ReferenceSpec, adapter: Checkpoint | None, twin: bool = True) -> None:
         self.truth = LayerwiseModel(spec, adapter, twin=False)
         self.sides = [self.truth, LayerwiseModel(spec, adapter, twin=True)] if twin else [self.truth]
-        self.family, self.vocab_size = self.truth.family, int(self.truth.config.vocab_size)
+        self.layout, self.vocab_size = self.truth.layout, int(self.truth.config.vocab_size)
         self.skipped_keys = self.truth.skipped_keys
         self.missing_tensors: list[str] = []  # Inspecting has named them already.
+        rope = str(getattr(self.truth.config, "rope_parameters", ""))
+        self._rope_follows_length = "dynamic" in rope or "longrope" in rope
+        self._has_own_code = spec.trust_remote_code and "auto_map" in spec.model.config
         if twin:
             self._share_head(self.sides[1])
 
     def _share_head(self, twin: LayerwiseModel) -> None:
         """The twin multiplies in float32 anyway. Where the values are the same, that saves widening them each time."""
-        exact, rounded = (side.slots[f"{self.family.head}.weight"] for side in self.sides)
-        if self.truth.dtype == torch.float32 and twin.model.get_submodule(self.family.head) is rounded.module:
-            slices = zip(exact.module.weight.split(1024), rounded.module.weight.split(1024), strict=True)
+        exact, rounded = (side.slots[f"{self.layout.head}.weight"] for side in self.sides)
+        is_plain = twin.module(self.layout.head) is rounded.module and rounded.module in twin.imitated
+        if self.truth.dtype == torch.float32 and is_plain:
+            slices = zip(exact.values.split(1024), rounded.values.split(1024), strict=True)
             if all(ours.equal(theirs.float()) for ours, theirs in slices):
-                rounded.put(exact.module.weight.data)
+                rounded.put(exact.values)
 
     @contextlib.contextmanager
     def layer(self, index: int) -> Iterator[None]:
         try:
             for slots in zip(*(side.streamed[index] for side in self.sides), strict=True):
                 stored = self.truth.read(slots[0])
-                exact = stored.to(self.truth.device, self.truth.dtype)
+                exact = stored.to(self.truth.device, slots[0].dtype)
                 slots[0].put(exact)
                 for side, slot in zip(self.sides[1:], slots[1:], strict=True):
-                    rounded = side.values_of(slot, stored)
-                    dtype = torch.float32 if arithmetic.is_projection(slot.module) else side.dtype
+                    rounded, dtype = side.values_of(slot, stored), self._twin_dtype(side, slot)
                     slot.put(exact if rounded is stored and exact.dtype == dtype else rounded.to(side.device, dtype))
             yield
         finally:
@@ -63,16 +78,35 @@ class StreamedReference:
                 for slot in side.streamed[index]:
                     side.empty(slot)
 
-    def run(self, batch: Batch, observers: Sequence[Observer] = (), twin: bool = True) -> Logits:
-        passes = [Forward(side, batch) for side in self.sides[: 2 if twin else 1]]
-        for index in self.truth.streamed:
-            with self.layer(index):
-                for observer in observers:
-                    observer.before_layer(index, passes)
-                for sublayer in (self.family.attention, self.family.mlp):
-                    outputs = [one.advance(index, sublayer) for one in passes]
-                    for observer in observers:
-                        observer.after_sublayer(index, outputs[0])
-        for observer in observers:
-            observer.finish(passes)
-        return lambda rows: [one.side.head(one.side.module(self.family.final_norm)(one.stream[rows])) for one in passes]
+    def _twin_dtype(self, twin: LayerwiseModel, slot: Slot) -> torch.dtype:
+        """Projections multiply in float32. But Mamba's mixers also use such a weight without calling its module."""
+        in_mixer = self.layout.blocks.get(self.layout.block_of(slot.name)) == "mixer"
+        return torch.float32 if slot.module in twin.imitated and not in_mixer else slot.dtype
+
+    def run(self, batch: Batch, observer: Observer | None = None, twin: bool = True) -> Outcome:
+        sides = self.sides[: 2 if twin else 1]
+        lanes = lanes_of(batch, self.truth.device, together=not self._rope_follows_length and not self._has_own_code)
+        kinds = (True, False) if observer and observer.feeds else (False,)
+        passes = [Pass(side, lane, is_fed) for lane in lanes for is_fed in kinds for side in sides]
+        with contextlib.ExitStack() as stack:
+            for side in sides:
+                if observer:
+                    stack.enter_context(observer.watch(side))
+                stack.enter_context(pausing(side))
+                if self._rope_follows_length:
+                    _forget_longest_sequence(side)
+            for one in passes:
+                stack.callback(one.throw)  # After a failure, the others are still waiting.
+            waiting = {one: one.switch() for one in passes}
+            while (index := next((at for at in waiting.values() if at is not None), None)) is not None:
+                with self.layer(index):
+                    waiting |= {one: one.switch() for one, at in waiting.items() if at == index}
+        return Outcome(passes)
+
+
+def _forget_longest_sequence(side: LayerwiseModel) -> None:
+    """Dynamic RoPE remembers it, until a short one resets it."""
+    (lane,) = lanes_of(Batch.of([0]), side.device, together=False)
+    one = Pass(side, lane, is_fed=False)
+    one.switch()
+    one.throw()

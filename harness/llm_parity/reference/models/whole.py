@@ -1,19 +1,18 @@
-"""The reference for any other architecture: transformers loads it whole, and only its logits are seen."""
+"""The reference where only transformers or PEFT can load the model, and only whole. Its logits alone are seen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM
 
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.skeleton import auto_class, load_config
 from llm_parity.checkpoints.weights import FileWeights, is_bnb_state
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.batch import Batch
-from llm_parity.reference.models.loading import attach_adapter, load_config
-from llm_parity.reference.models.streamed import Logits, Observer
+from llm_parity.reference.models.loading import attach_adapter
 from llm_parity.reference.spec import ReferenceSpec
 
 
@@ -27,7 +26,7 @@ class WholeReference:
         if twin:
             self._models.append(self._load(adapter, dtype))
             for path, module in self._models[1].named_modules():
-                if type(module).__name__ in ("Linear", "Conv1D"):
+                if arithmetic.is_projection(module):
                     name = path.removeprefix(adapter_keys.PREFIX).removesuffix(".base_layer") + ".weight"
                     arithmetic.imitate(module, dtype, spec.engine_weights.quantisation(name))
         self.vocab_size = int(self._models[0].get_input_embeddings().weight.shape[0])
@@ -43,10 +42,10 @@ class WholeReference:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             if files is spec.model and not spec.model.bnb_bits:
-                model, loading = AutoModelForCausalLM.from_pretrained(spec.folder, trust_remote_code=trust, **options)
+                model, loading = auto_class(config).from_pretrained(spec.folder, trust_remote_code=trust, **options)
             else:
                 with init_empty_weights():
-                    kind = type(AutoModelForCausalLM.from_config(config, trust_remote_code=trust))
+                    kind = type(auto_class(config).from_config(config, trust_remote_code=trust))
                 names = [name for name in (files or spec.model).tensors if not is_bnb_state(name)]
                 values = {name: stored for name in names if (stored := spec.weights.get(name)) is not None}
                 model, loading = kind.from_pretrained(None, state_dict=values, **options)
@@ -61,7 +60,7 @@ class WholeReference:
     def merged(self) -> torch.nn.Module:
         return self._models[0].merge_and_unload()
 
-    def run(self, batch: Batch, observers: Sequence[Observer] = (), twin: bool = True) -> Logits:
+    def run(self, batch: Batch, twin: bool = True) -> Callable[[np.ndarray], list[torch.Tensor]]:
         def logits_of(model: torch.nn.Module) -> torch.Tensor:
             inputs = (torch.tensor([sequence.tokens], device=self._spec.device) for sequence in batch.sequences)
             # Prompt tuning puts rows of its own in front.

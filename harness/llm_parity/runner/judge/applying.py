@@ -129,7 +129,7 @@ def _ruinous_dtype(numbers: Measurements, plan: Plan, dtype: str | None) -> tupl
     way_out = "Serve it in float32." if dtype == "float16" else "Serve it in float16 or float32."
     text = f"{dtype} ruins this model: in that dtype, transformers itself has a KL of {fmean(floors):.2g}. {way_out}"
     findings = [warning("logits", "dtype-ruins-model", text)]
-    if plan.level == "blocks":  # Replay judges each block on the engine's own input, so a high floor hides nothing.
+    if plan.has_layers:  # Replay judges each block on the engine's own input, so a high floor hides nothing.
         return findings, []
     return findings, _for_outputs(f"the noise floor of {dtype} is too high to judge by", way_out)
 
@@ -137,6 +137,8 @@ def _ruinous_dtype(numbers: Measurements, plan: Plan, dtype: str | None) -> tupl
 def _layers(plan: Plan, numbers: Measurements, limits: Limits) -> list[CheckResult]:
     reason = plan.why_no_layers or numbers.trace_problem or "no rows were recorded"
     depths = not_run("layer-logits", reason if plan.explain or not numbers.blocks else NOT_ASKED)
+    if numbers.blocks and not plan.lens:
+        depths = not_run("layer-logits", "this model's head cannot read the stream of an earlier layer")
     if numbers.depths:
         depths = check_layer_logits(numbers, limits)
     if not numbers.blocks and not numbers.skipped_blocks:
@@ -150,4 +152,7 @@ def _layers(plan: Plan, numbers: Measurements, limits: Limits) -> list[CheckResu
 def _weights(plan: Plan, measured: Measured, limits: Limits) -> CheckResult:
     if not measured.numbers.weights:
         return not_run("weights", plan.why_no_weights or "the weights were not probed")
-    return check_weights(measured.numbers.weights, measured.missing_tensors, measured.unprobed_tensors, limits)
+    numbers = measured.numbers
+    return check_weights(
+        numbers.weights, measured.missing_tensors, measured.unprobed_tensors, limits, bool(numbers.blocks)
+    )

@@ -62,7 +62,9 @@ def _blocks(scored: list[Scored]) -> tuple[BlockSummary, ...]:
 
 def _error_map(scored: list[Scored]) -> ErrorMap | None:
     inner = [item for item in scored if item.block.kind not in ("embedding", "rotary", "head")]
-    depth = 1 + max((item.block.layer for item in inner if item.block.kind == "mlp"), default=-1)
+    depth = 1 + max(
+        (item.block.layer for item in inner if item.block.kind in ("attention", "mlp", "mixer", "layer")), default=-1
+    )
     if not depth:
         return None
     positions = inner[0].block.rows.position

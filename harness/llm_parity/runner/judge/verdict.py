@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from llm_parity.checkpoints import adapter_keys
-from llm_parity.checkpoints.families import Family
+from llm_parity.checkpoints.layout import Layout
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.text import Tokenizer
@@ -55,9 +55,11 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
     findings = [finding for result in results for finding in result.findings]
     if verdict == "inconclusive":
         findings += _why_inconclusive(_unmet(results, required), gaps)
-    level = level_of([result.check for result in results if result.state != "not-run"])
+    ran = [result.check for result in results if result.state != "not-run"]
+    level = level_of(ran, has_unpaired_blocks=bool(measured.numbers.unpaired_blocks))
+    order = [tap.module for tap in answers.plan.taps if tap.part == "output"]
     coverage = Coverage(level=level, positions_asked=asked, positions_compared=compared)
-    return Judgement(verdict, findings, results, coverage, _first_faulty_module(findings, measured.family))
+    return Judgement(verdict, findings, results, coverage, _first_faulty_module(findings, measured.layout, order))
 
 
 def unjudged(step: str, failure: Failure, inspection: list[Finding] | None = None, asked: int = 0) -> Judgement:
@@ -95,8 +97,8 @@ def _planned_checks(answers: Answers) -> set[str]:
         "scenario": plan.path,
         "tokens": True,
         "logits": plan.level != "text",
-        "layer-logits": plan.level == "blocks" and plan.explain,
-        "layers": plan.level == "blocks",
+        "layer-logits": plan.has_layers and plan.explain and plan.lens,
+        "layers": plan.has_layers,
         "weights": plan.weights and plan.probes,
         "gibberish": True,
     }
@@ -123,13 +125,13 @@ def _why_inconclusive(unmet: list[str], gaps: list[Gap]) -> list[Finding]:
     ]
 
 
-def _first_faulty_module(findings: list[Finding], family: Family | None) -> str | None:
+def _first_faulty_module(findings: list[Finding], layout: Layout | None, order: list[str]) -> str | None:
     """In the order that the data passes through them."""
     places = [
         finding.where.removeprefix(adapter_keys.PREFIX)
         for finding in errors_in(findings)
         if finding.where and (finding.check in ("layers", "weights") or finding.code in _ABOUT_A_TENSOR)
     ]
-    if family is None:
+    if layout is None:
         return next((place.removesuffix(".weight") for place in places), None)
-    return min(map(family.block_of, places), key=family.order, default=None)
+    return next(iter(layout.in_order(map(layout.block_of, places), order)), None)

@@ -45,7 +45,9 @@ def files_of(capture: Capture, given: Sequence[Checkpoint], trust_remote_code: b
         raise InputError(
             "It was recorded with the checkpoint's own Python code. Allow that here with --trust-remote-code."
         )
-    tokenizer = reference_tokenizer(sources, case.trust_remote_code and trust_remote_code)
+    trust = case.trust_remote_code and trust_remote_code
+    sources = sources.trusted() if trust else sources
+    tokenizer = reference_tokenizer(sources, trust)
     seeded = map(in_folder, sorted((capture.folder / capture_folder.ADAPTERS).glob("[0-9]")))
     model = _engine_model(capture, sources.model, given, say)
     return CaseFiles.inspected(sources, model, (*sources.adapters, *seeded), tokenizer)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from llm_parity.checkpoints.families import Family
+from llm_parity.checkpoints.layout import Layout
 from llm_parity.checks.adapters import requests_in_doubt
 from llm_parity.errors import SetupError, describe
 from llm_parity.records import internals as stored_internals
 from llm_parity.records.capture import Answers, Capture
 from llm_parity.records.case import Workload
 from llm_parity.records.coverage import Gap
-from llm_parity.records.finding import Finding, listing
+from llm_parity.records.finding import Finding, info, listing
 from llm_parity.records.internals import Internals
 from llm_parity.records.measurements import Measurements
 from llm_parity.records.trace import Completion, Steps, Trace, ranks_in
@@ -20,6 +20,8 @@ from llm_parity.runner.measure import shortfalls, values
 from llm_parity.runner.measure.references import References
 from llm_parity.runner.planning.files import CaseFiles, unmodelled_arithmetic
 from llm_parity.system.progress import Say
+
+_TOWER = "Only its language model was checked, on text. What it has for other input was not: {}."
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Measured:
     steps: Steps
     inspection: list[Finding]
     gaps: list[Gap]
-    family: Family | None
+    layout: Layout | None
     missing_tensors: list[str]
     unprobed_tensors: list[str]
     unmodelled: str | None
@@ -68,19 +70,20 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         say("Replaying on the reference")
         cost = references.unquantised if plan.explain else None
         with computing():
-            return measure(reference, workload, trace, [*plan.taps], internals, cost, lens=plan.explain)
+            return measure(reference, workload, trace, [*plan.taps], internals, cost, lens=plan.explain and plan.lens)
 
     # Formats with equal weights give equal traces, and then the reference's work is done already.
     numbers = references.remembered(compare, "numbers", workload, trace.completions, plan, capture.files)
     unmodelled = unmodelled_arithmetic(capture.case, files.engine_model)
     inspection, gaps = [*files.findings, *values.made_up_or_skipped(files, workload, reference)], [*numbers.gaps]
     if not unmodelled:
-        findings, unpaired = references.remembered(
+        inspection += references.remembered(
             lambda: values.compare_copy(files, references.plan), "copy", files.engine_model.fingerprint
         )
-        inspection, gaps = inspection + findings, gaps + unpaired
     if numbers.gaps or not all(position.truth_finite for position in numbers.positions):
         inspection += values.not_finite_tensors(files)
+    if original.layout and original.layout.towers:
+        inspection.append(info("checkpoint", "tower-not-checked", _TOWER.format(listing(original.layout.towers))))
     if untold:
         reason = f"the server's text does not tell which tokens it generated for requests {listing(untold)}"
         gaps.append(Gap(check="tokens", reason=reason, way_out="Let it give log-probabilities, or use other prompts."))
@@ -95,7 +98,7 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         steps=steps,
         inspection=inspection,
         gaps=gaps,
-        family=original.family,
+        layout=original.layout,
         missing_tensors=_missing(files) if plan.weights else [],
         unprobed_tensors=shortfalls.unprobed(numbers, original),
         unmodelled=unmodelled,
@@ -113,7 +116,8 @@ def _on_base(reference: Reference, workload: Workload, trace: Trace, numbers: Me
 
 
 def _missing(files: CaseFiles) -> list[str]:
-    return [name for name in files.engine_model.expected if name not in files.engine_model.tensors]
+    model = files.engine_model
+    return [name for name in (model.layout.text_tensors if model.layout else ()) if name not in model.tensors]
 
 
 def _as_the_engine_read_it(capture: Capture, answers: Answers, adapters: int) -> tuple[Workload, list[Completion]]:

@@ -17,13 +17,13 @@ def of_probes(
     if plan.taps:
         reasons["layers"] = _of_layers(plan, numbers, len(ranks), count)
         has_rotary = any(block.kind == "rotary" for block in numbers.blocks)
-        if has_internals and model.family and model.family.rotary and not has_rotary:
+        if has_internals and plan.rotary and numbers.has_angles and not has_rotary:
             reasons["layers"] = reasons["layers"] or "the rotary embedding was not probed"
     elif plan.probes and numbers.unrecorded_logits:
         problem = next((rank.problem for rank in ranks if rank.problem), None)
         reasons["logits"] = problem or f"the logits of {numbers.unrecorded_logits} positions were not recorded"
     if plan.weights and has_internals:
-        reasons["weights"] = _of_weights(numbers, count, model)
+        reasons["weights"] = _of_weights(plan, numbers, count, model)
     return [Gap(check=check, reason=reason, way_out=_WAY_OUT) for check, reason in reasons.items() if reason]
 
 
@@ -34,21 +34,22 @@ def _of_layers(plan: Plan, numbers: Measurements, ranks: int, count: int) -> str
         return f"{ranks} of {count} ranks recorded rows"
     if lacking := [request for request in numbers.unreplayed if request in plan.replayed]:
         return f"the trace lacks rows of requests {listing(lacking)}"
+    if numbers.unreached_taps:
+        return f"the reference has no rows like those of {listing(numbers.unreached_taps, 2)}"
     if numbers.unrecorded_logits:
         return f"the logits of {numbers.unrecorded_logits} positions were not recorded, so the head was not replayed"
     return None
 
 
 def unprobed(numbers: Measurements, model: Checkpoint, rank: int | None = None) -> list[str]:
-    if model.family is None:
-        return []
-    probed = {model.family.file_name(weight.name) for weight in numbers.weights if rank in (None, weight.rank)}
-    return [name for name in model.expected if name not in probed]
+    probed = {name for weight in numbers.weights if rank in (None, weight.rank) for name in weight.covers}
+    return [name for name in (model.layout.text_tensors if model.layout else ()) if name not in probed]
 
 
-def _of_weights(numbers: Measurements, count: int, model: Checkpoint) -> str | None:
+def _of_weights(plan: Plan, numbers: Measurements, count: int, model: Checkpoint) -> str | None:
+    experts = (name for name in model.expected if ".experts." in name)
+    excused = {*(experts if plan.unaudited is None else plan.unaudited), *numbers.reordered_tensors}
     for rank in range(count) if count > 1 else [None]:
-        # Experts are not probed by design: replay covers them.
-        if absent := [name for name in unprobed(numbers, model, rank) if ".experts." not in name]:
+        if absent := [name for name in unprobed(numbers, model, rank) if name not in excused]:
             return f"{'the engine' if rank is None else f'rank {rank}'} did not show {listing(absent, 2)}"
     return None

@@ -3,36 +3,26 @@
 from llm_parity.checkpoints.inspection.codes import found
 from llm_parity.checkpoints.inspection.conversion import inspect_values
 from llm_parity.checkpoints.inspection.tensors import inspect_finiteness
-from llm_parity.checkpoints.weights import is_bnb_state
+from llm_parity.checkpoints.skeleton import load_config
 from llm_parity.records.case import Workload
-from llm_parity.records.coverage import Gap
 from llm_parity.records.finding import Finding, listing
-from llm_parity.reference.models.loading import load_config
 from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.runner.measure.reference_plan import ReferencePlan
 from llm_parity.runner.planning.files import CaseFiles
 
-_PARAMETERS = (".weight", ".bias")
 _NOT_ARITHMETIC = {"_name_or_path", "transformers_version", "dtype", "use_cache", "quantization_config", "auto_map"}
 
 
-def compare_copy(files: CaseFiles, plan: ReferencePlan) -> tuple[list[Finding], list[Gap]]:
+def compare_copy(files: CaseFiles, plan: ReferencePlan) -> list[Finding]:
     """A converted or merged model, against its original."""
     sources, original = files.sources, files.sources.original
     merged = sources.reference_adapter is not None and not sources.adapters
     is_copy = merged or original.fingerprint != sources.model.fingerprint
     if not is_copy or files.engine_model.gguf or files.reference_has_adapter_merged or plan.bases_differ:
-        return [], []
-    names, gaps = None, []
-    if not original.expected:
-        own = [name for name in files.engine_model.tensors if not is_bnb_state(name) and name.endswith(_PARAMETERS)]
-        names = [name for name in own if name in original.tensors]
-        if plan.unquantised and (unpaired := sorted({*own} - {*names})):  # The truth runs on these very values.
-            reason = f"the original has no tensor of the name {listing(unpaired, 2)} to compare the copy's with"
-            gaps.append(Gap(check="checkpoint", reason=reason, way_out="Save both with one release of transformers."))
+        return []
     with computing():
-        findings = inspect_values(plan.truth.engine_weights, plan.original, original, names)
-    return [*findings, *_config_differences(files, plan.truth.trust_remote_code)], gaps
+        findings = inspect_values(plan.truth.engine_weights, plan.original, original)
+    return [*findings, *_config_differences(files, plan.truth.trust_remote_code)]
 
 
 def _config_differences(files: CaseFiles, trust: bool) -> list[Finding]:

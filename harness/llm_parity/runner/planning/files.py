@@ -71,7 +71,5 @@ def unmodelled_arithmetic(case: Case, model: Checkpoint) -> str | None:
         return f"{model.quantisation.get('quant_method', 'this')} quantisation"
     if case.engine_args.get("quantization") not in (None, "bitsandbytes"):
         return f"{case.engine_args['quantization']} quantisation"
-    if quantises_inflight(case, model) and case.ranks > 1 and not model.family:
-        return "quantising each rank's share of this architecture"
     caches = (case.engine_args.get(name, "auto") for name in ("kv_cache_dtype", "cache_type_k", "cache_type_v"))
     return next((f"a KV cache in {kind}" for kind in caches if kind not in _EXACT_CACHES), None)

@@ -25,7 +25,7 @@ def engine_name(case: Case) -> str:
         return "launched"
     if "://" in case.engine and not case.engine.lower().startswith("vllm@"):
         return f"server-{urlsplit(case.engine).netloc}"
-    return "llama.cpp" if case.engine.lower() == "llama.cpp" else "vllm"
+    return case.engine.lower() if case.engine.lower() in ("llama.cpp", "transformers") else "vllm"
 
 
 def case_id(case: Case) -> str:

@@ -45,7 +45,7 @@ def _loaded_bytes(case: Case) -> int:
     model = resolve(case, download=False).model
     if model.quantisation:
         return model.weight_bytes
-    parameters = sum(math.prod(shape) for shape in model.expected.values() or (t.shape for t in model.tensors.values()))
+    parameters = sum(math.prod(shape) for shape in [t.shape for t in model.stored.values()] or model.expected.values())
     bits = formats.FORMATS[case.format].bits or (32 if case.dtype == "float32" else 16)
     return int(parameters * bits / 8)
 

@@ -1,6 +1,6 @@
 """Finds a case's checkpoints and refuses bad input. It is quick, and runs before any engine starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
@@ -28,6 +28,11 @@ class Sources:
     @property
     def all(self) -> list[Checkpoint]:
         return list(filter(None, (self.model, *self.adapters, self.reference_model, self.reference_adapter)))
+
+    def trusted(self) -> "Sources":
+        """With the models' own Python code allowed."""
+        reference = self.reference_model and replace(self.reference_model, trusted=True)
+        return replace(self, model=replace(self.model, trusted=True), reference_model=reference)
 
     def provenance(self) -> tuple[Provenance, ...]:
         roles = [("model", self.model), *(("adapter", adapter) for adapter in self.adapters)]
@@ -70,7 +75,7 @@ def resolve(case: Case, download: bool = True) -> Sources:
     formats.require_derivable(case.format, sources.model)
     if case.reference_format and not (case.reference_format == "bnb-nf4" and sources.original.bnb_bits == 4):
         formats.require_derivable(case.reference_format, sources.original)
-    return sources
+    return sources.trusted() if case.trust_remote_code else sources
 
 
 def require_fit(lengths: list[int], max_tokens: int, context: int) -> None:

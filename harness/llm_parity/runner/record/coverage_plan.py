@@ -1,12 +1,13 @@
 """Decides, before a case runs, what it will compare."""
 
-from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.engines.protocol import Traits
+from llm_parity.checkpoints.layout import Layout, in_any_layer
+from llm_parity.engines.probed.pairing import tensors_to_pair
+from llm_parity.engines.protocol import Fit, LoadedEngine, ProbeFailure, Traits
 from llm_parity.records.coverage import Gap, Plan
 from llm_parity.records.finding import listing
+from llm_parity.records.internals import Internals
 from llm_parity.records.trace import Tap
-from llm_parity.reference.comparing.replay import taps_for
-from llm_parity.reference.spec import are_plain_lora, family_of
+from llm_parity.reference.spec import are_plain_lora, streamed_layout
 from llm_parity.runner.planning.files import unmodelled_arithmetic
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.planning.scope import Scope
@@ -14,14 +15,12 @@ from llm_parity.runner.record.asking import deployment_for
 
 MOST_TRACE_BYTES = 32 * 2**30
 NOT_ASKED = "this run did not ask for it"
+_SEE_LOG = "The engine's log has more."
 
 
-def taps_of(model: Checkpoint) -> list[Tap]:
-    assert model.family is not None
-    return taps_for(model.family, model.config.get("num_hidden_layers") or model.config["n_layer"])
-
-
-def plan_for(ready: ReadyCase, traits: Traits, scope: Scope, free_bytes: int) -> tuple[Plan, list[Gap]]:
+def plan_for(
+    ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope, free_bytes: int
+) -> tuple[Plan, list[Gap]]:
     """The gaps are what the disk has no room for. A server's level falls to `text` if it gives nothing more."""
     closed, unsure = _why_no_insides(ready, traits), _why_probes_may_not_fit(ready)
     why_no_layers, why_no_weights = closed, closed
@@ -32,10 +31,15 @@ def plan_for(ready: ReadyCase, traits: Traits, scope: Scope, free_bytes: int) ->
     why_no_layers = why_no_layers or (None if scope.layers else NOT_ASKED)
     why_no_weights = why_no_weights or (None if scope.weights else NOT_ASKED)
 
-    taps = [] if why_no_layers else taps_of(ready.files.sources.original)
+    fit, gaps = Fit(), []
+    try:
+        fit = fit if why_no_layers else engine.fit()
+    except ProbeFailure as failure:
+        gaps += [] if unsure else [Gap(check="layers", reason=f"the probes failed: {failure}", way_out=_SEE_LOG)]
+    taps, why_no_layers = fit.taps, why_no_layers or fit.why_not
     every = range(len(ready.workload.requests) if taps else 0)
     bounded, fitting = (_requests_that_fit(ready, len(taps), room) for room in (MOST_TRACE_BYTES, free_bytes // 2))
-    replayed, gaps = bounded, []
+    replayed = bounded
     if free_bytes // 2 < MOST_TRACE_BYTES and fitting != bounded:
         replayed = fitting
         reason = f"the disk has no room for the rows of requests {listing(sorted({*every} - {*fitting}))}"
@@ -44,7 +48,7 @@ def plan_for(ready: ReadyCase, traits: Traits, scope: Scope, free_bytes: int) ->
         why_no_layers = f"the rows of only {len(bounded)} of {len(every)} requests fit in {MOST_TRACE_BYTES >> 30} GB"
     why_no_layers = why_no_layers or unsure
     plan = Plan(
-        level="outputs" if why_no_layers else "blocks",
+        level="outputs" if why_no_layers else "layers" if _has_unpaired_blocks(ready, taps) else "blocks",
         taps=tuple(taps),
         replayed=tuple(replayed),
         probes=traits.taps and not unsure,
@@ -54,18 +58,34 @@ def plan_for(ready: ReadyCase, traits: Traits, scope: Scope, free_bytes: int) ->
         explain=scope.explain,
         why_no_layers=why_no_layers,
         why_no_weights=why_no_weights,
+        lens=_has_lens(ready),
+        rotary=fit.has_rotary,
+        unaudited=(),
     )
     return plan, gaps
+
+
+def _has_unpaired_blocks(ready: ReadyCase, taps: list[Tap]) -> bool:
+    layout = ready.files.sources.original.layout
+    return layout is not None and not {*layout.main_blocks} <= {tap.module for tap in taps if tap.part == "output"}
+
+
+def _has_lens(ready: ReadyCase) -> bool:
+    """Some models project the stream to another width before the head."""
+    layout = ready.files.sources.original.layout
+    return bool(layout and layout.final_norm and layout.expected[layout.embedding_tensor][1] == layout.width)
 
 
 def _why_no_insides(ready: ReadyCase, traits: Traits) -> str | None:
     original = ready.files.sources.original
     if not traits.taps:
         return "a server's API does not show layers or weights"
-    if not family_of(original, ready.case.trust_remote_code) or not are_plain_lora(ready.files.reference_adapters):
-        return f"layers are not known for this architecture ({original.config['model_type']}) or adapter"
     if arithmetic := unmodelled_arithmetic(ready.case, ready.files.engine_model):
         return f"the harness has no model of the arithmetic of {arithmetic}"
+    if not streamed_layout(original):
+        return f"the reference cannot run this model ({original.config['model_type']}) a layer at a time"
+    if not are_plain_lora(ready.files.reference_adapters):
+        return "the reference cannot run this kind of adapter a layer at a time"
     return None
 
 
@@ -82,7 +102,7 @@ def _requests_that_fit(ready: ReadyCase, taps: int, room: int) -> list[int]:
     """Every request's logits are kept, and rows take what room is left."""
     model, requests = ready.files.sources.original, ready.workload.requests
     number = 4 if ready.case.dtype == "float32" else 2
-    row = taps * (model.config.get("hidden_size") or model.config.get("n_embd") or 0) * ready.case.ranks * number
+    row = taps * (model.layout.width if model.layout else 0) * ready.case.ranks * number
     room -= sum(request.max_tokens for request in requests) * model.vocab_size * number
     chosen = []
     for index, request in enumerate(requests if taps else ()):
@@ -90,3 +110,20 @@ def _requests_that_fit(ready: ReadyCase, taps: int, room: int) -> list[int]:
             room -= size
             chosen.append(index)
     return chosen
+
+
+def held_in_own_form(layout: Layout | None, shown: Internals, ranks: int) -> tuple[str, ...]:
+    """Tensors that the engine shows in no layer. One that it shows in some layers, it must show in all.
+
+    Where that is most of them, the probes do not fit, and none is excused.
+    """
+    if layout is None:
+        return ()
+    by_rank = [{probe.tensor for probe in shown.weights if probe.rank == rank} for rank in range(ranks)]
+    seen = {*map(in_any_layer, set.intersection(*by_rank))}
+    banks = {probe.module for probe in shown.experts}
+    paired = tensors_to_pair(layout)
+    if 2 * sum(in_any_layer(name) in seen for name in paired) < len(paired):
+        return ()
+    experts = {*layout.text_tensors} - {*paired} if banks else ()
+    return tuple(name for name in layout.text_tensors if in_any_layer(name) not in seen and name not in experts)

@@ -14,7 +14,7 @@ from llm_parity.records.trace import Remedies
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.planning.scope import Scope
 from llm_parity.runner.record.asking import text_query_for
-from llm_parity.runner.record.coverage_plan import plan_for
+from llm_parity.runner.record.coverage_plan import held_in_own_form, plan_for
 from llm_parity.system import cache, secrets
 from llm_parity.system.progress import Say
 
@@ -24,7 +24,7 @@ _ROTARY_POSITIONS = 64
 def record(ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope, folder: Path, say: Say) -> Answers:
     """Rows and weight probes go into `folder`."""
     workload, tokenizer = ready.workload, ready.files.tokenizer
-    plan, gaps = plan_for(ready, traits, scope, shutil.disk_usage(folder).free)
+    plan, gaps = plan_for(ready, engine, traits, scope, shutil.disk_usage(folder).free)
     say(f"Generating for {len(workload.requests)} requests")
     completions = engine.generate(workload, TraceRequest(folder, [*plan.taps], [*plan.replayed]), tokenizer).completions
     if not any(engine.habits.gives_logprobs(request.temperature) for request in workload.requests):
@@ -35,7 +35,9 @@ def record(ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope,
         lengths = [len(workload.requests[at].token_ids) + len(completions[at].token_ids) for at in plan.replayed]
         positions = np.linspace(0, max([2, *lengths]) - 2, _ROTARY_POSITIONS).astype(int)
         try:
-            internals.save(engine.internals(np.unique(positions).tolist()), folder)
+            shown = engine.internals(np.unique(positions).tolist())
+            internals.save(shown, folder)
+            plan = plan.but(unaudited=held_in_own_form(ready.files.engine_model.layout, shown, ready.case.ranks))
         except (ProbeFailure, EngineFailure) as failure:  # It ran the case, so our probe is what ended it.
             reason = f"the probe of the weights failed: {secrets.scrub_engine_output(str(failure)).rstrip('.')}"
             gaps.append(Gap(check="weights", reason=reason, way_out="The engine's log has more."))

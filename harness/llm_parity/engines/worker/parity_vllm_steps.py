@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-Layout = list[tuple[str, int, int]]
-"""Request id, first position and number of rows, in the order of the rows."""
+from parity_host import Step, Undo, wrap
 
 
-def _first_runner(runner: Any, scheduled: Any, prepared: Any) -> Layout:
+def _first_runner(runner: Any, scheduled: Any, prepared: Any) -> Step:
     batch = runner.input_batch
     return [
         (name, int(batch.num_computed_tokens_cpu[at]), int(scheduled.num_scheduled_tokens[name]))
@@ -17,13 +16,13 @@ def _first_runner(runner: Any, scheduled: Any, prepared: Any) -> Layout:
     ]
 
 
-def _second_runner(runner: Any, scheduled: Any, prepared: Any) -> Layout:
+def _second_runner(runner: Any, scheduled: Any, prepared: Any) -> Step:
     starts, positions = prepared.query_start_loc_np.tolist(), prepared.positions.tolist()
     return [(name, positions[starts[at]], starts[at + 1] - starts[at]) for at, name in enumerate(prepared.req_ids)]
 
 
-def watch_steps(runner: Any, on_step: Callable[[Callable[[], Layout]], None]) -> Callable[[], None]:
-    """Calls `on_step` before each step, with a way to get its layout. Returns a way to stop."""
+def watch_steps(runner: Any, on_step: Callable[[Callable[[], Step]], None]) -> Undo:
+    """Calls `on_step` before each step, with a way to get its rows."""
     second = hasattr(runner, "prepare_inputs")
     name, read = ("prepare_inputs", _second_runner) if second else ("_prepare_inputs", _first_runner)
 
@@ -33,10 +32,3 @@ def watch_steps(runner: Any, on_step: Callable[[Callable[[], Layout]], None]) ->
         return prepared
 
     return wrap(runner, name, prepare)
-
-
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Puts `wrapper` around one object's method. Returns a way to undo that."""
-    original, was_own = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, lambda *args, **options: wrapper(original, *args, **options))
-    return lambda: setattr(owner, name, original) if was_own else delattr(owner, name)

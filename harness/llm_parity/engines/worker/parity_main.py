@@ -1,8 +1,9 @@
-"""The worker: imports vLLM once, then forks a clean process for each model. It speaks JSON lines."""
+"""The worker: imports the engine once, then forks a clean process for each model. It speaks JSON lines."""
 
 from __future__ import annotations
 
 import gc
+import importlib
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ import traceback
 from typing import Any
 
 from parity_forking import may_fork
-from parity_model import Model, preload
+from parity_model import BadArgumentError, Model
 from parity_toolchain import put_own_programs_on_path
 
 _MARK = b"\x1eparity "
@@ -47,7 +48,7 @@ def failure(error: BaseException, reusable: bool, remote: bool = False) -> dict[
     if not str(error):
         frame = traceback.extract_tb(error.__traceback__)[-1]
         text += f"`{frame.line}` in {os.path.basename(frame.filename)}"
-    setup = type(error).__name__ == "BadArgumentError"
+    setup = isinstance(error, BadArgumentError)
     return {"error": text, "reusable": reusable, "remote": remote, "setup": setup}
 
 
@@ -63,12 +64,12 @@ def serve(model: Model, channel: Channel, request: dict[str, Any] | None, forked
     return {"result": {"reusable": forked and not model.has_workers}}
 
 
-def serve_in_fork(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
+def serve_in_fork(engine: Any, channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     read_end, write_end = os.pipe()
     child = os.fork()
     if child == 0:
         try:
-            model = Model()  # It lives until the process ends: vLLM takes seconds to free what then goes anyway.
+            model = engine.Loaded()  # It lives until the process ends: vLLM takes seconds to free it.
             os.write(write_end, json.dumps(serve(model, channel, request, forked=True)).encode())
             sys.stdout.flush()
             sys.stderr.flush()
@@ -90,20 +91,19 @@ def main() -> None:
     put_own_programs_on_path()
     try:
         gc.disable()  # The import makes a million lasting objects, and collecting among them costs seconds.
-        from parity_identity import identify
-
-        preload()
+        engine = importlib.import_module(f"parity_{sys.argv[1]}")
+        identity = engine.preload()
         gc.freeze()
         gc.enable()
-        channel.send(result=identify())
+        channel.send(result=identity)
     except Exception as error:
         channel.send(**failure(error, reusable=False))
         return
     while (request := channel.receive()) is not None:
         if not may_fork():
-            channel.send(**serve(Model(), channel, request, forked=False))
+            channel.send(**serve(engine.Loaded(), channel, request, forked=False))
             return
-        channel.send(**serve_in_fork(channel, request))
+        channel.send(**serve_in_fork(engine, channel, request))
 
 
 if __name__ == "__main__":

@@ -12,25 +12,29 @@ from llm_parity.engines.protocol import EngineFailure, all_errors_in_log, errors
 from llm_parity.records.finding import Verdict
 from llm_parity.system.processes import Child, describe_exit
 
-_SCRIPT = Path(__file__).parent / "worker" / "parity_main.py"
+_SCRIPT = Path(__file__).parents[1] / "worker" / "parity_main.py"
 _MARK = b"\x1eparity "  # A wrapper script may print to the same pipe.
 
 
 class WorkerProcess:
-    def __init__(self, python: str, environment: dict[str, str], log: Path) -> None:
-        self._log, self._unread = log, b""
+    def __init__(self, engine: str, python: str, environment: dict[str, str], log: Path) -> None:
+        self._engine, self._log, self._unread = engine, log, b""
         self._greeting: dict[str, Any] | None = None
         self.alive = True
         with log.open("ab") as errors:
             self._child = Child(
-                [python, str(_SCRIPT)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment
+                [python, str(_SCRIPT), engine.lower()],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=environment,
             )
 
     def greeting(self, timeout: float) -> dict[str, Any]:
-        """Waits until vLLM is imported. The answer says which vLLM it is."""
+        """Waits until the engine is imported. The answer says which build it is."""
         if self._greeting is None:
             try:
-                self._greeting = self._receive("importing vLLM", "inconclusive", timeout, log_start=0)
+                self._greeting = self._receive(f"importing {self._engine}", "inconclusive", timeout, log_start=0)
             except EngineFailure as failure:
                 self.stop()
                 raise EngineFailure("inconclusive", f"{failure} Check --engine-python.") from None

@@ -13,7 +13,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-_TOP = 20
+from parity_identity import identify_vllm
+from parity_model import SURVEY_PROMPT, TOP, BadArgumentError, Model
+
 _NEEDED_LATER = (
     "vllm.model_executor.model_loader",
     "vllm.model_executor.layers.attention",
@@ -22,12 +24,8 @@ _NEEDED_LATER = (
 )
 
 
-class BadArgumentError(Exception):
-    pass
-
-
-def preload() -> None:
-    """Imports what every fork would."""
+def preload() -> dict[str, Any]:
+    """Imports what every fork would, and says which vLLM this is."""
     from vllm import LLM  # noqa: F401
     from vllm.platforms import current_platform
 
@@ -35,6 +33,7 @@ def preload() -> None:
     for name in (*_NEEDED_LATER, "vllm.v1.worker.cpu_worker") if current_platform.is_cpu() else ():
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
+    return identify_vllm()
 
 
 def _require_known(arguments: dict[str, Any]) -> None:
@@ -46,9 +45,8 @@ def _require_known(arguments: dict[str, Any]) -> None:
         raise BadArgumentError(f"this vLLM has no argument {name}.{near}")
 
 
-class Model:
+class Loaded(Model):
     def __init__(self) -> None:
-        self.has_workers = False
         self._llm: Any = None
         self._adapters: list[str] = []
         self._spare_ids = itertools.count(1000)
@@ -77,19 +75,19 @@ class Model:
             return LoRARequest("adapter", next(self._spare_ids), self._adapters[number])
         return LoRARequest(f"adapter{number}", number + 1, self._adapters[number])
 
-    def _on_ranks(self, name: str, **arguments: Any) -> list[Any]:
+    def on_ranks(self, name: str, **arguments: Any) -> list[Any]:
         return list(self._llm.collective_rpc("parity_call", args=(name, arguments)))
 
     def generate(self, workload: dict[str, Any], recording: dict[str, Any]) -> list[dict[str, Any]]:
         requests = workload["requests"]
         replies: dict[int, dict[str, Any]] = {}
-        self._on_ranks("start", **recording)
+        self.on_ranks("record", **recording)
         for order, number in enumerate(sorted({request["batch"] for request in requests})):
             if order == 0 or not workload["warm_cache"]:
                 self._llm.reset_prefix_cache()
             indexes = [index for index, request in enumerate(requests) if request["batch"] == number]
             first_id = next(self._llm.request_counter) + 1
-            self._on_ranks("expect", requests={str(first_id + at): index for at, index in enumerate(indexes)})
+            self.on_ranks("expect", requests={str(first_id + at): index for at, index in enumerate(indexes)})
             adapters = [self._adapter(requests[index]["adapter"], workload["one_adapter_name"]) for index in indexes]
             outputs = self._llm.generate(
                 [{"prompt_token_ids": requests[index]["token_ids"]} for index in indexes],
@@ -100,11 +98,18 @@ class Model:
             replies.update(zip(indexes, map(_completion, outputs), strict=True))
             for adapter in filter(None, adapters) if workload["one_adapter_name"] else ():
                 self._llm.llm_engine.remove_lora(adapter.lora_int_id)
-        self._on_ranks("finish")
+        self.on_ranks("finish")
         return [replies[index] for index in range(len(requests))]
 
-    def internals(self, folder: str, positions: list[int]) -> list[str | None]:
-        return self._on_ranks("internals", folder=folder, positions=positions)
+    def run_one_step(self) -> None:
+        from vllm import SamplingParams
+
+        once = SamplingParams(temperature=0, max_tokens=1)
+        self._llm.generate([{"prompt_token_ids": SURVEY_PROMPT}], once, use_tqdm=False)
+
+    def activate(self, adapter: int | None) -> None:
+        if adapter is not None:
+            self._llm.llm_engine.add_lora(self._adapter(adapter))
 
     def text(self, texts: list[str], chats: list[Any], stop_candidates: list[int]) -> dict[str, Any]:
         from vllm import SamplingParams
@@ -172,7 +177,7 @@ def _sampling(request: dict[str, Any], logprobs: bool) -> Any:
         seed=request["seed"] if request["temperature"] else None,
         stop=list(request["stop"]),
         ignore_eos=not request["stop_at_eos"],
-        logprobs=_TOP if logprobs else None,
+        logprobs=TOP if logprobs else None,
         prompt_logprobs=1 if request["prompt_logprobs"] else None,
     )
 

@@ -1,4 +1,4 @@
-"""Each family's layout, filled with SmolLM2's trained weights. Random weights would give flat logits."""
+"""Some architectures, filled with SmolLM2's trained weights. Seeded ones have no outliers and no sharp logits."""
 
 import torch
 
@@ -81,7 +81,7 @@ LAYOUTS = {
         {"tie_word_embeddings": False, "pad_token_id": 0, "original_max_position_embeddings": 8192},
     ),
     "mixtral": ("Mixtral", _mixtral, {"tie_word_embeddings": False, "num_local_experts": 4, "intermediate_size": 384}),
-    "granite": ("Granite", None, {"attention_multiplier": 0.125}),  # Not in the harness's table.
+    "granite": ("Granite", None, {"attention_multiplier": 0.125}),
 }
 
 

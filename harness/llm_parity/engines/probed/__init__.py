@@ -1,0 +1,1 @@
+"""The harness's end of an engine that runs in a worker, with probes inside."""

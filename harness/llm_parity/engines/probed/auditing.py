@@ -1,0 +1,102 @@
+"""What the engine is asked about its weights, and which tensors of the files its answers stand for."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from llm_parity.engines.probed.pairing import Pairing
+from llm_parity.records.internals import ExpertProbe, Internals, RotaryProbe, WeightProbe
+
+if TYPE_CHECKING:
+    import torch
+
+_MOST_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Question:
+    kind: str
+    module: str
+    about: dict[str, int]
+    """Tensors in the order that the engine joins them, each with its number of rows. Or a module of transformers."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def for_worker(self) -> dict[str, Any]:
+        return {"kind": self.kind, "module": self.module, "details": self.details}
+
+
+def about_weights(pairing: Pairing) -> Iterator[Question]:
+    layout = pairing.layout
+    joined: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for tensor, place in sorted(pairing.places.items(), key=lambda item: item[1].piece or 0):
+        joined[place.module, place.leaf].append(tensor)
+    for (module, leaf), tensors in joined.items():
+        shapes = {name: layout.expected.get(name) or layout.expected[layout.embedding_tensor] for name in tensors}
+        pieces = [pairing.places[name].piece for name in tensors]
+        if pieces != [None] and (None in pieces or pieces[0] != 0 or len({*pieces}) < len(pieces)):
+            continue  # Where each of them lies is not known.
+        rows = {name: shape[name in layout.transposed] if shape else 1 for name, shape in shapes.items()}
+        is_matrix, shape = pairing.tree.modules[module].is_matrix, shapes[tensors[0]]
+        if is_matrix and leaf == "weight" and len(shape) == 2:
+            yield Question("matrix", module, rows)
+        elif is_matrix and leaf == "bias":
+            yield Question("bias", module, rows)
+        elif (count := sum(map(math.prod, shapes.values()))) <= _MOST_VALUES:
+            sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+            yield Question("values", module, sizes, {"leaf": leaf, "count": count})
+    for mixture in layout.mixtures.values():
+        if mixture.takes_choice and (holder := pairing.module(mixture.holder)):
+            yield Question("experts", holder, {mixture.experts: 0}, {"count": mixture.count, "width": layout.width})
+
+
+def rotaries(pairing: Pairing) -> dict[str, str]:
+    """For each attention block that has one, the engine's rotary embedding."""
+    found = {}
+    for block in (name for name, kind in pairing.layout.blocks.items() if kind == "attention"):
+        module = pairing.module(block)
+        if module and getattr(pairing.tree.modules.get(f"{module}.rotary_emb"), "is_rotary", False):
+            found[block] = f"{module}.rotary_emb"
+    return found
+
+
+def take_answers(
+    found: Internals,
+    questions: list[Question],
+    index: dict[str, Any],
+    tensors: dict[str, torch.Tensor],
+    adapter: int | None,
+) -> None:
+    """`index` and `tensors` are what one rank wrote."""
+    rank = index["rank"]
+    for question, answers in zip(questions, index["answers"], strict=True):
+        name = next(iter(question.about))
+        for answer in answers:
+            if question.kind == "experts":
+                found.experts.append(ExpertProbe(name, tensors[answer["rows"]], tensors[answer["response"]]))
+            elif question.kind != "rotary":
+                probe, columns = tensors.get(answer.get("probe")), answer.get("columns")
+                found.weights.extend(
+                    WeightProbe(tensor, rank, response, rows, columns and tuple(columns), probe, adapter=adapter)
+                    for tensor, rows, response in _by_tensor(
+                        question.about, answer["first_row"], tensors[answer["response"]]
+                    )
+                )
+            elif rank == 0:
+                before, after = tensors[answer["before"]], tensors[answer["after"]]
+                found.rotary.append(RotaryProbe(name, tensors["positions"], before, after))
+
+
+def _by_tensor(
+    sizes: dict[str, int], first: int, response: torch.Tensor
+) -> Iterator[tuple[str, tuple[int, int], torch.Tensor]]:
+    """Joined tensors lie end to end."""
+    offset, end = 0, first + response.shape[-1]
+    for name, size in sizes.items():
+        start, stop = max(first, offset), min(end, offset + size)
+        if start < stop:
+            yield name, (start - offset, stop - offset), response[..., start - first : stop - first]
+        offset += size

@@ -1,0 +1,124 @@
+"""An engine that is imported once, in a worker. Each load is a fork of that process, and so starts clean."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, ClassVar
+
+from llm_parity.engines.probed.loaded import ProbedModel
+from llm_parity.engines.probed.worker_process import WorkerProcess
+from llm_parity.engines.protocol import Deployment, Traits
+from llm_parity.errors import InputError, SetupError
+from llm_parity.records.case import Case
+from llm_parity.records.report import EngineIdentity
+from llm_parity.system import cache, hardware, secrets
+from llm_parity.system.progress import Say
+
+_OWN_OPTIONS = {"model": "MODEL", "dtype": "--dtype", "trust_remote_code": "--trust-remote-code"}
+
+
+class ProbedEngine:
+    traits: ClassVar[Traits]
+    title: ClassVar[str]
+    """Its name as people write it."""
+
+    def __init__(self, case: Case, scratch: Path, say: Say) -> None:
+        self._case, self._say = case, say
+        self.log = scratch / "engine.log"
+        self.log.touch()
+        self._worker: WorkerProcess | None = None
+        self._variables: dict[str, str] = {}
+        self._identity = EngineIdentity(name=self.traits.name)
+        self._loaded: ProbedModel | None = None
+        self._loaded_key, self._used = "", False
+
+    def existing_python(self) -> str | None:
+        """The interpreter to use, where none has to be built."""
+        raise NotImplementedError
+
+    def python(self) -> str:
+        raise NotImplementedError
+
+    def variables(self, compiled: bool) -> dict[str, str]:
+        """They go into the report."""
+        raise NotImplementedError
+
+    def environment(self, python: str, variables: dict[str, str]) -> dict[str, str]:
+        raise NotImplementedError
+
+    def arguments(self, deployment: Deployment) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def identity_of(self, greeting: dict[str, Any]) -> EngineIdentity:
+        return EngineIdentity(name=self.traits.name, **greeting)
+
+    @classmethod
+    def validate(cls, case: Case) -> None:
+        for name, option in _OWN_OPTIONS.items():
+            if name in case.engine_args:
+                raise InputError(f"The reference needs to know {name} too. Use {option}, not --engine-arg.")
+
+    def require_ready(self, compiled: bool) -> None:
+        pass
+
+    def identity(self) -> EngineIdentity:
+        return self._identity
+
+    def identify(self, timeout: float) -> EngineIdentity:
+        worker = self._start(self.python(), self._case.is_compiled, tuple(hardware.gpus()))
+        return self.identity_of(worker.greeting(timeout))
+
+    def warm_up(self, compiled: bool) -> None:
+        if len(hardware.gpus()) > self._case.gpu_count:
+            return  # Which of them the case gets is not known yet.
+        if self._worker is None and (python := self.existing_python()):
+            with contextlib.suppress(SetupError):  # Loading reports it.
+                self._start(python, compiled, tuple(hardware.gpus()))
+
+    def _start(self, python: str, compiled: bool, gpus: tuple[str, ...]) -> WorkerProcess:
+        # The GPUs are named before the import, which may start CUDA and which remembers what the first GPU can do.
+        variables = self.variables(compiled) | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
+        if self._worker is None or not self._worker.alive or variables != self._variables:
+            self.close()
+            self._worker = WorkerProcess(self.title, python, self.environment(python, variables), self.log)
+            self._variables = variables
+        return self._worker
+
+    def load(self, deployment: Deployment, fresh: bool) -> ProbedModel:
+        arguments = self.arguments(deployment)
+        content = [checkpoint.fingerprint for checkpoint in (deployment.model, *deployment.adapters)]
+        key = cache.digest(arguments, content, deployment.gpus)
+        if self._loaded is not None:
+            if self._loaded.is_open and key == self._loaded_key and not fresh:
+                self._loaded.timeout = deployment.timeout
+                return self._loaded
+            self.unload()
+        if self._used:
+            self.log.write_bytes(b"")
+        self._used = True
+        worker = self._start(self.python(), deployment.compiled, deployment.gpus)
+        self._identity = self.identity_of(worker.greeting(deployment.timeout)).but(
+            settings=secrets.redact(arguments),
+            environment=secrets.redact_variables(self.variables(deployment.compiled)),
+        )
+        loaded = worker.call(
+            "load",
+            "loading the checkpoint",
+            "load-failed",
+            deployment.timeout,
+            arguments=arguments,
+            adapters=[adapter.folder.as_posix() for adapter in deployment.adapters],
+        )
+        self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"])
+        self._loaded, self._loaded_key = ProbedModel(worker, self._identity, deployment), key
+        return self._loaded
+
+    def unload(self) -> None:
+        if self._loaded is not None:
+            self._loaded.close()
+        self._loaded = None
+
+    def close(self) -> None:
+        self.unload()
+        if self._worker is not None:
+            self._worker.stop()
+        self._worker = None

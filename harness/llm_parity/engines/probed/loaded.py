@@ -1,0 +1,133 @@
+"""A model that a worker has loaded. It is spoken of by transformers' names here, and by the engine's own there."""
+
+import contextlib
+import json
+import sys
+from functools import cached_property
+from typing import Any
+
+from llm_parity.engines.probed import auditing, exceptions, tapping
+from llm_parity.engines.probed.auditing import Question
+from llm_parity.engines.probed.pairing import Pairing, Tree, tensors_to_pair
+from llm_parity.engines.probed.tapping import Point, Seen
+from llm_parity.engines.probed.worker_process import WorkerProcess
+from llm_parity.engines.protocol import Deployment, EngineFailure, Fit, ProbeFailure, TraceRequest, Vocabulary
+from llm_parity.records.case import Workload
+from llm_parity.records.internals import Internals
+from llm_parity.records.report import EngineIdentity
+from llm_parity.records.trace import Completion, Habits, Tap, TextQuery, TextReply, Trace, ranks_in
+from llm_parity.system import cache
+
+
+class ProbedModel:
+    habits = Habits(runs_past_eos=True)
+
+    def __init__(self, worker: WorkerProcess, identity: EngineIdentity, deployment: Deployment) -> None:
+        self._worker, self._deployment = worker, deployment
+        self.identity, self.timeout = identity, deployment.timeout
+        self.notes: list[str] = []
+        self._open = True
+        self._fit: Fit | None = None
+        self._points: dict[Tap, Point] = {}
+        self._rotaries: dict[str, str] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return self._open and self._worker.alive
+
+    def _call(self, name: str, doing: str, **arguments: Any) -> Any:
+        try:
+            return self._worker.call(name, doing, "crashed", self.timeout, **arguments)
+        except EngineFailure:
+            self._open = False
+            raise
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        layout = self._deployment.model.layout
+        if layout is None:
+            raise ProbeFailure("transformers cannot build the model that the engine got")
+        tree = self._call("tree", "naming its modules", tensors=tensors_to_pair(layout))
+        if "problem" in tree:
+            raise ProbeFailure(tree["problem"])
+        return Pairing(layout, Tree(**tree))
+
+    def fit(self) -> Fit:
+        self._fit = self._fit or self._survey()
+        return self._fit
+
+    def _survey(self) -> Fit:
+        deployment, pairing = self._deployment, self._pairing
+        if self.identity.name == "vllm" and (
+            why := exceptions.why_streams_differ(deployment.model.config, deployment.dtype)
+        ):
+            return Fit(why_not=why)
+        points, rotaries = tapping.candidates(pairing), auditing.rotaries(pairing)
+        # A layer may have a rotary embedding that it does not use.
+        calls = {Tap(block, "input"): Point(module, "input") for block, module in rotaries.items()}
+        taps = [point.for_worker(tap) for tap, point in (points | calls).items()]
+        reply = self._call("survey", "generating", taps=taps)
+        if reply["problem"]:
+            raise ProbeFailure(reply["problem"])
+        seen = {key: Seen(**one) for key, one in reply["seen"].items()}
+        self._rotaries = {tap.module: point.module for tap, point in calls.items() if seen.pop(tap.key, None)}
+        self._points = tapping.chosen(pairing, points, seen)
+        begun = {pairing.layout.layer_of(tap.module) for tap in self._points if tap.part == "stream"} - {None}
+        if 2 * len(begun) <= pairing.layout.depth:
+            return Fit(why_not="the engine's layers are built otherwise than transformers', and do not pair")
+        modules = {tap.module: point.module for tap, point in self._points.items() if tap.part == "output"}
+        return Fit(list(self._points), modules, has_rotary=bool(self._rotaries))
+
+    def _for_worker(self, taps: list[Tap]) -> list[dict[str, Any]]:
+        """One that the engine does not have is left out, and so gets no rows."""
+        if taps:
+            self.fit()
+        points = {tap: self._points.get(tap) or tapping.inner_point(self._pairing, tap) for tap in taps}
+        return [point.for_worker(tap) for tap, point in points.items() if point]
+
+    def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace:
+        recording = {
+            "folder": str(probes.folder),
+            "taps": self._for_worker(probes.taps),
+            "recorded": probes.requests,
+            "forced": probes.forced_tokens,
+            "prompt_lengths": [len(request.token_ids) for request in workload.requests],
+            "replacements": probes.replacements and str(probes.replacements),
+        }
+        replies = self._call("generate", "generating", workload=workload.model_dump(), recording=recording)
+        completions = [Completion(**{**reply, "top": [dict(step) for step in reply["top"]]}) for reply in replies]
+        return Trace(completions, ranks_in(probes.folder))
+
+    def internals(self, positions: list[int]) -> Internals:
+        found, weights = Internals([], []), list(auditing.about_weights(self._pairing))
+        rotary = [Question("rotary", module, {block: 0}) for block, module in self._rotaries.items()]
+        self._ask(found, weights + rotary, positions, adapter=None)
+        for adapter in range(len(self._deployment.adapters)):
+            self._ask(found, [question for question in weights if question.kind == "matrix"], positions, adapter)
+        return found
+
+    def _ask(self, found: Internals, questions: list[Question], positions: list[int], adapter: int | None) -> None:
+        from safetensors.torch import load
+
+        with cache.scratch() as folder:
+            asked = {"questions": [question.for_worker() for question in questions], "positions": positions}
+            replies = self._call("internals", "probing its weights", folder=str(folder), adapter=adapter, **asked)
+            problems, indexes = [reply["problem"] for reply in replies if reply], sorted(folder.glob("internals*.json"))
+            if problems or not indexes:
+                raise ProbeFailure(next(iter(problems), "it wrote nothing"))
+            for path in indexes:
+                index, tensors = json.loads(path.read_text()), load(path.with_suffix(".safetensors").read_bytes())
+                auditing.take_answers(found, questions, index, tensors, adapter)
+
+    def text(self, query: TextQuery) -> TextReply:
+        reply = self._call("text", "tokenising", **vars(query))
+        return TextReply(**{**reply, "stop_tokens": frozenset(reply["stop_tokens"])})
+
+    def close(self) -> None:
+        if self.is_open and not isinstance(sys.exception(), KeyboardInterrupt):
+            with contextlib.suppress(EngineFailure):
+                if not self._worker.call("unload", "shutting down", "crashed", 30)["reusable"]:
+                    self._worker.stop()
+        elif self._open:
+            self._worker.stop()
+        self._open = False

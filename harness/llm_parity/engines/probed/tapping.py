@@ -1,0 +1,96 @@
+"""Chooses the taps: every point that both sides have, as far as one short step of the engine shows."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llm_parity.checkpoints.layout import in_any_layer
+from llm_parity.engines.probed.pairing import Pairing
+from llm_parity.records.base import Record
+from llm_parity.records.trace import OPERANDS, Tap
+
+_OF_KERNELS = (*OPERANDS, "shared-keys")
+
+
+@dataclass(frozen=True)
+class Point:
+    """A tap, in the engine's terms."""
+
+    module: str
+    part: str
+    piece: int | None = None
+    adds_residual: bool = False
+
+    def for_worker(self, tap: Tap) -> dict[str, Any]:
+        return {"key": tap.key, **vars(self)}
+
+
+class Seen(Record):
+    calls: int = 0
+    width: int = 0
+    gets_last_output: bool = False
+    adds_residual: bool = False
+
+
+def candidates(pairing: Pairing) -> dict[Tap, Point]:
+    layout, points = pairing.layout, {}
+    routers = {mixture.router for mixture in layout.mixtures.values()}
+    for name in filter(None, (*layout.blocks, layout.final_norm)):
+        if name in routers or (module := pairing.module(name)) is None:
+            continue
+        points[Tap(name, "stream")] = Point(module, "stream")
+        inner = pairing.within(module).values()
+        if any(one.mixes for one in inner) or not any(one.is_partial for one in inner):
+            points[Tap(name)] = Point(module, "output")
+        for part in _OF_KERNELS if name in layout.opened else ():
+            points[Tap(name, part)] = Point(module, part)  # type: ignore[arg-type]
+    for mixture in layout.mixtures.values():
+        if holder := pairing.module(mixture.holder):
+            points[Tap(mixture.router, "choice")] = Point(holder, "choice")
+        if scorer := pairing.places.get(layout.tensor_of(mixture.scores)):
+            is_matrix = pairing.tree.modules[scorer.module].is_matrix
+            points[Tap(mixture.router)] = Point(scorer.module, "output" if is_matrix else "product")
+    return points
+
+
+def chosen(pairing: Pairing, points: dict[Tap, Point], seen: dict[str, Seen]) -> dict[Tap, Point]:
+    """In the order that they run."""
+    layout, by_key = pairing.layout, {tap.key: tap for tap in points}
+    counts = {mixture.router: mixture.count for mixture in layout.mixtures.values()}
+    kept: dict[Tap, Point] = {}
+    begun: set[int | None] = set()
+    for tap, one in ((by_key[key], one) for key, one in seen.items() if one.calls == 1 and one.width):
+        layer = layout.layer_of(tap.module)
+        if tap.part in ("stream", "output") and one.width != counts.get(tap.module, layout.width):
+            continue
+        if tap.part == "stream":
+            # A norm after a block gets that block's output. Any other gets the stream, as does a layer's first module.
+            reads_stream = layout.blocks.get(tap.module) == "norm" and (one.adds_residual or not one.gets_last_output)
+            if layer in begun and not reads_stream:
+                continue
+            begun.add(layer)
+        kept[tap] = replace(points[tap], adds_residual=one.adds_residual)
+    return kept | {tap: points[tap] for tap in _left_out(pairing, points, kept, seen)}
+
+
+def _left_out(pairing: Pairing, points: dict[Tap, Point], kept: dict[Tap, Point], seen: dict[str, Seen]) -> list[Tap]:
+    """Blocks that did not run once, where the same block did in most layers. That is a fault, not a design."""
+    alike: dict[str, list[Tap]] = defaultdict(list)
+    for tap in points:
+        if tap.part == "output" and pairing.layout.blocks.get(tap.module, "norm") != "norm":
+            alike[in_any_layer(tap.module)].append(tap)
+    usual = [taps for taps in alike.values() if 2 * sum(tap in kept for tap in taps) > len(taps)]
+    return [tap for taps in usual for tap in taps if seen.get(tap.key, Seen()).calls != 1]
+
+
+def inner_point(pairing: Pairing, tap: Tap) -> Point | None:
+    """For a look inside a block: its input, or a projection's input or output."""
+    if tap.module in pairing.layout.blocks:
+        return Point(module, tap.part) if (module := pairing.module(tap.module)) else None
+    place = pairing.places.get(pairing.layout.tensor_of(f"{tap.module}.weight"))
+    if place is None:
+        return None
+    joined = sum((one.module, one.leaf) == (place.module, place.leaf) for one in pairing.places.values())
+    if place.piece is not None and joined != pairing.tree.modules[place.module].pieces:
+        return None
+    return Point(place.module, tap.part, place.piece)

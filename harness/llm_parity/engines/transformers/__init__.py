@@ -1,0 +1,1 @@
+"""transformers' own `generate` as an engine."""

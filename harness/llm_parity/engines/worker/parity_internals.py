@@ -1,0 +1,87 @@
+"""Finds out what one rank computes with.
+
+Loaded weights may be packed, quantised or freed, so each matrix is asked instead: it is fed rows of random signs, which
+every dtype holds exactly, and its answer is compared with what the file's tensor would give.
+"""
+
+from __future__ import annotations
+
+import json
+import traceback
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from parity_host import Host, unwrapped
+from safetensors.torch import save_file
+
+_PROBE_ROWS = 8
+_EXPERT_ROWS = 4
+
+
+class _Audit:
+    """Each method gives what goes into the index, where tensors are named."""
+
+    def __init__(self, host: Host, adapter: int | None, positions: list[int]) -> None:
+        self._host, self._adapter = host, adapter
+        self.tensors = {"positions": torch.tensor(positions)}
+
+    def _kept(self, values: torch.Tensor) -> str:
+        key = str(len(self.tensors))
+        self.tensors[key] = values.detach().float().cpu().contiguous().clone()
+        return key
+
+    def _on_device(self, values: torch.Tensor) -> torch.Tensor:
+        return values.to(self._host.device, self._host.dtype, copy=True).contiguous()
+
+    def matrix(self, module: Any) -> list[dict[str, Any]]:
+        first, end, width = self._host.columns(module)
+        if (probe := f"signs{width}") not in self.tensors:
+            self.tensors[probe] = _signs(_PROBE_ROWS, width)
+        response = self._host.multiply(module, self._on_device(self.tensors[probe][:, first:end]), self._adapter)
+        shares = [] if response is None else self._host.shares(module, response)
+        place = {"columns": [first, end], "probe": probe}
+        return [{"first_row": share.first_row, "response": self._kept(share.response), **place} for share in shares]
+
+    def bias(self, module: Any) -> list[dict[str, Any]]:
+        shares = self._host.shares(module, unwrapped(module).bias)
+        return [{"first_row": share.first_row, "response": self._kept(share.response)} for share in shares]
+
+    def values(self, module: Any, leaf: str, count: int) -> list[dict[str, Any]]:
+        """Fewer values are a rank's share, of which the place is not known."""
+        values = getattr(unwrapped(module), leaf).flatten()
+        return [{"first_row": 0, "response": self._kept(values)}] if len(values) == count else []
+
+    def experts(self, holder: Any, count: int, width: int) -> list[dict[str, Any]]:
+        rows, chosen = _signs(count * _EXPERT_ROWS, width), torch.arange(count).repeat_interleave(_EXPERT_ROWS)
+        response = self._host.ask_experts(holder, self._on_device(rows), chosen.to(self._host.device))
+        return [{"rows": self._kept(rows), "response": self._kept(response)}]
+
+    def rotary(self, rotary: Any) -> list[dict[str, Any]]:
+        positions = self.tensors["positions"].to(self._host.device)
+        before = torch.randn(len(positions), rotary.head_size, generator=torch.Generator().manual_seed(0))
+        after, _ = rotary(positions, self._on_device(before[:, None]), self._on_device(before[:, None]))
+        return [{"before": self._kept(self._on_device(before)), "after": self._kept(after.flatten(1))}]
+
+
+def _signs(count: int, width: int) -> torch.Tensor:
+    return (2 * torch.randint(2, (count, width), generator=torch.Generator().manual_seed(width)) - 1).float()
+
+
+def probe_internals(
+    host: Host, folder: str, questions: list[dict[str, Any]], positions: list[int], adapter: int | None
+) -> None:
+    """A question that does not fit this engine gets no answer. The harness knows what then went unseen."""
+    audit, answers, rotaries = _Audit(host, adapter, positions), [], set()
+    for question in questions:
+        try:
+            module = host.model.get_submodule(question["module"])
+            ask = partial(getattr(audit, question["kind"]), module, **question.get("details", {}))
+            answers.append([] if module in rotaries else ask())
+            rotaries |= {module} if question["kind"] == "rotary" else set()  # Layers with equal settings share one.
+        except Exception:
+            traceback.print_exc()
+            answers.append([])
+    save_file(audit.tensors, Path(folder) / f"internals{host.rank}.safetensors")
+    (Path(folder) / f"internals{host.rank}.json").write_text(json.dumps({"rank": host.rank, "answers": answers}))

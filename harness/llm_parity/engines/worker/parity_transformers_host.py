@@ -1,0 +1,122 @@
+"""Where things are in a transformers model that generates for one request at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from parity_host import See, Share, Step, Undo, unwrapped, wrap
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.pytorch_utils import Conv1D
+
+_OPERANDS = ("queries", "keys", "values")
+
+
+class TransformersHost:
+    rank = 0
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.dtype, self.device = model, model.dtype, model.device
+        self._request, self._start, self._count, self._prompt_length = "", 0, 0, 0
+        self._watchers: dict[Any, dict[int, See]] = defaultdict(dict)
+        model.register_forward_pre_hook(self._advance, with_kwargs=True)
+        wrap(ALL_ATTENTION_FUNCTIONS, "get_interface", self._open_kernel)
+
+    def begin(self, request: str, prompt_length: int) -> None:
+        self._request, self._start, self._count, self._prompt_length = request, 0, 0, prompt_length
+
+    def _advance(self, model: Any, args: Any, inputs: dict[str, Any]) -> None:
+        self._start += self._count
+        tokens = inputs.get("input_ids")  # An adapter that learns a prompt gives embeddings.
+        self._count = max(1, self._prompt_length - self._start) if tokens is None else tokens.shape[1]
+
+    def _before_model(self, call: Callable[[dict[str, Any]], None]) -> Undo:
+        handle = self.model.register_forward_pre_hook(lambda model, args, inputs: call(inputs), with_kwargs=True)
+        return handle.remove
+
+    def watch_steps(self, see: Callable[[Callable[[], Step]], None]) -> Undo:
+        return self._before_model(lambda inputs: see(lambda: [(self._request, self._start, self._count)]))
+
+    def watch_inputs(self, see: Callable[[Callable[[], tuple[list[int], list[int]]]], None]) -> Undo:
+        def read(inputs: dict[str, Any]) -> tuple[list[int], list[int]]:
+            given, planned = inputs.get("position_ids"), range(self._start, self._start + self._count)
+            return inputs["input_ids"][0].tolist(), [*planned] if given is None else given.flatten(0, -2)[0].tolist()
+
+        return self._before_model(lambda inputs: see(lambda: read(inputs)))
+
+    def watch_logits(self, see: See) -> Undo:
+        handle = self.model.register_forward_hook(lambda model, args, output: see(output.logits[:, -1]))
+        return handle.remove
+
+    def _open_kernel(self, get_interface: Callable[..., Any], *names: Any, **options: Any) -> Callable[..., Any]:
+        kernel = get_interface(*names, **options)
+
+        def attend(module: Any, *operands: Any, **settings: Any) -> Any:
+            for at, see in self._watchers[module].items():
+                # Keys and values come out of the cache. A static one has room after them, and a sliding one forgets.
+                end = min(operands[at].shape[2], self._start + self._count)
+                see(operands[at][0, :, end - self._count : end].transpose(0, 1))
+            return kernel(module, *operands, **settings)
+
+        return attend
+
+    def watch_operand(self, block: Any, part: str, see: See) -> Undo | None:
+        if part not in _OPERANDS:
+            return None
+        at, watchers = _OPERANDS.index(part), [self._watchers[module] for module in block.modules()]
+        for own in watchers:
+            own[at] = see
+
+        def undo() -> None:
+            for own in watchers:
+                own.pop(at, None)
+
+        return undo
+
+    def watch_choice(self, holder: Any, see: See) -> Undo | None:
+        def hook(module: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+            given = (one for one in (*args, *options.values()) if isinstance(one, torch.Tensor))
+            if (chosen := next((one for one in given if not one.is_floating_point()), None)) is not None:
+                see(chosen)
+
+        experts = getattr(holder, "experts", None)
+        return None if experts is None else experts.register_forward_pre_hook(hook, with_kwargs=True).remove
+
+    def describe(self, module: Any) -> dict[str, Any]:
+        return {"is_matrix": isinstance(module, (torch.nn.Linear, torch.nn.Embedding, Conv1D))}
+
+    def naming(self, tensors: list[str]) -> dict[str, Any]:
+        return {}
+
+    def columns(self, module: Any) -> tuple[int, int, int]:
+        layer = unwrapped(module)
+        width = getattr(layer, "in_features", None) or layer.weight.shape[0 if isinstance(layer, Conv1D) else 1]
+        return 0, width, width
+
+    def multiply(self, module: Any, rows: torch.Tensor, adapter: int | None) -> torch.Tensor | None:
+        if adapter is not None:
+            return _added(module, rows, f"adapter{adapter}")
+        layer = unwrapped(module)
+        if hasattr(layer, "quant_state") or hasattr(layer, "state"):  # bitsandbytes has packed it.
+            bias, layer.bias = layer.bias, None
+            try:
+                return layer(rows)
+            finally:
+                layer.bias = bias
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        return torch.cat([rows.float() @ part.float().T for part in weight.split(4096)], 1)
+
+    def shares(self, module: Any, outputs: torch.Tensor) -> list[Share]:
+        return [Share(0, outputs)]
+
+    def ask_experts(self, holder: Any, rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        return holder.experts(rows, chosen[:, None], torch.ones_like(rows[:, :1]))
+
+
+def _added(module: Any, rows: torch.Tensor, name: str) -> torch.Tensor | None:
+    if name not in getattr(module, "lora_A", ()):
+        return None
+    down, up = module.lora_A[name].weight.float(), module.lora_B[name].weight.float()
+    return rows.float() @ down.T @ up.T * module.scaling[name]

@@ -1,0 +1,149 @@
+"""Where things are in one rank of vLLM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from parity_host import See, Share, Step, Undo, unwrapped, wrap
+from parity_vllm_steps import watch_steps
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+_KERNELS = {"Attention": ("queries", "keys", "values"), "MLAAttention": ("queries", None, "shared-keys")}
+_SHARDS = {"q": 0, "k": 1, "v": 2}
+
+
+class VllmHost:
+    def __init__(self, worker: Any) -> None:
+        self._runner, self.rank = worker.model_runner, worker.rank
+        self.model, self.dtype, self.device = self._runner.get_model(), worker.model_config.dtype, self._runner.device
+
+    def watch_steps(self, see: Callable[[Callable[[], Step]], None]) -> Undo:
+        return watch_steps(self._runner, see)
+
+    def watch_inputs(self, see: Callable[[Callable[[], tuple[list[int], list[int]]]], None]) -> Undo:
+        def read(inputs: dict[str, Any]) -> tuple[list[int], list[int]]:
+            # A model that may get images is given embeddings, and may have a position for each of their axes.
+            tokens = self._runner.input_ids.gpu if inputs["input_ids"] is None else inputs["input_ids"]
+            return tokens.tolist(), torch.atleast_2d(inputs["positions"])[0].tolist()
+
+        def hook(model: Any, args: Any, inputs: dict[str, Any]) -> None:
+            see(lambda: read(inputs))
+
+        return self.model.register_forward_pre_hook(hook, with_kwargs=True).remove
+
+    def watch_logits(self, see: See) -> Undo:
+        def compute(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            if (logits := original(*args, **options)) is not None:
+                see(logits)
+            return logits
+
+        return wrap(self.model, "compute_logits", compute)
+
+    def watch_operand(self, block: Any, part: str, see: See) -> Undo | None:
+        kernels = [(one, parts) for one in block.modules() if one is not block and (parts := _operands_of(one))]
+        if len(kernels) != 1 or part not in kernels[0][1]:
+            return None
+        kernel, at = kernels[0][0], kernels[0][1].index(part)
+        if at and getattr(kernel, "kv_sharing_target_layer_name", None):
+            return None  # It reads another layer's cache, whatever it is given.
+
+        def attend(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            if at < len(args) and args[at] is not None:
+                see(args[at])
+            return forward(*args, **options)
+
+        return wrap(kernel, "forward", attend)  # The transformers backend passes hooks by.
+
+    def watch_choice(self, holder: Any, see: See) -> Undo | None:
+        def select(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            chosen = original(*args, **options)
+            see(chosen[1])
+            return chosen
+
+        mixer = next(filter(_mixes, holder.modules()), None)
+        return None if mixer is None else wrap(mixer.router, "select_experts", select)
+
+    def describe(self, module: Any) -> dict[str, Any]:
+        return {
+            "is_matrix": isinstance(module, (LinearBase, VocabParallelEmbedding, torch.nn.Linear, torch.nn.Embedding)),
+            "pieces": len(getattr(module, "output_partition_sizes", ())),
+            "is_partial": getattr(module, "tp_size", 1) > 1 and not getattr(module, "reduce_results", True),
+            "mixes": _mixes(module),
+            "is_rotary": "Rotary" in type(module).__name__ and hasattr(module, "head_size"),
+        }
+
+    def naming(self, tensors: list[str]) -> dict[str, Any]:
+        packed: dict[str, list[str]] = {}
+        for module in self.model.modules():
+            packed |= getattr(type(module), "packed_modules_mapping", {})
+        packed |= getattr(self.model, "packed_modules_mapping", {})
+        mapper = getattr(self.model, "hf_to_vllm_mapper", None)
+        return {"packed": packed, "mapped": {name: _mapped(mapper, name) for name in tensors} if mapper else {}}
+
+    def columns(self, module: Any) -> tuple[int, int, int]:
+        layer = unwrapped(module)
+        if not isinstance(layer, LinearBase):
+            width = getattr(layer, "embedding_dim", None) or layer.weight.shape[1]
+            return 0, width, width
+        own = getattr(layer, "input_size_per_partition", layer.input_size)
+        first = layer.tp_rank * own if own < layer.input_size else 0
+        return first, first + own, layer.input_size
+
+    def multiply(self, module: Any, rows: torch.Tensor, adapter: int | None) -> torch.Tensor | None:
+        layer = unwrapped(module)
+        if adapter is not None:
+            return self._added(module, rows, adapter) if isinstance(layer, LinearBase) and module is not layer else None
+        if isinstance(layer, (LinearBase, ParallelLMHead)):
+            return layer.quant_method.apply(layer, rows, None)
+        return torch.cat([rows.float() @ part.float().T for part in layer.weight.split(4096)], 1)
+
+    def _added(self, module: Any, rows: torch.Tensor, adapter: int) -> torch.Tensor:
+        slot = self._runner.lora_manager._adapter_manager.lora_index_to_id.index(adapter + 1)
+        pairs = zip(module.lora_a_stacked, module.lora_b_stacked, strict=True)
+        return torch.cat([rows.float() @ down[slot, 0].float().T @ up[slot, 0].float().T for down, up in pairs], 1)
+
+    def shares(self, module: Any, outputs: torch.Tensor) -> list[Share]:
+        layer = unwrapped(module)
+        if isinstance(layer, VocabParallelEmbedding):
+            start, end = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
+            return [Share(start, outputs[..., : end - start])]
+        if not isinstance(layer, LinearBase):
+            return [Share(0, outputs)]
+        rank, ranks = getattr(layer, "tp_rank", 0), getattr(layer, "tp_size", 1)
+        wholes = list(getattr(layer, "output_sizes", [layer.output_size]))
+        if hasattr(layer, "total_num_kv_heads"):  # Ranks share key and value heads where there are too few.
+            wholes[1:] = [size // layer.num_kv_head_replicas for size in wholes[1:]]
+        sizes = getattr(layer, "output_partition_sizes", wholes)
+        return [
+            Share(sum(wholes[:at]) + rank * (wholes[at] // sizes[at]) // ranks * sizes[at], piece)
+            for at, piece in enumerate(outputs.split(sizes, -1))
+        ]
+
+    def ask_experts(self, holder: Any, rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """Kernels are made for the model's own number of experts to a row, so the others get no weight."""
+        experts = next(filter(_mixes, holder.modules())).routed_experts
+        others = torch.arange(experts.top_k, device=self.device)
+        ids = (chosen[:, None] + others) % (chosen.max() + 1)
+        weights = (others == 0).float().expand(ids.shape).contiguous()
+        return experts.forward_modular(rows, weights, ids.int())
+
+
+def _operands_of(module: Any) -> tuple[str | None, ...] | None:
+    own = (kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("vllm."))
+    return next((_KERNELS[name] for name in own if name in _KERNELS), None)
+
+
+def _mixes(module: Any) -> bool:
+    return hasattr(getattr(module, "router", None), "select_experts")
+
+
+def _mapped(mapper: Any, name: str) -> tuple[str, int | None] | None:
+    """The engine's name for a tensor, and its place among those that are joined there."""
+    if not hasattr(mapper, "_map_name_with_shard"):
+        return next(((found, None) for found in mapper.apply_list([name])), None)
+    found, shard = mapper._map_name_with_shard(name) or (None, None)
+    first: Any = shard[0] if isinstance(shard, (list, tuple)) else shard
+    return found and (found, _SHARDS.get(first, first))

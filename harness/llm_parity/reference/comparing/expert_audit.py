@@ -1,0 +1,49 @@
+"""What each of the engine's experts computes, against the files."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+
+from llm_parity.checkpoints.layout import is_within
+from llm_parity.records.internals import ExpertProbe
+from llm_parity.records.measurements import Weight
+from llm_parity.reference.comparing.weight_audit import UNRELATED, difference
+from llm_parity.reference.models.streamed import StreamedReference
+
+_SAME = 0.1
+
+
+def audit_experts(probes: list[ExpertProbe], reference: StreamedReference) -> list[Weight]:
+    """Engines pack experts for their kernels, so each is asked as a whole, and the twin's answer gives the floor."""
+    shares: dict[str, list[ExpertProbe]] = defaultdict(list)
+    for probe in probes:
+        shares[probe.module].append(probe)
+    layout, weights = reference.layout, []
+    for layer, mixture in layout.mixtures.items():
+        if not shares[mixture.experts]:
+            continue
+        rows = shares[mixture.experts][0].rows
+        chosen = torch.arange(mixture.count).repeat_interleave(len(rows) // mixture.count)[:, None]
+        with reference.layer(layer):
+            answers = [
+                side.module(mixture.experts)(
+                    rows.to(side.device, side.dtype),
+                    chosen.to(side.device),
+                    torch.ones(chosen.shape).to(side.device, side.dtype),
+                )
+                for side in reference.sides
+            ]
+        truth, twin = (answer.cpu().chunk(mixture.count) for answer in answers)
+        engine = torch.stack([probe.response for probe in shares[mixture.experts]]).sum(0).chunk(mixture.count)
+        twins = [difference("", *pair, 0).error for pair in zip(twin, truth, strict=True)]
+        floor = max(reference.sides[1].unit(mixture.experts), *twins)
+        covers = tuple(name for name in layout.expected if is_within(layout.parameters[name], mixture.experts))
+        for number, own in enumerate(engine):
+            weight = difference(f"{mixture.experts}.{number}", own, truth[number], floor)
+            others = range(mixture.count) if weight.similarity < UNRELATED < weight.error else ()
+            source = next((other for other in others if difference("", own, truth[other], floor).error < _SAME), None)
+            equals = None if source is None else f"{mixture.experts}.{source}"
+            # An expert has no rows of its own to point to.
+            weights.append(replace(weight, worst_row=-1, worst_row_error=0, equals=equals, covers=covers))
+    return weights

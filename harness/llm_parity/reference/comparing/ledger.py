@@ -1,0 +1,72 @@
+"""Reads the engine's rows for a lane, and keeps the score of each point at which they are compared."""
+
+import numpy as np
+import torch
+
+from llm_parity.records.measurements import Block, BlockKind, Rows
+from llm_parity.records.trace import OPERANDS, Tap
+from llm_parity.reference.comparing.alignment import Alignment
+from llm_parity.reference.comparing.scoring import compare_rows
+from llm_parity.reference.models.arithmetic import ANGLE_UNIT
+from llm_parity.reference.models.batch import Batch
+from llm_parity.reference.models.passes import Pass
+
+
+class Ledger:
+    def __init__(self, batch: Batch, alignment: Alignment) -> None:
+        self.batch, self._ranks = batch, alignment.ranks
+        self._trace_rows, self._own = alignment.rows(batch), alignment.own(batch)
+        self._truths: dict[tuple[str, str], list[tuple[torch.Tensor, torch.Tensor | None]]] = {}
+        self.reached: set[Tap] = set()
+        self.blocks: list[Block] = []
+
+    def read(self, tap: Tap, rows: np.ndarray, device: torch.device) -> list[torch.Tensor]:
+        """What each rank recorded, for some rows of the batch."""
+        return [rank.read(tap.key, self._trace_rows[rows]).to(device) for rank in self._ranks]
+
+    def recorded(self, one: Pass, tap: Tap) -> list[torch.Tensor]:
+        return self.read(tap, one.lane.rows, one.side.device)
+
+    def rows_at(self, rows: np.ndarray) -> Rows:
+        return Rows(*(values[rows] for values in vars(self.batch.rows).values()))
+
+    def score(
+        self,
+        one: Pass,
+        name: str,
+        layer: int,
+        kind: BlockKind,
+        recorded: list[torch.Tensor],
+        own: torch.Tensor,
+        scale: torch.Tensor | None = None,
+    ) -> Block | None:
+        """The truth's rows are kept until the twin comes to the same point, and then the block is made."""
+        if not one.side.is_twin:
+            self._truths.setdefault((name, kind), []).append((own, scale))
+            return None
+        truth, scale = self._truths[name, kind].pop(0)
+        agree = all(torch.equal(recorded[0].view(torch.uint8), other.view(torch.uint8)) for other in recorded[1:])
+        scores = [compare_rows(rows, truth, own, scale) for rows in (recorded[:1] if agree else recorded)]
+        worst = max(range(len(scores)), key=lambda at: scores[at][0].mean())
+        error, floor, gain = scores[worst]
+        if kind in ("queries", "keys"):
+            floor = np.maximum(floor, self.batch.rows.position[one.lane.rows] * ANGLE_UNIT / 4)
+        unit = one.side.unit(name if kind in ("attention", "mlp", "mixer", "layer", *OPERANDS) else "")
+        rank = None if agree else self._ranks[worst].rank
+        return self.add(one, name, layer, kind, (error, floor, gain), unit, rank)
+
+    def add(
+        self,
+        one: Pass,
+        name: str,
+        layer: int,
+        kind: BlockKind,
+        scores: tuple[np.ndarray, np.ndarray, np.ndarray],
+        unit: float,
+        rank: int | None = None,
+    ) -> Block:
+        """Rows that the prefix cache supplied count for the request that computed them."""
+        own = self._own[one.lane.rows]
+        error, floor, gain = (values[own] for values in scores)
+        self.blocks.append(Block(name, layer, kind, self.rows_at(one.lane.rows[own]), error, floor, gain, unit, rank))
+        return self.blocks[-1]

@@ -1,0 +1,141 @@
+"""A model's own forward over some sequences, which stops before each layer until that has its weights."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from greenlet import GreenletExit, getcurrent, greenlet
+
+from llm_parity.reference.models.batch import Batch
+from llm_parity.reference.models.layerwise import LayerwiseModel
+
+_MOST_LANE_ROWS = 1024
+_MOST_PADDING = 0.15
+
+
+class Lane:
+    """Sequences of about one length. They are padded at the end, which no row of a causal model can see."""
+
+    def __init__(self, batch: Batch, members: list[int], device: torch.device) -> None:
+        tokens = [batch.sequences[at].tokens for at in members]
+        length = max(map(len, tokens))
+        self.tokens = torch.tensor([own + own[-1:] * (length - len(own)) for own in tokens], device=device)
+        self.rows = np.concatenate([np.arange(batch.starts[at], batch.starts[at + 1]) for at in members])
+        """Where its real rows are in the batch."""
+        self.real = (torch.arange(length) < torch.tensor([len(own) for own in tokens])[:, None]).to(device)
+
+    def holds(self, values: torch.Tensor) -> bool:
+        """Whether these are rows of the lane, by sequence or laid end to end."""
+        return values.ndim > 1 and (values.shape[:2] == self.real.shape or len(values) == self.real.numel())
+
+    def _grid(self, values: torch.Tensor) -> torch.Tensor:
+        return values if values.shape[:2] == self.real.shape else values.unflatten(0, self.real.shape)
+
+    def take(self, values: torch.Tensor) -> torch.Tensor:
+        """A copy of the real rows."""
+        return self._grid(values)[self.real]
+
+    def put(self, values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        grid = self._grid(values)
+        grid[self.real] = rows.to(values.dtype).view(-1, *grid.shape[2:])
+        return values
+
+
+def lanes_of(batch: Batch, device: torch.device, together: bool) -> list[Lane]:
+    """The shortest first. Unless `together`, each sequence has its own."""
+    groups: list[list[int]] = []
+    lengths = [len(sequence.tokens) for sequence in batch.sequences]
+    for at in sorted(range(len(lengths)), key=lengths.__getitem__):
+        group = [*groups[-1], at] if groups and together else []
+        padded = len(group) * lengths[at]
+        if group and padded <= min(_MOST_LANE_ROWS, (1 + _MOST_PADDING) * sum(lengths[member] for member in group)):
+            groups[-1] = group
+        else:
+            groups.append([at])
+    return [Lane(batch, members, device) for members in groups]
+
+
+class Pass(greenlet):
+    """`switch` runs it up to its next layer, and gives that layer's number. At its end that gives None."""
+
+    def __init__(self, side: LayerwiseModel, lane: Lane, is_fed: bool) -> None:
+        super().__init__()
+        self.side, self.lane = side, lane
+        self.is_fed = is_fed
+        """It gets the engine's rows in place of its own."""
+        self.output: Any = None
+        """The decoder's."""
+
+    def run(self) -> None:
+        with contextlib.suppress(GreenletExit):
+            self.side.model(input_ids=self.lane.tokens, use_cache=False)
+
+    @property
+    def hidden(self) -> torch.Tensor:
+        return self.lane.take(first_tensor(self.output))
+
+
+def current_pass() -> Pass:
+    one = getcurrent()
+    assert isinstance(one, Pass)
+    return one
+
+
+def first_tensor(output: Any) -> torch.Tensor:
+    return output if isinstance(output, torch.Tensor) else output[0]
+
+
+def with_first_tensor(output: Any, values: torch.Tensor) -> Any:
+    if isinstance(output, dict):
+        changed = copy.copy(output)
+        changed[next(iter(output))] = values
+        return changed
+    return values if isinstance(output, torch.Tensor) else (values, *output[1:])
+
+
+@contextlib.contextmanager
+def wrapped(module: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper` is called in place of the module's forward, which it gets as its first argument."""
+    forward, was_own = module.forward, "forward" in vars(module)
+    module.forward = lambda *args, **options: wrapper(forward, *args, **options)
+    try:
+        yield
+    finally:
+        if was_own:
+            module.forward = forward
+        else:
+            del module.forward
+
+
+@contextlib.contextmanager
+def pausing(side: LayerwiseModel) -> Iterator[None]:
+    """Passes wait before each layer, and end with the decoder: the head is run later, on the rows that need it."""
+
+    def wait(index: int) -> Callable[..., Any]:
+        def layer(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            current_pass().parent.switch(index)
+            return forward(*args, **options)
+
+        return layer
+
+    def end(forward: Callable[..., Any], *args: Any, **options: Any) -> None:
+        current_pass().output = forward(*args, **options)
+        raise GreenletExit
+
+    with contextlib.ExitStack() as stack:
+        for index in range(side.layout.depth):
+            stack.enter_context(wrapped(side.module(side.layout.layer(index)), wait(index)))
+        stack.enter_context(wrapped(side.module(side.layout.decoder), end))
+        yield
+
+
+def logits_from(done: Pass, hidden: torch.Tensor) -> torch.Tensor:
+    """All that the model does after its decoder, to any rows."""
+    side = done.side
+    output = with_first_tensor(done.output, hidden.to(side.device, side.dtype)[None])
+    with wrapped(side.module(side.layout.decoder), lambda *args, **options: output):
+        return side.model(input_ids=done.lane.tokens[:1, :1].expand(1, len(hidden)), use_cache=False).logits[0]

@@ -1,0 +1,1 @@
+"""A small seeded model of every architecture that vLLM and transformers share."""
