@@ -7,19 +7,18 @@ from pathlib import Path
 
 from llm_parity.errors import choose
 
-PARTS = ("accuracy", "cost", "large_models", "reports")
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+PARTS = ("accuracy", "architectures", "cost", "large_models", "reports")
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def main(names: list[str]) -> None:
     for part in [choose("part", name, PARTS) for name in names] or PARTS:
         tables: dict[str, str] = importlib.import_module(f"benchmarks.{part}").run()
-        page = PAGE.read_text()
         for name, table in tables.items():
             print(f"\n{table}")
-            marked = f"<!-- {name} -->\n{table}\n<!-- /{name} -->"
-            page = re.sub(f"<!-- {name} -->.*<!-- /{name} -->", marked.replace("\\", r"\\"), page, flags=re.S)
-        PAGE.write_text(page)
+            marked = f"<!-- {name} -->\n{table}\n<!-- /{name} -->".replace("\\", r"\\")
+            for page in DOCS.glob("*.md"):
+                page.write_text(re.sub(f"<!-- {name} -->.*<!-- /{name} -->", marked, page.read_text(), flags=re.S))
 
 
 if __name__ == "__main__":

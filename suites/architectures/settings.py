@@ -40,18 +40,29 @@ _EXPERTS = {
 _DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 # vLLM's kernel for CPUs needs the latent of 512 + 64 that most configs have by default.
 _LATENT_ATTENTION = {"num_key_value_heads": 4, "q_lora_rank": 128}
+# No tower runs, so it only has to be small.
+_TOWER = {"hidden_size": 64, "embed_dim": 64, "intermediate_size": 128, "out_hidden_size": 256, "head_dim": 32}
+_TOWER |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads"), 2)
+_TOWER |= dict.fromkeys(("num_hidden_layers", "depth", "conf_num_hidden_layers"), 1)
 
 _MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 64, "mamba_chunk_size": 64}
 _BOTH_WINDOWS = {"layer_types": [_SLIDING, _FULL, _SLIDING, _FULL]}
 _LFM2 = {"layer_types": ["conv", _FULL, "conv", _FULL], "conv_dim": 256, "block_dim": 256}
 _GROUPED_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_HALF_ROTATED = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}
 _OWN = {
-    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "global_attn_every_n_layers": 2},
+    "cosmos3_edge_text": {"head_dim": 128},
+    "gemma4": {"vision_config": {"model_type": "gemma4_vision"} | _TOWER},
+    "gemma4_unified": {"vision_config": {"model_type": "gemma4_unified_vision"}},
+    "granite4_vision": {"text_config": {"model_type": "granite"}},
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1}
+    | {"global_attn_every_n_layers": 2},
     "axk1": _GROUPED_ROUTING,
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 10000, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 128, "moe_num_experts": 8, "moe_top_k": 2},
     },
+    "deepseek_v2": {"topk_method": "group_limited_greedy"},
     "deepseek_v3": _GROUPED_ROUTING,
     "deepseek_v32": _GROUPED_ROUTING,
     "deepseek_v4": {"q_lora_rank": 128, "o_lora_rank": 128, "o_groups": 2, "num_key_value_heads": 1, "head_dim": 512},
@@ -63,10 +74,14 @@ _OWN = {
     "gemma4_text": _BOTH_WINDOWS | {"global_head_dim": 128, "num_experts": None},
     "glm4_moe": {"head_dim": 64},
     "glm4_moe_lite": _GROUPED_ROUTING | {"first_k_dense_replace": 1},
+    "glm4v_moe_text": {"head_dim": 128},
+    "glm4v_text": {"rope_parameters": _HALF_ROTATED},
+    "glm_ocr_text": {"rope_parameters": _HALF_ROTATED},
+    "gpt_bigcode": {"num_key_value_heads": 1},
     "gptj": {"rotary_dim": 32},
     "granitemoehybrid": _MAMBA2 | {"layer_types": [_LINEAR, _FULL, _LINEAR, _LINEAR]},
     "hunyuan_v1_moe": {"moe_topk": 2},
-    "hy_v3": {"first_k_dense_replace": 1},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 128, "route_norm": True},
     "inkling_text": {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 64},
     "jamba": {"attn_layer_period": 4, "attn_layer_offset": 2, "mamba_dt_rank": 16},
     "kimi_linear": {"linear_num_heads": 2, "layer_types": [_LINEAR, _LINEAR, _LINEAR, _FULL], "q_lora_rank": None},
@@ -74,22 +89,24 @@ _OWN = {
     "lfm2_moe": _LFM2,
     "llama4_text": {"intermediate_size_mlp": 512, "num_experts_per_tok": 1},
     "longcat_flash": {"num_layers": 2, "ffn_hidden_size": 512, "expert_ffn_hidden_size": 128, "zero_expert_num": 2}
-    | {"moe_topk": 2, "mla_scale_q_lora": True, "mla_scale_kv_lora": True},
+    | {"moe_topk": 2, "mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 64, "chunk_size": 64},
-    "mimo_v2_flash": {"head_dim": 192, "hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1]},
-    "minimax_m2": {"rotary_dim": 64},
+    "mimo_v2_flash": {"head_dim": 192, "hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1]}
+    | {"layernorm_epsilon": 1e-5, "sliding_window_size": _WINDOW, "swa_head_dim": 192, "swa_v_head_dim": 128}
+    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "add_swa_attention_sink_bias": True}
+    | _GROUPED_ROUTING,
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "muse_glimmer": {"out_hidden_size": 256},
     "nemotron_h": {"mamba_num_heads": 8, "n_groups": 1, "moe_shared_expert_intermediate_size": 128},
     "olmo_hybrid": {"linear_num_key_heads": 4},
     "opt": {"ffn_dim": 512, "word_embed_proj_dim": 256},
     "phi3": {"original_max_position_embeddings": 2048},
+    "qwen3_vl_moe_text": {"norm_topk_prob": True},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
-    | {"indexer_budget": 64, "indexer_compress_ratio": 4},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid", "mamba", "hybrid"], "num_key_value_heads": 4},
+    | {"indexer_budget": 64, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid", "mamba", "hybrid"], "num_key_value_heads": 4}
+    | {"attention_head_dim": 128},
 }
-# No tower runs, so it only has to be small.
-_TOWER = {"hidden_size": 64, "embed_dim": 64, "intermediate_size": 128, "out_hidden_size": 256, "head_dim": 32}
-_TOWER |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads"), 2)
-_TOWER |= dict.fromkeys(("num_hidden_layers", "depth", "conf_num_hidden_layers"), 1)
 # The sections of multimodal RoPE add up to half of a head of 128.
 _WIDE_HEADS = {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 

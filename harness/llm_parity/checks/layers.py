@@ -14,6 +14,10 @@ _MOST_FINDINGS = 6
 _WHAT = {"sum": "the residual sum's error", "rotary": "its rotary embedding's error", "router": "the router's error"}
 _WHAT["layer"] = "the error of what the layer adds"
 _CODES: dict[str, str] = {"choice": "router", **dict.fromkeys(OPERANDS, "attention")}
+_ROTARY = (
+    ". So the fault is in the rotation of queries and keys. Compare the engine's RoPE base and scaling with "
+    "config.json (model.rotary_emb in transformers), or try another rotary kernel"
+)
 _ROTATION = (
     ". They are right at position 0, so the fault is in the rotation of queries and keys (RoPE), or in the positions "
     "that it gets"
@@ -148,7 +152,7 @@ def _finding(item: Scored) -> Finding:
     if block.rank is not None:
         text += f"; the ranks disagree, and rank {block.rank} is furthest off"
     if block.kind == "rotary":
-        text += ". Compare the engine's RoPE base and scaling with config.json (model.rotary_emb in transformers)"
+        text += _ROTARY
     text += _ROTATION if _is_wrongly_rotated(item) else ""
     return error("layers", f"{_CODES.get(block.kind, block.kind)}-error", f"{text}.", block.name)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from llm_parity.engines.probed import exceptions
 from llm_parity.engines.probed.pairing import Pairing
 from llm_parity.records.internals import ExpertProbe, Internals, RotaryProbe, WeightProbe
 
@@ -79,15 +80,15 @@ def take_answers(
                 found.experts.append(ExpertProbe(name, tensors[answer["rows"]], tensors[answer["response"]]))
             elif question.kind != "rotary":
                 probe, columns = tensors.get(answer.get("probe")), answer.get("columns")
+                values = exceptions.as_in_files(name, question.details.get("leaf"), tensors[answer["response"]])
                 found.weights.extend(
                     WeightProbe(tensor, rank, response, rows, columns and tuple(columns), probe, adapter=adapter)
-                    for tensor, rows, response in _by_tensor(
-                        question.about, answer["first_row"], tensors[answer["response"]]
-                    )
+                    for tensor, rows, response in _by_tensor(question.about, answer["first_row"], values)
                 )
             elif rank == 0:
-                before, after = tensors[answer["before"]], tensors[answer["after"]]
-                found.rotary.append(RotaryProbe(name, tensors["positions"], before, after))
+                before = tensors[answer["before"]].flatten(0, -2)
+                positions = tensors["positions"].repeat_interleave(len(before) // len(tensors["positions"]))
+                found.rotary.append(RotaryProbe(name, positions, before, tensors[answer["after"]].view(before.shape)))
 
 
 def _by_tensor(

@@ -29,7 +29,7 @@ class ProbedModel:
         self._open = True
         self._fit: Fit | None = None
         self._points: dict[Tap, Point] = {}
-        self._rotaries: dict[str, str] = {}
+        self._rotaries: list[Question] = []
 
     @property
     def is_open(self) -> bool:
@@ -70,7 +70,11 @@ class ProbedModel:
         if reply["problem"]:
             raise ProbeFailure(reply["problem"])
         seen = {key: Seen(**one) for key, one in reply["seen"].items()}
-        self._rotaries = {tap.module: point.module for tap, point in calls.items() if seen.pop(tap.key, None)}
+        self._rotaries = [
+            Question("rotary", point.module, {tap.module: 0}, {"heads": call.heads})
+            for tap, point in calls.items()
+            if (call := seen.pop(tap.key, None))
+        ]
         self._points = tapping.chosen(pairing, points, seen)
         begun = {pairing.layout.layer_of(tap.module) for tap in self._points if tap.part == "stream"} - {None}
         if 2 * len(begun) <= pairing.layout.depth:
@@ -100,8 +104,7 @@ class ProbedModel:
 
     def internals(self, positions: list[int]) -> Internals:
         found, weights = Internals([], []), list(auditing.about_weights(self._pairing))
-        rotary = [Question("rotary", module, {block: 0}) for block, module in self._rotaries.items()]
-        self._ask(found, weights + rotary, positions, adapter=None)
+        self._ask(found, weights + self._rotaries, positions, adapter=None)
         for adapter in range(len(self._deployment.adapters)):
             self._ask(found, [question for question in weights if question.kind == "matrix"], positions, adapter)
         return found

@@ -28,6 +28,8 @@ class Point:
 class Seen(Record):
     calls: int = 0
     width: int = 0
+    heads: int = 0
+    """Where the rows are split by head."""
     gets_last_output: bool = False
     adds_residual: bool = False
 

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 
 _PROBE_ROWS = 8
 _EXPERT_ROWS = 4
+_ROTATED_HEADS = 2
 
 
 class _Audit:
@@ -58,11 +59,13 @@ class _Audit:
         response = self._host.ask_experts(holder, self._on_device(rows), chosen.to(self._host.device))
         return [{"rows": self._kept(rows), "response": self._kept(response)}]
 
-    def rotary(self, rotary: Any) -> list[dict[str, Any]]:
+    def rotary(self, rotary: Any, heads: int) -> list[dict[str, Any]]:
+        """In the shape that the model gives it, since a kernel may be right for one shape only."""
         positions = self.tensors["positions"].to(self._host.device)
-        before = torch.randn(len(positions), rotary.head_size, generator=torch.Generator().manual_seed(0))
-        after, _ = rotary(positions, self._on_device(before[:, None]), self._on_device(before[:, None]))
-        return [{"before": self._kept(self._on_device(before)), "after": self._kept(after.flatten(1))}]
+        shape = (len(positions), min(heads, _ROTATED_HEADS)) if heads else (len(positions),)
+        before = torch.randn(*shape, rotary.head_size, generator=torch.Generator().manual_seed(0))
+        after, _ = rotary(positions, self._on_device(before), self._on_device(before))
+        return [{"before": self._kept(self._on_device(before)), "after": self._kept(after)}]
 
 
 def _signs(count: int, width: int) -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 TOP = 20
-SURVEY_PROMPT = [1, 2, 3]
+SHORT_PROMPT = [1, 2, 3]
 
 
 class BadArgumentError(Exception):

@@ -54,7 +54,7 @@ def attach(host: Host, tap: dict[str, Any], sink: Sink) -> list[Undo]:
     elif part == "product":
         undo = [_watch_product(module, sink.hook(point.note))]
     elif part == "output":
-        undo = [module.register_forward_hook(sink.hook(point.after), with_kwargs=True).remove]
+        undo = [module.register_forward_hook(sink.hook(point.after), with_kwargs=True).remove, *_sum_apart(module)]
     elif tap.get("adds_residual"):
         undo = [
             module.register_forward_pre_hook(sink.hook(point.before_sum), with_kwargs=True).remove,
@@ -105,6 +105,24 @@ class _Point:
             self._sink.rows_of(rows)[replaced] -= rest[0]
             rows = rows + rest[0]
         self.note(rows)
+
+
+def _sum_apart(block: Any) -> list[Undo]:
+    """A few of transformers' blocks add the residual themselves. That is put off until their own output is seen."""
+    names = list(inspect.signature(block.forward).parameters)
+    if names[1:2] != ["residual"] or not type(block).__module__.startswith("transformers"):
+        return []
+    held: list[torch.Tensor] = []
+
+    def withhold(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        held.extend(args[1:2])
+        return (args[0], torch.zeros_like(args[1]), *args[2:]) if held else args
+
+    def add(module: Any, args: tuple[Any, ...], output: Any) -> None:
+        if held:
+            (output[0] if isinstance(output, tuple) else output).add_(held.pop())
+
+    return [block.register_forward_pre_hook(withhold).remove, block.register_forward_hook(add).remove]
 
 
 class _FirstProduct(TorchFunctionMode):

@@ -47,7 +47,8 @@ class Survey(Sink):
 
     def note(self, key: str, rows: torch.Tensor) -> None:
         width = rows[0].numel() if rows.ndim > 1 and len(rows) >= self.count else 0
-        self._seen.setdefault(key, {"calls": 0, "width": width})["calls"] += 1
+        heads = rows.shape[1] if rows.ndim == 3 else 0
+        self._seen.setdefault(key, {"calls": 0, "width": width, "heads": heads})["calls"] += 1
         if key.endswith(":output"):
             self._last_output = rows.nan_to_num()
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from parity_identity import identify_transformers
-from parity_model import SURVEY_PROMPT, TOP, BadArgumentError, Model
+from parity_model import SHORT_PROMPT, TOP, BadArgumentError, Model
 from parity_probes import Probes
 from parity_transformers_host import TransformersHost
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
@@ -68,7 +68,7 @@ class Loaded(Model, Probes):
             self._model.set_adapter(f"adapter{adapter or 0}", inference_mode=True)
 
     def run_one_step(self) -> None:
-        self._generate("survey", SURVEY_PROMPT, max_new_tokens=1, prefill_chunk_size=None)
+        self._generate("survey", SHORT_PROMPT, max_new_tokens=1, prefill_chunk_size=None)
 
     def _generate(self, name: str, prompt: list[int], **settings: Any) -> Any:
         self._host.begin(name, len(prompt))

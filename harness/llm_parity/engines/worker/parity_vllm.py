@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from parity_identity import identify_vllm
-from parity_model import SURVEY_PROMPT, TOP, BadArgumentError, Model
+from parity_model import SHORT_PROMPT, TOP, BadArgumentError, Model
 
 _NEEDED_LATER = (
     "vllm.model_executor.model_loader",
@@ -105,7 +105,7 @@ class Loaded(Model):
         from vllm import SamplingParams
 
         once = SamplingParams(temperature=0, max_tokens=1)
-        self._llm.generate([{"prompt_token_ids": SURVEY_PROMPT}], once, use_tqdm=False)
+        self._llm.generate([{"prompt_token_ids": SHORT_PROMPT}], once, use_tqdm=False)
 
     def activate(self, adapter: int | None) -> None:
         if adapter is not None:
@@ -118,7 +118,8 @@ class Loaded(Model):
         size = min(self._llm.llm_engine.model_config.get_vocab_size(), len(self._llm.get_tokenizer()))
         known = [token for token in stop_candidates if token < size]
         forcing = [SamplingParams(temperature=0, max_tokens=2, allowed_token_ids=[token]) for token in known]
-        outputs = self._llm.generate([{"prompt_token_ids": [1]}] * len(known), forcing, use_tqdm=False) if known else []
+        prompts = [{"prompt_token_ids": SHORT_PROMPT}] * len(known)
+        outputs = self._llm.generate(prompts, forcing, use_tqdm=False) if known else []
         stopped = [output.outputs[0].finish_reason == "stop" for output in outputs]
         return {
             "texts": [self._tokenise(self._llm.generate, text) for text in texts],

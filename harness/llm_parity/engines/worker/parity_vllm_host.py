@@ -29,10 +29,11 @@ class VllmHost:
             tokens = self._runner.input_ids.gpu if inputs["input_ids"] is None else inputs["input_ids"]
             return tokens.tolist(), torch.atleast_2d(inputs["positions"])[0].tolist()
 
-        def hook(model: Any, args: Any, inputs: dict[str, Any]) -> None:
+        def run(forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
             see(lambda: read(inputs))
+            return forward(*args, **inputs)
 
-        return self.model.register_forward_pre_hook(hook, with_kwargs=True).remove
+        return wrap(self.model, "forward", run)  # A class that can be compiled passes hooks by.
 
     def watch_logits(self, see: See) -> Undo:
         def compute(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -70,7 +71,7 @@ class VllmHost:
         return {
             "is_matrix": isinstance(module, (LinearBase, VocabParallelEmbedding, torch.nn.Linear, torch.nn.Embedding)),
             "pieces": len(getattr(module, "output_partition_sizes", ())),
-            "is_partial": getattr(module, "tp_size", 1) > 1 and not getattr(module, "reduce_results", True),
+            "is_partial": not getattr(module, "reduce_results", True) and getattr(module, "tp_size", 1) > 1,
             "mixes": _mixes(module),
             "is_rotary": "Rotary" in type(module).__name__ and hasattr(module, "head_size"),
         }
@@ -97,7 +98,7 @@ class VllmHost:
         if adapter is not None:
             return self._added(module, rows, adapter) if isinstance(layer, LinearBase) and module is not layer else None
         if isinstance(layer, (LinearBase, ParallelLMHead)):
-            return layer.quant_method.apply(layer, rows, None)
+            return layer.quant_method.apply(layer, rows.to(getattr(layer, "params_dtype", rows.dtype)), None)
         return torch.cat([rows.float() @ part.float().T for part in layer.weight.split(4096)], 1)
 
     def _added(self, module: Any, rows: torch.Tensor, adapter: int) -> torch.Tensor:

@@ -142,19 +142,25 @@ def _reordered(audited: list[tuple[WeightProbe, _Place, Weight]], twin: Layerwis
     """An order of the engine's own is the same in every layer. In one layer alone it is a fault."""
     alike: dict[str, dict[str, list[tuple[WeightProbe, Weight]]]] = defaultdict(lambda: defaultdict(list))
     for probe, place, weight in audited:
-        if probe.probe is not None and place.tensor in twin.layout.projections:
+        is_packable = probe.probe is None and len(_shape(place.tensor, twin)) > 2  # A convolution's kernel.
+        if is_packable or (probe.probe is not None and place.tensor in twin.layout.projections):
             alike[in_any_layer(place.tensor)][place.tensor].append((probe, weight))
     found = set()
     for tensors in alike.values():
         differ = all(any(weight.error > SAME for _, weight in probes) for probes in tensors.values())
         if differ and all(_has_rows_of(probe, name, twin) for name, probes in tensors.items() for probe, _ in probes):
-            found |= {*tensors, *(name.removesuffix("weight") + "bias" for name in tensors)}
+            found |= {
+                *tensors,
+                *(name.removesuffix("weight") + "bias" for name in {*tensors} & twin.layout.projections),
+            }
     return found & twin.layout.expected.keys()
 
 
 def _has_rows_of(probe: WeightProbe, tensor: str, twin: LayerwiseModel) -> bool:
     values = _held(tensor, twin)
-    if probe.probe is None or probe.probe.shape[1] != values.shape[1]:
+    if probe.probe is None:
+        return probe.response.sort().values.equal(values.flatten().float().sort().values)
+    if probe.probe.shape[1] != values.shape[1]:
         return False
     every = _answer(replace(probe, rows=(0, len(values))), 0, values).T
     sample = probe.response.T[:: max(1, probe.response.shape[1] // _SAMPLED_ROWS)]

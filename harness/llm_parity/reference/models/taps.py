@@ -1,6 +1,7 @@
 """Opens a model at some points: an observer sees the rows there, and may put others in their place."""
 
 import contextlib
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -30,7 +31,10 @@ def watching(side: LayerwiseModel, taps: list[Tap], see: See) -> Iterator[None]:
             module = side.module(name)
             for inner in filter(calls_attention_kernel, module.modules()) if "queries" in wanted else ():
                 stack.enter_context(wrapped(inner, partial(_with_open_kernel, inner, name, see)))
+            adds_residual = list(inspect.signature(type(module).forward).parameters)[2:3] == ["residual"]
             stack.enter_context(wrapped(module, partial(_around, name, wanted, see)))
+            if adds_residual:
+                stack.enter_context(wrapped(module, _with_sum_apart))
         yield
 
 
@@ -45,6 +49,14 @@ def _around(name: str, parts: set[str], see: See, forward: Callable[..., Any], /
         rows = see(one, Tap(name), one.lane.take(own).flatten(1))
         return output if rows is None else with_first_tensor(output, one.lane.put(own.clone(), rows))
     return output
+
+
+def _with_sum_apart(forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """A few blocks add the residual themselves. That is put off until their own output is seen."""
+    if len(args) < 2:
+        return forward(*args, **options)
+    output = forward(args[0], torch.zeros_like(args[1]), *args[2:], **options)
+    return with_first_tensor(output, first_tensor(output) + args[1])
 
 
 def _with_open_kernel(

@@ -1,0 +1,25 @@
+"""Every architecture that the engine and transformers share, on a small seeded model."""
+
+import pytest
+
+from suites.architectures.obstacles import NOT_CHECKED, WORKAROUNDS
+from suites.architectures.seeded import seeded
+from suites.architectures.shared import shared_architectures
+
+
+def pytest_generate_tests(metafunc):
+    shared = shared_architectures(metafunc.config.getoption("parity_engine_python"))
+    if "architecture" in metafunc.fixturenames:
+        metafunc.parametrize("architecture", shared)
+    if "hindered" in metafunc.fixturenames:
+        metafunc.parametrize("hindered", [name for name in shared if name in WORKAROUNDS])
+
+
+def test_as_it_is(parity, architecture):
+    if architecture in NOT_CHECKED:
+        pytest.skip(NOT_CHECKED[architecture])
+    parity.check(seeded(architecture), name=architecture, max_tokens=8)
+
+
+def test_with_its_known_fault_avoided(parity, hindered):
+    parity.check(seeded(hindered), name=f"{hindered}+workaround", max_tokens=8, **WORKAROUNDS[hindered])
