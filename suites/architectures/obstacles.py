@@ -2,13 +2,26 @@
 
 NO_ROTARY_KERNEL = {"engine_arg": {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}}
 NO_PREFIX_CACHE = {"engine_arg": {"enable_prefix_caching": False}}
-NO_PACKED_CONVOLUTION = {"dtype": "float16"}
 
 WORKAROUNDS = {
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "lfm2", "lfm2_moe", "lfm2_vl"), NO_ROTARY_KERNEL),
-    **dict.fromkeys(("falcon_h1", "granitemoehybrid"), NO_PREFIX_CACHE),
-    **dict.fromkeys(("falcon_mamba", "jamba", "mamba"), NO_PACKED_CONVOLUTION),
+    **dict.fromkeys(
+        ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "lfm2", "lfm2_moe", "lfm2_vl", "axk1"),
+        NO_ROTARY_KERNEL,
+    ),
+    **dict.fromkeys(("falcon_h1", "granitemoehybrid", "zamba2"), NO_PREFIX_CACHE),
 }
 """Options that avoid a known fault of vLLM, so that the rest of the model is checked."""
 
-NOT_CHECKED = {}
+_NOT_CAUSAL = "Its tokens see later ones, so the reference cannot be teacher-forced."
+_NO_SMALL_CONFIG = "The suite has no small config of its tower that both sides accept."
+NOT_CHECKED = {
+    **dict.fromkeys(("diffusion_gemma", "hrm_text", "paligemma"), _NOT_CAUSAL),
+    **dict.fromkeys(("cohere_compass", "cosmos3_edge", "emu3", "ernie4_5_vl_moe", "glm5_next"), _NO_SMALL_CONFIG),
+    **dict.fromkeys(("granite4_vision", "hunyuan_vl", "minimax_m3_vl", "muse_glimmer"), _NO_SMALL_CONFIG),
+    **dict.fromkeys(("nemotron_h_omni", "qianfan_ocr", "step3p7"), _NO_SMALL_CONFIG),
+    "blip-2": "transformers does not run it without an image.",
+    "gemma3n": "Its tower needs the package timm. `gemma3n_text` is its language model.",
+    "inkling_mm_model": "Its tower needs the package scipy.",
+    "inkling_text": "vLLM wants the special tokens of its own tokenizer, which the seeded model lacks.",
+    "shieldgemma2": "It classifies images, and writes no text.",
+}

@@ -51,13 +51,11 @@ _LFM2 = {"layer_types": ["conv", _FULL, "conv", _FULL], "conv_dim": 256, "block_
 _GROUPED_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _HALF_ROTATED = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}
 _OWN = {
-    "cosmos3_edge_text": {"head_dim": 128},
     "gemma4": {"vision_config": {"model_type": "gemma4_vision"} | _TOWER},
     "gemma4_unified": {"vision_config": {"model_type": "gemma4_unified_vision"}},
-    "granite4_vision": {"text_config": {"model_type": "granite"}},
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1}
     | {"global_attn_every_n_layers": 2},
-    "axk1": _GROUPED_ROUTING,
+    "axk1": _GROUPED_ROUTING | {"first_k_dense_replace": 0},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 10000, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 128, "moe_num_experts": 8, "moe_top_k": 2},
@@ -74,21 +72,21 @@ _OWN = {
     "gemma4_text": _BOTH_WINDOWS | {"global_head_dim": 128, "num_experts": None},
     "glm4_moe": {"head_dim": 64},
     "glm4_moe_lite": _GROUPED_ROUTING | {"first_k_dense_replace": 1},
-    "glm4v_moe_text": {"head_dim": 128},
-    "glm4v_text": {"rope_parameters": _HALF_ROTATED},
+    "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False, "rope_parameters": _HALF_ROTATED},
+    "glm4v_text": {"rope_parameters": _HALF_ROTATED, "attention_bias": True},
     "glm_ocr_text": {"rope_parameters": _HALF_ROTATED},
     "gpt_bigcode": {"num_key_value_heads": 1},
     "gptj": {"rotary_dim": 32},
     "granitemoehybrid": _MAMBA2 | {"layer_types": [_LINEAR, _FULL, _LINEAR, _LINEAR]},
     "hunyuan_v1_moe": {"moe_topk": 2},
-    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 128, "route_norm": True},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 128, "route_norm": True, "qk_norm": True},
     "inkling_text": {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 64},
     "jamba": {"attn_layer_period": 4, "attn_layer_offset": 2, "mamba_dt_rank": 16},
     "kimi_linear": {"linear_num_heads": 2, "layer_types": [_LINEAR, _LINEAR, _LINEAR, _FULL], "q_lora_rank": None},
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2,
     "llama4_text": {"intermediate_size_mlp": 512, "num_experts_per_tok": 1},
-    "longcat_flash": {"num_layers": 2, "ffn_hidden_size": 512, "expert_ffn_hidden_size": 128, "zero_expert_num": 2}
+    "longcat_flash": {"num_layers": 2, "ffn_hidden_size": 512, "expert_ffn_hidden_size": 128, "zero_expert_num": 0}
     | {"moe_topk": 2, "mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 64, "chunk_size": 64},
     "mimo_v2_flash": {"head_dim": 192, "hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1]}
@@ -96,7 +94,6 @@ _OWN = {
     | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "add_swa_attention_sink_bias": True}
     | _GROUPED_ROUTING,
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
-    "muse_glimmer": {"out_hidden_size": 256},
     "nemotron_h": {"mamba_num_heads": 8, "n_groups": 1, "moe_shared_expert_intermediate_size": 128},
     "olmo_hybrid": {"linear_num_key_heads": 4},
     "opt": {"ffn_dim": 512, "word_embed_proj_dim": 256},

@@ -126,11 +126,16 @@ class Pairing:
         module, _, leaf = matches[0][0].rpartition(".")
         return Place(module, leaf, matches[0][1])
 
+    def holders(self, name: str) -> set[str]:
+        """The engine's modules that hold the tensors of this one."""
+        parameters = self.layout.parameters
+        return {place.module for tensor, place in self.places.items() if is_within(parameters[tensor], name)}
+
     def module(self, name: str) -> str | None:
         """The one of that name. Or else the largest that holds the tensors of this one, and no others."""
         if self._moved(name) in self.tree.modules:
             return self._moved(name)
-        own = {place.module for tensor, place in self.places.items() if is_within(self.layout.parameters[tensor], name)}
+        own = self.holders(name)
         levels = zip(*(module.split(".") for module in own), strict=False)
         parts = [level[0] for level in takewhile(lambda level: len({*level}) == 1, levels)]
         others = [place.module for place in self.places.values() if place.module not in own]

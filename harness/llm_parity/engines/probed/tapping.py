@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llm_parity.checkpoints.layout import in_any_layer
+from llm_parity.checkpoints.layout import in_any_layer, is_within
 from llm_parity.engines.probed.pairing import Pairing
 from llm_parity.records.base import Record
 from llm_parity.records.trace import OPERANDS, Tap
@@ -42,7 +42,8 @@ def candidates(pairing: Pairing) -> dict[Tap, Point]:
             continue
         points[Tap(name, "stream")] = Point(module, "stream")
         inner = pairing.within(module).values()
-        if any(one.mixes for one in inner) or not any(one.is_partial for one in inner):
+        is_summed = any(one.mixes for one in inner) or not any(one.is_partial for one in inner)
+        if is_summed and all(is_within(holder, module) for holder in pairing.holders(name)):
             points[Tap(name)] = Point(module, "output")
         for part in _OF_KERNELS if name in layout.opened else ():
             points[Tap(name, part)] = Point(module, part)  # type: ignore[arg-type]

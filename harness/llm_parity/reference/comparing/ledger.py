@@ -16,7 +16,7 @@ class Ledger:
     def __init__(self, batch: Batch, alignment: Alignment) -> None:
         self.batch, self._ranks = batch, alignment.ranks
         self._trace_rows, self._own = alignment.rows(batch), alignment.own(batch)
-        self._truths: dict[tuple[str, str], list[tuple[torch.Tensor, torch.Tensor | None]]] = {}
+        self._truths: dict[tuple[str, str], list[tuple[torch.Tensor, np.ndarray | None, torch.Tensor | None]]] = {}
         self.reached: set[Tap] = set()
         self.blocks: list[Block] = []
 
@@ -38,17 +38,19 @@ class Ledger:
         kind: BlockKind,
         recorded: list[torch.Tensor],
         own: torch.Tensor,
+        least_floor: np.ndarray | None = None,
         scale: torch.Tensor | None = None,
     ) -> Block | None:
         """The truth's rows are kept until the twin comes to the same point, and then the block is made."""
         if not one.side.is_twin:
-            self._truths.setdefault((name, kind), []).append((own, scale))
+            self._truths.setdefault((name, kind), []).append((own, least_floor, scale))
             return None
-        truth, scale = self._truths[name, kind].pop(0)
+        truth, least_floor, scale = self._truths[name, kind].pop(0)
         agree = all(torch.equal(recorded[0].view(torch.uint8), other.view(torch.uint8)) for other in recorded[1:])
         scores = [compare_rows(rows, truth, own, scale) for rows in (recorded[:1] if agree else recorded)]
         worst = max(range(len(scores)), key=lambda at: scores[at][0].mean())
         error, floor, gain = scores[worst]
+        floor = floor if least_floor is None else np.maximum(floor, least_floor)
         if kind in ("queries", "keys"):
             floor = np.maximum(floor, self.batch.rows.position[one.lane.rows] * ANGLE_UNIT / 4)
         unit = one.side.unit(name if kind in ("attention", "mlp", "mixer", "layer", *OPERANDS) else "")

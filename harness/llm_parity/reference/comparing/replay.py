@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from llm_parity.checkpoints.layout import Layout
@@ -21,6 +22,7 @@ from llm_parity.reference.comparing.experts import Routing
 from llm_parity.reference.comparing.ledger import Ledger
 from llm_parity.reference.comparing.lens import Lens
 from llm_parity.reference.comparing.rotary import Angles, angles_in, replay_rotary
+from llm_parity.reference.comparing.sensitivity import sensitivity
 from llm_parity.reference.comparing.streams import layers_that_made, maker_name
 from llm_parity.reference.models.layerwise import LayerwiseModel
 from llm_parity.reference.models.passes import Pass, current_pass, wrapped
@@ -34,6 +36,7 @@ class _Trail:
     stream: torch.Tensor | None = None
     output: torch.Tensor | None = None
     unpaired: list[str] = field(default_factory=list)
+    least_floor: np.ndarray | None = None
 
 
 class Replay:
@@ -59,6 +62,8 @@ class Replay:
             for name, kind in self._layout.blocks.items():
                 if kind == "attention":
                     stack.enter_context(wrapped(side.module(name), partial(self._note_angles, name)))
+                if kind == "mixer" and not side.is_twin:
+                    stack.enter_context(wrapped(side.module(name), self._note_sensitivity))
                 if Tap(name) not in self._taps and name not in self._routers:
                     stack.enter_context(wrapped(side.module(name), partial(self._note_unpaired, name)))
             stack.enter_context(
@@ -86,6 +91,12 @@ class Replay:
             self.unpaired[name] = None
         return forward(*args, **options)
 
+    def _note_sensitivity(self, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        one, output = current_pass(), forward(*args, **options)
+        if one.is_fed:
+            self._trails[one].least_floor = sensitivity(one, forward, args, options, output)
+        return output
+
     def _output(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
         trail, layer = self._trails[one], self._layout.layer_of(tap.module)
         name = tap.module
@@ -93,8 +104,10 @@ class Replay:
         trail.unpaired = [block for block in trail.unpaired if self._layout.blocks[block] != "norm"]
         if trail.unpaired and kind == "norm" and layer is not None:
             name, kind = self._layout.layer(layer), "layer"
-        self._ledger.score(one, name, self._layout.depth if layer is None else layer, kind, recorded, own)
-        trail.output = recorded[0]
+        self._ledger.score(
+            one, name, self._layout.depth if layer is None else layer, kind, recorded, own, trail.least_floor
+        )
+        trail.output, trail.least_floor = recorded[0], None
 
     def _stream(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
         trail, layer = self._trails[one], self._makers[tap]
@@ -111,7 +124,7 @@ class Replay:
             # Element by element, since a few huge elements would hide any error in the rest.
             added = (own - trail.stream).abs()
             added = added if trail.output is None else added.maximum(trail.output.abs())
-            score("sum", recorded, own, trail.stream.abs() + added + torch.finfo(recorded[0].dtype).tiny)
+            score("sum", recorded, own, scale=trail.stream.abs() + added + torch.finfo(recorded[0].dtype).tiny)
         self._trails[one] = _Trail(recorded[0])
 
     def _operand(self, one: Pass, operand: Tap, own: torch.Tensor) -> torch.Tensor | None:

@@ -46,8 +46,8 @@ class LayerwiseModel:
         assert layout is not None
         self.layout, self._spec, self.is_twin = layout, spec, twin
         self.device = torch.device(spec.device)
-        engine_dtype = getattr(torch, spec.dtype)
-        self.dtype = engine_dtype if twin else arithmetic.truth_dtype(engine_dtype)
+        self.engine_dtype = getattr(torch, spec.dtype)
+        self.dtype = self.engine_dtype if twin else arithmetic.truth_dtype(self.engine_dtype)
         self.model = self._build(adapter)
         self.config = self.model.config.get_text_config()
         self.reader = ParameterReader(self.model, layout, spec.weights)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.skeleton import quietly
+from llm_parity.checkpoints.skeleton import load_config, quietly
 from llm_parity.errors import InputError, SetupError, describe
 from llm_parity.records.case import Workload
 from llm_parity.reference.models.batch import Batch, Sequence, batches_of
@@ -54,6 +54,7 @@ class Reference:
         if adapter not in self._variants:
             kind = StreamedReference if self.has_layers else WholeReference
             with computing():
+                _require_causal(self.spec)
                 chosen = None if adapter is None else self._adapters[adapter]
                 self._variants[adapter] = kind(self.spec, chosen, self._twin)
         return self._variants[adapter]
@@ -78,6 +79,14 @@ class Reference:
                 logits = self.variant(adapter).run(Batch.of(every), twin=False)
                 every.append(int(logits(np.array([len(every) - 1]))[0].argmax()))
         return every[len(tokens) :]
+
+
+def _require_causal(spec: ReferenceSpec) -> None:
+    """Teacher forcing gives the model a whole sequence, so no token of it may see a later one."""
+    text = load_config(spec.model, spec.trust_remote_code).get_text_config()
+    for name in ("use_bidirectional_attention", "prefix_lm"):
+        if getattr(text, name, None) in (True, "all"):
+            raise SetupError(f"This model's tokens see later ones ({name}), and only causal models can be checked.")
 
 
 def _up_to_unknown(sequence: Sequence, size: int) -> Sequence:
