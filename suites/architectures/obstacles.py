@@ -1,9 +1,13 @@
 """What stands in the way of checking some architectures. The engine's own faults are in known-faults.toml."""
 
+from suites.architectures.settings import WINDOW
+
 NO_ROTARY_KERNEL = {"engine_arg": {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}}
 NO_PREFIX_CACHE = {"engine_arg": {"enable_prefix_caching": False}}
+SHORTER_WINDOW = {"engine_arg": {"hf_overrides": {"sliding_window": WINDOW - 1}}}
 
 WORKAROUNDS = {
+    **dict.fromkeys(("cohere2", "cohere2_moe"), SHORTER_WINDOW),
     **dict.fromkeys(
         ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "lfm2", "lfm2_moe", "lfm2_vl", "axk1"),
         NO_ROTARY_KERNEL,

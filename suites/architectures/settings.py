@@ -5,7 +5,7 @@ import re
 from transformers import AutoConfig
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_WINDOW = 48  # Shorter than most prompts, so that it matters.
+WINDOW = 48  # Shorter than most prompts, so that it matters.
 
 # Each of these goes to every config that has it.
 _SIZES = {
@@ -90,7 +90,7 @@ _OWN = {
     | {"moe_topk": 2, "mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 64, "chunk_size": 64},
     "mimo_v2_flash": {"head_dim": 192, "hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1]}
-    | {"layernorm_epsilon": 1e-5, "sliding_window_size": _WINDOW, "swa_head_dim": 192, "swa_v_head_dim": 128}
+    | {"layernorm_epsilon": 1e-5, "sliding_window_size": WINDOW, "swa_head_dim": 192, "swa_v_head_dim": 128}
     | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "add_swa_attention_sink_bias": True}
     | _GROUPED_ROUTING,
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
@@ -125,7 +125,7 @@ def _of_text(usual):
     # Where a multiplier is one, an engine that ignored it would pass.
     settings |= {name: 0.75 for name, value in stored.items() if name.endswith("_multiplier") and value == 1.0}
     if stored.get("sliding_window"):
-        settings["sliding_window"] = _WINDOW
+        settings["sliding_window"] = WINDOW
     if "kv_lora_rank" in stored:
         settings |= _LATENT_ATTENTION
     if "original_max_position_embeddings" in (stored.get("rope_parameters") or {}):

@@ -340,17 +340,21 @@ class Plants:
         def leak(*args):
             steps = get_forward_context().attn_metadata
             step = steps[mixer.prefix] = copy.copy(steps[mixer.prefix])
-            if not step.num_prefills:
+            if not step.num_prefills or not left:
                 return
-            for cache in mixer.kv_cache if left else ():
-                cache[new_slots(step)] = cache[left[0]].clone()
-            for flag in ("has_initial_state", "prefill_has_initial_state", "has_initial_states_p") if left else ():
+            for cache, state in zip(mixer.kv_cache, left, strict=True):
+                cache[new_slots(step)] = state
+            for flag in ("has_initial_state", "prefill_has_initial_state", "has_initial_states_p"):
                 if getattr(step, flag, None) is not None:
                     setattr(step, flag, getattr(step, flag) | True)
                     step.prep_initial_states = True
-            left[:] = [int(new_slots(step)[-1])]
+
+        def keep(module, args, output):
+            if (step := get_forward_context().attn_metadata[mixer.prefix]).num_prefills:
+                left[:] = [cache[new_slots(step)[-1]].clone() for cache in mixer.kv_cache]
 
         self.before(mixer, leak)
+        self.undo.append(mixer.register_forward_hook(keep).remove)
 
     # Faults of the weights.
 

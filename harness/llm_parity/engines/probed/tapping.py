@@ -51,8 +51,7 @@ def candidates(pairing: Pairing) -> dict[Tap, Point]:
         if holder := pairing.module(mixture.holder):
             points[Tap(mixture.router, "choice")] = Point(holder, "choice")
         if scorer := pairing.places.get(layout.tensor_of(mixture.scores)):
-            is_matrix = pairing.tree.modules[scorer.module].is_matrix
-            points[Tap(mixture.router)] = Point(scorer.module, "output" if is_matrix else "product")
+            points[Tap(mixture.router)] = Point(scorer.module, "logits")
     return points
 
 

@@ -51,9 +51,9 @@ def attach(host: Host, tap: dict[str, Any], sink: Sink) -> list[Undo]:
         undo = [host.watch_operand(module, part, sink.hook(point.note))]
     elif part == "choice":
         undo = [host.watch_choice(module, sink.hook(lambda chosen: point.note(chosen.float())))]
-    elif part == "product":
+    elif part == "logits" and not _gives_logits(host, module):
         undo = [_watch_product(module, sink.hook(point.note))]
-    elif part == "output":
+    elif part in ("output", "logits"):
         undo = [module.register_forward_hook(sink.hook(point.after), with_kwargs=True).remove, *_sum_apart(module)]
     elif tap.get("adds_residual"):
         undo = [
@@ -105,6 +105,11 @@ class _Point:
             self._sink.rows_of(rows)[replaced] -= rest[0]
             rows = rows + rest[0]
         self.note(rows)
+
+
+def _gives_logits(host: Host, router: Any) -> bool:
+    """transformers' own routers go on to choose, even those that are matrices."""
+    return host.describe(unwrapped(router))["is_matrix"] and not type(router).__module__.startswith("transformers")
 
 
 def _sum_apart(block: Any) -> list[Undo]:
