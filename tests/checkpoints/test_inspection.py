@@ -74,7 +74,7 @@ MODEL_FAULTS = {
     "config-encoding": lambda model: (
         (model / "config.json").write_text((model / "config.json").read_text(), "utf-8-sig") and None
     ),
-    "layout-unknown": configured(model_type="granite"),
+    "layout-unknown": configured(model_type="of_its_own"),
     "tokenizer-missing": lambda model: (model / "tokenizer.json").unlink(),
     "tokenizer-too-large": configured("added_tokens.json", new=999),
     "special-token-range": configured("generation_config.json", eos_token_id=[0, 999]),

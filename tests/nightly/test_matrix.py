@@ -95,6 +95,15 @@ def test_a_known_fault_counts_only_where_it_fails_as_recorded(tmp_path):
     assert "no longer shows" in said(known_faults.apply(faults, passing()), "known-fault-passes", "warning")
 
 
+def test_a_known_fault_with_no_report_goes_by_its_summary(tmp_path):
+    unreported = FAULT.replace('report = "https://example.invalid/1"', "")
+    (tmp_path / "k.toml").write_text(unreported + 'summary = "A kernel is wrong."')
+    assert known_faults.apply(known_faults.load(tmp_path / "k.toml"), failing()).known_fault == "A kernel is wrong."
+    (tmp_path / "k.toml").write_text(unreported)
+    with pytest.raises(InputError, match="summary"):
+        known_faults.load(tmp_path / "k.toml")
+
+
 def test_a_known_fault_does_not_excuse_another_kind_beside_it(tmp_path):
     (tmp_path / "k.toml").write_text(FAULT + 'code = "weight-altered"')
     faults, known = known_faults.load(tmp_path / "k.toml"), failing()

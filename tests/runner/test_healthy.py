@@ -46,10 +46,8 @@ def test_a_scenario_that_could_not_take_its_path_is_no_pass(check, small):
     assert (result.verdict, result.checks["scenario"]) == ("inconclusive", "not-run")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "mixtral" else slow) for name in LAYOUTS if name != "granite"]
-)
-def test_each_family_passes_and_has_its_faults_located(check, name):
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name == "mixtral" else slow) for name in LAYOUTS])
+def test_each_layout_passes_and_has_its_faults_located(check, name):
     passes(check(in_layout(name)))
     module = "model.layers.2.block_sparse_moe" if name == "mixtral" else "model.layers.2.mlp"
     result = check(in_layout(name), **planted(fault("output_scale", module=module, by=1.05)))
@@ -58,17 +56,6 @@ def test_each_family_passes_and_has_its_faults_located(check, name):
 
 def test_gpt2(check):
     passes(check(shallow(GPT2, (0, 1, 2, 11))))
-
-
-def test_another_architecture_is_told_that_layers_did_not_run(check):
-    result = check(in_layout("granite"))
-    assert [result.verdict, *map(result.checks.get, ("tokens", "logits", "gibberish", "layers"))] == [
-        "pass",
-        *["passed"] * 3,
-        "not-run",
-    ]
-    assert "granite" in said(result, "not-run")
-    assert check(in_layout("granite"), require="layers").verdict == "inconclusive"
 
 
 @slow

@@ -25,6 +25,8 @@ def test_json_lines_are_known_by_their_content(tmp_path):
         ("\n \n", "no prompts"),
         ('{"prompt": "a"}\n{"prompt"', "line 2 is not valid JSON"),
         ('{"promt": "a"}', "Did you mean 'prompt'"),
+        ('{"prompt": "a", "image": "cat.png"}', "an image"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}', "an image"),
         ('{"prompt": ""}', "empty prompt"),
         ('{"prompt": "\\ud800"}', "surrogate"),
         ('{"token_ids": [-1]}', "negative"),

@@ -60,7 +60,8 @@ def _described(model: Any, stored: Shapes) -> Layout:
 
     conversions = Conversions(model)
     saved = conversions.saved_shapes(stored)
-    routes = conversions.routes(saved)
+    places = {name: at for at, name in enumerate(model.state_dict())}
+    routes = dict(sorted(conversions.routes(saved).items(), key=lambda item: places[item[1].parameter]))
     by_route = {route: name for name, route in routes.items()}
     optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
     needed = [

@@ -375,6 +375,9 @@ class Plants:
         method = other.quant_method
         self.linear_as(self.module(fault), lambda apply, x: method.apply(other, x, None))
 
+    def adapter_weight_scale(self, fault):
+        self.edit(self.module(fault).lora_b_stacked[0], lambda values: values.mul_(fault["by"]))
+
     def bias_lost(self, fault):
         self.edit(self.module(fault).bias, lambda bias: bias.zero_())
 

@@ -1,0 +1,45 @@
+"""Inspecting, mending and the reference need no code for an architecture."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from llm_parity.checkpoints.find import find
+from llm_parity.checkpoints.inspection import inspect
+from llm_parity.errors import SetupError
+from llm_parity.repair.copy import repair
+from suites.architectures.seeded import seeded
+from suites.architectures.shared import is_multimodal
+from suites.variants import rewrite
+from tests.reference.test_streaming import intended, logits, ours
+
+SOME = ["deepseek_v3", "gemma3", "gpt_neox", "qwen3_next"]
+
+
+@pytest.mark.parametrize("name", SOME)
+def test_tensors_are_counted(name, tmp_path):
+    assert [found for found in inspect(str(seeded(name))) if found.severity != "info"] == []
+    gone = [key for key in find(str(seeded(name))).tensors if "layers.2." in key][-1]
+    damaged = rewrite(seeded(name), tmp_path, lambda table: table.pop(gone))
+    assert [(found.code, found.where) for found in inspect(str(damaged))] == [("tensor-missing", gone)]
+
+
+@pytest.mark.parametrize("name", SOME)
+def test_the_streamed_truth_is_what_transformers_computes_whole(name):
+    kind = AutoModelForImageTextToText if is_multimodal(name) else AutoModelForCausalLM
+    whole = kind.from_pretrained(seeded(name), dtype=torch.float32)
+    torch.testing.assert_close(ours(intended(seeded(name)))[0], logits(whole), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma3"])
+def test_a_wrappers_prefix_is_taken_off(name, tmp_path):
+    def wrap(table):
+        table.update({f"_orig_mod.{key}": table.pop(key) for key in list(table)})
+
+    repair(str(rewrite(seeded(name), tmp_path / "wrapped", wrap)), tmp_path / "out")
+    assert find(str(tmp_path / "out")).tensors.keys() == find(str(seeded(name))).tensors.keys()
+
+
+def test_a_model_whose_tokens_see_later_ones_is_not_judged():
+    with pytest.raises(SetupError, match="only causal models"):
+        ours(intended(seeded("paligemma")))
