@@ -58,7 +58,7 @@ def test_vllms_transformers_backend_or_a_block_that_adds_its_own_residual(check,
 def test_an_adapters_own_weights_are_audited(check):
     module = "model.layers.1.mlp.down_proj"
     wrong = fault("adapter_weight_scale", module=module, by=1.1)
-    result = check(seeded("glm4"), format="lora", **SHORT, **planted(wrong))
+    result = check(seeded("exaone4"), format="lora", **SHORT, **planted(wrong))
     assert [found.where for found in result.errors if found.check == "weights"] == [f"{module}.lora"]
 
 
@@ -81,7 +81,7 @@ def test_a_model_with_its_own_code(check, tmp_path):
 
 @slow
 @pytest.mark.parametrize("format_", ["sharded", "bin", "bnb-nf4", "bnb-inflight", "lora"])
-@pytest.mark.parametrize("name", ["olmo2", "glm4", "mistral3"])
+@pytest.mark.parametrize("name", ["olmo2", "exaone4", "mistral3"])
 def test_derived_formats(check, name, format_):
     passes(check(seeded(name), format=format_, **SHORT))
 

@@ -30,10 +30,16 @@ def test_nan_in_an_adapter_is_named(check, small, tmp_path):
 
 
 def test_probes_that_fail_are_no_pass_and_no_fault(check, small):
-    renamings = [fault("renamed", module=f"model.layers.{layer}.mlp", name="feed_forward") for layer in range(4)]
-    result = check(small, **planted(*renamings))
+    result = check(small, **planted(fault("hooks_passed_by", module="model.layers.1.input_layernorm")))
     assert (result.verdict, result.checks["layers"], result.checks["logits"]) == ("inconclusive", "not-run", "passed")
     assert "probes do not fit" in said(result, "not-compared")
+
+
+@slow
+def test_blocks_that_no_probe_sees_are_judged_with_their_layers(check, small):
+    renamings = [fault("renamed", module=f"model.layers.{layer}.mlp", name="feed_forward") for layer in range(4)]
+    result = check(small, **planted(*renamings))
+    assert (result.verdict, result.coverage.level) == ("pass", "layers")
 
 
 @slow

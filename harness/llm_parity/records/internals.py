@@ -31,7 +31,7 @@ class WeightProbe:
 
 @dataclass(frozen=True)
 class ExpertProbe:
-    """One rank's share of how a layer's experts answer some rows. Each expert gets as many, in order."""
+    """One rank's share of how a layer's experts answer some rows. Each expert gets the same, in order."""
 
     module: str
     rows: torch.Tensor

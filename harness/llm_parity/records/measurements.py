@@ -107,6 +107,8 @@ class Weight:
     """Another tensor whose values the engine holds here."""
     covers: tuple[str, ...] = ()
     """The tensors of the files that it stands for."""
+    of_all_ranks: bool = False
+    """It is the sum of every rank's answer."""
 
 
 @dataclass(frozen=True)

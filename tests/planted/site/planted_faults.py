@@ -423,6 +423,22 @@ class Plants:
         setattr(layer, fault["name"], module)
         vars(layer)[name] = module.forward
 
+    def hooks_passed_by(self, fault):
+        """A fast path for decode steps, which no probe sees."""
+        path, _, name = fault["module"].rpartition(".")
+        module = self.module(fault)
+
+        def call(*args):
+            return (module.forward if self.rows({"phase": "decode"}).all() else module)(*args)
+
+        class Proxy:
+            __call__ = staticmethod(call)
+
+            def __getattr__(self, attribute):
+                return getattr(module, attribute)
+
+        vars(self.model.get_submodule(path))[name] = Proxy()
+
     def split_sums(self, fault):
         """Each product is summed in two halves, which are rounded apart, as over two ranks."""
 

@@ -55,7 +55,9 @@ class _Audit:
         return [{"first_row": 0, "response": self._kept(values)}] if len(values) == count else []
 
     def experts(self, holder: Any, count: int, width: int) -> list[dict[str, Any]]:
-        rows, chosen = _signs(count * _EXPERT_ROWS, width), torch.arange(count).repeat_interleave(_EXPERT_ROWS)
+        """All get the same rows, so that one which stands in another's place is known by its answer."""
+        rows = _signs(_EXPERT_ROWS, width).repeat(count, 1)
+        chosen = torch.arange(count).repeat_interleave(_EXPERT_ROWS)
         response = self._host.ask_experts(holder, self._on_device(rows), chosen.to(self._host.device))
         return [{"rows": self._kept(rows), "response": self._kept(response)}]
 

@@ -14,14 +14,14 @@ from llm_parity.reference.models.streamed import StreamedReference
 _SAME = 0.1
 
 
-def audit_experts(probes: list[ExpertProbe], reference: StreamedReference) -> list[Weight]:
+def audit_experts(probes: list[ExpertProbe], reference: StreamedReference, ranks: int) -> list[Weight]:
     """Engines pack experts for their kernels, so each is asked as a whole, and the twin's answer gives the floor."""
     shares: dict[str, list[ExpertProbe]] = defaultdict(list)
     for probe in probes:
         shares[probe.module].append(probe)
     layout, weights = reference.layout, []
     for layer, mixture in layout.mixtures.items():
-        if not shares[mixture.experts]:
+        if len(shares[mixture.experts]) != ranks:
             continue
         rows = shares[mixture.experts][0].rows
         chosen = torch.arange(mixture.count).repeat_interleave(len(rows) // mixture.count)[:, None]
@@ -45,5 +45,7 @@ def audit_experts(probes: list[ExpertProbe], reference: StreamedReference) -> li
             source = next((other for other in others if difference("", own, truth[other], floor).error < _SAME), None)
             equals = None if source is None else f"{mixture.experts}.{source}"
             # An expert has no rows of its own to point to.
-            weights.append(replace(weight, worst_row=-1, worst_row_error=0, equals=equals, covers=covers))
+            weights.append(
+                replace(weight, worst_row=-1, worst_row_error=0, equals=equals, covers=covers, of_all_ranks=True)
+            )
     return weights

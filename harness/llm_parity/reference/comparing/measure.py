@@ -107,7 +107,7 @@ def _audit(found: Measurements, reference: Reference, workload: Workload, intern
     assert isinstance(adapted, StreamedReference)
     base = [probe for probe in internals.weights if probe.adapter is None]
     found.weights, found.reordered_tensors = audit_weights(base, adapted.sides[1])
-    found.weights += audit_experts(internals.experts, adapted)
+    found.weights += audit_experts(internals.experts, adapted, len({probe.rank for probe in base}))
     for adapter in workload.adapters:
         variant = reference.variant(adapter)
         assert isinstance(variant, StreamedReference)
