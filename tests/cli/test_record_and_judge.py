@@ -39,6 +39,13 @@ def test_a_stored_capture_gives_an_ordinary_run_folder(judge, tmp_path, name, co
     assert (tmp_path / "run" / "report.html").is_file()
 
 
+def test_a_stored_capture_of_a_mixture_of_experts_gets_every_check(judge, tmp_path):
+    folder = SAMPLES.with_name("capture-v2")
+    assert judge(folder / "experts", folder / "model").code == 0
+    (case,) = llm_parity.load_report(tmp_path / "run").cases
+    assert (case.coverage.level, set(case.checks.values())) == ("blocks", {"passed"})
+
+
 def test_a_checkpoint_with_other_hashes_is_refused(judge, tmp_path):
     other = shutil.copytree(MODEL, tmp_path / "other")
     edit_json(other / "config.json", rms_norm_eps=1e-3)

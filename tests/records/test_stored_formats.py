@@ -55,9 +55,9 @@ def test_a_history_of_both_versions_opens_whole(tmp_path):
     assert set(frame.level) == {"blocks"}
 
 
-@pytest.mark.parametrize("name", ["healthy", "faulty"])
+@pytest.mark.parametrize("name", ["capture-v1/healthy", "capture-v1/faulty", "capture-v2/experts"])
 def test_a_capture_opens_whole(name):
-    (path,) = (SAMPLES.with_name("capture-v1") / name).glob("cases/*/case.json")
+    (path,) = (SAMPLES.parent / name).glob("cases/*/case.json")
     capture = capture_folder.read_case(path.parents[2], path.parent.name)
     assert within(json.loads(path.read_text()), json.loads(json.dumps(capture.model_dump(), default=sorted)))
 
