@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -72,16 +74,16 @@ def _peak_and_growth(sizes: dict[str, Any]) -> tuple[float, float]:
 def run() -> dict[str, str]:
     with cache.scratch() as folder:
         _write_sparse(folder)
-        inspected = measure([*PARITY, "inspect", folder], interval=0.02)
+        # With a cache of its own, since the layout is remembered.
+        with cache.scratch() as empty, mock.patch.dict(os.environ, PARITY_CACHE=str(empty)):
+            looks = {when: measure([*PARITY, "inspect", folder], interval=0.02) for when in ("first", "again")}
     (dense, growth), (mixture, mixture_growth) = _peak_and_growth(_7B), _peak_and_growth(_EXPERTS)
-    rows = [
-        ["`inspect` on 70B's shape: time", "2 s", f"{inspected.seconds:.2f} s", target(inspected.seconds, 2)],
-        [
-            "`inspect` on 70B's shape: memory",
-            "300 MB",
-            f"{inspected.own_gigabytes * 1000:.0f} MB",
-            target(inspected.own_gigabytes, 0.3),
-        ],
+    rows = []
+    for when, look in looks.items():
+        name, gigabytes = f"`inspect` on 70B's shape, {when}", look.own_gigabytes
+        rows.append([f"{name}: time", "2 s", f"{look.seconds:.2f} s", target(look.seconds, 2)])
+        rows.append([f"{name}: memory", "300 MB", f"{gigabytes * 1000:.0f} MB", target(gigabytes, 0.3)])
+    rows += [
         ["Reference's peak, 8 of 7B's layers", "4 GB", f"{dense:.2f} GB", target(dense, 4)],
         ["Its growth with 16 layers", "15%", f"{growth:z.1%}", target(growth, 0.15)],
         ["Reference's peak, 8 layers of as many weights in experts", "4 GB", f"{mixture:.2f} GB", target(mixture, 4)],

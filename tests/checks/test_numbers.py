@@ -192,3 +192,15 @@ def test_each_way_that_a_weight_is_wrong_has_its_code(changes, code):
     sound = [Weight(name, None, UNIT / 2, UNIT, 0, UNIT, 1.0, 1.0) for name in "abc"]
     assert check_weights(sound, [], [], LIMITS).state == "passed"
     assert said(check_weights([replace(sound[0], **changes), *sound[1:]], [], [], LIMITS), code)
+
+
+def test_a_kernel_may_shrink_all_experts_a_little_and_no_more():
+    def state(*shrinks):
+        experts = [
+            Weight(str(at), None, np.hypot(1.5, by) * UNIT, UNIT, -1, 0, 1.0, 1 - by * UNIT, is_expert=True)
+            for at, by in enumerate(shrinks)
+        ]
+        return check_weights(experts, [], [], LIMITS).state
+
+    assert state(1.44, 1.44, 1.44) == "passed"
+    assert state(0, 0, 1.44) == state(1.44, 1.44, 4) == state(4, 4, 4) == state(-1.44, -1.44, -1.44) == "failed"

@@ -1,6 +1,9 @@
 """Weights: what the engine computes with, against the files."""
 
-from llm_parity.checks.limits import Limits, is_within
+from dataclasses import replace
+from statistics import median
+
+from llm_parity.checks.limits import MOST_TRUNCATION, Limits, is_within
 from llm_parity.checks.result import CheckResult, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import Weight
@@ -14,10 +17,26 @@ def is_faulty(weight: Weight, limits: Limits) -> bool:
     return not (whole and is_within(weight.worst_row_error, limits.weight_row * weight.floor))
 
 
+def _without_truncation(weights: list[Weight]) -> list[Weight]:
+    """An expert rounds at several steps. A kernel that cuts bits off there shrinks every expert alike."""
+    experts = [weight for weight in weights if weight.is_expert]
+    if not experts:
+        return weights
+    most = MOST_TRUNCATION * min(weight.floor for weight in experts)
+    bias = min(0.0, max(-most, median(weight.scale - 1 for weight in experts)))
+
+    def unbiased(weight: Weight) -> Weight:
+        across = max(weight.error**2 - (weight.scale - 1) ** 2, 0.0)
+        return replace(weight, error=(across + (weight.scale - 1 - bias) ** 2) ** 0.5, scale=weight.scale - bias)
+
+    return [unbiased(weight) if weight.is_expert else weight for weight in weights]
+
+
 def check_weights(
     weights: list[Weight], missing: list[str], unprobed: list[str], limits: Limits, replayed: bool = True
 ) -> CheckResult:
     """`missing` are in no file. `unprobed` are in the files, and the engine gave no way to see them."""
+    weights = _without_truncation(weights)
     faulty = [
         weight for weight in weights if is_faulty(weight, limits) and {weight.name, *weight.covers}.isdisjoint(missing)
     ]

@@ -107,8 +107,8 @@ class Weight:
     """Another tensor whose values the engine holds here."""
     covers: tuple[str, ...] = ()
     """The tensors of the files that it stands for."""
-    of_all_ranks: bool = False
-    """It is the sum of every rank's answer."""
+    is_expert: bool = False
+    """It is what a whole expert computes, summed over the ranks."""
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,6 @@ def audit_experts(probes: list[ExpertProbe], reference: StreamedReference, ranks
             equals = None if source is None else f"{mixture.experts}.{source}"
             # An expert has no rows of its own to point to.
             weights.append(
-                replace(weight, worst_row=-1, worst_row_error=0, equals=equals, covers=covers, of_all_ranks=True)
+                replace(weight, worst_row=-1, worst_row_error=0, equals=equals, covers=covers, is_expert=True)
             )
     return weights

@@ -42,7 +42,7 @@ def _of_layers(plan: Plan, numbers: Measurements, ranks: int, count: int) -> str
 
 
 def unprobed(numbers: Measurements, model: Checkpoint, rank: int | None = None) -> list[str]:
-    shown = (weight for weight in numbers.weights if rank in (None, weight.rank) or weight.of_all_ranks)
+    shown = (weight for weight in numbers.weights if rank in (None, weight.rank) or weight.is_expert)
     probed = {name for weight in shown for name in weight.covers}
     return [name for name in (model.layout.text_tensors if model.layout else ()) if name not in probed]
 
