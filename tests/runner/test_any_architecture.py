@@ -37,7 +37,8 @@ def test_a_fault_in_a_hybrid_with_experts_is_named_first(check, wrong, code, wor
     assert words in said(result, code, "error")
 
 
-@pytest.mark.parametrize(("name", "layer"), [("deepseek_v3", 0), pytest.param("lfm2", 1, marks=slow)])
+@slow
+@pytest.mark.parametrize(("name", "layer"), [("deepseek_v3", 0), ("lfm2", 1)])
 def test_the_cpus_rotary_kernel_is_blamed_and_nothing_else(check, name, layer):
     result = check(seeded(name), **SHORT)
     assert (result.verdict, result.first_fault) == ("diverged", f"model.layers.{layer}.self_attn")
@@ -45,7 +46,8 @@ def test_the_cpus_rotary_kernel_is_blamed_and_nothing_else(check, name, layer):
     passes(check(seeded(name), **SHORT, **NO_ROTARY_KERNEL))
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", pytest.param("bloom", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["qwen3_moe", "bloom"])
 def test_vllms_transformers_backend_or_a_block_that_adds_its_own_residual(check, name):
     arguments = {"model_impl": "transformers"} if name == "qwen3_moe" else {}
     block = "model.layers.2.self_attn" if name == "qwen3_moe" else "transformer.h.2.mlp"

@@ -127,6 +127,7 @@ def test_an_engine_with_no_weights_is_gibberish_and_says_why(check, small):
 def test_an_engine_that_fails_gets_its_verdict_and_its_own_error(check, small, planted_fault, verdict, words):
     result = check(small, **planted(planted_fault), **QUICK)
     assert (result.verdict, words in said(result, verdict), result.checks["logits"]) == (verdict, True, "not-run")
+    assert result.engine.device in ("cpu", "cuda")
 
 
 def test_a_mistyped_engine_argument_is_no_fault_of_the_engine(check, small):

@@ -99,6 +99,7 @@ class ProbedEngine:
         self._identity = self.identity_of(worker.greeting(deployment.timeout)).but(
             settings=secrets.redact(arguments),
             environment=secrets.redact_variables(self.variables(deployment.compiled)),
+            device="cuda" if deployment.gpus else "cpu",  # A known fault may be one of loading, on one device.
         )
         loaded = worker.call(
             "load",
