@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -6,12 +7,14 @@ import pytest
 
 import llm_parity
 from llm_parity.bisect.layers import prove
+from llm_parity.checkpoints import formats
+from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm.environments import python_for
 from llm_parity.records import bisection
 from llm_parity.records.case import Case
 from suites.findings import said
 from suites.variants import train_adapter
-from tests.planted import fault, planted
+from tests.planted import ENVIRONMENT, fault, planted
 from tests.planted.repository import Repository
 
 pytestmark = pytest.mark.engine
@@ -108,3 +111,18 @@ def test_blame_is_not_proved_where_the_logits_never_showed_the_fault(check, sess
     assert (result.first_fault, result.checks["logits"]) == (module, "passed")
     (blame,) = prove(session, result.case, module, lambda: None)
     assert (blame.module, blame.proved, blame.showed_in_logits) == (module, False, False)
+
+
+@slow
+@pytest.mark.parametrize("is_derived", [True, False])
+def test_a_quantised_layers_scale_is_bisected_and_shown_by_repro_py(bisected, small, tmp_path, is_derived):
+    file, wrong = tmp_path / "faults.json", fault("weight_scale", module="model.layers.2.mlp.down_proj", by=1.02)
+    file.write_text(json.dumps([wrong]))
+    model = small if is_derived else formats.derive("w8a8", find(str(small)), str).folder
+    variables = ENVIRONMENT | {"PLANTED_FILE": str(file)}
+    found = bisected(model, format="w8a8" if is_derived else "as-is", prompts=["Bread rises"], engine_env=variables)
+    script = tmp_path / "found" / "repro.py"
+    assert (found.layers[0].module, found.repro_confirmed) == ("model.layers.2.mlp", True)
+    assert "llm_parity" not in script.read_text()
+    file.write_text("[]")
+    assert subprocess.run([sys.executable, script], timeout=600).returncode == 0

@@ -117,6 +117,15 @@ def test_the_shipped_matrix_and_known_faults_load():
     assert known_faults.load(nightly.known_faults)
 
 
+@pytest.mark.parametrize(("processor", "kept"), [("Xeon (avx512f)", 5), ("Xeon (amx_bf16)", 5), ("EPYC (avx2)", 2)])
+def test_4_bit_formats_are_left_out_on_a_cpu_without_their_kernel(tiny_model, tmp_path, monkeypatch, processor, kept):
+    monkeypatch.setattr("llm_parity.system.hardware.processor", lambda: processor)
+    monkeypatch.setattr("llm_parity.system.hardware.gpus", dict)
+    (tmp_path / "m.toml").write_text(f'version = 1\nmodels = ["{tiny_model}"]\nformats = ["quantised"]')
+    loaded = matrix.load(tmp_path / "m.toml", {})
+    assert (len(loaded.cases), sum("AVX-512" in one.reason for one in loaded.left_out)) == (kept, 5 - kept)
+
+
 def test_actionlint_finds_nothing_in_the_workflows():
     subprocess.run(
         [program("actionlint"), "-config-file", ".github/actionlint.yaml", *ROOT.glob(".github/workflows/*")],

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llm_parity.checkpoints.formats import FORMATS
+from llm_parity.checkpoints.formats import FORMATS, GROUPS
 from suites.findings import said
 from suites.layouts import LAYOUTS, in_layout
 from suites.variants import GPT2, INSTRUCT, SMOL, shallow
@@ -12,7 +12,7 @@ from tests.planted import fault, planted
 
 pytestmark = pytest.mark.engine
 slow = pytest.mark.slow
-VLLM_FORMATS = [name for name, kind in FORMATS.items() if not kind.gguf]
+VLLM_FORMATS = [name for name, kind in FORMATS.items() if not kind.gguf and name not in GROUPS["quantised"]]
 
 
 def passes(result):

@@ -12,6 +12,7 @@ from llm_parity.records.trace import Trace
 from llm_parity.reference.comparing.measure import measure
 from llm_parity.reference.comparing.outputs import write_outputs
 from llm_parity.runner.look_inside import narrow
+from llm_parity.runner.planning.files import has_own_kernels
 from llm_parity.runner.session import Session
 from llm_parity.system import cache
 from llm_parity.system.progress import Milestone
@@ -21,7 +22,9 @@ _ONE_BY_ONE = 4  # Past this many it is a fault of every layer, and the rest are
 
 def prove(session: Session, case: Case, first: str, require_time: Callable[[], None]) -> list[Blame]:
     ready = session.prepare(case)
-    engine, reference = session.load(ready), session.references(ready).truth
+    engine = session.load(ready)
+    kernels = engine.kernels() if has_own_kernels(case, ready.files.engine_model) else None
+    reference = session.references(ready, kernels).truth
     workload, fit, layout = ready.workload, engine.fit(), reference.spec.layout
     assert layout is not None
     taps, order = fit.taps, [tap.module for tap in fit.taps if tap.part == "output"]

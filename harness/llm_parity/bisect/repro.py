@@ -8,14 +8,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from llm_parity.bisect import repro_quantised
 from llm_parity.bisect.fault import Fault
-from llm_parity.checkpoints.formats import FORMATS, lora
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.formats import FORMATS, lora, quantised
 from llm_parity.checks.limits import Limits, for_sample
 from llm_parity.engines.registry import traits_of
 from llm_parity.engines.vllm import environments, settings
 from llm_parity.errors import SetupError
 from llm_parity.records.bisection import Blame
 from llm_parity.records.case import Case
+from llm_parity.runner.planning.files import rounds_cache, scheme_in_flight
 from llm_parity.runner.planning.naming import command_for, without_secrets
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.record.asking import deployment_for, text_query_for
@@ -30,7 +33,7 @@ _OF_ANY_SHELL = re.compile(
     r"\w+_CA_BUNDLE|(?i:\w+_proxy)"
 )
 """What any user's shell has, so that Python runs, finds the GPU and reaches the hub."""
-_FOR_A_SERVER = '''"""Exits 1 while the fault is there. It needs llm-parity, as the server's client."""
+_WITH_THE_HARNESS = '''"""Exits 1 while the fault is there. It needs llm-parity."""
 
 import shlex
 import subprocess
@@ -40,13 +43,23 @@ raise SystemExit(subprocess.call(shlex.split({command!r})))
 
 
 def script(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...] = ()) -> str:
-    if not traits_of(ready.case).scriptable:
-        return _FOR_A_SERVER.format(command=command_for(without_secrets(ready.case)))
+    model = ready.files.engine_model
+    # The template has no client for a server, and no model of what an engine quantises to FP8 by itself.
+    if not traits_of(ready.case).scriptable or (fault.kind == "numeric" and _engine_quantises(ready.case, model)):
+        return _WITH_THE_HARNESS.format(command=command_for(without_secrets(ready.case)))
+    data = _data(ready, fault, limits, blames)
+    recipes = f"RANK, ALPHA = {lora.RANK}, {lora.ALPHA}\n\n\n{inspect.getsource(lora.seeded_pair)}"
+    if model.declared and model.layout:
+        is_derived = ready.case.format in quantised.KINDS
+        data["quantised"] = repro_quantised.data(model, is_derived)
+        recipes += f"\n\n{repro_quantised.source(is_derived)}"
+    before, _, after = _TEMPLATE.read_text().replace("# RECIPES\n", recipes).partition("CASE = {}")
     # Data goes in by repr alone, so nothing from a checkpoint or a prompt can become code.
-    data = pprint.pformat(_data(ready, fault, limits, blames), width=116, compact=True, sort_dicts=False)
-    recipe = f"RANK, ALPHA = {lora.RANK}, {lora.ALPHA}\n\n\n{inspect.getsource(lora.seeded_pair)}"
-    before, _, after = _TEMPLATE.read_text().replace("# SEEDED ADAPTER\n", recipe).partition("CASE = {}")
-    return f"{before}CASE = {data}{after}"
+    return f"{before}CASE = {pprint.pformat(data, width=116, compact=True, sort_dicts=False)}{after}"
+
+
+def _engine_quantises(case: Case, model: Checkpoint) -> bool:
+    return bool(scheme_in_flight(case, model) or rounds_cache(case) or (model.declared and model.declared.cache))
 
 
 def _data(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...]) -> dict[str, Any]:
@@ -67,6 +80,7 @@ def _data(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, .
         "model": sources.model.source,
         "revision": sources.model.revision if sources.model.is_on_hub else None,
         "format": case.format if FORMATS[case.format].write else "as-is",
+        "quantised": None,
         "adapters": [
             *(adapter.source for adapter in sources.adapters),
             *range(len(sources.adapters), len(ready.files.engine_adapters)),
@@ -87,6 +101,7 @@ def _data(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, .
             "position": limits.position,
             "block": round(for_sample(limits.block * _ONE_STEP, limits.row, fewest_rows), 1),
             "row": limits.row,
+            "weight": limits.weight,
         },
     }
     if fault.kind == "text":

@@ -38,7 +38,7 @@ def layout_of(checkpoint: Checkpoint) -> Layout | None:
     try:
         with quietly(), torch.device("meta"):
             model = kind.from_config(config, trust_remote_code=checkpoint.trusted)
-            return _described(model, {key: info.shape for key, info in checkpoint.stored.items()})
+            return _described(model, checkpoint.plain_shapes)
     except ImportError:
         return None  # Loading the reference says which package it lacks.
     except Exception as error:

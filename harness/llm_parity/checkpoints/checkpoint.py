@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_parity.checkpoints.layout import Layout, Shapes
+from llm_parity.checkpoints.schemes import declared, keys
+from llm_parity.checkpoints.schemes.declared import Declared, UnknownSchemeError
 from llm_parity.checkpoints.tensor_files import TensorInfo, list_tensors, read_tensor, refuse_pointer
 from llm_parity.errors import InputError
 from llm_parity.system import cache
@@ -85,10 +87,9 @@ class Checkpoint:
         """None where transformers cannot tell it. It is remembered, since importing transformers takes seconds."""
         if self.is_adapter or self.gguf:
             return None
-        shapes = {key: info.shape for key, info in self.stored.items()}
         own_code = self.trusted and "auto_map" in self.config
         code = [cache.file_sha256(path) for path in _LAYOUT_CODE]
-        path = cache.area("layouts") / cache.digest(self.config, shapes, version("transformers"), code)
+        path = cache.area("layouts") / cache.digest(self.config, self.plain_shapes, version("transformers"), code)
         with contextlib.suppress(OSError, ValueError):
             if not own_code:
                 return Layout.model_validate_json(path.read_bytes())
@@ -99,6 +100,12 @@ class Checkpoint:
             with contextlib.suppress(InputError, OSError):
                 write_whole(path, layout.model_dump_json())
         return layout
+
+    @property
+    def plain_shapes(self) -> Shapes:
+        """What the files hold, under the keys that an unquantised checkpoint would have."""
+        parts = ((keys.split(key) if self.declared else (key, None), info) for key, info in self.stored.items())
+        return {tensor: info.shape for (tensor, part), info in parts if part is None}
 
     @property
     def expected(self) -> Shapes:
@@ -119,6 +126,24 @@ class Checkpoint:
     @property
     def bnb_bits(self) -> int | None:
         return 4 if self.quantisation.get("load_in_4bit") else 8 if self.quantisation.get("load_in_8bit") else None
+
+    @cached_property
+    def _declaration(self) -> Declared | str | None:
+        if self.gguf or not self.quantisation or self.bnb_bits:
+            return None
+        try:
+            return declared.read(self.quantisation)
+        except UnknownSchemeError as unknown:
+            return str(unknown)
+
+    @property
+    def declared(self) -> Declared | None:
+        """Its schemes, where it is quantised in a known way other than BNB's or GGUF's."""
+        return self._declaration if isinstance(self._declaration, Declared) else None
+
+    @property
+    def unknown_quantisation(self) -> str | None:
+        return self._declaration if isinstance(self._declaration, str) else None
 
     @property
     def rope(self) -> dict[str, Any]:
@@ -210,6 +235,9 @@ class Checkpoint:
         aliases = self.layout.aliases if self.layout else {}
 
         def usual(key: str) -> str:
+            if self.declared:
+                tensor, part = keys.split(key)
+                return keys.part_of(aliases.get(tensor, tensor), part)
             module, weight, state = key.replace(".SCB", ".weight.SCB").partition(".weight.")
             if not weight:
                 return aliases.get(key, key)

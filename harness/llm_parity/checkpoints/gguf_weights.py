@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_parity.checkpoints import gguf_layout
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.schemes.scheme import Activations, Grid, Scheme
 from llm_parity.errors import InputError, describe
 
 if TYPE_CHECKING:
@@ -42,9 +43,14 @@ class GgufWeights:
         tensor = self.stored.get(self.names.get(name, name))
         return None if tensor is None else tensor.tensor_type.name
 
-    def quantisation(self, name: str) -> str | None:
-        kind = self.type_of(name)
-        return None if kind is None or kind in FLOAT_TYPES else f"gguf-{kind}"
+    def quantisation(self, name: str) -> Scheme | None:
+        kind, gguf = self.type_of(name), gguf_layout.library()
+        if kind is None or kind in FLOAT_TYPES:
+            return None
+        block, width = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        activations = Activations(Grid("int", 8, columns=256 if "_K" in kind or kind.startswith("IQ") else 32))
+        # Each bit halves the error. The factor is a block in which one weight dwarfs the rest.
+        return Scheme("gguf", activations=activations, most_error=min(0.8, 8 * 2 ** (-8 * width / block)))
 
     def raw(self, gguf_name: str) -> torch.Tensor:
         import torch

@@ -43,7 +43,7 @@ def load_config(model: Checkpoint, trust_remote_code: bool) -> Any:
         raise InputError(
             f"transformers cannot read the config.json of {model.source} ({describe(error, 300)}). Mend it."
         ) from None
-    if model.bnb_bits:
+    if model.bnb_bits or model.declared:
         del config.quantization_config  # The reference gets the dequantised values.
     return config
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _HEADER_LIMIT = 100_000_000  # The format's own limit.
 _AGAIN = "Download or export it again."
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64", "U8": "uint8", "I8": "int8"}
+DTYPES |= {"I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BOOL": "bool"}
+_BYTES = {"float64": 8, "int64": 8, "float32": 4, "int32": 4, "bfloat16": 2, "float16": 2}
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class TensorInfo:
 
     @property
     def nbytes(self) -> int:
-        return self.size * {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}.get(self.dtype, 1)
+        return self.size * _BYTES.get(self.dtype, 1)
 
 
 def refuse_pointer(path: Path) -> bytes:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from llm_parity.checkpoints.bnb_library import functional
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.schemes.keys import is_bnb_state, part_of
+from llm_parity.checkpoints.schemes.parts import parts_of
+from llm_parity.checkpoints.schemes.scheme import BNB_4BIT, BNB_INT8, Scheme
+from llm_parity.checkpoints.schemes.stored import is_stored_quantised, matrix_shape, stored_scheme, why_undecodable
 from llm_parity.errors import SetupError
 
 if TYPE_CHECKING:
     import torch
 
-BNB_PARTS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", ".quant_state.", ".SCB", ".weight_format")
 _SCALE_BLOCK = 256
 
 
@@ -21,12 +25,8 @@ class Weights(Protocol):
     def get(self, name: str) -> torch.Tensor | None:
         """None where there is no such tensor. Quantised values come back in float32."""
 
-    def quantisation(self, name: str) -> str | None:
+    def quantisation(self, name: str) -> Scheme | None:
         """How the tensor is quantised, if it is."""
-
-
-def is_bnb_state(name: str) -> bool:
-    return any(part in name for part in BNB_PARTS)
 
 
 class FileWeights:
@@ -41,29 +41,53 @@ class FileWeights:
             states[key.rpartition(".weight.")[0] + ".weight"].append(key)
         return states
 
-    def quantisation(self, name: str) -> str | None:
+    def quantisation(self, name: str) -> Scheme | None:
         tensors = self.checkpoint.tensors
         if f"{name}.absmax" in tensors:
-            return "bnb-4bit"
-        return "bnb-int8" if name.endswith(".weight") and name.removesuffix("weight") + "SCB" in tensors else None
+            return BNB_4BIT
+        if name.endswith(".weight") and name.removesuffix("weight") + "SCB" in tensors:
+            return BNB_INT8
+        scheme = stored_scheme(self.checkpoint, name)
+        if scheme is None or scheme.activations is None or not scheme.activations.is_static:
+            return scheme
+        scale, zero = (self.scalar(part_of(name, part)) for part in ("input_scale", "input_zero_point"))
+        return replace(scheme, activations=replace(scheme.activations, scale=scale, zero=zero or 0.0))
 
     def get(self, name: str, scalars: torch.dtype | None = None) -> torch.Tensor | None:
         """`scalars` rounds the offset of doubly quantised scales, as an engine that loads it in the model's dtype."""
         checkpoint = self.checkpoint
         if name not in checkpoint.tensors:
             return None
-        stored, kind = checkpoint.read(name), self.quantisation(name)
-        if kind == "bnb-int8":
+        if scheme := stored_scheme(checkpoint, name):
+            return self._decoded(name, scheme)
+        stored, scheme = checkpoint.read(name), self.quantisation(name)
+        if scheme == BNB_INT8:
             return stored.float() * (checkpoint.read(name.removesuffix("weight") + "SCB").float()[:, None] / 127)
-        if kind == "bnb-4bit":
+        if scheme == BNB_4BIT:
             parts = {key: checkpoint.read(key) for key in self._states[name]}
             state = functional().QuantState.from_dict(parts, device="cpu")
             if scalars and state.nested:
                 state.offset = state.offset.to(scalars).float()
             return _dequantise(stored, state)
-        if not stored.is_floating_point() and name.endswith(".weight"):
-            raise SetupError(f"{name} is quantised, and its state is not in the files. Export the checkpoint again.")
+        if is_stored_quantised(checkpoint, name) and name.endswith(".weight"):
+            raise SetupError(f"{name} is quantised, and the files do not say how. Export the checkpoint again.")
         return stored
+
+    def _decoded(self, name: str, scheme: Scheme) -> torch.Tensor:
+        from llm_parity.checkpoints.schemes.decoding import decode
+
+        checkpoint = self.checkpoint
+        if problem := why_undecodable(checkpoint, name, scheme):
+            raise SetupError(f"{name} cannot be decoded: {problem}. Export the checkpoint again.")
+        shape = matrix_shape(checkpoint, name)
+        held = {part: key for part in parts_of(scheme, shape) if (key := part_of(name, part)) in checkpoint.tensors}
+        try:
+            return decode(scheme, shape, {part: checkpoint.read(key) for part, key in held.items()})
+        except IndexError:
+            raise SetupError(f"{name} has a g_idx with groups that it lacks. Export the checkpoint again.") from None
+
+    def scalar(self, name: str) -> float | None:
+        return float(self.checkpoint.read(name).float().max()) if name in self.checkpoint.tensors else None
 
 
 class InflightWeights:
@@ -72,8 +96,8 @@ class InflightWeights:
     def __init__(self, checkpoint: Checkpoint, ranks: int, on_gpu: bool = False) -> None:
         self._checkpoint, self._ranks, self._on_gpu = checkpoint, ranks, on_gpu
 
-    def quantisation(self, name: str) -> str | None:
-        return "bnb-4bit" if is_projection(self._checkpoint, name) else None
+    def quantisation(self, name: str) -> Scheme | None:
+        return BNB_4BIT if is_projection(self._checkpoint, name) else None
 
     def get(self, name: str) -> torch.Tensor | None:
         import torch

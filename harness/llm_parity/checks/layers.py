@@ -1,5 +1,6 @@
 """Layers: errors do not pile up in block replay, so a healthy block scores about 1 and a faulty one stands alone."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,11 +60,17 @@ class Scored:
 
 def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
     """A kernel's own bias is the same in every layer, so a change of scale is measured from the other layers'."""
-    biases = {}
-    for kind in ("attention", "mlp", "mixer", "layer", "norm", *OPERANDS):
-        gains = [float(np.median(block.gain)) / block.unit for block in blocks if block.kind == kind]
-        biases[kind] = float(np.clip(np.median(gains), -MOST_TRUNCATION, 0)) if gains else 0.0
-    return [_score_block(block, biases.get(block.kind, 0.0) * block.unit, limits) for block in blocks]
+    gains: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for block in blocks:
+        if block.step or block.kind in ("attention", "mlp", "mixer", "layer", "norm", *OPERANDS):
+            gains[_kind_of(block)].append(float(np.median(block.gain)) / block.unit)
+    biases = {kind: float(np.clip(np.median(own), -MOST_TRUNCATION, 0)) for kind, own in gains.items()}
+    return [_score_block(block, biases.get(_kind_of(block), 0.0) * block.unit, limits) for block in blocks]
+
+
+def _kind_of(block: Block) -> tuple[str, str]:
+    """Equal for the same step of two layers."""
+    return block.kind, (block.step or "").removeprefix(block.name)
 
 
 def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
@@ -122,6 +129,10 @@ def _requests(item: Scored) -> list[int]:
 
 def _finding(item: Scored) -> Finding:
     block, what = item.block, _WHAT.get(item.block.kind, "error")
+    subject = f"its {block.kind} are" if block.kind in OPERANDS else "its output is"
+    if block.step:
+        rows = f"the {'output' if block.kind == 'projection' else 'input'} of {block.step.rpartition('.')[2]}"
+        what, subject = f"the error in {rows}", f"{rows} is"
     if block.kind == "choice":
         wrong = item.rows > min(phase.limit for phase in item.phases)
         text = (
@@ -129,7 +140,6 @@ def _finding(item: Scored) -> Finding:
         )
     elif phases := item.pooled or item.scaled:
         worst = max(phases, key=lambda phase: phase.score)
-        subject = f"its {block.kind} are" if block.kind in OPERANDS else "its output is"
         scale = f"{subject} {abs(worst.gain):.1%} too {'large' if worst.gain > 0 else 'small'}"
         if item.pooled:
             text = f"{what} is {times(worst.score, worst.limit)}"

@@ -56,6 +56,8 @@ GIBBERISH_NATS = 5.0
 """The truth finds a typical new token over a hundred times less likely than its own."""
 GROSS_KL = 1.0
 """Beyond what any usable quantisation costs."""
+CALIBRATED_BLOCK = 2.5
+"""A calibrated copy's error in a block, as a multiple of that of rounding to nearest."""
 RUINOUS_KL = 0.1
 """Where rounding alone costs this much, it hides a fault that costs as much as 4-bit weights do."""
 SAMPLING_SIGMAS = 5.0

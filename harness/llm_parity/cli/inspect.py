@@ -9,7 +9,7 @@ from llm_parity.cli import options as o
 
 def inspect(
     path: Annotated[str, typer.Argument(help="A checkpoint or adapter: a folder or a hub id.", metavar="PATH")],
-    base: Annotated[str | None, typer.Option(help="An adapter's base, or a GGUF's original.", metavar="MODEL")] = None,
+    base: Annotated[str | None, typer.Option(help="An adapter's base, or a copy's original.", metavar="MODEL")] = None,
     revision: o.Revision = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
@@ -21,6 +21,10 @@ def inspect(
     from llm_parity.report import terminal
 
     findings = inspection.inspect(path, base, revision)
+    if base:
+        from llm_parity.runner.measure.copies import against_original
+
+        findings += against_original(path, base, revision, findings)
     errors = errors_in(findings)
     if as_json:
         print(json.dumps({"findings": [finding.model_dump() for finding in findings]}, indent=1))

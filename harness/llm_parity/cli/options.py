@@ -23,7 +23,7 @@ Format = Annotated[
     list[str] | None,
     _option(
         "as-is (default), safetensors, sharded, bin, bnb-nf4, bnb-int8, bnb-inflight, lora, gguf, gguf-q8_0, "
-        "gguf-q4_0, or all.",
+        "gguf-q4_0, or all; fp8, w8a8, w4a16, awq, gptq, or those five as quantised.",
         "F,...",
     ),
 ]

@@ -9,6 +9,7 @@ NVCC = (
     "Or sample without FlashInfer: --engine-env VLLM_USE_FLASHINFER_SAMPLER=0."
 )
 NINJA = "Install the package ninja in the engine's environment."
+NO_4_BIT_KERNEL = "vLLM's CPU kernel for 4-bit weights needs AVX-512. Use a CPU that has it, or a GPU."
 _ROOM = "Free some memory, or use fewer or shorter prompts."
 
 # The engine's own modules are left out: if one of those is missing, the build is broken.
@@ -27,6 +28,11 @@ _SIGNS = {
     r"lib(cu|nv|nccl)\w*\.so[.\d]*: cannot open shared object": "Install a build of the engine for this driver's CUDA.",
     r"Failed to infer device type|Device string must not be empty|No CUDA GPUs are available": (
         "This build of the engine needs a GPU, and finds none. Check `nvidia-smi`, or use a build for CPUs."
+    ),
+    r"has no attribute 'cpu_gemm_wna16'": NO_4_BIT_KERNEL,
+    r"FP8 KV cache on CPU requires": "vLLM's FP8 KV cache needs AVX-512. Use a CPU that has it, or a GPU.",
+    r"has no attribute '(static|dynamic)_scaled_fp8_quant'": (
+        "This build of the engine has no kernel for FP8 with one scale for a tensor. Use a GPU, or scale by channel."
     ),
     r"(?i)out of memory|OutOfMemory|Cannot allocate memory|Free memory on device": _ROOM,
     r"No space left|Disk quota exceeded": "Free some space (`parity cache prune`), or use another disk (PARITY_CACHE).",

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.engines.lacking import remedy_for
 from llm_parity.records.case import Workload
+from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Verdict
 from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
@@ -78,6 +79,8 @@ class Traits:
     """With {folder} for the folder that has the right tokenizer, and {stops} for the right stop tokens."""
     on_request: tuple[str, ...] = ()
     """Formats that it may take, and that `all` leaves out."""
+    needs_avx512: tuple[str, ...] = ()
+    """Formats for which it has no other kernel on a CPU."""
     taps: bool = False
     """It shows its layers and weights."""
     forced_tokens: bool = False
@@ -116,6 +119,8 @@ class Deployment:
     arguments: dict[str, Any]
     timeout: float
     gpus: tuple[str, ...] = ()
+    has_own_kernels: bool = False
+    """It is quantised in a way whose arithmetic depends on the kernels that the engine chooses."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +166,9 @@ class LoadedEngine(Protocol):
     def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace: ...
     def fit(self) -> Fit:
         """Only for an engine with taps, in eager mode. It may raise ProbeFailure."""
+
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Only for an engine with taps. It may raise ProbeFailure."""
 
     def internals(self, positions: list[int]) -> Internals:
         """Only for an engine with taps. It may raise ProbeFailure."""

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from llm_parity.checkpoints.formats import FORMATS
+from llm_parity.checkpoints.formats import CHOICES, GROUPS
 from llm_parity.errors import InputError, UnsuitedError, choose
 from llm_parity.records.case import Case
 from llm_parity.records.report import LeftOut
@@ -92,7 +92,7 @@ def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None)
     scenarios = _named(file, "scenarios", "plain", lambda name: choose("scenario", name, [*SCENARIOS, "all"]))
     axes: list[list[Any]] = [
         _entries(file, "models", "model", _MODEL),
-        _named(file, "formats", "as-is", lambda name: choose("format", name, [*FORMATS, "all"])),
+        _named(file, "formats", "as-is", lambda name: choose("format", name, CHOICES)),
         engines,
         sizes,
         _named(file, "dtypes", "auto", lambda name: dtype_name(name) or "auto"),
@@ -196,7 +196,7 @@ def _excludes(rule: dict[str, Any], case: Case) -> bool:
     values = {
         "model": (case.model, naming.model_name(case)),
         "engine": (case.engine, naming.case_id(case).split("/")[-3]),
-        "format": (case.format,),
+        "format": (case.format, *(name for name, members in GROUPS.items() if case.format in members)),
         "scenario": (case.scenario,),
         "dtype": (
             case.dtype or "",

@@ -7,7 +7,7 @@ from pydantic import Field
 from llm_parity.records.base import Record
 from llm_parity.records.calibration import Calibration
 from llm_parity.records.case import Case, Workload
-from llm_parity.records.coverage import Gap, Plan
+from llm_parity.records.coverage import Gap, Kernel, Plan
 from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity, Hardware, Provenance
 from llm_parity.records.trace import Completion, Habits, Remedies, TextQuery, TextReply
@@ -58,3 +58,7 @@ class Capture(Record):
     """The size and hash of each file in its folder."""
     folder: Path = Field(default=Path(), exclude=True)
     """Where its rows, weight probes and seeded adapters are now."""
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...] | None:
+        return self.outcome.plan.kernels if isinstance(self.outcome, Answers) else None

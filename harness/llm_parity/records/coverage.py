@@ -23,6 +23,22 @@ class Coverage(Record):
     positions_compared: int | None = 0
 
 
+Arithmetic = Literal["exact", "saturating", "truncating", "roughly", "roughly-int8", "weights-only", "unknown"]
+"""What a kernel does to its input. It rounds it `exact`ly as the scheme says, and may be `saturating` besides. Or it
+rounds it toward zero, or `roughly` as the scheme says, or to 8 bits whatever that says, or not at all."""
+
+
+class Kernel(Record):
+    """What the engine chose for one quantised module."""
+
+    name: str
+    arithmetic: Arithmetic
+    tensors: tuple[str, ...] = ()
+    """Those that it joins. For a KV cache, its attention block."""
+    cache: str | None = None
+    """The dtype of that cache."""
+
+
 class Plan(Record):
     """Less than this is never a pass."""
 
@@ -46,6 +62,8 @@ class Plan(Record):
     """The engine has a rotary embedding that can be called by itself."""
     unaudited: tuple[str, ...] | None = None
     """Tensors that the engine holds in a form of its own. None in captures of version 1: the experts."""
+    kernels: tuple[Kernel, ...] | None = None
+    """None where the engine was not asked, or cannot tell."""
 
     @property
     def has_layers(self) -> bool:

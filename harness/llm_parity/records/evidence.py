@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from llm_parity.records.base import Record
 
 
@@ -58,6 +60,14 @@ class QuantisationCost(Record):
     kl: float
     agreement: float
     against: str
+    tokens: int | None = None
+    """None in reports that kept neither this nor what follows."""
+    perplexity_change: float | None = None
+    """As a share of the original's perplexity."""
+    intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """Of 95%, by the name of the figure."""
+    losses: dict[str, float] = Field(default_factory=dict)
+    """The blocks that lose most, each with its own error relative to the stream that it adds to."""
 
 
 class Evidence(Record):

@@ -78,6 +78,8 @@ class Block:
     """One rounding unit of the arithmetic."""
     rank: int | None = None
     """Set where the ranks disagree: the one that is furthest off."""
+    step: str | None = None
+    """Where it is one step of the module: a quantised projection, or else what makes that projection's input."""
 
 
 @dataclass(frozen=True)
@@ -149,5 +151,15 @@ class Measurements:
     gaps: list[Gap] = field(default_factory=list)
     trace_problem: str | None = None
     """Why the engine's rows could not be matched to the requests."""
-    cost: list[tuple[float, bool]] = field(default_factory=list)
-    """For each position: KL from the unquantised model to the truth, and whether their tokens agree."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What quantising did to the model, whichever engine runs it. The arrays have a value for each token."""
+
+    kl: np.ndarray
+    agrees: np.ndarray
+    surprise: np.ndarray | None = None
+    """How much less likely the quantised model finds the token, in nats."""
+    losses: dict[str, float] = field(default_factory=dict)
+    """Each block's own error, relative to the stream that it adds to."""

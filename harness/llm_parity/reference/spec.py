@@ -1,18 +1,18 @@
 """What the reference is asked to be."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.layout import Layout
+from llm_parity.checkpoints.schemes.as_run import Caches
 from llm_parity.checkpoints.weights import Weights
 
 
 def streamed_layout(model: Checkpoint) -> Layout | None:
     """None where the model must be run whole: transformers has to unpack its weights, or its head is not apart."""
-    other_quantisation = model.quantisation and not model.bnb_bits
-    return model.layout if model.layout and model.layout.decoder and not other_quantisation else None
+    return model.layout if model.layout and model.layout.decoder and not model.unknown_quantisation else None
 
 
 def are_plain_lora(adapters: Iterable[Checkpoint | None]) -> bool:
@@ -36,6 +36,7 @@ class ReferenceSpec:
     vocab_size: int | None = None
     trust_remote_code: bool = False
     device: str = "cpu"
+    caches: Caches = field(default_factory=dict)
 
     @property
     def layout(self) -> Layout | None:

@@ -1,5 +1,6 @@
 """Chooses the repair, and puts the copy in place only once it is whole and verified."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,7 +69,7 @@ def _spec_of(model: Checkpoint, trust: bool, values: Checkpoint | None = None) -
 
 def _require_space(model: Checkpoint, folder: Path) -> None:
     size = sum(info.nbytes for info in model.tensors.values())
-    cache.require_space(folder, size * (16 // (model.bnb_bits or 16)), "The copy")
+    cache.require_space(folder, max(size, 2 * sum(map(math.prod, model.expected.values()))), "The copy")
 
 
 def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:

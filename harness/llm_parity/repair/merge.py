@@ -9,6 +9,7 @@ import torch
 
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
+from llm_parity.checkpoints.schemes.parts import FLOATS
 from llm_parity.checkpoints.writer import write_json, write_tensors
 from llm_parity.reference.models.merged import MergedWeights
 from llm_parity.reference.models.whole import WholeReference
@@ -21,7 +22,7 @@ _TOKENIZER = re.compile(r"token|vocab|merges|chat_template")
 
 def write_merged(base: ReferenceSpec, adapter: Checkpoint, folder: Path) -> list[str]:
     model, changes = base.model, []
-    dtype = next((i.dtype for i in model.tensors.values() if len(i.shape) == 2 and "float" in i.dtype), "bfloat16")
+    dtype = next((i.dtype for i in model.tensors.values() if len(i.shape) == 2 and i.dtype in FLOATS), "bfloat16")
     copy_settings(model, folder)
     if base.layout is None:
         WholeReference(base, adapter, twin=False).merged().to(getattr(torch, dtype)).save_pretrained(folder)

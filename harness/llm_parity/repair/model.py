@@ -61,5 +61,7 @@ def write_mended(source: Checkpoint, folder: Path) -> tuple[Checkpoint, list[str
     copy_settings(source, folder)
     if any(found.code == "tied-head-differs" for found in findings):
         write_json(folder / CONFIG, {**source.config, "tie_word_embeddings": False})
-    write_tensors(folder, ((name if prefix else info.key, model.read(name)) for name, info in model.tensors.items()))
+    write_tensors(
+        folder, ((info.key.replace(prefix or "", "", 1), model.read(name)) for name, info in model.tensors.items())
+    )
     return model, [*dict.fromkeys(changes), *([f"Took the prefix {prefix!r} off every key."] if prefix else [])]

@@ -60,11 +60,23 @@ def notes(case: CaseResult) -> list[str]:
     for finding in (finding for finding in case.findings if finding.reason):
         reasons.setdefault(f"{finding.reason}.", []).append(finding.check)
     lines += [one_line(f"not run ({', '.join(checks)}): {reason}") for reason, checks in reasons.items()]
-    if cost := case.evidence.quantisation:
-        lines.append(
-            f"quantising cost: KL {cost.kl:g} from the unquantised model; {cost.agreement:.0%} of top tokens kept"
-        )
-    return lines
+    return lines + cost_lines(case)
+
+
+def cost_lines(case: CaseResult) -> list[str]:
+    if (cost := case.evidence.quantisation) is None:
+        return []
+
+    def shown(name: str, form: str) -> str:
+        ends = [format(end, form) for end in cost.intervals.get(name, ())]
+        return format(getattr(cost, name), form) + (f" ({' to '.join(ends)})" if ends else "")
+
+    line = f"quantising cost: KL {shown('kl', '.2g')} from the unquantised model; "
+    line += f"{shown('agreement', '.0%')} of top tokens kept"
+    line += "" if cost.perplexity_change is None else f"; perplexity {shown('perplexity_change', '+.1%')}"
+    line += f"; on {cost.tokens:,} tokens{', with intervals of 95%' if cost.intervals else ''}" if cost.tokens else ""
+    losses = ", ".join(f"{name} {error:.1%}" for name, error in cost.losses.items())
+    return [line, one_line(f"blocks that lose most, as a share of the stream: {losses}")] if losses else [line]
 
 
 def diagnosis(case: CaseResult) -> str:

@@ -94,6 +94,7 @@ def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str
         "log_cut": len(content) > log_limit and case.log,
         "bisect": issue.summary(bisection.load(bisected)) if bisected else [],
         "coverage_line": diagnosis.coverage_line(case),
+        "cost_lines": diagnosis.cost_lines(case),
         "trend": [point.model_dump() for point in report.trends.get(case.id, ())],
     }
     return base64.b64encode(gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)).decode()

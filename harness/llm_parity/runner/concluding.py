@@ -41,8 +41,8 @@ def conclude(capture: Capture, files: CaseFiles, references: References, limits:
 
 
 def without_reference(capture: Capture, files: CaseFiles, problem: str) -> Judgement:
-    """An adapter whose keys match nothing is a fault, also where PEFT refuses it and the engine does not."""
-    ignored = any(found.code == "adapter-key-unmatched" for found in errors_in(files.findings))
+    """An adapter whose keys match nothing is a fault whatever the engine does, and so is an undecodable tensor."""
+    ignored = any(found.code in ("adapter-key-unmatched", "quantisation-state") for found in errors_in(files.findings))
     failure = Failure(verdict="diverged" if ignored else "inconclusive", message=problem)
     return unjudged("reference", failure, [*files.findings], _most_positions(capture))
 

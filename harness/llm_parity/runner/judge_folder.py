@@ -66,7 +66,7 @@ class CaptureJudge:
         """With the limits of the hardware that made the capture. Trust is this user's to give, not the capture's."""
         case = capture.case.but(trust_remote_code=capture.case.trust_remote_code and self.trust_remote_code)
         try:
-            plan = decide(case, files, capture.engine.device == "cuda", self.say)
+            plan = decide(case, files, capture.engine.device == "cuda", self.say, capture.kernels)
         except SetupError as error:
             return result_of(capture, without_reference(capture, files, str(error)), Evidence())
         self._references = references_for(plan, self.device, tuple(hardware.gpus()), self._references)

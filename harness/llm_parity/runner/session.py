@@ -16,6 +16,7 @@ from llm_parity.errors import InputError, SetupError, describe
 from llm_parity.records import capture_folder
 from llm_parity.records.capture import Answers, Capture, Failure
 from llm_parity.records.case import Case
+from llm_parity.records.coverage import Kernel
 from llm_parity.records.evidence import Evidence
 from llm_parity.records.identity import settings_digest
 from llm_parity.records.report import CaseResult, EngineIdentity
@@ -159,16 +160,20 @@ class Session:
             folder=folder,
         )
 
-    def references(self, ready: ReadyCase) -> References:
+    def references(self, ready: ReadyCase, kernels: tuple[Kernel, ...] | None = None) -> References:
         from llm_parity.runner.measure.reference_plan import decide
         from llm_parity.runner.measure.references import references_for
 
-        plan = decide(ready.case, ready.files, bool(self._gpus), self.say)
+        plan = decide(ready.case, ready.files, bool(self._gpus), self.say, kernels)
         self._references = references_for(plan, ready.case.reference_device, self._gpus, self._references)
         return self._references
 
     def _build_references(self, ready: ReadyCase) -> None:
         """The engine keeps one core busy, so this is free. A failure here comes again where it is reported."""
+        from llm_parity.runner.planning.files import has_own_kernels
+
+        if has_own_kernels(ready.case, ready.files.engine_model):
+            return  # They follow the kernels, which the engine has yet to choose.
         references = self.references(ready)
         for reference in filter(None, (references.truth, references.unquantised)):
             for request in ready.workload.requests:
@@ -195,20 +200,21 @@ class Session:
                     if not hardware.gpus():  # On a GPU, the reference gets what room the engine leaves.
                         meanwhile.submit(self._build_references, ready)
                     capture = self.record(ready, folder, scope, fresh)
-                result = conclude(capture, ready.files, self.references(ready), self.limits, self.say)
+                result = conclude(capture, ready.files, self.references(ready, capture.kernels), self.limits, self.say)
         except (InputError, SetupError, OSError) as error:
             return refused(ready.case, error)
         if scope.explain and ready.case.ranks > 1 and result.evidence.blocks:
-            result = self._with_rank(ready, result)
+            result = self._with_rank(ready, result, capture)
         return Finished(result, capture.log)
 
-    def _with_rank(self, ready: ReadyCase, result: CaseResult) -> CaseResult:
+    def _with_rank(self, ready: ReadyCase, result: CaseResult, capture: Capture) -> CaseResult:
         """A block's output is summed over the ranks, so only a look inside can name one."""
         from llm_parity.runner.look_inside import narrow
 
         if result.first_fault:
             with contextlib.suppress(EngineFailure, SetupError):  # The verdict stands without it.
-                parts = narrow(ready, self.load(ready), self.references(ready).truth, result.first_fault, self.limits)
+                reference = self.references(ready, capture.kernels).truth
+                parts = narrow(ready, self.load(ready), reference, result.first_fault, self.limits)
                 return result.but(findings=(*result.findings, *parts))
         return result
 

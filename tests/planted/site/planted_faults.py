@@ -387,6 +387,32 @@ class Plants:
         scales = state.state2.absmax if getattr(state, "nested", False) else getattr(state, "absmax", state)
         self.edit(scales, lambda values: values.mul_(fault["by"]))
 
+    # Faults of quantised layers. They change what the kernel was given as it loaded.
+
+    def shard_scale(self, fault):
+        """One projection of a joined layer has its neighbour's scales."""
+        layer = self.module(fault)
+        scales = layer.weight_scale if hasattr(layer, "weight_scale") else layer.scales
+        axis = scales.shape.index(sum(layer.output_partition_sizes))
+        sizes = layer.output_partition_sizes
+        self.edit(scales, lambda values: values.split(sizes, axis)[-1].copy_(values.split(sizes, axis)[-2]))
+
+    def layer_scale(self, fault):
+        layer = self.module(fault)
+        scales = layer.weight_scale if hasattr(layer, "weight_scale") else layer.scales
+        self.edit(scales, lambda values: values.mul_(fault["by"]))
+
+    def zero_point(self, fault):
+        """Each word holds eight of them."""
+        self.edit(self.module(fault).qzeros, lambda words: words.add_(0x11111111))
+
+    def group_order(self, fault):
+        self.edit(self.module(fault).scales, lambda groups: groups.copy_(groups.roll(1, 0)))
+
+    def cache_scale(self, fault):
+        attention = self.module(fault, ".attn")
+        self.put(attention, "_k_scale_float", attention._k_scale_float * fault["by"])
+
     # Failures.
 
     def not_finite(self, fault):

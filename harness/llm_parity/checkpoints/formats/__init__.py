@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llm_parity.checkpoints.checkpoint import Checkpoint, in_folder
 from llm_parity.checkpoints.find import find, short_name
-from llm_parity.checkpoints.formats import bnb, gguf_file, lora, plain
+from llm_parity.checkpoints.formats import bnb, gguf_file, lora, plain, quantised
 from llm_parity.checkpoints.weights import is_projection
 from llm_parity.errors import UnsuitedError
 from llm_parity.system import cache
@@ -47,7 +47,10 @@ FORMATS = {
     "gguf": Format(partial(gguf_file.write, kind="F16"), gguf=True),
     "gguf-q8_0": Format(partial(gguf_file.write, kind="Q8_0"), bits=8.5, gguf=True),
     "gguf-q4_0": Format(partial(gguf_file.write, kind="Q4_0"), bits=4.5, gguf=True),
+    **{kind: Format(partial(quantised.write, kind=kind), bits=8 if "8" in kind else 4.25) for kind in quantised.KINDS},
 }
+GROUPS = {"quantised": quantised.KINDS}
+CHOICES = (*FORMATS, *GROUPS, "all")
 
 
 def obstacle(name: str, model: Checkpoint) -> str | None:
@@ -59,7 +62,7 @@ def obstacle(name: str, model: Checkpoint) -> str | None:
         return "the model is quantised already"
     if wanted.gguf and model.config["model_type"] not in gguf_file.MODEL_TYPES:
         return f"GGUF is derived for these model types only: {', '.join(gguf_file.MODEL_TYPES)}"
-    return None
+    return quantised.obstacle(name, model) if name in quantised.KINDS else None
 
 
 def require_derivable(name: str, model: Checkpoint) -> None:

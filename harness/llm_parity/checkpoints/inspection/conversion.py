@@ -1,51 +1,83 @@
 """A quantised or converted checkpoint, against its original."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from llm_parity.checkpoints import gguf_layout
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.gguf_weights import GgufWeights
 from llm_parity.checkpoints.inspection.codes import abridged, found
 from llm_parity.checkpoints.inspection.settings import id_list
+from llm_parity.checkpoints.schemes.scheme import Scheme
 from llm_parity.checkpoints.weights import FileWeights, Weights, is_transposed
 from llm_parity.records.finding import Finding, listing
 
+if TYPE_CHECKING:
+    import torch
+
 _AGAIN = "Convert it again."
-# The most that honest rounding changes a tensor, relative to its size. Unrelated values differ by 1.4.
-_UNQUANTISED, _BNB = 2**-8, {"bnb-4bit": 0.3, "bnb-int8": 0.1}
+_UNQUANTISED = 2**-8
+"""The most that 16 bits change a tensor, relative to its size. Unrelated values differ by 1.4."""
+_MOVED, _BEYOND_ROUNDING = 1.1, 1.5
+"""Multiples of the error of rounding the original to nearest. Quantisers that only round stay within the first."""
 
 
-def _allowed(kind: str | None) -> float:
-    if kind is None or kind in _BNB:
-        return _BNB.get(kind or "", _UNQUANTISED)
-    gguf = gguf_layout.library()
-    block, width = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.removeprefix("gguf-")]]
-    # Each bit halves the error. The factor is a block in which one weight dwarfs the rest.
-    return min(0.8, 8 * 2 ** (-8 * width / block))
+@dataclass(frozen=True)
+class Distance:
+    """Of one tensor of a copy from the original's, relative to its size."""
+
+    tensor: str
+    value: float
+    limit: float
+    is_moved: bool = False
+    """It is not simply the original, rounded."""
+    problem: str | None = None
+    """Where that is more than the two numbers say."""
+
+    def finding(self, label: str | None = None) -> Finding:
+        problem = f"differs from the original by {self.value:.1%}, and its type explains {self.limit:.1%}"
+        return found("conversion-tensor", f"{label or self.tensor} {self.problem or problem}. {_AGAIN}", self.tensor)
+
+    @property
+    def is_explained(self) -> bool:
+        return self.value <= self.limit
 
 
-def inspect_values(copy: Weights, intended: Weights, original: Checkpoint) -> list[Finding]:
-    findings = []
+def distances(copy: Weights, intended: Weights, original: Checkpoint) -> Iterator[Distance]:
     for name in original.expected:
-        wanted, values = intended.get(name), copy.get(name)
-        if wanted is None:
+        if (wanted := intended.get(name)) is None:
             continue
-        label = f"{name} ({copy.names.get(name)})" if isinstance(copy, GgufWeights) else name
-        if values is not None and is_transposed(original, name) and copy.quantisation(name):
-            values = values.T  # BNB stores GPT-2's projections output first.
+        values, scheme = copy.get(name), copy.quantisation(name)
+        if is_transposed(original, name):  # Quantised, GPT-2's projections are stored output first.
+            wanted = wanted if intended.quantisation(name) else wanted.T
+            values = values if scheme or values is None else values.T
         if values is None or values.shape != wanted.shape:
             problem = "is missing" if values is None else f"has shape {list(values.shape)}, not {list(wanted.shape)}"
-            findings.append(found("conversion-tensor", f"{label} {problem}. {_AGAIN}", name))
+            yield Distance(name, math.inf, 0, problem=problem)
             continue
-        wanted, limit = wanted.float(), _allowed(copy.quantisation(name))
+        wanted = wanted.float()
         size = wanted.norm().clamp_min(1e-30)
-        if (distance := float((values - wanted).norm() / size)) <= limit:
-            continue
-        problem = f"differs from the original by {distance:.1%}, and its type explains {limit:.1%}"
-        if isinstance(copy, GgufWeights) and (copy.raw(copy.names[name]) - wanted).norm() / size <= limit:
+        value = float((values - wanted).norm() / size)
+        rounding = float((as_rounded(wanted, scheme) - wanted).norm() / size) if scheme and scheme.grid else 0.0
+        limit = (scheme and scheme.most_error) or _BEYOND_ROUNDING * rounding + _UNQUANTISED
+        distance = Distance(name, value, limit, is_moved=not value <= _MOVED * rounding + _UNQUANTISED)
+        raw = copy.raw(copy.names[name]) if isinstance(copy, GgufWeights) and not distance.is_explained else None
+        if raw is not None and (raw - wanted).norm() / size <= limit:
             problem = "has its rows in transformers' order: they were not permuted for llama.cpp's rotary embedding"
-        findings.append(found("conversion-tensor", f"{label} {problem}. {_AGAIN}", name))
-    return abridged(findings)
+            distance = replace(distance, problem=problem)
+        yield distance
+
+
+def as_rounded(matrix: "torch.Tensor", scheme: Scheme) -> "torch.Tensor":
+    """To nearest. A bank of experts has each one's inputs first."""
+    from llm_parity.checkpoints.schemes.rounding import rounded
+
+    assert scheme.grid is not None
+    if matrix.ndim == 2:
+        return rounded(scheme.grid, matrix)
+    return rounded(scheme.grid, matrix.mT.flatten(0, 1)).view(matrix.mT.shape).mT
 
 
 def inspect_gguf(file: Checkpoint, original: Checkpoint) -> Iterator[Finding]:
@@ -58,7 +90,8 @@ def inspect_gguf(file: Checkpoint, original: Checkpoint) -> Iterator[Finding]:
     if not original.has_data:
         yield found("data-not-read", "The original's weights were not downloaded, so no tensor was compared.")
         return
-    yield from inspect_values(copy, FileWeights(original), original)
+    far = (one for one in distances(copy, FileWeights(original), original) if not one.is_explained)
+    yield from abridged([one.finding(f"{one.tensor} ({copy.names.get(one.tensor)})") for one in far])
     if extra := sorted(copy.stored.keys() - {*copy.names.values(), "output.weight", "rope_freqs.weight"}):
         yield found("tensor-unexpected", f"{listing(extra)} is in no module of the original. {_AGAIN}", extra[0])
 

@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import abridged, found
-from llm_parity.checkpoints.weights import is_bnb_state, is_transposed
+from llm_parity.checkpoints.inspection.quantised import inspect_quantised
+from llm_parity.checkpoints.schemes.keys import is_bnb_state, is_state, part_of
+from llm_parity.checkpoints.schemes.stored import is_stored_quantised
+from llm_parity.checkpoints.weights import is_transposed
 from llm_parity.records.finding import Finding
 
 if TYPE_CHECKING:
@@ -21,13 +24,14 @@ _AGAIN = "Download or export the checkpoint again."
 def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
     layout, tensors, expected = model.layout, model.tensors, model.expected
     yield from abridged(list(_bnb_state(model)))
-    if layout is None or (model.quantisation and not model.bnb_bits):
-        what = model.quantisation.get("quant_method") or model.config["model_type"]
-        yield found("layout-unknown", f"The tensors of {what} checkpoints are not known, so they were not counted.")
+    if layout is None or model.unknown_quantisation:
+        what = model.unknown_quantisation or f"{model.config['model_type']} checkpoints"
+        yield found("layout-unknown", f"The tensors of {what} are not known, so they were not counted.")
         return
     if not tensors and not model.has_data:
         yield found("data-not-read", "The weights are pickled and have no header, so they were not counted.")
         return
+    yield from inspect_quantised(model)
     head, embedding = layout.head_tensor, layout.embedding_tensor
     text = "{} is in no weight file, so the engine runs on uninitialised memory. " + _AGAIN
     yield from abridged([found("tensor-missing", text.format(name), name) for name in expected if name not in tensors])
@@ -36,7 +40,9 @@ def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
         "to load. Check config.json (sizes, biases, number of layers) and the key's name."
     )
     harmless = "|".join([_LEFTOVER.pattern, *layout.ignored])
-    extra = [n for n in tensors if n not in layout.parameters and not is_bnb_state(n) and not re.search(harmless, n)]
+    extra = [
+        n for n in tensors if n not in layout.parameters and not _is_state(model, n) and not re.search(harmless, n)
+    ]
     yield from abridged([found("tensor-unexpected", text.format(name), name) for name in extra])
     text = "{} has shape {}, and config.json calls for {}. Mend config.json, or export the checkpoint again."
     yield from abridged(
@@ -76,8 +82,17 @@ def _not_finite(values: "torch.Tensor") -> int:
     return sum(int((~part.float().isfinite()).sum()) for part in values.flatten().split(2**24))
 
 
+def _is_state(model: Checkpoint, name: str) -> bool:
+    if not model.declared:
+        return is_bnb_state(name)
+    # GPTQ's writers give every quantised module a bias.
+    return is_state(name) or part_of(re.sub("bias$", "weight", name), "g_idx") in model.tensors
+
+
 def _fits(model: Checkpoint, name: str, shape: tuple[int, ...]) -> bool:
     info = model.tensors[name]
+    if model.declared and is_stored_quantised(model, name):
+        return True  # Its shape was held against its scheme.
     if model.bnb_bits == 4 and info.shape[1:] == (1,):
         return info.nbytes == (math.prod(shape) + 1) // 2
     return info.shape == (shape[::-1] if info.dtype == "int8" and is_transposed(model, name) else shape)

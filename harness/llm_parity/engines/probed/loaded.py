@@ -8,11 +8,13 @@ from typing import Any
 
 from llm_parity.engines.probed import auditing, exceptions, tapping
 from llm_parity.engines.probed.auditing import Question
+from llm_parity.engines.probed.kernels import kernels_in
 from llm_parity.engines.probed.pairing import Pairing, Tree, tensors_to_pair
 from llm_parity.engines.probed.tapping import Point, Seen
 from llm_parity.engines.probed.worker_process import WorkerProcess
 from llm_parity.engines.protocol import Deployment, EngineFailure, Fit, ProbeFailure, TraceRequest, Vocabulary
 from llm_parity.records.case import Workload
+from llm_parity.records.coverage import Kernel
 from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Completion, Habits, Tap, TextQuery, TextReply, Trace, ranks_in
@@ -52,6 +54,16 @@ class ProbedModel:
             raise ProbeFailure(tree["problem"])
         return Pairing(layout, Tree(**tree))
 
+    def kernels(self) -> tuple[Kernel, ...]:
+        return kernels_in(self._pairing)
+
+    def _projection_points(self) -> dict[Tap, Point]:
+        """Over several ranks each has a share of a projection, so they are replayed with their blocks."""
+        deployment = self._deployment
+        if not deployment.has_own_kernels or deployment.arguments.get("tensor_parallel_size", 1) > 1:
+            return {}
+        return tapping.of_projections(self._pairing, [name for one in self.kernels() for name in one.tensors])
+
     def fit(self) -> Fit:
         self._fit = self._fit or self._survey()
         return self._fit
@@ -62,7 +74,7 @@ class ProbedModel:
             why := exceptions.why_streams_differ(deployment.model.config, deployment.dtype)
         ):
             return Fit(why_not=why)
-        points, rotaries = tapping.candidates(pairing), auditing.rotaries(pairing)
+        points, rotaries = self._projection_points() | tapping.candidates(pairing), auditing.rotaries(pairing)
         # A layer may have a rotary embedding that it does not use.
         calls = {Tap(block, "input"): Point(module, "input") for block, module in rotaries.items()}
         taps = [point.for_worker(tap) for tap, point in (points | calls).items()]

@@ -35,6 +35,10 @@ class Module(Record):
     mixes: bool = False
     """It runs experts, and sums their terms over the ranks."""
     is_rotary: bool = False
+    kernel: str | None = None
+    """Where it is quantised."""
+    cache: str | None = None
+    """The dtype of its KV cache, where that is quantised."""
 
 
 class Tree(Record):

@@ -55,6 +55,16 @@ def candidates(pairing: Pairing) -> dict[Tap, Point]:
     return points
 
 
+def of_projections(pairing: Pairing, tensors: list[str]) -> dict[Tap, Point]:
+    """What goes into each of these, and what comes out."""
+    layout = pairing.layout
+    plain = (name for name in tensors if name in layout.projections and name not in layout.converted)
+    modules = [layout.module_name(name).removesuffix(".weight") for name in plain]
+    # Latent attention folds some of its projections into its kernel, and calls them on other rows or not at all.
+    taps = [Tap(name, part) for name in modules for part in ("input", "output") if ".kv_b_proj" not in name]
+    return {tap: point for tap in taps if (point := inner_point(pairing, tap))}
+
+
 def chosen(pairing: Pairing, points: dict[Tap, Point], seen: dict[str, Seen]) -> dict[Tap, Point]:
     """In the order that they run."""
     layout, by_key = pairing.layout, {tap.key: tap for tap in points}
@@ -63,7 +73,8 @@ def chosen(pairing: Pairing, points: dict[Tap, Point], seen: dict[str, Seen]) ->
     begun: set[int | None] = set()
     for tap, one in ((by_key[key], one) for key, one in seen.items() if one.calls == 1 and one.width):
         layer = layout.layer_of(tap.module)
-        if tap.part in ("stream", "output") and one.width != counts.get(tap.module, layout.width):
+        is_inner = layer is not None and tap.module not in layout.blocks and tap.module not in counts
+        if tap.part in ("stream", "output") and not is_inner and one.width != counts.get(tap.module, layout.width):
             continue
         if tap.part == "stream":
             # A norm after a block gets that block's output. Any other gets the stream, as does a layer's first module.

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from llm_parity.checkpoints.formats.quantised import KINDS
 from llm_parity.engines.protocol import Deployment, EngineFailure, Traits, all_errors_in_log, errors_in_log
 from llm_parity.engines.servers.client import KEY_VARIABLE, Client
 from llm_parity.engines.servers.loaded import LoadedServer
@@ -85,7 +86,7 @@ class LaunchedEngine(RunningEngine):
     traits = Traits(
         "launched",
         formats=("as-is", "safetensors", "sharded", "bin", "bnb-nf4", "bnb-int8"),
-        on_request=("lora", "gguf", "gguf-q8_0", "gguf-q4_0"),
+        on_request=("lora", "gguf", "gguf-q8_0", "gguf-q4_0", *KINDS),
         remedies=_REMEDIES,
     )
 

@@ -21,6 +21,7 @@ from llm_parity.engines.servers.tgi import Tgi
 from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.errors import describe
 from llm_parity.records.case import Workload
+from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import listing
 from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
@@ -126,6 +127,9 @@ class LoadedServer:
 
     def fit(self) -> Fit:
         raise ProbeFailure("a server's API does not show layers")
+
+    def kernels(self) -> tuple[Kernel, ...]:
+        raise ProbeFailure("a server does not show its kernels")
 
     def internals(self, positions: list[int]) -> Internals:
         raise ProbeFailure("a server's API does not show weights")

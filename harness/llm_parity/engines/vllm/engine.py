@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llm_parity.checkpoints.formats.quantised import IN_4_BITS, KINDS
 from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.probed.loaded import ProbedModel
 from llm_parity.engines.protocol import Deployment, EngineFailure, Traits
@@ -31,6 +32,8 @@ class VllmEngine(ProbedEngine):
             "eos_token_id {stops}, or send stop_token_ids with each request.",
             sampling_defaults="They come from generation_config.json: --generation-config vllm turns that off.",
         ),
+        on_request=KINDS,
+        needs_avx512=IN_4_BITS,
         taps=True,
         forced_tokens=True,
         scheduler=True,

@@ -43,7 +43,7 @@ class Host(Protocol):
     def watch_choice(self, holder: Any, see: See) -> Undo | None: ...
 
     def describe(self, module: Any) -> dict[str, Any]:
-        """`is_matrix`, `pieces`, `is_partial` and `mixes`, where they apply. See `Module` in the harness."""
+        """`is_matrix`, `pieces`, `kernel` and the like, where they apply. See `Module` in the harness."""
 
     def naming(self, tensors: list[str]) -> dict[str, Any]:
         """What the engine itself says about its names: `packed` and `mapped`."""

@@ -7,6 +7,7 @@ every dtype holds exactly, and its answer is compared with what the file's tenso
 from __future__ import annotations
 
 import json
+import math
 import traceback
 from functools import partial
 from pathlib import Path
@@ -38,8 +39,9 @@ class _Audit:
 
     def matrix(self, module: Any) -> list[dict[str, Any]]:
         first, end, width = self._host.columns(module)
-        if (probe := f"signs{width}") not in self.tensors:
-            self.tensors[probe] = _signs(_PROBE_ROWS, width)
+        size = _probe_size(unwrapped(module))
+        if (probe := f"signs{width}x{size}") not in self.tensors:
+            self.tensors[probe] = size * _signs(_PROBE_ROWS, width)
         response = self._host.multiply(module, self._on_device(self.tensors[probe][:, first:end]), self._adapter)
         shares = [] if response is None else self._host.shares(module, response)
         place = {"columns": [first, end], "probe": probe}
@@ -68,6 +70,13 @@ class _Audit:
         before = torch.randn(*shape, rotary.head_size, generator=torch.Generator().manual_seed(0))
         after, _ = rotary(positions, self._on_device(before), self._on_device(before))
         return [{"before": self._kept(self._on_device(before)), "after": self._kept(after)}]
+
+
+def _probe_size(layer: Any) -> float:
+    """A layer that rounds its input by a fixed scale might round ones to zero, or cut them off."""
+    scale = getattr(layer, "input_scale", None)
+    step = float(scale.max()) if isinstance(scale, torch.Tensor) else 0.0
+    return 2.0 ** math.ceil(math.log2(8 * step)) if 0 < step < 1e3 else 1.0
 
 
 def _signs(count: int, width: int) -> torch.Tensor:

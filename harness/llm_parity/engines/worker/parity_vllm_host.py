@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from parity_host import See, Share, Step, Undo, unwrapped, wrap
+from parity_vllm_kernels import kernel_of
 from parity_vllm_steps import watch_steps
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
@@ -74,6 +75,7 @@ class VllmHost:
             "is_partial": not getattr(module, "reduce_results", True) and getattr(module, "tp_size", 1) > 1,
             "mixes": _mixes(module),
             "is_rotary": "Rotary" in type(module).__name__ and hasattr(module, "head_size"),
+            **kernel_of(module),
         }
 
     def naming(self, tensors: list[str]) -> dict[str, Any]:

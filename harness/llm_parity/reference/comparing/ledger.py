@@ -40,6 +40,7 @@ class Ledger:
         own: torch.Tensor,
         least_floor: np.ndarray | None = None,
         scale: torch.Tensor | None = None,
+        step: str | None = None,
     ) -> Block | None:
         """The truth's rows are kept until the twin comes to the same point, and then the block is made."""
         if not one.side.is_twin:
@@ -55,7 +56,7 @@ class Ledger:
             floor = np.maximum(floor, self.batch.rows.position[one.lane.rows] * ANGLE_UNIT / 4)
         unit = one.side.unit(name if kind in ("attention", "mlp", "mixer", "layer", *OPERANDS) else "")
         rank = None if agree else self._ranks[worst].rank
-        return self.add(one, name, layer, kind, (error, floor, gain), unit, rank)
+        return self.add(one, name, layer, kind, (error, floor, gain), unit, rank, step)
 
     def add(
         self,
@@ -66,9 +67,11 @@ class Ledger:
         scores: tuple[np.ndarray, np.ndarray, np.ndarray],
         unit: float,
         rank: int | None = None,
+        step: str | None = None,
     ) -> Block:
         """Rows that the prefix cache supplied count for the request that computed them."""
         own = self._own[one.lane.rows]
         error, floor, gain = (values[own] for values in scores)
-        self.blocks.append(Block(name, layer, kind, self.rows_at(one.lane.rows[own]), error, floor, gain, unit, rank))
+        rows = self.rows_at(one.lane.rows[own])
+        self.blocks.append(Block(name, layer, kind, rows, error, floor, gain, unit, rank, step))
         return self.blocks[-1]

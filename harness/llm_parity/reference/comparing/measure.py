@@ -19,9 +19,10 @@ from llm_parity.reference.comparing.ledger import Ledger
 from llm_parity.reference.comparing.lens import Lens
 from llm_parity.reference.comparing.positions import compare_positions
 from llm_parity.reference.comparing.replay import Replay
-from llm_parity.reference.comparing.scoring import compare_rows, kl_divergence, log_probabilities
+from llm_parity.reference.comparing.scoring import compare_rows
 from llm_parity.reference.comparing.weight_audit import audit_adapter, audit_weights
 from llm_parity.reference.models import arithmetic
+from llm_parity.reference.models.as_served import known_exactly
 from llm_parity.reference.models.batch import Batch, sequences_of
 from llm_parity.reference.models.reference import Logits, Reference, computing
 from llm_parity.reference.models.streamed import StreamedReference
@@ -36,7 +37,6 @@ def measure(
     trace: Trace,
     taps: list[Tap] | None = None,
     internals: Internals | None = None,
-    unquantised: Reference | None = None,
     only: list[int] | None = None,
     lens: bool = True,
 ) -> Measurements:
@@ -60,8 +60,7 @@ def measure(
                     logits, score_head = _replay(found, variant, taps, Ledger(batch, alignment), rotary, lens)
                 else:
                     logits = variant.run(batch)
-                original = unquantised.variant(adapter).run(batch) if unquantised else None
-                _compare_logits(found, workload, trace, batch, logits, score_head, original)
+                _compare_logits(found, workload, trace, batch, logits, score_head)
                 _compare_prompts(found, trace, batch, logits)
         if internals and internals.weights and reference.has_layers:
             _audit(found, reference, workload, internals)
@@ -69,7 +68,8 @@ def measure(
     found.positions.sort(key=lambda position: (position.request, position.index))
     spec = reference.spec
     _set_aside_unjudged(found, spec.dtype)
-    if not any(map(spec.engine_weights.quantisation, spec.model.expected)):  # Quantised kernels round in 16 bits.
+    schemes = filter(None, map(spec.engine_weights.quantisation, spec.model.expected))
+    if all(scheme.grid for scheme in schemes):  # BNB's and GGUF's kernels round in 16 bits.
         _widen_floors(found, arithmetic.order_spread(getattr(torch, spec.dtype)))
     return found
 
@@ -85,7 +85,7 @@ def _replay(
     layout = variant.layout
     lens = Lens(layout, taps, ledger) if with_lens and layout.final_norm and not found.depths else None
     replay = Replay(layout, taps, ledger, rotary, lens)
-    outcome = variant.run(ledger.batch, replay)
+    outcome = variant.run(ledger.batch, replay, rounds=known_exactly(variant.truth, taps))
     found.blocks += replay.blocks
     found.depths += lens.depths(variant.truth, outcome) if lens else []
     found.unpaired_blocks, found.unreached_taps = list(replay.unpaired), found.unreached_taps or replay.unreached
@@ -157,7 +157,6 @@ def _compare_logits(
     batch: Batch,
     logits: Logits,
     score_head: ScoreHead | None,
-    original: Logits | None,
 ) -> None:
     recorded = trace.ranks[0] if trace.ranks and LOGITS in trace.ranks[0].taps else None
     where = {tuple(key): row for row, key in enumerate(recorded.logit_rows.tolist())} if recorded else {}
@@ -174,11 +173,6 @@ def _compare_logits(
         found.positions += compare_positions(places, workload.requests, trace.completions, reference, engine)
         if score_head and engine is not None:
             score_head(rows, engine)
-        if original:
-            before = original(rows)[0].log_softmax(-1)
-            after = log_probabilities(reference[0], before)
-            same = before.argmax(1) == after.argmax(1)
-            found.cost += zip(kl_divergence(before, after).tolist(), same.tolist(), strict=True)
 
 
 def _compare_prompts(found: Measurements, trace: Trace, batch: Batch, logits: Logits) -> None:
@@ -194,14 +188,14 @@ def _compare_prompts(found: Measurements, trace: Trace, batch: Batch, logits: Lo
 
 def _joined(blocks: list[Block]) -> list[Block]:
     """One block for each module, with the rows of every lane. They stay in the order that they ran."""
-    groups: dict[tuple[str, str], list[Block]] = defaultdict(list)
+    groups: dict[tuple[str, str, str | None], list[Block]] = defaultdict(list)
     for block in blocks:
-        groups[block.name, block.kind].append(block)
+        groups[block.name, block.kind, block.step].append(block)
     joined = [_one_of(group) for group in groups.values() if any(len(block.error) for block in group)]
     # A rotary probe may be judged on a later lane than its block, and it speaks first for that block.
-    firsts = {name: at for at, (name, _) in reversed(list(enumerate(groups)))}
+    firsts = {name: at for at, (name, *_) in reversed(list(enumerate(groups)))}
     places = {key: firsts[key[0]] - 0.5 if key[1] == "rotary" else at for at, key in enumerate(groups)}
-    return sorted(joined, key=lambda block: places[block.name, block.kind])
+    return sorted(joined, key=lambda block: places[block.name, block.kind, block.step])
 
 
 def _one_of(group: list[Block]) -> Block:

@@ -82,7 +82,12 @@ class Replay:
         if recorded[0].shape != own.shape:
             return None
         self._ledger.reached.add(tap)
-        (self._stream if tap.part == "stream" else self._output)(one, tap, recorded, own)
+        if tap.part == "stream":
+            self._stream(one, tap, recorded, own)
+        elif tap.part == "input" or self._layout.block_of(tap.module) != tap.module:
+            self._step(one, tap, recorded, own)
+        else:
+            self._output(one, tap, recorded, own)
         return recorded[0]
 
     def _note_unpaired(self, name: str, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -108,6 +113,12 @@ class Replay:
             one, name, self._layout.depth if layer is None else layer, kind, recorded, own, trail.least_floor
         )
         trail.output, trail.least_floor = recorded[0], None
+
+    def _step(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
+        """A quantised projection is judged by itself, since the rounding of its input would drown any other error."""
+        block, layer = self._layout.block_of(tap.module), self._layout.layer_of(tap.module) or 0
+        kind: BlockKind = "projection" if tap.part == "output" else self._layout.blocks.get(block, "layer")
+        self._ledger.score(one, block, layer, kind, recorded, own, step=tap.module)
 
     def _stream(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
         trail, layer = self._trails[one], self._makers[tap]

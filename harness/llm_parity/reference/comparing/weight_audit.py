@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from llm_parity.checkpoints.layout import in_any_layer
+from llm_parity.checkpoints.schemes.scheme import Scheme
 from llm_parity.records.internals import WeightProbe
 from llm_parity.records.measurements import Weight
 from llm_parity.reference.models import arithmetic
+from llm_parity.reference.models.activations import rounded_rows, saturation
 from llm_parity.reference.models.layerwise import LayerwiseModel, Slot
 
 UNRELATED = 0.5
@@ -89,21 +91,26 @@ def _rows(probe: WeightProbe, offset: int) -> slice:
     return slice(offset + probe.rows[0], offset + probe.rows[1])
 
 
-def _answer(probe: WeightProbe, offset: int, values: torch.Tensor) -> torch.Tensor:
+def _answer(probe: WeightProbe, offset: int, values: torch.Tensor, scheme: Scheme | None = None) -> torch.Tensor:
     if probe.probe is None:
         return values.flatten()[_rows(probe, offset)].float()[None]
     columns, chosen = slice(*probe.columns) if probe.columns else slice(None), values[_rows(probe, offset)]
-    return torch.cat([probe.probe[:, columns] @ rows[:, columns].float().T for rows in chosen.split(_SLICE)], 1)
+    given = taken = probe.probe[:, columns]
+    if scheme and scheme.activations and scheme.activations.is_static:  # A dynamic scale leaves signs as they are.
+        taken = rounded_rows(scheme.activations, given)
+    answer = torch.cat([taken @ rows[:, columns].float().T for rows in chosen.split(_SLICE)], 1)
+    if scheme and scheme.row_scales is not None:
+        answer += torch.as_tensor(saturation(scheme, given, values[:, columns]))[:, _rows(probe, offset)]
+    return answer
 
 
 def _compare(probe: WeightProbe, place: _Place, twin: LayerwiseModel) -> Weight:
     layout, name = twin.layout, twin.layout.module_name(place.tensor)
-    floor = arithmetic.rounding_unit(
-        arithmetic.compute_dtype(twin.dtype, twin.quantisation(_slot(place.tensor, twin).name))
-    )
+    scheme = twin.quantisation(_slot(place.tensor, twin).name)
+    floor = arithmetic.rounding_unit(arithmetic.compute_dtype(twin.dtype, scheme))
     engine = torch.atleast_2d(probe.response)
     fits = probe.probe is None or probe.probe.shape[1] in _shape(place.tensor, twin)
-    wanted = _answer(probe, place.offset, _held(place.tensor, twin)) if fits else engine[:, :0]
+    wanted = _answer(probe, place.offset, _held(place.tensor, twin), scheme) if fits else engine[:, :0]
     if name in (f"{layout.embedding}.weight", f"{layout.head}.weight"):
         # A vocabulary of another size shows in the logits. Here the shared rows are compared.
         shared = min(engine.shape[1], wanted.shape[1])

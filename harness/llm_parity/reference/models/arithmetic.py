@@ -10,8 +10,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from llm_parity.checkpoints.schemes.scheme import Scheme
+from llm_parity.reference.models.activations import NUDGE, rounded_rows, saturation
+
 ANGLE_UNIT = 2.0**-24  # Both sides compute RoPE's angles in float32, so their error grows with the position.
-_INT8_OUTLIER = 6.0  # bitsandbytes keeps larger activations in 16 bits.
 _SLICE = 1 << 21  # A 16-bit matrix is widened in slices that stay in the cache.
 
 
@@ -33,9 +35,8 @@ def truth_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float32 else torch.float32
 
 
-def compute_dtype(dtype: torch.dtype, quantisation: str | None) -> torch.dtype:
-    """vLLM's BNB kernels work in bfloat16, whatever the model's dtype."""
-    return torch.bfloat16 if quantisation and quantisation.startswith("bnb") else dtype
+def compute_dtype(dtype: torch.dtype, scheme: Scheme | None) -> torch.dtype:
+    return getattr(torch, scheme.compute_dtype) if scheme and scheme.compute_dtype else dtype
 
 
 def is_projection(module: nn.Module) -> bool:
@@ -43,29 +44,26 @@ def is_projection(module: nn.Module) -> bool:
     return type(module).forward in (nn.Linear.forward, Conv1D.forward)
 
 
-def imitate(module: nn.Module, dtype: torch.dtype, quantisation: str | None = None) -> None:
-    module.forward = partial(_project, module, dtype, quantisation)
+def matrix_of(module: nn.Module) -> torch.Tensor:
+    """With the outputs first."""
+    return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
-def _project(module: nn.Module, dtype: torch.dtype, quantisation: str | None, rows: torch.Tensor) -> torch.Tensor:
-    inner = compute_dtype(dtype, quantisation)
-    values = rows.to(inner).float()
-    if quantisation == "bnb-int8":
-        # The engine also spares columns that are outliers in other rows of its batch, which only lowers its error.
-        outliers = values.abs() >= _INT8_OUTLIER
-        values = torch.where(outliers, values, _to_int8(values.masked_fill(outliers, 0), values.shape[-1]))
-    elif quantisation and quantisation.startswith("gguf"):
-        values = _to_int8(values, 256 if "_K" in quantisation or "-IQ" in quantisation else 32)
-    weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+def imitate(module: nn.Module, dtype: torch.dtype, scheme: Scheme | None = None) -> None:
+    module.forward = partial(_project, module, dtype, scheme)
+
+
+def _project(module: nn.Module, dtype: torch.dtype, scheme: Scheme | None, rows: torch.Tensor) -> torch.Tensor:
+    inner = compute_dtype(dtype, scheme)
+    values = given = rows.to(inner).float()
+    if scheme and scheme.activations:
+        values = rounded_rows(scheme.activations, given, -NUDGE)
+    weight = matrix_of(module)
     rows_at_once = len(weight) if weight.dtype == torch.float32 else max(1, _SLICE // weight.shape[1])
     parts = [values @ part.float().T for part in weight.split(rows_at_once)]
     result = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    if scheme and scheme.row_scales is not None:
+        result += saturation(scheme, given, weight, -NUDGE)
     if module.bias is not None:
-        result = (result.to(inner).float() if quantisation else result) + module.bias.float()
+        result = (result.to(inner).float() if scheme else result) + module.bias.float()
     return result.to(inner).to(dtype)
-
-
-def _to_int8(values: torch.Tensor, block: int) -> torch.Tensor:
-    blocks = values.unflatten(-1, (-1, block))
-    step = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-    return ((blocks / step).round() * step).flatten(-2)

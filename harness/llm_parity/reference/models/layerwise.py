@@ -11,6 +11,7 @@ from torch import nn
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.layout import is_within
+from llm_parity.checkpoints.schemes.scheme import BNB_4BIT, BNB_INT8, Scheme
 from llm_parity.checkpoints.skeleton import auto_class, load_config
 from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.reference.models import arithmetic
@@ -57,8 +58,16 @@ class LayerwiseModel:
         self._fill_residents(adapter)
         self.imitated = self._projections() if twin else {}
         self.skipped_keys = attach_adapter(self.model, adapter)[1] if adapter else []
-        for module, path in self._projections().items() if twin else ():
-            arithmetic.imitate(module, self.dtype, self.quantisation(path.removesuffix(".base_layer") + ".weight"))
+        self.caches = spec.caches
+        self.rounding: dict[str, tuple[nn.Module, Scheme]] = {}
+        """The projections whose kernels round their input."""
+        for module, path in self._projections().items():
+            name = path.removesuffix(".base_layer")
+            scheme = self._quantised.get(f"{name}.weight")
+            if scheme and scheme.activations:
+                self.rounding[name] = module, scheme
+            if twin:
+                arithmetic.imitate(module, self.dtype, scheme)
 
     def _build(self, adapter: Checkpoint | None) -> Any:
         spec = self._spec
@@ -97,7 +106,7 @@ class LayerwiseModel:
             if arithmetic.is_projection(module) and not is_within(path, routers.get(self.layout.layer_of(path), ""))  # type: ignore[arg-type]
         }
 
-    def quantisation(self, parameter: str) -> str | None:
+    def quantisation(self, parameter: str) -> Scheme | None:
         source = self.reader.tied_to(parameter) or parameter
         return self._spec.engine_weights.quantisation(self.reader.tensor_of(source))
 
@@ -144,7 +153,7 @@ class LayerwiseModel:
     def values_of(self, slot: Slot, stored: torch.Tensor | None = None) -> torch.Tensor:
         """The file's values; for the twin, as the engine holds them. `stored` comes back where that loses nothing."""
         kind, files, tensor = self.quantisation(slot.name), self._spec.weights, self.reader.tensor_of(slot.name)
-        packed = self.is_twin and files.quantisation(tensor) == kind == "bnb-4bit"
+        packed = self.is_twin and files.quantisation(tensor) == kind == BNB_4BIT
         is_as_stored = tensor not in self.layout.transposed and not self.reader.is_converted(slot.name)
         if packed and isinstance(files, FileWeights) and is_as_stored:
             stored = files.get(tensor, scalars=self.dtype)
@@ -152,7 +161,7 @@ class LayerwiseModel:
 
     def as_held(self, values: torch.Tensor, slot: Slot) -> torch.Tensor:
         kind = self.quantisation(slot.name)
-        if not self.is_twin or kind == "bnb-int8" or not slot.dtype.is_floating_point:
+        if not self.is_twin or kind == BNB_INT8 or not slot.dtype.is_floating_point:
             return values
         if self._spec.stored_dtype and not kind:
             values = values.to(getattr(torch, self._spec.stored_dtype))

@@ -22,7 +22,7 @@ class MergedWeights:
             raise SetupError(f"{self._adapter.source} is not LoRA on linear layers or embeddings, so it is not merged.")
         return LayerwiseModel(self._base, self._adapter, twin=False)
 
-    def quantisation(self, name: str) -> str | None:
+    def quantisation(self, name: str) -> None:
         return None
 
     def get(self, name: str) -> torch.Tensor | None:

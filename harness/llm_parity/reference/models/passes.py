@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -62,11 +62,13 @@ def lanes_of(batch: Batch, device: torch.device, together: bool) -> list[Lane]:
 class Pass(greenlet):
     """`switch` runs it up to its next layer, and gives that layer's number. At its end that gives None."""
 
-    def __init__(self, side: LayerwiseModel, lane: Lane, is_fed: bool) -> None:
+    def __init__(self, side: LayerwiseModel, lane: Lane, is_fed: bool, rounds: Container[str] = ()) -> None:
         super().__init__()
         self.side, self.lane = side, lane
         self.is_fed = is_fed
         """It gets the engine's rows in place of its own."""
+        self.rounds = rounds
+        """The projections and KV caches at which even the truth rounds as the engine does."""
         self.output: Any = None
         """The decoder's."""
 

@@ -1,16 +1,17 @@
 """Truth and twin walk the model together, with one layer's weights in memory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Protocol
 
 import numpy as np
 import torch
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.reference.models.as_served import rounding_as_served
 from llm_parity.reference.models.batch import Batch
 from llm_parity.reference.models.layerwise import LayerwiseModel, Slot
-from llm_parity.reference.models.passes import Pass, lanes_of, logits_from, pausing
+from llm_parity.reference.models.passes import Lane, Pass, lanes_of, logits_from, pausing
 from llm_parity.reference.spec import ReferenceSpec
 
 
@@ -48,7 +49,7 @@ class StreamedReference:
         self.skipped_keys = self.truth.skipped_keys
         self.missing_tensors: list[str] = []  # Inspecting has named them already.
         rope = str(getattr(self.truth.config, "rope_parameters", ""))
-        self._rope_follows_length = "dynamic" in rope or "longrope" in rope
+        self.rope_follows_length = "dynamic" in rope or "longrope" in rope
         self._has_own_code = spec.trust_remote_code and "auto_map" in spec.model.config
         if twin:
             self._share_head(self.sides[1])
@@ -83,25 +84,39 @@ class StreamedReference:
         in_mixer = self.layout.blocks.get(self.layout.block_of(slot.name)) == "mixer"
         return torch.float32 if slot.module in twin.imitated and not in_mixer else slot.dtype
 
-    def run(self, batch: Batch, observer: Observer | None = None, twin: bool = True) -> Outcome:
+    def lanes(self, batch: Batch) -> list[Lane]:
+        return lanes_of(batch, self.truth.device, together=not self.rope_follows_length and not self._has_own_code)
+
+    def run(
+        self, batch: Batch, observer: Observer | None = None, twin: bool = True, rounds: Container[str] = ()
+    ) -> Outcome:
+        """`rounds` is for the fed passes."""
         sides = self.sides[: 2 if twin else 1]
-        lanes = lanes_of(batch, self.truth.device, together=not self._rope_follows_length and not self._has_own_code)
         kinds = (True, False) if observer and observer.feeds else (False,)
-        passes = [Pass(side, lane, is_fed) for lane in lanes for is_fed in kinds for side in sides]
-        with contextlib.ExitStack() as stack:
-            for side in sides:
-                if observer:
-                    stack.enter_context(observer.watch(side))
-                stack.enter_context(pausing(side))
-                if self._rope_follows_length:
-                    _forget_longest_sequence(side)
-            for one in passes:
-                stack.callback(one.throw)  # After a failure, the others are still waiting.
-            waiting = {one: one.switch() for one in passes}
-            while (index := next((at for at in waiting.values() if at is not None), None)) is not None:
-                with self.layer(index):
-                    waiting |= {one: one.switch() for one, at in waiting.items() if at == index}
+        lanes = self.lanes(batch)
+        passes = [Pass(side, lane, fed, rounds if fed else ()) for lane in lanes for fed in kinds for side in sides]
+        walk([self], passes, observer)
         return Outcome(passes)
+
+
+def walk(references: list[StreamedReference], passes: list[Pass], observer: Observer | None) -> None:
+    """Runs the passes to their ends. In each layer they go in their order."""
+    with contextlib.ExitStack() as stack:
+        for side in dict.fromkeys(one.side for one in passes):
+            if observer:
+                stack.enter_context(observer.watch(side))
+            stack.enter_context(rounding_as_served(side))
+            stack.enter_context(pausing(side))
+            if references[0].rope_follows_length:
+                _forget_longest_sequence(side)
+        for one in passes:
+            stack.callback(one.throw)  # After a failure, the others are still waiting.
+        waiting = {one: one.switch() for one in passes}
+        while (index := next((at for at in waiting.values() if at is not None), None)) is not None:
+            with contextlib.ExitStack() as layers:
+                for reference in references:
+                    layers.enter_context(reference.layer(index))
+                waiting |= {one: one.switch() for one, at in waiting.items() if at == index}
 
 
 def _forget_longest_sequence(side: LayerwiseModel) -> None:

@@ -29,12 +29,21 @@ def watching(side: LayerwiseModel, taps: list[Tap], see: See) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, wanted in parts.items():
             module = side.module(name)
-            for inner in filter(calls_attention_kernel, module.modules()) if "queries" in wanted else ():
-                stack.enter_context(wrapped(inner, partial(_with_open_kernel, inner, name, see)))
+            if "queries" in wanted:
+                stack.enter_context(watching_operands(side, name, see))
             adds_residual = list(inspect.signature(type(module).forward).parameters)[2:3] == ["residual"]
             stack.enter_context(wrapped(module, partial(_around, name, wanted, see)))
             if adds_residual:
                 stack.enter_context(wrapped(module, _with_sum_apart))
+        yield
+
+
+@contextlib.contextmanager
+def watching_operands(side: LayerwiseModel, block: str, see: See) -> Iterator[None]:
+    """Of several observers, the one that came first sees them first."""
+    with contextlib.ExitStack() as stack:
+        for inner in filter(calls_attention_kernel, side.module(block).modules()):
+            stack.enter_context(wrapped(inner, partial(_with_open_kernel, inner, block, see)))
         yield
 
 
@@ -64,7 +73,8 @@ def _with_open_kernel(
 ) -> Any:
     one, usual = current_pass(), module.config._attn_implementation
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    kernel = AttentionInterface().get_interface(usual, eager)
+    outer = getattr(module, "parity_attend", None)
+    kernel = outer or partial(AttentionInterface().get_interface(usual, eager), module)
 
     def attend(*given: Any, **settings: Any) -> Any:
         operands = []
@@ -72,15 +82,14 @@ def _with_open_kernel(
             by_row = own.transpose(1, 2)
             rows = see(one, Tap(name, part), one.lane.take(by_row)) if one.lane.holds(by_row) else None
             operands.append(own if rows is None else one.lane.put(by_row.clone(), rows).transpose(1, 2))
-        return kernel(module, *operands, *given[3:], **settings)
+        return kernel(*operands, *given[3:], **settings)
 
     # The name is changed for this call only, since transformers also makes its masks by it.
     module.config._attn_implementation_internal, module.parity_attend = _NAME, attend
     try:
         return forward(*args, **options)
     finally:
-        module.config._attn_implementation_internal = usual
-        del module.parity_attend
+        module.config._attn_implementation_internal, module.parity_attend = usual, outer
 
 
 AttentionInterface.register(_NAME, lambda module, *operands, **settings: module.parity_attend(*operands, **settings))

@@ -8,8 +8,9 @@ from accelerate import init_empty_weights
 
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.schemes.keys import is_state
 from llm_parity.checkpoints.skeleton import auto_class, load_config
-from llm_parity.checkpoints.weights import FileWeights, is_bnb_state
+from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.batch import Batch
 from llm_parity.reference.models.loading import attach_adapter
@@ -41,12 +42,12 @@ class WholeReference:
         files = spec.weights.checkpoint if isinstance(spec.weights, FileWeights) else None
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            if files is spec.model and not spec.model.bnb_bits:
+            if files is spec.model and not spec.model.bnb_bits and not spec.model.declared:
                 model, loading = auto_class(config).from_pretrained(spec.folder, trust_remote_code=trust, **options)
             else:
                 with init_empty_weights():
                     kind = type(auto_class(config).from_config(config, trust_remote_code=trust))
-                names = [name for name in (files or spec.model).tensors if not is_bnb_state(name)]
+                names = [name for name in (files or spec.model).tensors if not is_state(name)]
                 values = {name: stored for name in names if (stored := spec.weights.get(name)) is not None}
                 model, loading = kind.from_pretrained(None, state_dict=values, **options)
         self.missing_tensors = sorted(loading["missing_keys"])

@@ -9,7 +9,7 @@ from llm_parity.checks.completions import Exchange
 from llm_parity.checks.gibberish import check_gibberish
 from llm_parity.checks.layer_logits import check_layer_logits
 from llm_parity.checks.layers import check_layers
-from llm_parity.checks.limits import RUINOUS_KL, Limits, is_within
+from llm_parity.checks.limits import GROSS_KL, RUINOUS_KL, Limits, is_within
 from llm_parity.checks.logits import check_gross_divergence, check_logits, is_wrong_throughout
 from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.checks.scenario import Run, check_scenario
@@ -48,7 +48,10 @@ def apply_checks(
     (tokens, logits), gaps = _outputs(measured, tokenizer, limits)
     if logits.state != "failed":  # A failure gets its cause apart.
         logits = _with(logits, ignored_adapter(numbers, measured.on_base))
-    ruin, too_noisy = _ruinous_dtype(numbers, plan, capture.case.dtype)
+    if measured.rounds_activations:
+        ruin, too_noisy = _ruinous_rounding(numbers, plan)
+    else:
+        ruin, too_noisy = _ruinous_dtype(numbers, plan, capture.case.dtype)
     results = [
         _text(answers, exchanges, tokenizer),
         check_scenario(capture.case.scenario, run),
@@ -122,12 +125,29 @@ def _for_outputs(reason: str, way_out: str) -> list[Gap]:
     return [Gap(check=check, reason=reason, way_out=way_out) for check in ("tokens", "logits")]
 
 
+def _kl_floor(numbers: Measurements) -> float:
+    return fmean([position.kl_floor for position in numbers.positions if position.twin_finite] or [0])
+
+
+def _ruinous_rounding(numbers: Measurements, plan: Plan) -> tuple[list[Finding], list[Gap]]:
+    floor, findings = _kl_floor(numbers), []
+    if not is_within(floor, GROSS_KL):
+        text = (
+            f"Quantising its activations ruins this model: rounded as the checkpoint says, transformers itself has a "
+            f"KL of {floor:.2g}. That is no fault of the engine. Calibrate it again, or use dynamic scales."
+        )
+        findings.append(warning("logits", "rounding-ruins-model", text))
+    if plan.has_layers or is_within(floor, RUINOUS_KL):
+        return findings, []
+    reason = "the noise floor of its quantised activations is too high to judge by"
+    return findings, _for_outputs(reason, "Check it with --engine vllm in eager mode, where blocks are replayed.")
+
+
 def _ruinous_dtype(numbers: Measurements, plan: Plan, dtype: str | None) -> tuple[list[Finding], list[Gap]]:
-    floors = [position.kl_floor for position in numbers.positions if position.twin_finite]
-    if not floors or is_within(fmean(floors), RUINOUS_KL):
+    if is_within(floor := _kl_floor(numbers), RUINOUS_KL):
         return [], []
     way_out = "Serve it in float32." if dtype == "float16" else "Serve it in float16 or float32."
-    text = f"{dtype} ruins this model: in that dtype, transformers itself has a KL of {fmean(floors):.2g}. {way_out}"
+    text = f"{dtype} ruins this model: in that dtype, transformers itself has a KL of {floor:.2g}. {way_out}"
     findings = [warning("logits", "dtype-ruins-model", text)]
     if plan.has_layers:  # Replay judges each block on the engine's own input, so a high floor hides nothing.
         return findings, []

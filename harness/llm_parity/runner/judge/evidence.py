@@ -1,7 +1,6 @@
 """Boils measurements down to what a report shows."""
 
 from itertools import groupby
-from statistics import fmean
 
 import numpy as np
 
@@ -24,6 +23,8 @@ from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.runner.measure.measuring import Measured
 
 _MAP_COLUMNS, _MOST_TEXTS, _MOST_CHOICES, _MOST_TOKENS = 64, 12, 12, 256
+_MOST_LOSSES = 5
+_RUNS, _STUDENTS_T = 16, 2.131  # For 95%.
 _CONTINUATION, _CONTINUATION_SECONDS = 6, 10
 
 
@@ -120,15 +121,28 @@ def _pieces(prompt: list[int], tokens: list[int], tokenizer: ReferenceTokenizer)
 
 
 def _cost(measured: Measured) -> QuantisationCost | None:
-    pairs = measured.numbers.cost
-    if measured.unmodelled:
-        pairs = [
-            (position.kl, position.margin == 0) for position in measured.numbers.positions if position.kl is not None
-        ]
-    if not pairs or not measured.unquantised_source:
+    cost = measured.cost
+    if cost is None or not measured.unquantised_source:
         return None
-    kl, agreement = (_short(fmean(values)) for values in zip(*pairs, strict=True))
-    return QuantisationCost(kl=kl, agreement=agreement, against=measured.unquantised_source)
+    figures = {"kl": _estimate(cost.kl).clip(0), "agreement": _estimate(cost.agrees).clip(0, 1)}
+    if cost.surprise is not None:
+        figures["perplexity_change"] = np.expm1(_estimate(cost.surprise).clip(max=60))
+    worst = sorted(cost.losses, key=cost.losses.__getitem__, reverse=True)[:_MOST_LOSSES]
+    has_intervals = len(cost.kl) >= _RUNS * 2
+    return QuantisationCost(
+        against=measured.unquantised_source,
+        tokens=len(cost.kl),
+        intervals={name: (_short(low), _short(high)) for name, (_, low, high) in figures.items() if has_intervals},
+        losses={name: _short(cost.losses[name]) for name in worst},
+        **{name: _short(values[0]) for name, values in figures.items()},
+    )
+
+
+def _estimate(values: np.ndarray) -> np.ndarray:
+    """The mean, and its interval. Neighbouring tokens are alike, so the spread is that of the means of long runs."""
+    means = [run.mean() for run in np.array_split(values, min(_RUNS, len(values)))]
+    reach = _STUDENTS_T * np.std(means) / (_RUNS - 1) ** 0.5
+    return values.mean() + np.array([0, -reach, reach])
 
 
 def parting(measured: Measured, tokenizer: ReferenceTokenizer, reference: Reference, limits: Limits) -> Parting | None:

@@ -16,7 +16,8 @@ from llm_parity.runner.judge.applying import apply_checks, checkpoint_result, ex
 from llm_parity.runner.measure.measuring import Measured
 
 _VERDICTS: dict[CheckState, Verdict] = {"passed": "pass", "failed": "diverged", "not-run": "inconclusive"}
-_ABOUT_A_TENSOR = ("tensor-missing", "tensor-shape", "tensor-not-finite", "conversion-tensor")
+_ABOUT_A_TENSOR = {"tensor-missing", "tensor-shape", "tensor-not-finite", "conversion-tensor"}
+_ABOUT_A_TENSOR |= {"quantisation-mismatch", "quantisation-state"}
 
 
 @dataclass(frozen=True)

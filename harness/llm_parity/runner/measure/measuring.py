@@ -11,12 +11,12 @@ from llm_parity.records.case import Workload
 from llm_parity.records.coverage import Gap
 from llm_parity.records.finding import Finding, info, listing
 from llm_parity.records.internals import Internals
-from llm_parity.records.measurements import Measurements
+from llm_parity.records.measurements import Cost, Measurements
 from llm_parity.records.trace import Completion, Steps, Trace, ranks_in
 from llm_parity.reference.comparing.measure import measure
 from llm_parity.reference.comparing.recovering import with_token_ids
 from llm_parity.reference.models.reference import Reference, computing
-from llm_parity.runner.measure import shortfalls, values
+from llm_parity.runner.measure import copies, quantising, shortfalls, values
 from llm_parity.runner.measure.references import References
 from llm_parity.runner.planning.files import CaseFiles, unmodelled_arithmetic
 from llm_parity.system.progress import Say
@@ -48,6 +48,9 @@ class Measured:
     unmodelled: str | None
     """Arithmetic of the engine's that the twin cannot copy."""
     unquantised_source: str | None
+    cost: Cost | None
+    rounds_activations: bool
+    """To 8 bits, by a scheme other than BNB's or GGUF's."""
 
 
 def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, references: References, say: Say) -> Measured:
@@ -68,18 +71,17 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
 
     def compare() -> Measurements:
         say("Replaying on the reference")
-        cost = references.unquantised if plan.explain else None
         with computing():
-            return measure(reference, workload, trace, [*plan.taps], internals, cost, lens=plan.explain and plan.lens)
+            return measure(reference, workload, trace, [*plan.taps], internals, lens=plan.explain and plan.lens)
 
     # Formats with equal weights give equal traces, and then the reference's work is done already.
     numbers = references.remembered(compare, "numbers", workload, trace.completions, plan, capture.files)
-    unmodelled = unmodelled_arithmetic(capture.case, files.engine_model)
+    unmodelled = unmodelled_arithmetic(capture.case, files.engine_model, plan.kernels)
     inspection, gaps = [*files.findings, *values.made_up_or_skipped(files, workload, reference)], [*numbers.gaps]
-    if not unmodelled:
-        inspection += references.remembered(
-            lambda: values.compare_copy(files, references.plan), "copy", files.engine_model.fingerprint
-        )
+    inspection += references.remembered(
+        lambda: copies.compare_in_case(files, references.plan), "copy", files.engine_model.fingerprint
+    )
+    inspection += quantising.notes_on(plan.kernels or ())
     if numbers.gaps or not all(position.truth_finite for position in numbers.positions):
         inspection += values.not_finite_tensors(files)
     if original.layout and original.layout.towers:
@@ -103,6 +105,8 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         unprobed_tensors=shortfalls.unprobed(numbers, original),
         unmodelled=unmodelled,
         unquantised_source=None if original.quantisation else original.source,
+        cost=quantising.cost_of(files, workload, references, numbers, unmodelled) if plan.explain else None,
+        rounds_activations=quantising.rounds_activations(reference.spec),
     )
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from llm_parity.checkpoints import adapter_keys, formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.gguf_weights import GgufWeights
+from llm_parity.checkpoints.schemes.as_run import KernelWeights, caches_of
 from llm_parity.checkpoints.weights import FileWeights, InflightWeights, Weights
 from llm_parity.records.case import Case
+from llm_parity.records.coverage import Kernel
 from llm_parity.reference.models.merged import MergedWeights
 from llm_parity.reference.spec import ReferenceSpec
-from llm_parity.runner.planning.files import CaseFiles, quantises_inflight
+from llm_parity.runner.planning.files import CaseFiles, has_own_kernels, quantises_inflight, scheme_in_flight
 from llm_parity.system import cache
 from llm_parity.system.progress import Say
 
@@ -19,20 +21,24 @@ class ReferencePlan:
     truth: ReferenceSpec
     adapters: tuple[Checkpoint | None, ...]
     """In place of each of the engine's."""
-    original: Weights
-    """The weights before any quantising that the engine's copy went through."""
+    original: ReferenceSpec
+    """With the weights before any quantising that the engine's copy went through."""
     unquantised: ReferenceSpec | None
     """What the cost of quantising is measured against."""
     bases_differ: bool
 
 
-def decide(case: Case, files: CaseFiles, engine_on_gpu: bool, say: Say) -> ReferencePlan:
+def decide(
+    case: Case, files: CaseFiles, engine_on_gpu: bool, say: Say, kernels: tuple[Kernel, ...] | None = None
+) -> ReferencePlan:
     sources, given = files.sources, files.engine_model
     model, inflight = sources.original, quantises_inflight(case, given)
     engine_weights: Weights = InflightWeights(given, case.ranks, engine_on_gpu) if inflight else FileWeights(given)
     if given.gguf:
         engine_weights = GgufWeights(given, model)
         quantised = any(map(engine_weights.quantisation, model.expected))
+    elif has_own_kernels(case, given) and not inflight and not given.unknown_quantisation:
+        engine_weights, quantised = KernelWeights(given, kernels or (), scheme_in_flight(case, given)), True
     else:
         quantised = inflight or bool(given.bnb_bits)
 
@@ -49,6 +55,8 @@ def decide(case: Case, files: CaseFiles, engine_on_gpu: bool, say: Say) -> Refer
         size = adapter_keys.vocabulary_size(merging, model)
         truth = replace(truth, weights=MergedWeights(truth, merging), vocab_size=size)
     original = replace(truth, key=cache.digest("original", *parts))
+    if has_own_kernels(case, given):
+        truth = replace(truth, caches=caches_of(given, kernels))
 
     if quantised and not case.reference_format:
         # The engine is judged on the weights that it was given, and on the original's config. What quantising the
@@ -58,12 +66,13 @@ def decide(case: Case, files: CaseFiles, engine_on_gpu: bool, say: Say) -> Refer
         truth = replace(truth, stored_dtype=None if given.gguf else _storage(given))
     lossless = not quantised and not truth.stored_dtype
     parts += [None if lossless else given.fingerprint, inflight and (case.ranks, engine_on_gpu)]
+    parts += [kernels, scheme_in_flight(case, given)]
 
     costed = quantised and not case.reference_format and not model.quantisation
     return ReferencePlan(
         truth=replace(truth, key=cache.digest(*parts)),
         adapters=files.reference_adapters,
-        original=original.weights,
+        original=original,
         unquantised=original if costed else None,
         bases_differ=bool(case.reference_format) and (wanted.quantises or bool(model.quantisation)) != quantised,
     )

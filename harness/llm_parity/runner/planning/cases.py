@@ -37,7 +37,8 @@ def first_case(model: given.Location, options: Options) -> Case:
         raise InputError("--max-tokens and --timeout must be above zero.")
     required = [choose("check", name, [*CHECKS, "all"]) for name in given.names(options.require)]
     prompts, prompts_file = _prompts(options)
-    reference_formats = [name for name, kind in formats.FORMATS.items() if not kind.gguf and not kind.seeded_adapter]
+    trainable = {name: kind for name, kind in formats.FORMATS.items() if name not in formats.GROUPS["quantised"]}
+    reference_formats = [name for name, kind in trainable.items() if not kind.gguf and not kind.seeded_adapter]
     python = options.engine_python and fspath(options.engine_python)
     engine = options.engine.strip()
     return Case(
@@ -87,7 +88,7 @@ def plan(
 
     `on_gpu` is for cases that will run on another machine.
     """
-    wanted_formats = [choose("format", item, [*formats.FORMATS, "all"]) for item in given.names(options.format)]
+    wanted_formats = [choose("format", item, formats.CHOICES) for item in given.names(options.format)]
     wanted_scenarios = [choose("scenario", item, [*SCENARIOS, "all"]) for item in given.names(options.scenario or ())]
     dtypes = [dtype_name(item) for item in given.names(options.dtype or "auto")]
     if not wanted_formats or not dtypes:
@@ -149,13 +150,14 @@ def _default_dtype(traits: Traits, sources: Sources) -> str:
 
 
 def _formats(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[str]:
-    for name in wanted:
+    for name in (member for one in wanted for member in formats.GROUPS.get(one, [one])):
         if name == "all":
             yield from [item for item in traits.formats if not formats.obstacle(item, sources.model)] or ["as-is"]
         elif name == "as-is" and traits.gguf_only and not sources.model.gguf:
             yield "gguf"
         elif name not in (*traits.formats, *traits.on_request):
-            text = f"The format {name} does not suit this engine. Choose from: {', '.join(traits.formats)}."
+            choices = ", ".join(dict.fromkeys(traits.formats + traits.on_request))
+            text = f"The format {name} does not suit this engine. Choose from: {choices}."
             if not traits.starts_it:
                 text += " To try other formats on a server, give the command that starts it with --launch."
             raise UnsuitedError(text)

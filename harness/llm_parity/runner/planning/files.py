@@ -7,7 +7,9 @@ from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection import inspect_model, inspect_pair
 from llm_parity.checkpoints.inspection.conversion import inspect_gguf
+from llm_parity.checkpoints.schemes.scheme import IN_FLIGHT, Scheme
 from llm_parity.records.case import Case
+from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import Provenance
 from llm_parity.reference.tokenizer import ReferenceTokenizer, tokenizer_for
@@ -65,11 +67,33 @@ def quantises_inflight(case: Case, model: Checkpoint) -> bool:
     return asked and not model.gguf and not model.quantisation
 
 
-def unmodelled_arithmetic(case: Case, model: Checkpoint) -> str | None:
+def scheme_in_flight(case: Case, model: Checkpoint) -> Scheme | None:
+    """What the engine is asked to make of an unquantised model, other than BNB."""
+    return None if model.gguf or model.quantisation else IN_FLIGHT.get(str(case.engine_args.get("quantization")))
+
+
+def rounds_cache(case: Case) -> bool:
+    return case.engine_args.get("kv_cache_dtype", "auto") not in _EXACT_CACHES
+
+
+def has_own_kernels(case: Case, model: Checkpoint) -> bool:
+    """Whether its arithmetic depends on the kernels that the engine chooses."""
+    return bool(model.declared or scheme_in_flight(case, model) or rounds_cache(case))
+
+
+def unmodelled_arithmetic(case: Case, model: Checkpoint, kernels: tuple[Kernel, ...] | None) -> str | None:
     """What the engine does with this model that the twin cannot copy."""
-    if not model.gguf and model.quantisation and not model.bnb_bits:
-        return f"{model.quantisation.get('quant_method', 'this')} quantisation"
-    if case.engine_args.get("quantization") not in (None, "bitsandbytes"):
-        return f"{case.engine_args['quantization']} quantisation"
+    if model.unknown_quantisation:
+        return model.unknown_quantisation
+    asked = case.engine_args.get("quantization")
+    if asked not in (None, "bitsandbytes") and not (model.declared or (kernels and scheme_in_flight(case, model))):
+        return f"{asked} quantisation"
+    if unknown := next((kernel for kernel in kernels or () if kernel.arithmetic == "unknown"), None):
+        return f"the kernel {unknown.name}"
+    if kernels:
+        return None
+    schemes = model.declared.schemes if model.declared else []
+    if any(scheme.activations and scheme.activations.grid.bits < 8 for scheme in schemes):
+        return "activations in 4 bits"
     caches = (case.engine_args.get(name, "auto") for name in ("kv_cache_dtype", "cache_type_k", "cache_type_v"))
     return next((f"a KV cache in {kind}" for kind in caches if kind not in _EXACT_CACHES), None)

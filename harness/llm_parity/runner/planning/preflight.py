@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.engines.lacking import NO_4_BIT_KERNEL
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
@@ -51,9 +52,12 @@ def _loaded_bytes(case: Case) -> int:
 
 
 def beyond_this_machine(case: Case) -> str | None:
-    """Why a suite or a matrix leaves the case out: it needs more GPUs, or larger ones."""
-    need = gpu_need(case)
-    return hardware.too_few_gpus(need) if need else None
+    """Why a suite or a matrix leaves the case out: it needs more GPUs, or larger ones, or a CPU with other kernels."""
+    if need := gpu_need(case):
+        return hardware.too_few_gpus(need)
+    if case.format in traits_of(case).needs_avx512 and not hardware.has_avx512():
+        return NO_4_BIT_KERNEL
+    return None
 
 
 def require_disk(cases: Iterable[Case]) -> None:

@@ -2,7 +2,7 @@
 
 from llm_parity.engines.protocol import Deployment
 from llm_parity.records.trace import TextQuery
-from llm_parity.runner.planning.files import quantises_inflight
+from llm_parity.runner.planning.files import has_own_kernels, quantises_inflight
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.planning.sources import context_of
 from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, TOKENIZER_PROBES
@@ -20,6 +20,7 @@ def deployment_for(ready: ReadyCase, gpus: tuple[str, ...] = ()) -> Deployment:
         revision=model.revision if model.is_on_hub else None,
         trust_remote_code=case.trust_remote_code,
         dtype=case.dtype or "bfloat16",
+        has_own_kernels=has_own_kernels(case, model),
         quantise_inflight=quantises_inflight(case, model),
         max_length=min(context_of(case, ready.files.sources), length),
         least_length=workload.longest,

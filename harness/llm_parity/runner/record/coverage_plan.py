@@ -3,12 +3,12 @@
 from llm_parity.checkpoints.layout import Layout, in_any_layer
 from llm_parity.engines.probed.pairing import tensors_to_pair
 from llm_parity.engines.protocol import Fit, LoadedEngine, ProbeFailure, Traits
-from llm_parity.records.coverage import Gap, Plan
+from llm_parity.records.coverage import Gap, Kernel, Plan
 from llm_parity.records.finding import listing
 from llm_parity.records.internals import Internals
 from llm_parity.records.trace import Tap
 from llm_parity.reference.spec import are_plain_lora, streamed_layout
-from llm_parity.runner.planning.files import unmodelled_arithmetic
+from llm_parity.runner.planning.files import has_own_kernels, unmodelled_arithmetic
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.planning.scope import Scope
 from llm_parity.runner.record.asking import deployment_for
@@ -22,7 +22,8 @@ def plan_for(
     ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope, free_bytes: int
 ) -> tuple[Plan, list[Gap]]:
     """The gaps are what the disk has no room for. A server's level falls to `text` if it gives nothing more."""
-    closed, unsure = _why_no_insides(ready, traits), _why_probes_may_not_fit(ready)
+    kernels, gaps = _kernels(ready, engine, traits)
+    closed, unsure = _why_no_insides(ready, traits, kernels), _why_probes_may_not_fit(ready)
     why_no_layers, why_no_weights = closed, closed
     if not closed and deployment_for(ready).compiled:
         why_no_layers = "layer probes need eager mode"
@@ -31,14 +32,14 @@ def plan_for(
     why_no_layers = why_no_layers or (None if scope.layers else NOT_ASKED)
     why_no_weights = why_no_weights or (None if scope.weights else NOT_ASKED)
 
-    fit, gaps = Fit(), []
+    fit = Fit()
     try:
         fit = fit if why_no_layers else engine.fit()
     except ProbeFailure as failure:
         gaps += [] if unsure else [Gap(check="layers", reason=f"the probes failed: {failure}", way_out=_SEE_LOG)]
     taps, why_no_layers = fit.taps, why_no_layers or fit.why_not
     every = range(len(ready.workload.requests) if taps else 0)
-    bounded, fitting = (_requests_that_fit(ready, len(taps), room) for room in (MOST_TRACE_BYTES, free_bytes // 2))
+    bounded, fitting = (_requests_that_fit(ready, taps, room) for room in (MOST_TRACE_BYTES, free_bytes // 2))
     replayed = bounded
     if free_bytes // 2 < MOST_TRACE_BYTES and fitting != bounded:
         replayed = fitting
@@ -61,8 +62,19 @@ def plan_for(
         lens=_has_lens(ready),
         rotary=fit.has_rotary,
         unaudited=(),
+        kernels=kernels,
     )
     return plan, gaps
+
+
+def _kernels(ready: ReadyCase, engine: LoadedEngine, traits: Traits) -> tuple[tuple[Kernel, ...] | None, list[Gap]]:
+    model = ready.files.engine_model
+    if not traits.taps or not has_own_kernels(ready.case, model) or not streamed_layout(model):
+        return None, []
+    try:
+        return engine.kernels(), []
+    except ProbeFailure as failure:
+        return None, [Gap(check="logits", reason=f"the engine's kernels are not known: {failure}", way_out=_SEE_LOG)]
 
 
 def _has_unpaired_blocks(ready: ReadyCase, taps: list[Tap]) -> bool:
@@ -76,11 +88,11 @@ def _has_lens(ready: ReadyCase) -> bool:
     return bool(layout and layout.final_norm and layout.expected[layout.embedding_tensor][1] == layout.width)
 
 
-def _why_no_insides(ready: ReadyCase, traits: Traits) -> str | None:
+def _why_no_insides(ready: ReadyCase, traits: Traits, kernels: tuple[Kernel, ...] | None) -> str | None:
     original = ready.files.sources.original
     if not traits.taps:
         return "a server's API does not show layers or weights"
-    if arithmetic := unmodelled_arithmetic(ready.case, ready.files.engine_model):
+    if arithmetic := unmodelled_arithmetic(ready.case, ready.files.engine_model, kernels):
         return f"the harness has no model of the arithmetic of {arithmetic}"
     if not streamed_layout(original):
         return f"the reference cannot run this model ({original.config['model_type']}) a layer at a time"
@@ -98,11 +110,11 @@ def _why_probes_may_not_fit(ready: ReadyCase) -> str | None:
     return None
 
 
-def _requests_that_fit(ready: ReadyCase, taps: int, room: int) -> list[int]:
+def _requests_that_fit(ready: ReadyCase, taps: list[Tap], room: int) -> list[int]:
     """Every request's logits are kept, and rows take what room is left."""
     model, requests = ready.files.sources.original, ready.workload.requests
     number = 4 if ready.case.dtype == "float32" else 2
-    row = taps * (model.layout.width if model.layout else 0) * ready.case.ranks * number
+    row = sum(_width(model.layout, tap) for tap in taps if model.layout) * ready.case.ranks * number
     room -= sum(request.max_tokens for request in requests) * model.vocab_size * number
     chosen = []
     for index, request in enumerate(requests if taps else ()):
@@ -110,6 +122,12 @@ def _requests_that_fit(ready: ReadyCase, taps: int, room: int) -> list[int]:
             room -= size
             chosen.append(index)
     return chosen
+
+
+def _width(layout: Layout, tap: Tap) -> int:
+    """A projection's rows may be wider than the stream."""
+    shape = layout.expected.get(f"{tap.module}.weight", ())
+    return shape[tap.part == "input"] if len(shape) == 2 else layout.width
 
 
 def held_in_own_form(layout: Layout | None, shown: Internals, ranks: int) -> tuple[str, ...]:

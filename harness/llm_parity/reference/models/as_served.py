@@ -1,0 +1,51 @@
+"""Rounds the KV cache, and the truth's activations, as the engine's kernels do. The twin's projections always do."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from llm_parity.checkpoints.schemes.scheme import Scheme
+from llm_parity.records.trace import Tap
+from llm_parity.reference.models.activations import NUDGE, rounded_rows, saturation
+from llm_parity.reference.models.arithmetic import matrix_of
+from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.passes import Pass, current_pass, wrapped
+from llm_parity.reference.models.taps import watching_operands
+
+
+@contextlib.contextmanager
+def rounding_as_served(side: LayerwiseModel) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for block in side.caches:
+            stack.enter_context(watching_operands(side, block, _cached))
+        for name, (module, scheme) in () if side.is_twin else side.rounding.items():
+            stack.enter_context(wrapped(module, partial(_project, name, module, scheme)))
+        yield
+
+
+def known_exactly(side: LayerwiseModel, taps: list[Tap]) -> set[str]:
+    """Where replay has the engine's own rows, and knows how its kernel rounds them."""
+    exact = [name for name, (_, scheme) in side.rounding.items() if scheme.activations and scheme.activations.is_exact]
+    tapped, caches = set(taps), [block for block, (keys, _) in side.caches.items() if keys.is_exact]
+    return {*(name for name in exact if Tap(name, "input") in tapped), *caches}
+
+
+def everywhere(side: LayerwiseModel) -> set[str]:
+    return {*side.rounding, *side.caches}
+
+
+def _cached(one: Pass, tap: Tap, rows: torch.Tensor) -> torch.Tensor | None:
+    if tap.part == "queries" or not (one.side.is_twin or tap.module in one.rounds):
+        return None
+    # With a scale of one, no last bit decides a tie.
+    how = one.side.caches[tap.module][tap.part == "values"]
+    return rounded_rows(how, rows, 0.0 if how.scale == 1 else -NUDGE if one.side.is_twin else NUDGE)
+
+
+def _project(name: str, module: Any, scheme: Scheme, forward: Callable[..., Any], rows: torch.Tensor) -> torch.Tensor:
+    if name not in current_pass().rounds or scheme.activations is None:
+        return forward(rows)
+    return forward(rounded_rows(scheme.activations, rows, NUDGE)) + saturation(scheme, rows, matrix_of(module), NUDGE)
