@@ -49,7 +49,7 @@ def apply_checks(
     if logits.state != "failed":  # A failure gets its cause apart.
         logits = _with(logits, ignored_adapter(numbers, measured.on_base))
     if measured.rounds_activations:
-        ruin, too_noisy = _ruinous_rounding(numbers, plan)
+        ruin, too_noisy = _ruinous_rounding(measured, plan)
     else:
         ruin, too_noisy = _ruinous_dtype(numbers, plan, capture.case.dtype)
     results = [
@@ -129,8 +129,10 @@ def _kl_floor(numbers: Measurements) -> float:
     return fmean([position.kl_floor for position in numbers.positions if position.twin_finite] or [0])
 
 
-def _ruinous_rounding(numbers: Measurements, plan: Plan) -> tuple[list[Finding], list[Gap]]:
-    floor, findings = _kl_floor(numbers), []
+def _ruinous_rounding(measured: Measured, plan: Plan) -> tuple[list[Finding], list[Gap]]:
+    if measured.unmodelled:  # The floor is then not the engine's, and nothing is judged by it.
+        return [], []
+    floor, findings = _kl_floor(measured.numbers), []
     if not is_within(floor, GROSS_KL):
         text = (
             f"Quantising its activations ruins this model: rounded as the checkpoint says, transformers itself has a "
