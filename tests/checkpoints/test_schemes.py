@@ -199,11 +199,14 @@ def rotate(table):
             table[name] = (values * norms.get(f"{norm}.weight", 1) @ rotation).bfloat16()
 
 
-@pytest.mark.parametrize(("move", "config"), [(smooth, {}), (rotate, {"tie_word_embeddings": False})])
-def test_weights_that_were_moved_on_purpose_are_judged_by_block(cli, tiny_model, tmp_path, move, config):
+@pytest.mark.parametrize(
+    ("move", "config", "place"), [(smooth, {}, TENSOR), (rotate, {"tie_word_embeddings": False}, "model.layers.1.mlp")]
+)
+def test_weights_that_were_moved_on_purpose_are_judged_by_block(cli, tiny_model, tmp_path, move, config, place):
+    """After a rotation every tensor is far from the original's, so only the block can be named."""
     moved = rewrite(tiny_model, tmp_path / "moved", move, config)
     assert ("weights-moved", None) in against(cli, derived("w8a8", moved), tiny_model)
-    for at, (key, where) in enumerate([(f"{MODULE}.weight_scale", TENSOR), ("model.norm.weight", None)]):
+    for at, (key, where) in enumerate([(f"{MODULE}.weight_scale", place), ("model.norm.weight", None)]):
         damaged = changed("w8a8", moved, tmp_path / str(at), lambda table, key=key: table[key].mul_(1.3))
         named = [place for code, place in against(cli, damaged, tiny_model) if code == "conversion-tensor"]
         assert named == [where or key]
