@@ -1,12 +1,11 @@
 """Checkpoints that llm-compressor calibrates. It pins its libraries, so it has an environment of its own."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
-import uv
-
+from llm_parity.engines.vllm.environments import _uv
+from llm_parity.errors import SetupError
 from llm_parity.system import cache, hardware
 from llm_parity.workloads.default_prompts import DEFAULT_PROMPTS, PASSAGE
 from suites.variants import built
@@ -18,17 +17,16 @@ _SECONDS = 1800
 
 
 def _install(folder):
-    index = {"UV_DEFAULT_INDEX": os.environ["PIP_INDEX_URL"]} if "PIP_INDEX_URL" in os.environ else {}
-    options = {"env": index | dict(os.environ), "timeout": _SECONDS}
-    subprocess.run(
-        [uv.find_uv_bin(), "venv", "--relocatable", "--python", sys.executable, folder], check=True, **options
-    )
-    install = [uv.find_uv_bin(), "pip", "install", "--quiet", "--python", folder / "bin" / "python", _REQUIREMENT]
-    if not hardware.gpus():
-        install += ["--overrides", _OVERRIDES]
-        install += [f"--find-links={place}" for place in os.environ.get("PIP_FIND_LINKS", "").split()]
-    if subprocess.run(install, **options).returncode:
-        subprocess.run([*install, "--torch-backend", "cpu"], check=True, **options)
+    _uv("venv", "--relocatable", "--python", sys.executable, str(folder))
+    install = ["pip", "install", "--python", str(folder / "bin" / "python"), _REQUIREMENT]
+    if hardware.gpus():
+        _uv(*install, pip_links=False)
+        return
+    install += ["--overrides", str(_OVERRIDES)]
+    try:
+        _uv(*install)
+    except SetupError:
+        _uv(*install, "--torch-backend", "cpu")  # The usual index has no CPU build of torch.
 
 
 def calibrated(model, recipe):

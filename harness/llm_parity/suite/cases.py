@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from llm_parity.checkpoints.find import find, short_name
-from llm_parity.checkpoints.formats import GROUPS
+from llm_parity.checkpoints.formats import ungrouped
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.records.case import Case
@@ -67,7 +67,7 @@ def _cases(config: pytest.Config, model: str, settings: dict[str, Any]) -> list[
     options = with_command_line(config, options)
     formats, scenarios = names(options.get("format", "as-is")), names(options.get("scenario") or "plain")
     optional = bool(other) or "all" in (*formats, *scenarios)
-    formats = [member for name in formats for member in GROUPS.get(name, [name])]
+    formats = ungrouped(formats)
     if "all" in formats:
         engine = Case(model=model, engine=options.get("engine", "vllm"), launch=options.get("launch"))
         formats = list(traits_of(engine).formats)

@@ -97,6 +97,10 @@ def _asked(config):
     ]
 
 
+def _scales_of(layer):
+    return layer.weight_scale if hasattr(layer, "weight_scale") else layer.scales
+
+
 class Plants:
     def __init__(self, runner):
         self.runner, self.model, self.faults, self.undo = runner, runner.get_model(), [], []
@@ -392,15 +396,12 @@ class Plants:
     def shard_scale(self, fault):
         """One projection of a joined layer has its neighbour's scales."""
         layer = self.module(fault)
-        scales = layer.weight_scale if hasattr(layer, "weight_scale") else layer.scales
-        axis = scales.shape.index(sum(layer.output_partition_sizes))
-        sizes = layer.output_partition_sizes
+        scales, sizes = _scales_of(layer), layer.output_partition_sizes
+        axis = scales.shape.index(sum(sizes))
         self.edit(scales, lambda values: values.split(sizes, axis)[-1].copy_(values.split(sizes, axis)[-2]))
 
     def layer_scale(self, fault):
-        layer = self.module(fault)
-        scales = layer.weight_scale if hasattr(layer, "weight_scale") else layer.scales
-        self.edit(scales, lambda values: values.mul_(fault["by"]))
+        self.edit(_scales_of(self.module(fault)), lambda values: values.mul_(fault["by"]))
 
     def zero_point(self, fault):
         """Each word holds eight of them."""

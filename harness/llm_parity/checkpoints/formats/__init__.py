@@ -53,6 +53,10 @@ GROUPS = {"quantised": quantised.KINDS}
 CHOICES = (*FORMATS, *GROUPS, "all")
 
 
+def ungrouped(names: list[str]) -> list[str]:
+    return [member for name in names for member in GROUPS.get(name, [name])]
+
+
 def obstacle(name: str, model: Checkpoint) -> str | None:
     """Why the format cannot be derived from this model, if it cannot."""
     wanted = FORMATS[name]

@@ -150,7 +150,7 @@ def _default_dtype(traits: Traits, sources: Sources) -> str:
 
 
 def _formats(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[str]:
-    for name in (member for one in wanted for member in formats.GROUPS.get(one, [one])):
+    for name in formats.ungrouped(wanted):
         if name == "all":
             yield from [item for item in traits.formats if not formats.obstacle(item, sources.model)] or ["as-is"]
         elif name == "as-is" and traits.gguf_only and not sources.model.gguf:
