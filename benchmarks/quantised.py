@@ -15,7 +15,7 @@ from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
 from llm_parity.runner.planning.scope import Scope
 from llm_parity.runner.session import Session
-from llm_parity.system.hardware import gpus, has_avx512
+from llm_parity.system.hardware import has_gpu_or_avx512
 from llm_parity.workloads.default_prompts import PASSAGE, TOKENIZER_PROBES
 from suites.variants import SMOL
 
@@ -46,7 +46,7 @@ def _cost(result: CaseResult) -> str:
 def run() -> dict[str, str]:
     results: dict[str, list[CaseResult]] = defaultdict(list)
     draw = random.Random(1)
-    setups = {name: setup for name, setup in _SETUPS.items() if name not in _NEED_AVX512 or gpus() or has_avx512()}
+    setups = {name: setup for name, setup in _SETUPS.items() if name not in _NEED_AVX512 or has_gpu_or_avx512()}
     runs_of_pythia = math.ceil(_LEAST_RUNS / len(setups)) - _RUNS_OF_SMOL
     with Session() as session:
         session.limits = Limits()

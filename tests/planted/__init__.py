@@ -11,6 +11,8 @@ SECOND_RUNNER = {
     "VLLM_USE_V2_MODEL_RUNNER": "1",
 }
 """The runner that GPUs use. It is slow for each token of the vocabulary, so it suits tiny models."""
+TRITON_KERNELS = SECOND_RUNNER | {"PLANTED_KERNELS": "1"}
+"""And the kernels of GPUs for 4-bit weights and an FP8 KV cache. The interpreter multiplies no bfloat16."""
 
 
 def fault(kind, **settings):

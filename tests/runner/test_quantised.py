@@ -6,6 +6,7 @@ import pytest
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
+from llm_parity.checkpoints.formats.quantised import IN_4_BITS
 from llm_parity.system import hardware
 from suites.findings import said
 from suites.variants import rewrite
@@ -16,9 +17,10 @@ from tests.runner.test_healthy import passes
 
 pytestmark = pytest.mark.engine
 slow = pytest.mark.slow
-HAS_4_BITS = bool(hardware.gpus()) or hardware.has_avx512()
+HAS_4_BITS = hardware.has_gpu_or_avx512()
 needs_avx512 = pytest.mark.skipif(not HAS_4_BITS, reason="vLLM's CPU kernels for 4 bits and FP8 KV caches need AVX-512")
 SHORT = {"prompts": ["Bread rises in a warm kitchen because", "def median(values):"]}
+FP8_CACHE = {"engine_arg": {"kv_cache_dtype": "fp8"}}
 ATTENTION, MLP = "model.layers.2.self_attn", "model.layers.2.mlp"
 
 
@@ -40,10 +42,8 @@ def planting(check, small, tmp_path_factory):
         ("w8a8", fault("weight_scale", module=f"{MLP}.down_proj", by=1.02), "down_proj"),
         pytest.param("fp8", fault("layer_scale", module=f"{MLP}.down_proj", by=1.02), "down_proj", marks=slow),
         pytest.param("fp8", fault("shard_scale", module=f"{ATTENTION}.qkv_proj"), "v_proj", marks=slow),
-        pytest.param("awq", fault("zero_point", module=f"{ATTENTION}.o_proj"), "o_proj", marks=[slow, needs_avx512]),
-        pytest.param("gptq", fault("group_order", module=f"{MLP}.down_proj"), "down_proj", marks=[slow, needs_avx512]),
     ],
-    ids=["w8a8", "fp8", "a neighbour's scale", "zero point", "group order"],
+    ids=["w8a8", "fp8", "a neighbour's scale"],
 )
 def test_a_format_passes_and_has_its_faults_located(planting, format_, wrong, words):
     cost = passes(planting(format=format_)).evidence.quantisation
@@ -56,10 +56,9 @@ def test_a_format_passes_and_has_its_faults_located(planting, format_, wrong, wo
 
 @slow
 @needs_avx512
-def test_a_kv_cache_in_fp8_passes_and_has_a_wrong_scale_located(planting):
-    options = {"engine_arg": {"kv_cache_dtype": "fp8"}}
-    assert passes(planting(**options)).coverage.level == "blocks"
-    assert planting(fault("cache_scale", module=ATTENTION, by=1.5), **options).first_fault == ATTENTION
+@pytest.mark.parametrize("options", [*({"format": kind} for kind in IN_4_BITS), FP8_CACHE], ids=str)
+def test_the_kernels_for_avx512_pass(check, small, options):
+    passes(check(small, **SHORT, **options))
 
 
 @slow
@@ -103,13 +102,6 @@ def test_what_llm_compressor_calibrated_passes_against_its_original(check, cli, 
 
 def from_the_library(model, folder, *groups, **options):
     return quantised.write(model, folder / "copy", *groups, **options)[0]
-
-
-@slow
-@needs_avx512
-def test_mixed_groups_with_zero_points_and_a_scaled_kv_cache(check, small, tmp_path):
-    groups = quantised.group("W8A8"), quantised.group("W4A16_ASYM", ["re:.*mlp"], group_size=64)
-    passes(check(from_the_library(small, tmp_path, *groups, cache_scale=0.05), **SHORT))
 
 
 @slow

@@ -63,9 +63,9 @@ def processor() -> str:
     return f"{name[1] if name else platform.machine()} ({best})"
 
 
-def has_avx512() -> bool:
+def has_gpu_or_avx512() -> bool:
     """`processor` names only the best set, and every CPU with AMX has AVX-512 too."""
-    return bool(re.search(r"\((avx512|amx)\w*\)$", processor()))
+    return bool(gpus() or re.search(r"\((avx512|amx)\w*\)$", processor()))
 
 
 def _memory_of(devices: list[str]) -> dict[str, nvidia.Memory]:

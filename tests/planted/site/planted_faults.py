@@ -14,6 +14,8 @@ import sys
 import time
 from pathlib import Path
 
+from planted_kernels import offer_triton_kernels
+
 DEFAULT = []
 SHARED_EXPERT = r"(^|\.)shared_(experts?|mlp)$"
 
@@ -38,6 +40,8 @@ def register():
 
     BaseModelLoader.load_model = load_model
     _honour_async_scheduling()
+    if os.environ.get("PLANTED_KERNELS"):
+        offer_triton_kernels()
 
 
 def _honour_async_scheduling():
@@ -411,8 +415,11 @@ class Plants:
         self.edit(self.module(fault).scales, lambda groups: groups.copy_(groups.roll(1, 0)))
 
     def cache_scale(self, fault):
+        """Keys are read with another scale than they were stored with."""
         attention = self.module(fault, ".attn")
-        self.put(attention, "_k_scale_float", attention._k_scale_float * fault["by"])
+        attend, reader = attention.impl.forward, copy.copy(attention)
+        vars(reader)["_k_scale"] = attention._k_scale * fault["by"]
+        self.put(attention.impl, "forward", lambda layer, *args, **options: attend(reader, *args, **options))
 
     # Failures.
 

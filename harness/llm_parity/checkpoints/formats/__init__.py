@@ -105,7 +105,8 @@ def _size(wanted: Format, model: Checkpoint) -> int:
 
 
 def seeded_adapter(model: Checkpoint, seed: int, say: Say) -> Checkpoint:
-    return in_folder(_entry(f"lora{seed}", model, partial(lora.write, seed=seed), 0, say))
+    place = cache.digest(model.source)[:6]  # An adapter names its base, so an equal base elsewhere gets its own.
+    return in_folder(_entry(f"lora{seed}-{place}", model, partial(lora.write, seed=seed), 0, say))
 
 
 def _entry(name: str, model: Checkpoint, write: Writer, size: int, say: Say) -> Path:

@@ -28,6 +28,7 @@ _ROUGHLY = (
 )
 _WEIGHTS_ONLY = (
     "CPUWNA16LinearKernel",
+    "TritonW4A16LinearKernel",
     "MarlinLinearKernel",
     "MacheteLinearKernel",
     "ExllamaLinearKernel",
@@ -44,6 +45,7 @@ _ARITHMETIC: dict[str, Arithmetic] = {
 }
 _OF_CACHES: dict[str, Arithmetic] = {
     "CPUAttentionBackendImpl": "exact",
+    "TritonAttentionImpl": "exact",
     "CPUAttentionBackendImpl truncating": "truncating",
 }
 """They round keys and values as they store them, and nothing else."""

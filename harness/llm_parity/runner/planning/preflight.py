@@ -55,7 +55,7 @@ def beyond_this_machine(case: Case) -> str | None:
     """Why a suite or a matrix leaves the case out: it needs more GPUs, or larger ones, or a CPU with other kernels."""
     if need := gpu_need(case):
         return hardware.too_few_gpus(need)
-    if case.format in traits_of(case).needs_avx512 and not hardware.has_avx512():
+    if case.format in traits_of(case).needs_avx512 and not hardware.has_gpu_or_avx512():
         return NO_4_BIT_KERNEL
     return None
 
