@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llm_parity.errors import choose
 
-PARTS = ("accuracy", "architectures", "cost", "large_models", "quantised", "reports")
+PARTS = ("accuracy", "architectures", "cost", "large_models", "live", "quantised", "reports")
 DOCS = Path(__file__).parents[1] / "docs"
 
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from llm_parity.errors import InputError
 
 if TYPE_CHECKING:
-    from llm_parity.api import check, history, load_report
+    from llm_parity.api import check, check_live, history, load_report
+    from llm_parity.live.extension import WorkerExtension
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "check", "history", "load_report"]
+__all__ = ["InputError", "WorkerExtension", "check", "check_live", "history", "load_report"]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,5 +20,7 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         from importlib import import_module
 
-        return getattr(import_module("llm_parity.api"), name)
+        return getattr(
+            import_module("llm_parity.live.extension" if name == "WorkerExtension" else "llm_parity.api"), name
+        )
     raise AttributeError(f"module 'llm_parity' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,33 @@ def check(model: Location, *, out: Location | None = None, **options: Any) -> Re
     cases = plan(model, Options(**options))
     with Session() as session:
         return run_cases(session, cases, new_report(model_name(cases[0]), []), None if out is None else Path(out))
+
+
+def check_live(
+    model: Any,
+    llm: Any,
+    *,
+    tokenizer: Any = None,
+    prompts: Location | Iterable[str] | None = None,
+    max_tokens: int | None = None,
+    lora_request: Any = None,
+    out: Location | None = None,
+) -> Report:
+    """Does this running `vllm.LLM` serve this transformers or PEFT model, as it is in memory now?
+
+    A PEFT model's adapter is looked for under `lora_request`, or else merged into the engine's weights.
+    The model, the engine's weights and the random state stay as they are.
+    """
+    from llm_parity.live import checking
+    from llm_parity.runner.run_writer import RunWriter, new_report, require_writable
+
+    folder = None if out is None else Path(out)
+    if folder:
+        require_writable(folder, [])
+    result = checking.check(model, llm, tokenizer, prompts, max_tokens, lora_request, explain=folder is not None)
+    writer = RunWriter(new_report(result.model, [result.id]), folder)
+    writer.add(result, "")
+    return writer.finish()
 
 
 def load_report(run_dir: Location) -> Report:

@@ -53,5 +53,5 @@ def test_the_adapter_acts_in_prefill_and_in_decode(check, small):
 
 @pytest.mark.parametrize("scenario", ["prefix-cache", "adapter-reload"])
 def test_the_prefix_cache_does_not_outlive_its_adapter(check, small, scenario):
-    """vllm#30931."""
+    """vllm#30931, and vllm#42125."""
     check(small, format="lora", scenario=scenario)

@@ -53,6 +53,12 @@ def moves(case: Case, sets_dtype: bool) -> Iterator[tuple[str, Move]]:
     """Each takes one option away, and has that option's name. Those that keep the engine loaded come first."""
     workload = _workload(case)
     requests = workload.requests
+    if any(request.aborted for request in requests):
+        yield "aborts", partial(_each_request, aborted=False)
+    if any(request.arrives_at for request in requests):
+        yield "arrivals", partial(_each_request, arrives_at=0)
+    if workload.cache_tokens:
+        yield "cache pressure", partial(_set, cache_tokens=None)
     if any(len(batch) > 1 for batch in workload.batches()):
         yield "batching", _unbatched
     if workload.warm_cache:
@@ -65,6 +71,12 @@ def moves(case: Case, sets_dtype: bool) -> Iterator[tuple[str, Move]]:
         yield "prompt-logprobs", partial(_each_request, prompt_logprobs=False)
     if workload.one_adapter_name:
         yield "adapter-reload", partial(_set, one_adapter_name=False)
+    if any(request.in_place for request in requests):
+        yield "overwritten adapter", partial(_each_request, in_place=False)
+    if workload.speculative:
+        yield "speculative", partial(_set, speculative=False)
+    if workload.reloaded:
+        yield "weight-reload", partial(_set, reloaded=False)
     if workload.compiled:
         yield "compiled", partial(_set, compiled=False)
     if workload.chunk_tokens:

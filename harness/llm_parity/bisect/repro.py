@@ -45,7 +45,15 @@ raise SystemExit(subprocess.call(shlex.split({command!r})))
 def script(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...] = ()) -> str:
     model = ready.files.engine_model
     # The template has no client for a server, and no model of what an engine quantises to FP8 by itself.
-    if not traits_of(ready.case).scriptable or (fault.kind == "numeric" and _engine_quantises(ready.case, model)):
+    unmodelled = fault.kind == "numeric" and _engine_quantises(ready.case, model)
+    driven = any(one.arrives_at or one.aborted or one.in_place for one in ready.workload.requests)
+    if (
+        not traits_of(ready.case).scriptable
+        or unmodelled
+        or driven
+        or ready.workload.cache_tokens
+        or ready.workload.reloaded
+    ):
         return _WITH_THE_HARNESS.format(command=command_for(without_secrets(ready.case)))
     data = _data(ready, fault, limits, blames)
     recipes = f"RANK, ALPHA = {lora.RANK}, {lora.ALPHA}\n\n\n{inspect.getsource(lora.seeded_pair)}"

@@ -40,6 +40,7 @@ class Shrinker:
         self._cap("steps", max(request.max_tokens for request in self.best.requests), _fewer_steps)
         self._cap("prompt tokens", max(len(request.token_ids) for request in self.best.requests), _start_of_prompt)
         fewest(self.best.requests, lambda kept: self._accepts(f"{len(kept)} requests", kept))
+        self._cap("steps before an arrival", max(request.arrives_at for request in self.best.requests), _sooner)
         several = len(self.best.requests) > 1
         for at in range(len(self.best.requests)):
             if several:
@@ -51,6 +52,10 @@ class Shrinker:
 
 def _fewer_steps(request: Request, size: int) -> Request:
     return request.but(max_tokens=min(request.max_tokens, size))
+
+
+def _sooner(request: Request, step: int) -> Request:
+    return request.but(arrives_at=min(request.arrives_at, step))
 
 
 def _start_of_prompt(request: Request, size: int) -> Request:

@@ -34,8 +34,12 @@ class Phase:
     score: float
     limit: float
     gain: float
-    gain_score: float
+    gain_unit: float
     gain_limit: float
+
+    @property
+    def gain_score(self) -> float:
+        return abs(self.gain) / self.gain_unit
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
             score = float(np.sqrt(np.mean(rows[chosen].astype(float) ** 2)))
             limit = for_sample(limits.block, limits.row, count)
             gain_limit = for_sample(limits.gain, limits.row / 2, count)
-            phases.append(Phase(name, score, limit, gain, abs(gain) / max(block.unit, typical / 3), gain_limit))
+            phases.append(Phase(name, score, limit, gain, max(block.unit, typical / 3), gain_limit))
     return Scored(block, rows, phases, limits.row)
 
 

@@ -58,6 +58,10 @@ GROSS_KL = 1.0
 """Beyond what any usable quantisation costs."""
 CALIBRATED_BLOCK = 2.5
 """A calibrated copy's error in a block, as a multiple of that of rounding to nearest."""
+WORSE_ERROR = 0.6
+WORSE_GAIN = 0.5
+"""Shares of the limits for one engine, by which a second may be further off than a first on the same tokens. Summing
+in another order, in halves that are rounded apart, stays within them."""
 RUINOUS_KL = 0.1
 """Where rounding alone costs this much, it hides a fault that costs as much as 4-bit weights do."""
 SAMPLING_SIGMAS = 5.0

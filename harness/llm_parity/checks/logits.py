@@ -69,6 +69,7 @@ def _errors(positions: list[Position], noise: Noise, limits: Limits) -> CheckRes
             text += f" It shows in request{'s' * (len(failing) > 1)} {listing(sorted(failing), 8)} only."
         findings.append(error("logits", "logprob-error", text))
     metrics = {"logprob_rms": rms, "logprob_score": score(positions), "position_score": score([worst])}
+    metrics["logprob_rounding"] = fmean(position.error_floor**2 for position in positions) ** 0.5
     return CheckResult("logits", findings, metrics, requests=frozenset(failing))
 
 

@@ -1,14 +1,15 @@
 """Scenario: evidence that the engine really took the path that the scenario names."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.records.case import Workload
 from llm_parity.records.finding import info
 from llm_parity.records.measurements import Measurements
-from llm_parity.records.trace import Completion, Steps
+from llm_parity.records.trace import Completion, Reload, Steps
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Run:
     steps: Steps
     measured: Measurements
     compiled: bool | None
+    reload: Reload | None = None
 
 
 Shown = tuple[object, str]
@@ -78,7 +80,53 @@ def _prompt_logprobs(run: Run) -> Shown:
 
 def _adapter_reload(run: Run) -> Shown:
     cached = max(completion.cached_tokens or 0 for completion in run.completions)
-    return len(run.workload.adapters) > 1, f"an adapter took another's name, and {cached} tokens came from the cache"
+    how = " and was written over its files" if any(request.in_place for request in run.workload.requests) else ""
+    return len(run.workload.adapters) > 1, f"an adapter took another's name{how}; {cached} tokens came from the cache"
+
+
+def _speculative(run: Run) -> Shown:
+    """Where a request's next step begins shows how many drafts were kept. So those of its last step do not count."""
+    spans: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for request, start, count in (span for step in run.steps for span in step):
+        spans[request].append((start, count))
+    accepted = rejected = 0
+    for request, own in spans.items():
+        for (start, count), (following, _) in pairwise(own):
+            if len(run.workload.requests[request].token_ids) <= start < following:
+                accepted += following - start - 1
+                rejected += start + count - following
+    return accepted and rejected, f"{accepted} drafted tokens were accepted, and {rejected} rejected"
+
+
+def _pressure(run: Run) -> Shown:
+    if in_flight := max(completion.in_flight for completion in run.completions):
+        return in_flight > 1, f"the server had up to {in_flight} requests at once. It does not show preemptions"
+    firsts: dict[int, int] = {}
+    for number, step in enumerate(run.steps):
+        firsts |= {request: number for request, _, _ in step if request not in firsts}
+    joined = sum(any(firsts[other] < number for other, _, _ in run.steps[number]) for number in firsts.values())
+    aborted = sum(completion.finish == "abort" for completion in run.completions)
+    preempted = sum(completion.preemptions > 0 for completion in run.completions)
+    shown = f"{joined} requests joined others that were running, {aborted} were aborted, "
+    return joined and aborted and preempted, shown + f"and {preempted} were preempted and resumed"
+
+
+def _multi_turn(run: Run) -> Shown:
+    turns, cached = run.workload.requests, [completion.cached_tokens for completion in run.completions]
+    shown = f"{len(turns)} turns had prompts of {[len(turn.token_ids) for turn in turns]} tokens"
+    if None in cached:
+        return len(turns) > 1, f"{shown}. The engine does not say what its cache supplied"
+    return any(cached[1:]), f"{shown}, and the cache supplied {cached}"
+
+
+def _weight_reload(run: Run) -> Shown:
+    if run.reload is None:
+        return False, "no weights were reloaded"
+    probed = run.reload.changed + len(run.reload.unchanged)
+    return (
+        True,
+        f"the engine served other weights first, and the reload changed {run.reload.changed} of {probed} tensors",
+    )
 
 
 _EVIDENCE: dict[str, Callable[[Run], Shown]] = {
@@ -92,6 +140,10 @@ _EVIDENCE: dict[str, Callable[[Run], Shown]] = {
     "compiled": _compiled,
     "prompt-logprobs": _prompt_logprobs,
     "adapter-reload": _adapter_reload,
+    "speculative": _speculative,
+    "pressure": _pressure,
+    "multi-turn": _multi_turn,
+    "weight-reload": _weight_reload,
 }
 
 

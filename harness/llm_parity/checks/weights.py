@@ -12,7 +12,15 @@ _MOST_FINDINGS = 6
 _UNRELATED = 0.5
 
 
+def faulty_weights(weights: list[Weight], limits: Limits) -> list[Weight]:
+    return [weight for weight in _without_truncation(weights) if is_faulty(weight, limits)]
+
+
 def is_faulty(weight: Weight, limits: Limits) -> bool:
+    return weight.unequal > 0 or _is_beyond_rounding(weight, limits)
+
+
+def _is_beyond_rounding(weight: Weight, limits: Limits) -> bool:
     whole = is_within(weight.error, limits.weight * weight.floor)
     return not (whole and is_within(weight.worst_row_error, limits.weight_row * weight.floor))
 
@@ -64,7 +72,10 @@ def check_weights(
 
 def _finding(weight: Weight, limits: Limits) -> Finding:
     engine = "the engine" if weight.rank is None else f"rank {weight.rank}"
-    if weight.equals:
+    if not _is_beyond_rounding(weight, limits):
+        code = "weight-unequal"
+        text = f"{weight.unequal:.2%} of the values that were read from {engine} are not the model's. Sync it"
+    elif weight.equals:
         code, text = "weight-swapped", f"{engine} holds the values of {weight.equals} here. Check its mapping of names"
     elif weight.similarity < _UNRELATED:
         code, text = "weight-not-loaded", f"it was never loaded: what {engine} holds bears no relation to the file"

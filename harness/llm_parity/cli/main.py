@@ -14,6 +14,7 @@ from llm_parity.cli import (
     cache,
     calibrate,
     check,
+    compare,
     fuzz,
     history,
     inspect,
@@ -35,6 +36,7 @@ app = typer.Typer(
 )
 for command in (
     check.check,
+    compare.compare,
     record.record,
     judge.judge,
     inspect.inspect,

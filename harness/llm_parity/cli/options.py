@@ -10,52 +10,52 @@ import typer
 Command = Callable[..., None]
 
 
-def _option(text: str, metavar: str | None = None, *flags: str) -> Any:
+def option(text: str, metavar: str | None = None, *flags: str) -> Any:
     return typer.Option(*flags, help=text, metavar=metavar, show_default=False)
 
 
 Model = Annotated[str, typer.Argument(help="A hub id, a folder, an adapter's folder or a GGUF file.", metavar="MODEL")]
 RunDir = Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN_DIR")]
-CaseId = Annotated[str | None, _option("A case's id, or part of it. Default: the one that failed.", "ID", "--case")]
-Revision = Annotated[str | None, _option("A branch, tag or commit on the hub.", "REV")]
-Trust = Annotated[bool, _option("Allow the checkpoint's own Python code to run.", None, "--trust-remote-code")]
+CaseId = Annotated[str | None, option("A case's id, or part of it. Default: the one that failed.", "ID", "--case")]
+Revision = Annotated[str | None, option("A branch, tag or commit on the hub.", "REV")]
+Trust = Annotated[bool, option("Allow the checkpoint's own Python code to run.", None, "--trust-remote-code")]
 Format = Annotated[
     list[str] | None,
-    _option(
+    option(
         "as-is (default), safetensors, sharded, bin, bnb-nf4, bnb-int8, bnb-inflight, lora, gguf, gguf-q8_0, "
         "gguf-q4_0, or all; fp8, w8a8, w4a16, awq, gptq, or those five as quantised.",
         "F,...",
     ),
 ]
-Adapter = Annotated[list[str] | None, _option("A PEFT adapter to serve on MODEL. May be repeated.", "PATH")]
-Base = Annotated[str | None, _option("An adapter's base, in place of the one that it names.", "MODEL")]
-Reference = Annotated[str | None, _option("The original of a converted, merged or quantised MODEL.", "MODEL")]
-ReferenceFormat = Annotated[str | None, _option("The reference's format; bnb-nf4 is what QLoRA ran.", "F")]
-ReferenceDevice = Annotated[str | None, _option("cpu or cuda:N. Default: the GPU, if it has room.", "D")]
+Adapter = Annotated[list[str] | None, option("A PEFT adapter to serve on MODEL. May be repeated.", "PATH")]
+Base = Annotated[str | None, option("An adapter's base, in place of the one that it names.", "MODEL")]
+Reference = Annotated[str | None, option("The original of a converted, merged or quantised MODEL.", "MODEL")]
+ReferenceFormat = Annotated[str | None, option("The reference's format; bnb-nf4 is what QLoRA ran.", "F")]
+ReferenceDevice = Annotated[str | None, option("cpu or cuda:N. Default: the GPU, if it has room.", "D")]
 Engine = Annotated[
     str | None,
-    _option("vllm (default), vllm==VERSION, vllm@WHEEL, transformers, llama.cpp, or a server's URL.", "SPEC"),
+    option("vllm (default), vllm==VERSION, vllm@WHEEL, transformers, llama.cpp, or a server's URL.", "SPEC"),
 ]
-EnginePython = Annotated[str | None, _option("An interpreter that has the engine, or a wrapper script.", "PATH")]
-EngineArg = Annotated[list[str] | None, _option("An argument for the engine. May be repeated.", "KEY=VALUE")]
-EngineEnv = Annotated[list[str] | None, _option("An environment variable for it. May be repeated.", "KEY=VALUE")]
-ServedModel = Annotated[str | None, _option("The model's or adapter's name on a server.", "NAME")]
-Launch = Annotated[str | None, _option("A command that starts a server, with {model} and {port}.", "CMD")]
-Dtype = Annotated[list[str] | None, _option("bfloat16, float16 or float32. Default: as engines choose.", "D,...")]
+EnginePython = Annotated[str | None, option("An interpreter that has the engine, or a wrapper script.", "PATH")]
+EngineArg = Annotated[list[str] | None, option("An argument for the engine. May be repeated.", "KEY=VALUE")]
+EngineEnv = Annotated[list[str] | None, option("An environment variable for it. May be repeated.", "KEY=VALUE")]
+ServedModel = Annotated[str | None, option("The model's or adapter's name on a server.", "NAME")]
+Launch = Annotated[str | None, option("A command that starts a server, with {model} and {port}.", "CMD")]
+Dtype = Annotated[list[str] | None, option("bfloat16, float16 or float32. Default: as engines choose.", "D,...")]
 Scenario = Annotated[
     list[str] | None,
-    _option(
+    option(
         "plain (default), long, chat, stop, batch, prefix-cache, chunked-prefill, mixed-adapters, sampled, compiled, "
-        "or all; also prompt-logprobs and adapter-reload.",
+        "or all; also prompt-logprobs, adapter-reload, speculative, pressure, multi-turn and weight-reload.",
         "S,...",
     ),
 ]
-Prompts = Annotated[Path | None, _option("One prompt a line, or JSON Lines: prompt, messages or token_ids.", "FILE")]
-MaxTokens = Annotated[int | None, _option("Tokens to generate for each prompt. Default: 32.", "N")]
-Require = Annotated[list[str] | None, _option("Checks that must run, or all; else inconclusive.", "CHECK,...")]
-NoInstall = Annotated[bool, _option("Never build an environment for the engine.", None, "--no-install")]
-Timeout = Annotated[float | None, _option("Seconds to wait for each answer of the engine. Default: 900.", "S")]
-Out = Annotated[Path | None, _option("The run folder. Default: a new one under reports/.", "DIR")]
+Prompts = Annotated[Path | None, option("One prompt a line, or JSON Lines: prompt, messages or token_ids.", "FILE")]
+MaxTokens = Annotated[int | None, option("Tokens to generate for each prompt. Default: 32.", "N")]
+Require = Annotated[list[str] | None, option("Checks that must run, or all; else inconclusive.", "CHECK,...")]
+NoInstall = Annotated[bool, option("Never build an environment for the engine.", None, "--no-install")]
+Timeout = Annotated[float | None, option("Seconds to wait for each answer of the engine. Default: 900.", "S")]
+Out = Annotated[Path | None, option("The run folder. Default: a new one under reports/.", "DIR")]
 
 
 FOR_THE_ENGINE = ("engine", "engine_python", "engine_arg", "engine_env", "no_install")

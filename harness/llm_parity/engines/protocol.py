@@ -12,7 +12,7 @@ from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Verdict
 from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.trace import Habits, Remedies, Tap, TextQuery, TextReply, Trace
+from llm_parity.records.trace import Habits, Reload, Remedies, Tap, TextQuery, TextReply, Trace
 from llm_parity.system import secrets
 
 _UNSUPPORTED = re.compile(
@@ -87,6 +87,8 @@ class Traits:
     """It can be made to decode given tokens, with given rows in place of its own."""
     scheduler: bool = False
     """Its batches, cache, chunks, compiling and each request's adapter can be set and watched."""
+    one_at_a_time: bool = False
+    """It never has two requests at once."""
     sets_dtype: bool = False
     """It computes in the dtype that it is given."""
     scriptable: bool = False
@@ -121,6 +123,9 @@ class Deployment:
     gpus: tuple[str, ...] = ()
     has_own_kernels: bool = False
     """It is quantised in a way whose arithmetic depends on the kernels that the engine chooses."""
+    speculative: bool = False
+    before_reload: tuple[Checkpoint, Workload] | None = None
+    """The engine starts on these weights and runs these requests. Then it gets `model` by its own reload route."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,7 @@ class LoadedEngine(Protocol):
     habits: Habits
     notes: list[str]
     """What the harness had to assume."""
+    reload: Reload | None
 
     def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace: ...
     def fit(self) -> Fit:

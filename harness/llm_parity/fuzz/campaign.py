@@ -50,14 +50,15 @@ class Campaign:
 
     def _run(self, workload: Workload, fresh: bool = False) -> CaseResult:
         case = self.ready.case.but(workload=workload)
-        self.last = self.session.run_ready(replace(self.ready, case=case, workload=workload), _QUICK, fresh)
+        self.last = self.session.run_ready(
+            replace(self.ready, case=case, workload=workload, conversation=None), _QUICK, fresh
+        )
         return self.last.result
 
     def _try(self, workload: Workload, total: int) -> None:
         # The same settings for every example, so that one engine serves them all.
-        workload = workload.but(
-            adapter_slots=len(self.ready.files.engine_adapters), compiled=self.ready.workload.compiled
-        )
+        own, slots = self.ready.workload, len(self.ready.files.engine_adapters)
+        workload = workload.but(adapter_slots=slots, compiled=own.compiled, speculative=own.speculative)
         self.examples.append(workload)
         progress = f"example {len(self.examples)} of {total}"
         self.session.say(Milestone(f"[{progress}]") if len(self.examples) % 25 == 0 else progress)

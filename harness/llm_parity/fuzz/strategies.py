@@ -1,4 +1,4 @@
-"""What Hypothesis draws: lengths at block and chunk edges, shared prefixes, odd tokens and text, mixed batches."""
+"""What Hypothesis draws: lengths at block and chunk edges, shared prefixes, odd tokens, mixed batches, traffic."""
 
 from hypothesis import strategies as st
 
@@ -59,4 +59,21 @@ def workloads(
                 )
         return Workload(requests=tuple(requests), warm_cache=True, chunk_tokens=CHUNK if chunked else None)
 
-    return workload()
+    @st.composite
+    def traffic(draw: st.DrawFn) -> Workload:
+        """Requests come and go in a small cache. None shares a prefix, since an evicted one's rows cannot be told."""
+        firsts = list(dict.fromkeys(prose))[: draw(st.integers(2, _MOST_REQUESTS))]
+        requests = [
+            Request(
+                token_ids=(first, *draw(prompt([]))[1:]),
+                max_tokens=draw(st.integers(1, steps)),
+                adapter=draw(st.sampled_from(adapters)),
+                arrives_at=draw(st.integers(0, steps)),
+                aborted=draw(st.sampled_from((False, False, True))),
+            )
+            for first in firsts
+        ]
+        room = draw(st.sampled_from((*_EDGES, 384, None)))
+        return Workload(requests=tuple(requests), warm_cache=True, chunk_tokens=CHUNK, cache_tokens=room)
+
+    return st.one_of(workload(), workload(), traffic()) if chunked else workload()

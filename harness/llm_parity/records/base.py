@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from llm_parity.errors import InputError
 
@@ -13,6 +13,11 @@ class Record(BaseModel):
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+
+def stored_only_if_set(default: object) -> Any:
+    """For a field that came later: what does not use it is stored, and digested, as it always was."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)

@@ -10,10 +10,10 @@ from llm_parity.records.case import Case, Workload
 from llm_parity.records.coverage import Gap, Kernel, Plan
 from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity, Hardware, Provenance
-from llm_parity.records.trace import Completion, Habits, Remedies, TextQuery, TextReply
+from llm_parity.records.trace import Completion, Habits, Reload, Remedies, TextQuery, TextReply
 
-SCHEMA = 2
-"""Version 1 is read as it is: it has fewer kinds of taps and probes."""
+SCHEMA = 3
+"""Older versions are read as they are: they have fewer kinds of taps, probes and requests."""
 
 
 class Failure(Record):
@@ -35,6 +35,7 @@ class Answers(Record):
     text_reply: TextReply | None = None
     gaps: tuple[Gap, ...] = ()
     notes: tuple[str, ...] = ()
+    reload: Reload | None = None
 
 
 class Capture(Record):

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from llm_parity.records.base import Record
+from llm_parity.records.base import Record, stored_only_if_set
 
 DTYPES = ("bfloat16", "float16", "float32")
 CHECKS = ("checkpoint", "text", "scenario", "tokens", "logits", "layer-logits", "layers", "weights", "gibberish")
@@ -31,6 +31,14 @@ class Request(Record):
     stop: tuple[str, ...] = ()
     stop_at_eos: bool = False
     prompt_logprobs: bool = False
+    arrives_at: int = stored_only_if_set(0)
+    """How many steps the engine has taken on its batch by then."""
+    aborted: bool = stored_only_if_set(False)
+    """The engine is asked for more than `max_tokens`, and is told to drop the request once it has given those."""
+    turn: int = stored_only_if_set(0)
+    """How many of the engine's own replies its prompt holds."""
+    in_place: bool = stored_only_if_set(False)
+    """Its adapter is written over the last such one's files, and loaded again under the same name and number."""
 
 
 class Workload(Record):
@@ -41,9 +49,13 @@ class Workload(Record):
     compiled: bool = False
     one_adapter_name: bool = False
     """Each adapter takes the place of the last, under the same name."""
-
     adapter_slots: int | None = None
     """How many adapters the engine holds at once. By default, as many as the requests use."""
+    cache_tokens: int | None = stored_only_if_set(None)
+    """Only so much of the KV cache is left free."""
+    speculative: bool = stored_only_if_set(False)
+    reloaded: bool = stored_only_if_set(False)
+    """The engine starts on other weights, runs the requests, and only then gets the model's."""
 
     def batches(self) -> list[list[int]]:
         """Request indexes, batch by batch."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from llm_parity.records.base import Record
+from llm_parity.records.base import Record, stored_only_if_set
 
 
 class BlockSummary(Record):
@@ -70,6 +70,28 @@ class QuantisationCost(Record):
     """The blocks that lose most, each with its own error relative to the stream that it adds to."""
 
 
+class BlockPair(Record):
+    """One block on two engines. Each score is its error as a multiple of the floor."""
+
+    name: str
+    first: float
+    second: float
+    nearer: Literal["first", "second"] | None
+    """To the truth. None where their errors are equal."""
+
+
+class Comparison(Record):
+    identical: bool
+    """Bit for bit, in all that both engines showed. False where nothing could be compared."""
+    first_difference: str | None = None
+
+
+class CaseComparison(Comparison):
+    first_case: str
+    compared: Literal["blocks", "logits", "outputs", "nothing"]
+    blocks: tuple[BlockPair, ...] = ()
+
+
 class Evidence(Record):
     block_limit: float | None = None
     row_limit: float | None = None
@@ -79,3 +101,5 @@ class Evidence(Record):
     texts: tuple[Text, ...] = ()
     parting: Parting | None = None
     quantisation: QuantisationCost | None = None
+    comparison: CaseComparison | None = stored_only_if_set(None)
+    """On the second engine's case of `parity compare`."""

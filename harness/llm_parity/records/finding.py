@@ -1,11 +1,9 @@
 """Findings and verdicts."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from pydantic import Field
-
-from llm_parity.records.base import Record
+from llm_parity.records.base import Record, stored_only_if_set
 
 Severity = Literal["error", "warning", "info"]
 CheckState = Literal["passed", "failed", "not-run"]
@@ -15,21 +13,17 @@ FAILURES: tuple[Verdict, ...] = ("gibberish", "diverged", "crashed", "load-faile
 UNJUDGED: tuple[Verdict, ...] = ("inconclusive", "unsupported")
 
 
-def _stored_only_if_set(default: object) -> Any:
-    return Field(default=default, exclude_if=lambda value: value == default)
-
-
 class Finding(Record):
     check: str
     severity: Severity
     code: str
     where: str | None = None
     message: str
-    is_cause: bool = _stored_only_if_set(False)
+    is_cause: bool = stored_only_if_set(False)
     """It explains the other errors of its check."""
-    reason: str | None = _stored_only_if_set(None)
+    reason: str | None = stored_only_if_set(None)
     """Why the check did not run."""
-    ending: str | None = _stored_only_if_set(None)
+    ending: str | None = stored_only_if_set(None)
     """How the engine failed: the name of its exception or signal, or `hung`."""
 
 

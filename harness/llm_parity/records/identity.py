@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llm_parity.records.case import Case
+from llm_parity.records.case import Case, Workload
 from llm_parity.records.report import CaseResult, EngineIdentity, Provenance
 from llm_parity.system import cache, secrets
 
@@ -47,13 +47,18 @@ def settings_digest(case: Case) -> str:
     )
 
 
+def _requests_digest(workload: Workload) -> str:
+    """Later turns are left out: they hold the engine's replies, which may change from one run to the next."""
+    return cache.digest(workload.but(requests=tuple(r for r in workload.requests if not r.turn)).model_dump())
+
+
 def key_of(result: CaseResult) -> CaseKey:
     case = result.case
     given = [found.files for found in result.checkpoints if found.role != "derived"]
     return CaseKey(
         result.id,
         result.settings,
-        cache.digest(result.workload.model_dump()) if result.workload else "",
+        _requests_digest(result.workload) if result.workload else "",
         cache.digest(case.model, case.revision, case.adapters, case.base, case.reference),
         cache.digest(given) if given else "",
     )

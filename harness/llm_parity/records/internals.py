@@ -27,6 +27,8 @@ class WeightProbe:
     """For checkpoints that keep this tensor joined to others: the joined tensor, and the row where it starts."""
     adapter: int | None = None
     """Where the response is only what this adapter adds."""
+    exact: int = 0
+    """How many of the response's last rows are the tensor's own values, with no sum in between."""
 
 
 @dataclass(frozen=True)

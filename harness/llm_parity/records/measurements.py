@@ -111,6 +111,8 @@ class Weight:
     """The tensors of the files that it stands for."""
     is_expert: bool = False
     """It is what a whole expert computes, summed over the ranks."""
+    unequal: float = 0.0
+    """Of the values that were read one by one, the share that are not the model's."""
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from pydantic import Field, computed_field
 
-from llm_parity.records.base import Record
+from llm_parity.records.base import Record, stored_only_if_set
 from llm_parity.records.case import Case, Workload
 from llm_parity.records.coverage import Coverage
-from llm_parity.records.evidence import Evidence
+from llm_parity.records.evidence import Comparison, Evidence
 from llm_parity.records.finding import CheckState, Finding, Verdict, by_importance, errors_in, exit_code, worst
 
 SCHEMA = 1
@@ -137,6 +137,7 @@ class Report(Record):
     """Failures that the baseline has too do not fail the run."""
     loss_accepted: bool = False
     """What this run compared is all that later runs are held to."""
+    comparison: Comparison | None = stored_only_if_set(None)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -61,6 +61,20 @@ class Completion:
     ids_from_text: bool = False
     """The engine gave no ids. Measuring recovers them from `text` and `pieces`."""
     pieces: list[Piece] = field(default_factory=list)
+    preemptions: int = 0
+    in_flight: int = 0
+    """How many requests a server had from us as this one was sent, with itself."""
+
+
+@dataclass(frozen=True)
+class Reload:
+    """What became of the engine's tensors when it was given other weights."""
+
+    changed: int = 0
+    unchanged: tuple[str, ...] = ()
+    """It computes with them as it did before."""
+    unpacked: tuple[str, ...] = ()
+    """Those of them whose parameter did change, so that its kernel must have a copy."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +107,10 @@ class RankTrace:
         """Request, position, step and token id."""
         self.logit_rows = np.array(index["logit_rows"], dtype=np.int64).reshape(-1, 2)
         """Request and position."""
+        self.logit_steps: list[int] | None = index.get("logit_steps")
+        """The step of each of those. Captures before version 3 do not say."""
+        if self.logit_steps and len(self.logit_steps) != len(self.logit_rows):
+            raise ValueError("its index has a step for some logits only")
         self.steps: Steps = [[(int(a), int(b), int(c)) for a, b, c in step] for step in index["steps"]]
         self.taps = {key: tap for key, tap in index["taps"].items() if self._is_whole(key, tap)}
 

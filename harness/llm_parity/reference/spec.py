@@ -37,6 +37,8 @@ class ReferenceSpec:
     trust_remote_code: bool = False
     device: str = "cpu"
     caches: Caches = field(default_factory=dict)
+    is_merged: bool = False
+    """`weights` are a base with an adapter merged in."""
 
     @property
     def layout(self) -> Layout | None:

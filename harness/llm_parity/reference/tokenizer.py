@@ -16,15 +16,21 @@ from llm_parity.errors import InputError, describe
 class ReferenceTokenizer:
     """The adapter's own tokenizer and generation settings where it has them, else the model's."""
 
-    def __init__(self, model: Checkpoint, adapter: Checkpoint | None, trust_remote_code: bool) -> None:
+    def __init__(
+        self, model: Checkpoint, adapter: Checkpoint | None, trust_remote_code: bool, loaded: Any = None
+    ) -> None:
+        """`loaded` is a tokenizer that someone has in memory, in place of the files'."""
         self._model, self._adapter = model, adapter
         self.owner = adapter if adapter is not None and adapter.has_tokenizer else model
+        self._tokenizer = self._load(trust_remote_code) if loaded is None else loaded
+
+    def _load(self, trust_remote_code: bool) -> Any:
         if not self.owner.has_tokenizer:
-            raise InputError(f"{model.source} has no tokenizer. Save the model's own into its folder.")
-        config = load_config(model, trust_remote_code)
+            raise InputError(f"{self._model.source} has no tokenizer. Save the model's own into its folder.")
+        config = load_config(self._model, trust_remote_code)
         try:
             with quietly():
-                self._tokenizer = AutoTokenizer.from_pretrained(
+                tokenizer = AutoTokenizer.from_pretrained(
                     self.owner.folder, config=config, trust_remote_code=trust_remote_code
                 )
         except Exception as error:
@@ -32,7 +38,8 @@ class ReferenceTokenizer:
             raise InputError(
                 f"The tokenizer of {self.owner.source} is unreadable ({problem}). Save it again."
             ) from None
-        self._tokenizer.model_max_length = 2**62  # Lengths are checked against the model's context, with a message.
+        tokenizer.model_max_length = 2**62  # Lengths are checked against the model's context, with a message.
+        return tokenizer
 
     @property
     def has_chat_template(self) -> bool:

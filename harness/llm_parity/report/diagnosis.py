@@ -60,7 +60,24 @@ def notes(case: CaseResult) -> list[str]:
     for finding in (finding for finding in case.findings if finding.reason):
         reasons.setdefault(f"{finding.reason}.", []).append(finding.check)
     lines += [one_line(f"not run ({', '.join(checks)}): {reason}") for reason, checks in reasons.items()]
-    return lines + cost_lines(case)
+    return comparison_lines(case) + lines + cost_lines(case)
+
+
+def comparison_lines(case: CaseResult) -> list[str]:
+    found = case.evidence.comparison
+    if found is None or found.compared == "nothing":
+        return ["The two engines were not compared."] if found else []
+    if found.identical:
+        seen = {"blocks": "every block's output", "logits": "their logits", "outputs": "all that their APIs gave"}
+        return [f"The two engines are identical, bit for bit, in {seen[found.compared]}."]
+    if not found.first_difference:
+        return ["The two engines differ in their outputs. No module was seen to differ."]
+    counts = Counter(block.nearer for block in found.blocks)
+    return [
+        one_line(f"The two engines first differ in {found.first_difference}."),
+        f"Nearer the truth: the first in {counts['first']} modules, the second in {counts['second']}, "
+        f"and neither in {counts[None]}.",
+    ]
 
 
 def cost_lines(case: CaseResult) -> list[str]:
@@ -93,7 +110,7 @@ def diagnosis(case: CaseResult) -> str:
     lines += notes(case)
     if case.known_fault:
         lines.append(f"{excuse(case)}: {one_line(case.known_fault)}")
-    return "\n  ".join([*lines, f"repeat with: {one_line(case.command)}"])
+    return "\n  ".join([*lines, f"repeat with: {one_line(case.command)}"] if case.command else lines)
 
 
 def tally(report: Report) -> str:

@@ -14,6 +14,9 @@ def headline(report: Report) -> tuple[str, str]:
         return "open", f"No judgement: {'some cases did not run' if report.pending else report.verdict}"
     if any(case.stand_in_for for case in report.cases):
         return "open", f"Passes{_level(report)}, on a stand-in model only"
+    if report.comparison:
+        how = "are identical" if report.comparison.identical else "differ, and the second is no worse"
+        return "pass", f"Passes{_level(report)}: the two engines {how}"
     known = any(case.known_fault not in (None, PLANTED) for case in report.cases)
     return "pass", f"Passes{_level(report)}" + (", but for known faults" if known else "")
 

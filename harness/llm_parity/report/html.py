@@ -94,6 +94,7 @@ def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str
         "log_cut": len(content) > log_limit and case.log,
         "bisect": issue.summary(bisection.load(bisected)) if bisected else [],
         "coverage_line": diagnosis.coverage_line(case),
+        "comparison_lines": diagnosis.comparison_lines(case),
         "cost_lines": diagnosis.cost_lines(case),
         "trend": [point.model_dump() for point in report.trends.get(case.id, ())],
     }

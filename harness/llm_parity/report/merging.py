@@ -32,6 +32,7 @@ def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict
         cases=tuple(result.case.but(id=name) for name, result in latest.items()),
         pending=tuple(dict.fromkeys(name for _, report in runs for name in report.pending if name not in ids)),
         left_out=tuple(dict.fromkeys(item for _, report in runs for item in report.left_out if item.case not in ids)),
+        comparison=runs[0][1].comparison if len(runs) == 1 else None,
         title=", ".join(dict.fromkeys(report.title for _, report in runs)),
     )
     owners = {result.report.id: result.report for result in latest.values()}

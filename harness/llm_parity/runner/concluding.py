@@ -63,7 +63,9 @@ def _judged(
                 failure = Failure(verdict="inconclusive", message=_WRAPPED)
                 return unjudged("engine", failure, [*files.findings], _most_positions(capture)), Evidence()
             if answers.plan.explain:
-                found = causes.likely_causes(capture.case, files, measured, judged.results, references, limits)
+                found = causes.likely_causes(
+                    capture.case, files, measured, judged.results, references, limits, answers.reload
+                )
                 judged = replace(judged, findings=[*found, *judged.findings])
                 shown = shown.but(parting=evidence.parting(measured, files.tokenizer, references.truth, limits))
     notes = [info("engine", "engine-note", note) for note in answers.notes]

@@ -84,7 +84,8 @@ class RunWriter:
             name = f"{run_folder.LOGS}/{file_name(result.id)}.log"
             if log and self.write(name, partial(write_whole, self.folder / name, log)):
                 result = result.but(log=name)
-            if result.case.workload or (result.case.prompts and not result.case.prompts_file):
+            has_own_requests = result.case.workload or (result.case.prompts and not result.case.prompts_file)
+            if has_own_requests and result.command:
                 result = result.but(command=shlex.join(["parity", "rerun", str(self.folder), "--case", result.id]))
         cases = [case for case in self.report.cases if case.id != result.id]
         pending = tuple(name for name in self.report.pending if name != result.id)

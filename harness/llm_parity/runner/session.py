@@ -138,17 +138,20 @@ class Session:
     def record(self, ready: ReadyCase, folder: Path, scope: Scope = _WHOLE, fresh: bool = False) -> Capture:
         """A failure of the engine is a capture too."""
         from llm_parity.runner.record import recording
+        from llm_parity.runner.record.turns import with_later_turns
 
         started, engine = time.monotonic(), self.engine_for(ready.case)
         outcome: Answers | Failure
         try:
-            outcome = recording.record(ready, self.load(ready, fresh), engine.traits, scope, folder, self.say)
+            loaded = self.load(ready, fresh)
+            ready = with_later_turns(ready, loaded)
+            outcome = recording.record(ready, loaded, engine.traits, scope, folder, self.say)
             steps = (step for completion in outcome.completions for step in completion.top)
             self._gave_nan = any(math.isnan(value) for step in steps for value in step.values())
         except (EngineFailure, SetupError, InputError, OSError) as error:
             outcome = recording.failure_of(error)
         log = engine.log.read_bytes()[-2 * _LOG_LIMIT :].decode(errors="replace")
-        return _capture_of(ready.case, outcome).but(
+        return capture_of(ready.case, outcome).but(
             engine=engine.identity(),
             eager_only=engine.traits.scheduler and not engine.identity().compiled,
             calibration=self._calibration,
@@ -219,7 +222,7 @@ class Session:
         return result
 
 
-def _capture_of(case: Case, outcome: Answers | Failure) -> Capture:
+def capture_of(case: Case, outcome: Answers | Failure) -> Capture:
     return Capture(
         case=naming.without_secrets(case),
         settings=settings_digest(case),
@@ -233,7 +236,7 @@ def unstarted(case: Case, problem: Exception | str) -> Capture:
     """The capture of a case that could not be started."""
     message = (cache.full_disk() or describe(problem)) if isinstance(problem, OSError) else str(problem)
     naming.without_secrets(case)
-    return _capture_of(case, Failure(verdict="inconclusive", message=secrets.scrub(message)))
+    return capture_of(case, Failure(verdict="inconclusive", message=secrets.scrub(message)))
 
 
 def result_of_unstarted(capture: Capture) -> Finished:

@@ -1,6 +1,6 @@
 """The scenarios: each builds a workload that takes one path through the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
@@ -11,6 +11,8 @@ Ids = tuple[int, ...]
 _LONG = 1536
 _SHARED_PREFIX = 272  # Just over two of the largest cache blocks, which hold 128 tokens.
 _CHUNK = 64
+CACHE_BLOCK = 128  # The largest cache block, and a multiple of the others.
+_TURNS = 3
 _DRAWS = 512  # Enough to tell temperature 0.8 from 1.
 
 
@@ -30,8 +32,14 @@ class Material:
     def request(self, token_ids: Ids, **changes: Any) -> Request:
         return Request(**{"token_ids": token_ids, "max_tokens": self.max_tokens, "adapter": self.adapter, **changes})
 
-    def fill(self, length: int, spare: int = 0) -> Ids:
-        return tuple(islice(cycle(self.filler), max(1, min(length, self.context - self.max_tokens - spare))))
+    def fill(self, length: int, spare: int = 0, start: int = 0) -> Ids:
+        length = max(1, min(length, self.context - self.max_tokens - spare))
+        return tuple(islice(cycle(self.filler), start, start + length))
+
+    def unlike(self, lengths: list[int]) -> list[Ids]:
+        """No two begin with the same token, so that none gets another's rows from the prefix cache."""
+        starts = cycle(map(self.filler.index, dict.fromkeys(self.filler)))
+        return [self.fill(length, start=start) for length, start in zip(lengths, starts, strict=False)]
 
     def short(self, count: int) -> list[Ids]:
         """The first prompts, without the longest if there are others."""
@@ -94,9 +102,17 @@ def mixed_adapters(material: Material) -> Workload:
     return _of([material.request(ids, adapter=adapter, batch=number) for number, (ids, adapter) in pairs])
 
 
+def _draws_needed(material: Material) -> int:
+    """As a number of requests."""
+    return min(64, -(-_DRAWS // material.max_tokens))
+
+
+def _sampled(material: Material, prompts: Iterable[Ids]) -> list[Request]:
+    return [material.request(ids, temperature=0.8, top_p=0.95, seed=seed) for seed, ids in enumerate(prompts)]
+
+
 def sampled(material: Material) -> Workload:
-    prompts = material.short(min(64, -(-_DRAWS // material.max_tokens)))
-    return _of([material.request(ids, temperature=0.8, top_p=0.95, seed=seed) for seed, ids in enumerate(prompts)])
+    return _of(_sampled(material, material.short(_draws_needed(material))))
 
 
 def compiled(material: Material) -> Workload:
@@ -108,9 +124,47 @@ def prompt_logprobs(material: Material) -> Workload:
 
 
 def adapter_reload(material: Material) -> Workload:
-    prompt = material.fill(_SHARED_PREFIX)
+    prompt, other = material.unlike([_SHARED_PREFIX] * 2)
     requests = [material.request(prompt, adapter=number, batch=number) for number in (0, 1)]
+    requests += [material.request(other, adapter=number, batch=2 + number, in_place=True) for number in (0, 1)]
     return _of(requests, warm_cache=True, one_adapter_name=True)
+
+
+def speculative(material: Material) -> Workload:
+    """A phrase said again and again has its drafts accepted. In prose, a word comes back with another after it."""
+    phrase, prose = material.filler[:7], material.fill(96)
+    refrain = (phrase * 5)[: len(prose)]
+    greedy = [material.request(ids) for ids in (refrain, prose, *material.short(2))]
+    sampling = islice(cycle([refrain[: 2 * len(phrase) + 2], *material.short(3)]), _draws_needed(material))
+    mixed = [request.but(batch=1) for request in (greedy[0], *_sampled(material, sampling))]
+    return _of(greedy + mixed, speculative=True)
+
+
+def pressure(material: Material) -> Workload:
+    """The first three fill the cache, and soon each needs another block. The others arrive meanwhile."""
+    steps = material.max_tokens
+    gap = min(3, (steps - 1) // 2)
+    lengths = [CACHE_BLOCK - gap, 2 * CACHE_BLOCK - gap - 1, CACHE_BLOCK - gap - 2, 5, 40, CACHE_BLOCK - gap, 17, 1]
+    arrivals = [0, 0, 0, 1, 2, steps // 2 + 2, steps, steps + 3]
+    requests = [
+        material.request(ids, arrives_at=at) for ids, at in zip(material.unlike(lengths), arrivals, strict=True)
+    ]
+    for index in (4, 6):
+        requests[index] = requests[index].but(aborted=True, max_tokens=max(1, steps // 2))
+    return _of(requests, cache_tokens=4 * CACHE_BLOCK)
+
+
+def multi_turn(material: Material) -> Workload:
+    """The later turns only hold room. They get their prompts once the engine has replied."""
+    lengths = [CACHE_BLOCK + turn * (material.max_tokens + 48) for turn in range(_TURNS)]
+    turns = [material.request(material.fill(length), batch=turn, turn=turn) for turn, length in enumerate(lengths)]
+    return _of(turns, warm_cache=True)
+
+
+def weight_reload(material: Material) -> Workload:
+    """The long prompt comes first and alone, so whatever the cache has of it is from before the reload."""
+    later = [material.request(ids, batch=1) for ids in material.short(3)]
+    return _of([material.request(material.fill(_SHARED_PREFIX)), *later], warm_cache=True, reloaded=True)
 
 
 @dataclass(frozen=True)
@@ -121,6 +175,7 @@ class Scenario:
     needs_chat: bool = False
     needs_control: bool = False
     """It sets or watches the engine's scheduler, which a server's API does not allow."""
+    needs_concurrency: bool = False
     in_all: bool = True
 
 
@@ -137,4 +192,8 @@ SCENARIOS = {
     "compiled": Scenario(compiled, needs_control=True),
     "prompt-logprobs": Scenario(prompt_logprobs, needs_control=True, in_all=False),
     "adapter-reload": Scenario(adapter_reload, adapters=2, needs_control=True, in_all=False),
+    "speculative": Scenario(speculative, needs_control=True, in_all=False),
+    "pressure": Scenario(pressure, needs_concurrency=True, in_all=False),
+    "multi-turn": Scenario(multi_turn, in_all=False),
+    "weight-reload": Scenario(weight_reload, needs_control=True, in_all=False),
 }

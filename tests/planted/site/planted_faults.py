@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from planted_kernels import offer_triton_kernels
+from planted_paths import ON_PATHS, plant_on_paths
 
 DEFAULT = []
 SHARED_EXPERT = r"(^|\.)shared_(experts?|mlp)$"
@@ -36,6 +37,7 @@ def register():
             _watch_steps(first.GPUModelRunner, "_prepare_inputs", _rows_of_first_runner)
         if second := sys.modules.get("vllm.v1.worker.gpu.model_runner"):
             _watch_steps(second.GPUModelRunner, "prepare_inputs", _rows_of_second_runner)
+        plant_on_paths({fault["kind"]: fault for fault in _asked(vllm_config)})
         return load(loader, vllm_config, *args, **options)
 
     BaseModelLoader.load_model = load_model
@@ -120,7 +122,7 @@ class Plants:
                 self.undo.pop()()
             self.faults = faults
             for fault in faults:
-                if fault.get("rank") in (None, get_tensor_model_parallel_rank()):
+                if fault["kind"] not in ON_PATHS and fault.get("rank") in (None, get_tensor_model_parallel_rank()):
                     getattr(self, fault["kind"])(fault)
 
     def rows(self, fault):

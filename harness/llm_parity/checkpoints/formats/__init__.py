@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llm_parity.checkpoints.checkpoint import Checkpoint, in_folder
 from llm_parity.checkpoints.find import find, short_name
-from llm_parity.checkpoints.formats import bnb, gguf_file, lora, plain, quantised
+from llm_parity.checkpoints.formats import bnb, earlier, gguf_file, lora, plain, quantised
 from llm_parity.checkpoints.weights import is_projection
 from llm_parity.errors import UnsuitedError
 from llm_parity.system import cache
@@ -107,6 +107,10 @@ def _size(wanted: Format, model: Checkpoint) -> int:
 def seeded_adapter(model: Checkpoint, seed: int, say: Say) -> Checkpoint:
     place = cache.digest(model.source)[:6]  # An adapter names its base, so an equal base elsewhere gets its own.
     return in_folder(_entry(f"lora{seed}-{place}", model, partial(lora.write, seed=seed), 0, say))
+
+
+def earlier_weights(model: Checkpoint, say: Say) -> Checkpoint:
+    return in_folder(_entry("earlier", model, earlier.write, model.weight_bytes, say), trusted=model.trusted)
 
 
 def _entry(name: str, model: Checkpoint, write: Writer, size: int, say: Say) -> Path:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from llm_parity.engines.probed import exceptions
@@ -25,9 +25,16 @@ class Question:
     about: dict[str, int]
     """Tensors in the order that the engine joins them, each with its number of rows. Or a module of transformers."""
     details: dict[str, Any] = field(default_factory=dict)
+    exact: int = 0
 
     def for_worker(self) -> dict[str, Any]:
         return {"kind": self.kind, "module": self.module, "details": self.details}
+
+    def with_picked(self, columns: int) -> Question:
+        """A vector's values are read as they are anyway, unless the engine keeps something else in their place."""
+        if self.kind == "matrix":
+            return replace(self, details={"picked": columns}, exact=columns)
+        return replace(self, exact=1) if self.kind == "bias" or self.details.get("leaf") in ("weight", "bias") else self
 
 
 def about_weights(pairing: Pairing) -> Iterator[Question]:
@@ -81,14 +88,25 @@ def take_answers(
             elif question.kind != "rotary":
                 probe, columns = tensors.get(answer.get("probe")), answer.get("columns")
                 values = exceptions.as_in_files(name, question.details.get("leaf"), tensors[answer["response"]])
+                how: dict[str, Any] = {"probe": probe, "adapter": adapter, "exact": question.exact}
                 found.weights.extend(
-                    WeightProbe(tensor, rank, response, rows, columns and tuple(columns), probe, adapter=adapter)
+                    WeightProbe(tensor, rank, response, rows, columns and tuple(columns), **how)
                     for tensor, rows, response in _by_tensor(question.about, answer["first_row"], values)
                 )
             elif rank == 0:
                 before = tensors[answer["before"]].flatten(0, -2)
                 positions = tensors["positions"].repeat_interleave(len(before) // len(tensors["positions"]))
                 found.rotary.append(RotaryProbe(name, positions, before, tensors[answer["after"]].view(before.shape)))
+
+
+def marks_of(found: Internals) -> dict[str, bytes]:
+    """Equal for a tensor that answers alike on every rank. A layer's experts count as one."""
+    marks: dict[str, bytes] = defaultdict(bytes)
+    for probe in found.weights:
+        marks[probe.tensor] += probe.response.numpy().tobytes()
+    for experts in found.experts:
+        marks[experts.module] += experts.response.numpy().tobytes()
+    return dict(marks)
 
 
 def _by_tensor(

@@ -1,6 +1,7 @@
 """An engine that is imported once, in a worker. Each load is a fork of that process, and so starts clean."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -84,9 +85,10 @@ class ProbedEngine:
         return self._worker
 
     def load(self, deployment: Deployment, fresh: bool) -> ProbedModel:
-        arguments = self.arguments(deployment)
+        earlier, served_first = deployment.before_reload or (None, None)
+        arguments = self.arguments(replace(deployment, model=earlier, revision=None) if earlier else deployment)
         content = [checkpoint.fingerprint for checkpoint in (deployment.model, *deployment.adapters)]
-        key = cache.digest(arguments, content, deployment.gpus)
+        key = cache.digest(arguments, content, deployment.gpus, served_first)
         if self._loaded is not None:
             if self._loaded.is_open and key == self._loaded_key and not fresh:
                 self._loaded.timeout = deployment.timeout
@@ -111,6 +113,9 @@ class ProbedEngine:
         )
         self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"])
         self._loaded, self._loaded_key = ProbedModel(worker, self._identity, deployment), key
+        if served_first:
+            self._say("Reloading the engine's weights")
+            self._loaded.serve_then_reload(served_first)
         return self._loaded
 
     def unload(self) -> None:

@@ -3,29 +3,39 @@
 import contextlib
 import json
 import sys
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from llm_parity.engines.probed import auditing, exceptions, tapping
 from llm_parity.engines.probed.auditing import Question
 from llm_parity.engines.probed.kernels import kernels_in
 from llm_parity.engines.probed.pairing import Pairing, Tree, tensors_to_pair
 from llm_parity.engines.probed.tapping import Point, Seen
-from llm_parity.engines.probed.worker_process import WorkerProcess
 from llm_parity.engines.protocol import Deployment, EngineFailure, Fit, ProbeFailure, TraceRequest, Vocabulary
 from llm_parity.records.case import Workload
 from llm_parity.records.coverage import Kernel
+from llm_parity.records.finding import Verdict
 from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.trace import Completion, Habits, Tap, TextQuery, TextReply, Trace, ranks_in
+from llm_parity.records.trace import Completion, Habits, Reload, Tap, TextQuery, TextReply, Trace, ranks_in
 from llm_parity.system import cache
+
+
+class Worker(Protocol):
+    alive: bool
+
+    def call(self, name: str, doing: str, on_failure: Verdict, timeout: float, **arguments: Any) -> Any: ...
+    def stop(self) -> None: ...
 
 
 class ProbedModel:
     habits = Habits(runs_past_eos=True)
 
-    def __init__(self, worker: WorkerProcess, identity: EngineIdentity, deployment: Deployment) -> None:
-        self._worker, self._deployment = worker, deployment
+    def __init__(self, worker: Worker, identity: EngineIdentity, deployment: Deployment, picked: int = 0) -> None:
+        """Of each matrix, `picked` columns are read value by value."""
+        self._worker, self._deployment, self._picked = worker, deployment, picked
+        self.reload: Reload | None = None
         self.identity, self.timeout = identity, deployment.timeout
         self.notes: list[str] = []
         self._open = True
@@ -101,7 +111,7 @@ class ProbedModel:
         points = {tap: self._points.get(tap) or tapping.inner_point(self._pairing, tap) for tap in taps}
         return [point.for_worker(tap) for tap, point in points.items() if point]
 
-    def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace:
+    def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary | None) -> Trace:
         recording = {
             "folder": str(probes.folder),
             "taps": self._for_worker(probes.taps),
@@ -116,10 +126,35 @@ class ProbedModel:
 
     def internals(self, positions: list[int]) -> Internals:
         found, weights = Internals([], []), list(auditing.about_weights(self._pairing))
-        self._ask(found, weights + self._rotaries, positions, adapter=None)
+        asked = [one.with_picked(self._picked) for one in weights] if self._picked else weights
+        self._ask(found, asked + self._rotaries, positions, adapter=None)
         for adapter in range(len(self._deployment.adapters)):
             self._ask(found, [question for question in weights if question.kind == "matrix"], positions, adapter)
         return found
+
+    def serve_then_reload(self, workload: Workload) -> None:
+        """Serving first fills whatever the engine caches or packs at first use."""
+        with cache.scratch() as folder:
+            self.generate(workload, TraceRequest(folder, requests=[]), None)
+        before = self._weight_marks()
+        self._call("reload", "reloading its weights", folder=str(self._deployment.model.folder))
+        after = self._weight_marks()
+        used, stored = (
+            {name for name in old if old[name] == new.get(name)} for old, new in zip(before, after, strict=True)
+        )
+        unpacked = (used & after[1].keys()) - stored
+        self.reload = Reload(len(after[0]) - len(used), tuple(sorted(used)), tuple(sorted(unpacked)))
+
+    def _weight_marks(self) -> tuple[dict[str, bytes], dict[str, bytes]]:
+        """By tensor: how the engine's kernel answers a probe, and how the parameter itself does."""
+        used, stored = Internals([], []), Internals([], [])
+        with contextlib.suppress(ProbeFailure):  # The audit fails in the same way, and says so.
+            questions = list(auditing.about_weights(self._pairing))
+            self._ask(used, questions, [0], None)
+            self._ask(
+                stored, [replace(q, details={"stored": True}) for q in questions if q.kind == "matrix"], [0], None
+            )
+        return auditing.marks_of(used), auditing.marks_of(stored)
 
     def _ask(self, found: Internals, questions: list[Question], positions: list[int], adapter: int | None) -> None:
         from safetensors.torch import load

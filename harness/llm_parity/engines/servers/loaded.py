@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -25,10 +26,11 @@ from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import listing
 from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.trace import Completion, TextQuery, TextReply, Trace
+from llm_parity.records.trace import Completion, Reload, TextQuery, TextReply, Trace
 
 DIALECTS: tuple[type[Dialect], ...] = (VllmServe, LlamaServer, Tgi, Sglang, Ollama, OpenAi)
 _AT_ONCE = 8
+_STEP_SECONDS = 0.02  # A server does not show its steps, so arrivals go by the clock.
 _MOST_FOR_A_LETTER = 4  # A letter is one token in any vocabulary, with at most a space, BOS and EOS around it.
 _KEPT_SURPLUS = 8  # Enough tokens to show that a server gave too many.
 _MOST_CHARACTERS = 256
@@ -47,6 +49,7 @@ class LoadedServer:
         self._client, self._post_mortem, self._on_close = Client(url, deployment.timeout), post_mortem, on_close
         self.url = url
         self.notes: list[str] = []
+        self.reload: Reload | None = None
         with self._reading():
             self._dialect = next(filter(None, (kind.detect(self._client) for kind in DIALECTS)))
             self._model = self._pick(deployment, served_model)
@@ -105,13 +108,18 @@ class LoadedServer:
 
     def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace:
         completions: dict[int, Completion] = {}
+        sent: set[int] = set()
 
         def complete(index: int) -> Completion:
+            time.sleep(workload.requests[index].arrives_at * _STEP_SECONDS)
+            sent.add(index)
+            in_flight = len(sent)
             completion = self._dialect.complete(workload.requests[index], self._model, vocabulary)
+            sent.remove(index)
             most = workload.requests[index].max_tokens + _KEPT_SURPLUS
             text = completion.text and completion.text[: most * _MOST_CHARACTERS]
             ids, top, pieces = completion.token_ids[:most], completion.top[:most], completion.pieces[:most]
-            return replace(completion, token_ids=ids, top=top, pieces=pieces, text=text)
+            return replace(completion, token_ids=ids, top=top, pieces=pieces, text=text, in_flight=in_flight)
 
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:

@@ -36,6 +36,7 @@ class TransformersEngine(ProbedEngine):
         ),
         taps=True,
         forced_tokens=True,
+        one_at_a_time=True,
         sets_dtype=True,
         reads_gguf=False,
         free_gpu_share=0.0,

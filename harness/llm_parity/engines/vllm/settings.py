@@ -8,6 +8,7 @@ from llm_parity.engines.protocol import Deployment
 FREE_GPU_SHARE = 0.2
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _LEAST_CACHE, _MOST_CACHE = 2**28, 2**32
+_NGRAM_DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
 
 def environment(compiled: bool, ranks: int, on_gpu: bool) -> dict[str, str]:
@@ -55,6 +56,8 @@ def arguments(deployment: Deployment) -> dict[str, Any]:
     if deployment.chunk_tokens:
         size = deployment.chunk_tokens
         chosen |= {"enable_chunked_prefill": True, "max_num_batched_tokens": size, "max_num_seqs": size}
+    if deployment.speculative:
+        chosen["speculative_config"] = _NGRAM_DRAFTS
     if deployment.adapters:
         rank = max(map(largest_rank, deployment.adapters))
         allowed = next((size for size in _LORA_RANKS if size >= rank), rank)

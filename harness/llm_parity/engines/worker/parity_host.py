@@ -10,8 +10,8 @@ import torch
 
 Undo = Callable[[], None]
 See = Callable[[torch.Tensor], None]
-Step = list[tuple[str, int, int]]
-"""Request id, first position and number of rows, in the order of the rows."""
+Step = list[tuple[str, int, int, int]]
+"""Request id, first position, number of rows and how many of those are drafts, in the order of the rows."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Host(Protocol):
         """`see` gets a way to read the tokens and the positions that the model is given."""
 
     def watch_logits(self, see: See) -> Undo:
-        """One row for each request of the step. The engine chooses from them as `see` leaves them."""
+        """A row for each request of the step and for each draft. The engine chooses from them as `see` leaves them."""
 
     def watch_operand(self, block: Any, part: str, see: See) -> Undo | None:
         """None where the block has no kernel that takes it."""

@@ -37,12 +37,14 @@ class _Audit:
     def _on_device(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self._host.device, self._host.dtype, copy=True).contiguous()
 
-    def matrix(self, module: Any) -> list[dict[str, Any]]:
+    def matrix(self, module: Any, picked: int = 0, stored: bool = False) -> list[dict[str, Any]]:
+        """`picked` more rows each pick out one column. `stored` asks the parameter, and not the layer's kernel."""
         first, end, width = self._host.columns(module)
         size = _probe_size(unwrapped(module))
         if (probe := f"signs{width}x{size}") not in self.tensors:
-            self.tensors[probe] = size * _signs(_PROBE_ROWS, width)
-        response = self._host.multiply(module, self._on_device(self.tensors[probe][:, first:end]), self._adapter)
+            self.tensors[probe] = size * torch.cat([_signs(_PROBE_ROWS, width), _picking(picked, width)])
+        rows = self._on_device(self.tensors[probe][:, first:end])
+        response = _by_parameter(module, rows) if stored else self._host.multiply(module, rows, self._adapter)
         shares = [] if response is None else self._host.shares(module, response)
         place = {"columns": [first, end], "probe": probe}
         return [{"first_row": share.first_row, "response": self._kept(share.response), **place} for share in shares]
@@ -81,6 +83,18 @@ def _probe_size(layer: Any) -> float:
 
 def _signs(count: int, width: int) -> torch.Tensor:
     return (2 * torch.randint(2, (count, width), generator=torch.Generator().manual_seed(width)) - 1).float()
+
+
+def _picking(count: int, width: int) -> torch.Tensor:
+    return torch.nn.functional.one_hot(torch.linspace(0, width - 1, count).long(), width).float()
+
+
+def _by_parameter(module: Any, rows: torch.Tensor) -> torch.Tensor | None:
+    """None where it was packed in place, or freed."""
+    weight = getattr(unwrapped(module), "weight", None)
+    if weight is None or weight.dtype != rows.dtype or weight.shape[1:] != rows.shape[1:]:
+        return None
+    return rows @ weight.T
 
 
 def probe_internals(

@@ -29,14 +29,14 @@ class Recorder(Sink):
         super().__init__()
         self._folder = Path(folder) / f"rank{host.rank}"
         self._folder.mkdir(parents=True)
-        self._index: dict[str, Any] = {"rank": host.rank, "taps": {}, "rows": [], "logit_rows": [], "steps": []}
+        self._index: dict[str, Any] = {"rank": host.rank, "taps": {}}
+        self._index |= {"rows": [], "logit_rows": [], "logit_steps": [], "steps": []}
         self._recorded = set(range(len(prompt_lengths)) if recorded is None else recorded)
         self._forced, self._prompt_lengths = forced, prompt_lengths
         self._requests: dict[str, int] = {}
-        self._step: list[tuple[int, int, int]] = []
+        self._choosing: list[tuple[int, int]] = []
         self._keys: list[tuple[int, int]] = []
         self._kept: list[int] = []
-        self._awaits_logits = False
         self._counts: dict[str, int] = {}
         self._unwritten: dict[str, list[bytes]] = {}
         self._unwritten_bytes = 0
@@ -64,11 +64,14 @@ class Recorder(Sink):
     def _begin_step(self, step: Callable[[], Step]) -> None:
         self.count = 0
         # vLLM adds a random suffix to the id that it was given.
-        self._step = [(self._requests[name.split("-")[0]], start, count) for name, start, count in step()]
-        self._keys = [(request, start + at) for request, start, count in self._step for at in range(count)]
+        spans = [(self._requests[name.split("-")[0]], *span) for name, *span in step()]
+        self._keys = [(request, start + at) for request, start, count, _ in spans for at in range(count)]
+        self._choosing = [
+            (request, start + at) for request, start, count, drafts in spans for at in range(count - drafts - 1, count)
+        ]
         self._kept = [row for row, (request, _) in enumerate(self._keys) if request in self._recorded]
-        self._index["steps"].append(self._step)
-        self.count, self._awaits_logits = len(self._keys), True
+        self._index["steps"].append([span[:3] for span in spans])
+        self.count = len(self._keys)
 
     def _note_rows(self, inputs: Callable[[], tuple[list[int], list[int]]]) -> None:
         """Notes what the model really got, for the harness to check against the requests."""
@@ -85,16 +88,16 @@ class Recorder(Sink):
         return found
 
     def _take_logits(self, logits: torch.Tensor) -> None:
-        # Later calls in a step are for the prompt's log-probabilities.
-        is_awaited, self._awaits_logits = self._awaits_logits, False
-        if not is_awaited or len(logits) != len(self._step):
+        # What follows in this step is for the prompt's log-probabilities, or a draft model's, which may share modules.
+        self.count, lasts = 0, self._choosing
+        if len(logits) != len(lasts):
             return
-        lasts = [(request, start + count - 1) for request, start, count in self._step]
         indexes = [position + 1 - self._prompt_lengths[request] for request, position in lasts]
         chosen = [row for row, index in enumerate(indexes) if index >= 0]
         if self._index["rank"] == 0:
             self._write("logits", logits if len(chosen) == len(logits) else logits[chosen])
             self._index["logit_rows"] += [lasts[row] for row in chosen]
+            self._index["logit_steps"] += [len(self._index["steps"]) - 1] * len(chosen)
         if self._forced is None:
             return
         for row in chosen:

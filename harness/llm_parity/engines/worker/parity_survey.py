@@ -43,7 +43,7 @@ class Survey(Sink):
             self._undo.append(module.register_forward_pre_hook(self.hook(hook), with_kwargs=True).remove)
 
     def _begin_step(self, step: Any) -> None:
-        self.count = 0 if self._seen else sum(count for _, _, count in step())
+        self.count = 0 if self._seen else sum(count for _, _, count, _ in step())
 
     def note(self, key: str, rows: torch.Tensor) -> None:
         width = rows[0].numel() if rows.ndim > 1 and len(rows) >= self.count else 0

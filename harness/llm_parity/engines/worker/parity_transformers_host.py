@@ -37,7 +37,7 @@ class TransformersHost:
         return handle.remove
 
     def watch_steps(self, see: Callable[[Callable[[], Step]], None]) -> Undo:
-        return self._before_model(lambda inputs: see(lambda: [(self._request, self._start, self._count)]))
+        return self._before_model(lambda inputs: see(lambda: [(self._request, self._start, self._count, 0)]))
 
     def watch_inputs(self, see: Callable[[Callable[[], tuple[list[int], list[int]]]], None]) -> Undo:
         def read(inputs: dict[str, Any]) -> tuple[list[int], list[int]]:

@@ -10,11 +10,14 @@ import inspect
 import itertools
 import math
 import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 from parity_identity import identify_vllm
 from parity_model import SHORT_PROMPT, TOP, BadArgumentError, Model
+from parity_vllm_traffic import Arrival, run_traffic
 
 _NEEDED_LATER = (
     "vllm.model_executor.model_loader",
@@ -22,6 +25,8 @@ _NEEDED_LATER = (
     "vllm.v1.core.sched.scheduler",
     "vllm.v1.worker.gpu_model_runner",
 )
+_IN_PLACE_ID = 999
+_UNTIL_ABORTED = 16
 
 
 def preload() -> dict[str, Any]:
@@ -59,12 +64,35 @@ class Loaded(Model):
         self.has_workers = any(arguments.get(f"{kind}_parallel_size", 1) != 1 for kind in ("tensor", "pipeline"))
         self.has_workers |= os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") != "0"
         self._llm, self._adapters = LLM(**arguments), adapters
-        # vLLM would read an adapter at its first request, and a refusal would then look like a crash.
-        for number in range(len(adapters)):
-            self._llm.llm_engine.add_lora(self._adapter(number))
+        self._add_adapters()
         compilation = self._llm.llm_engine.vllm_config.compilation_config
         mode = getattr(compilation, "mode", None) or getattr(compilation, "level", None)
         return {"device": current_platform.device_type, "compiled": bool(mode)}
+
+    def _add_adapters(self) -> None:
+        """vLLM would read an adapter at its first request, and a refusal would then look like a crash."""
+        for number in range(len(self._adapters)):
+            self._llm.llm_engine.add_lora(self._adapter(number))
+
+    def reload(self, folder: str) -> None:
+        """As trainers do it. vLLM leaves the prefix cache to its caller."""
+        try:
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        except TypeError as error:
+            if "weights_path" in str(error):
+                raise NotImplementedError("this vLLM cannot reload from another folder") from error
+            raise
+        self._llm.reset_prefix_cache()
+        self._add_adapters()
+
+    def _adapter_for(self, request: dict[str, Any], workload: dict[str, Any], folder: str) -> Any:
+        from vllm.lora.request import LoRARequest
+
+        if request["adapter"] is None or not request.get("in_place"):
+            return self._adapter(request["adapter"], workload["one_adapter_name"])
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(self._adapters[request["adapter"]], folder, ignore=_all_but_adapter)
+        return LoRARequest("overwritten", _IN_PLACE_ID, folder, load_inplace=True)
 
     def _adapter(self, number: int | None, one_name: bool = False) -> Any:
         from vllm.lora.request import LoRARequest
@@ -82,24 +110,42 @@ class Loaded(Model):
         requests = workload["requests"]
         replies: dict[int, dict[str, Any]] = {}
         self.on_ranks("record", **recording)
-        for order, number in enumerate(sorted({request["batch"] for request in requests})):
-            if order == 0 or not workload["warm_cache"]:
-                self._llm.reset_prefix_cache()
-            indexes = [index for index, request in enumerate(requests) if request["batch"] == number]
-            first_id = next(self._llm.request_counter) + 1
-            self.on_ranks("expect", requests={str(first_id + at): index for at, index in enumerate(indexes)})
-            adapters = [self._adapter(requests[index]["adapter"], workload["one_adapter_name"]) for index in indexes]
-            outputs = self._llm.generate(
-                [{"prompt_token_ids": requests[index]["token_ids"]} for index in indexes],
-                [_sampling(requests[index], logprobs=recording["forced"] is None) for index in indexes],
-                lora_request=adapters if any(adapters) else None,
-                use_tqdm=False,
-            )
-            replies.update(zip(indexes, map(_completion, outputs), strict=True))
-            for adapter in filter(None, adapters) if workload["one_adapter_name"] else ():
-                self._llm.llm_engine.remove_lora(adapter.lora_int_id)
+        with tempfile.TemporaryDirectory() as scratch:
+            for order, number in enumerate(sorted({request["batch"] for request in requests})):
+                if order == 0 or not workload["warm_cache"]:
+                    self._forget_prefixes()
+                batch = {index: request for index, request in enumerate(requests) if request["batch"] == number}
+                adapters = [self._adapter_for(request, workload, f"{scratch}/adapter") for request in batch.values()]
+                given = self._run_batch(batch, adapters, workload.get("cache_tokens"), recording["forced"] is None)
+                replies.update(zip(batch, given, strict=True))
+                for adapter in filter(None, adapters) if workload["one_adapter_name"] else ():
+                    if adapter.lora_int_id != _IN_PLACE_ID:
+                        self._llm.llm_engine.remove_lora(adapter.lora_int_id)
         self.on_ranks("finish")
         return [replies[index] for index in range(len(requests))]
+
+    def _forget_prefixes(self) -> None:
+        self._llm.reset_prefix_cache()
+
+    def _prompt(self, request: dict[str, Any]) -> dict[str, Any]:
+        return {"prompt_token_ids": request["token_ids"]}
+
+    def _run_batch(
+        self, batch: dict[int, dict[str, Any]], adapters: list[Any], cache_tokens: int | None, logprobs: bool
+    ) -> list[dict[str, Any]]:
+        first_id = next(self._llm.request_counter) + 1
+        names, requests = [str(first_id + at) for at in range(len(batch))], list(batch.values())
+        self.on_ranks("expect", requests=dict(zip(names, batch, strict=True)))
+        prompts, sampling = list(map(self._prompt, requests)), [_sampling(one, logprobs) for one in requests]
+        if not cache_tokens and not any(one.get("arrives_at") or one.get("aborted") for one in requests):
+            lora = adapters if any(adapters) else None
+            return list(map(_completion, self._llm.generate(prompts, sampling, lora_request=lora, use_tqdm=False)))
+        arrivals = [
+            Arrival(name, prompt, how, adapter, one.get("arrives_at", 0), one.get("aborted") and one["max_tokens"])
+            for name, prompt, how, adapter, one in zip(names, prompts, sampling, adapters, requests, strict=True)
+        ]
+        run_traffic(self._llm.llm_engine, arrivals, cache_tokens)
+        return [_completion(one.output, one.abort_after) | {"preemptions": one.preemptions} for one in arrivals]
 
     def run_one_step(self) -> None:
         from vllm import SamplingParams
@@ -167,7 +213,7 @@ def _sampling(request: dict[str, Any], logprobs: bool) -> Any:
     from vllm import SamplingParams
 
     return SamplingParams(
-        max_tokens=request["max_tokens"],
+        max_tokens=request["max_tokens"] + (_UNTIL_ABORTED if request.get("aborted") else 0),
         temperature=request["temperature"],
         top_p=request["top_p"],
         top_k=-1,
@@ -183,14 +229,20 @@ def _sampling(request: dict[str, Any], logprobs: bool) -> Any:
     )
 
 
-def _completion(output: Any) -> dict[str, Any]:
-    choice = output.outputs[0]
+def _all_but_adapter(folder: str, names: list[str]) -> list[str]:
+    """A trainer's folder also has checkpoints and optimiser states."""
+    return [name for name in names if not name.startswith("adapter_")]
+
+
+def _completion(output: Any, abort_after: int | None = None) -> dict[str, Any]:
+    """One step may give several tokens, so an aborted request may have some too many."""
+    choice, end = output.outputs[0], abort_after or None
     prompt = zip(output.prompt_token_ids[1:], (output.prompt_logprobs or [])[1:], strict=False)
     return {
-        "token_ids": list(choice.token_ids),
-        "text": choice.text,
-        "top": [[[token, item.logprob] for token, item in step.items()] for step in choice.logprobs or []],
-        "finish": choice.finish_reason,
+        "token_ids": list(choice.token_ids)[:end],
+        "text": None if abort_after else choice.text,
+        "top": [[[token, item.logprob] for token, item in step.items()] for step in choice.logprobs or []][:end],
+        "finish": choice.finish_reason or "abort",
         "cached_tokens": output.num_cached_tokens,
         "prompt_logprobs": [step[token].logprob if token in step else math.nan for token, step in prompt],
     }

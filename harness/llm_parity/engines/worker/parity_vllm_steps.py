@@ -8,7 +8,7 @@ from typing import Any
 from parity_host import Step, Undo, wrap
 
 
-def _first_runner(runner: Any, scheduled: Any, prepared: Any) -> Step:
+def _first_runner(runner: Any, scheduled: Any, prepared: Any) -> list[tuple[str, int, int]]:
     batch = runner.input_batch
     return [
         (name, int(batch.num_computed_tokens_cpu[at]), int(scheduled.num_scheduled_tokens[name]))
@@ -16,7 +16,7 @@ def _first_runner(runner: Any, scheduled: Any, prepared: Any) -> Step:
     ]
 
 
-def _second_runner(runner: Any, scheduled: Any, prepared: Any) -> Step:
+def _second_runner(runner: Any, scheduled: Any, prepared: Any) -> list[tuple[str, int, int]]:
     starts, positions = prepared.query_start_loc_np.tolist(), prepared.positions.tolist()
     return [(name, positions[starts[at]], starts[at + 1] - starts[at]) for at, name in enumerate(prepared.req_ids)]
 
@@ -28,7 +28,8 @@ def watch_steps(runner: Any, on_step: Callable[[Callable[[], Step]], None]) -> U
 
     def prepare(original: Callable[..., Any], scheduled: Any, *rest: Any, **options: Any) -> Any:
         prepared = original(scheduled, *rest, **options)
-        on_step(lambda: read(runner, scheduled, prepared))
+        drafts = scheduled.scheduled_spec_decode_tokens
+        on_step(lambda: [(*rows, len(drafts.get(rows[0], ()))) for rows in read(runner, scheduled, prepared)])
         return prepared
 
     return wrap(runner, name, prepare)

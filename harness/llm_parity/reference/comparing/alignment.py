@@ -30,10 +30,10 @@ class Alignment:
             positions = trace.rows[mine, 1]
             if len(mine) and counts[sequence.request] != np.count_nonzero(trace.rows[:, 0] == sequence.request):
                 return f"rows of request {sequence.request} that the scheduler planned were not recorded"
-            if (trace.rows[mine, 3] != np.array(sequence.tokens)[positions]).any():
-                return f"the rows of request {sequence.request} hold other tokens than the request does"
             rows = np.full(len(sequence.tokens), -1)
-            rows[positions] = mine  # After a preemption a row comes twice, and the later one counts.
+            rows[positions] = mine  # After a preemption or a rejected draft a row comes again, and the last one counts.
+            if (trace.rows[rows[positions], 3] != np.array(sequence.tokens)[positions]).any():
+                return f"the rows of request {sequence.request} hold other tokens than the request does"
             if len(mine):
                 self._rows[sequence.request], self._own[sequence.request] = rows, rows >= 0
         return None

@@ -27,6 +27,9 @@ class Ledger:
     def recorded(self, one: Pass, tap: Tap) -> list[torch.Tensor]:
         return self.read(tap, one.lane.rows, one.side.device)
 
+    def steps_of(self, rows: np.ndarray) -> np.ndarray:
+        return self._ranks[0].rows[self._trace_rows[rows], 2]
+
     def rows_at(self, rows: np.ndarray) -> Rows:
         return Rows(*(values[rows] for values in vars(self.batch.rows).values()))
 

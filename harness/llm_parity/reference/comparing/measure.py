@@ -28,7 +28,8 @@ from llm_parity.reference.models.reference import Logits, Reference, computing
 from llm_parity.reference.models.streamed import StreamedReference
 
 _LOGIT_ROWS = 64
-ScoreHead = Callable[[np.ndarray, torch.Tensor], None]
+ScoreHead = Callable[[np.ndarray, torch.Tensor, np.ndarray | None], None]
+"""Takes rows of the batch, the engine's logits for them, and the steps that gave those."""
 
 
 def measure(
@@ -92,7 +93,12 @@ def _replay(
     found.has_angles |= replay.has_angles
     found.free_routing |= not replay.routing.is_followed
 
-    def score_head(rows: np.ndarray, engine: torch.Tensor) -> None:
+    def score_head(rows: np.ndarray, engine: torch.Tensor, steps: np.ndarray | None) -> None:
+        if steps is not None:  # A preempted request's rows were computed again, after these logits came from them.
+            same = ledger.steps_of(rows) == steps
+            rows, engine = rows[same], engine[same]
+        if not len(rows):
+            return
         truth, twin = outcome(rows, fed=True)
         width, unit = min(truth.shape[1], engine.shape[1]), variant.sides[1].unit(layout.head)
         scores = compare_rows(engine[:, :width].to(truth.device), truth[:, :width], twin[:, :width])
@@ -163,16 +169,18 @@ def _compare_logits(
     for start in range(0, len(batch.outputs), _LOGIT_ROWS):
         rows = batch.outputs[start : start + _LOGIT_ROWS]
         keys = list(zip(batch.rows.request[rows].tolist(), batch.rows.position[rows].tolist(), strict=True))
-        engine = None
+        engine, steps = None, None
         if recorded and all(key in where for key in keys):
-            engine = recorded.read(LOGITS, np.array([where[key] for key in keys]))
+            at = np.array([where[key] for key in keys])
+            engine = recorded.read(LOGITS, at)
+            steps = np.array(recorded.logit_steps)[at] if recorded.logit_steps else None
         else:
             found.unrecorded_logits += len(rows)
         places = [(request, position + 1 - len(workload.requests[request].token_ids)) for request, position in keys]
         reference = logits(rows)
         found.positions += compare_positions(places, workload.requests, trace.completions, reference, engine)
         if score_head and engine is not None:
-            score_head(rows, engine)
+            score_head(rows, engine, steps)
 
 
 def _compare_prompts(found: Measurements, trace: Trace, batch: Batch, logits: Logits) -> None:

@@ -115,7 +115,20 @@ def _compare(probe: WeightProbe, place: _Place, twin: LayerwiseModel) -> Weight:
         # A vocabulary of another size shows in the logits. Here the shared rows are compared.
         shared = min(engine.shape[1], wanted.shape[1])
         engine, wanted = (engine[:, :shared], wanted[:, :shared]) if shared else (engine, wanted)
-    return replace(difference(name, engine, wanted, floor, place.offset + probe.rows[0]), covers=(place.tensor,))
+    weight = replace(difference(name, engine, wanted, floor, place.offset + probe.rows[0]), covers=(place.tensor,))
+    if probe.exact and not scheme and engine.shape == wanted.shape:
+        return replace(weight, unequal=_unequal_share(engine[-probe.exact :], wanted[-probe.exact :], twin))
+    return weight
+
+
+def _unequal_share(engine: torch.Tensor, wanted: torch.Tensor, twin: LayerwiseModel) -> float:
+    """One step of training moves a tensor by less than a sum's rounding, so only its very values show a missed one."""
+    engine, wanted = engine.to(twin.dtype).float(), wanted.to(twin.dtype).float()
+    kind = torch.finfo(twin.dtype)
+    allowed: torch.Tensor | float = kind.tiny  # Kernels may take smaller values for zero.
+    if twin.has_merged_weights:  # Merging rounds, and may do so in another order.
+        allowed = kind.eps * (2 * wanted.abs() + wanted.square().mean().sqrt() / 4)
+    return 1 - float(((engine - wanted).abs() <= allowed).double().mean())
 
 
 def difference(name: str, engine: torch.Tensor, wanted: torch.Tensor, floor: float, first_row: int = 0) -> Weight:

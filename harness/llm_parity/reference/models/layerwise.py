@@ -58,7 +58,7 @@ class LayerwiseModel:
         self._fill_residents(adapter)
         self.imitated = self._projections() if twin else {}
         self.skipped_keys = attach_adapter(self.model, adapter)[1] if adapter else []
-        self.caches = spec.caches
+        self.caches, self.has_merged_weights = spec.caches, spec.is_merged
         self.rounding: dict[str, tuple[nn.Module, Scheme]] = {}
         """The projections whose kernels round their input."""
         for module, path in self._projections().items():

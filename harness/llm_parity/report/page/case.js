@@ -24,6 +24,17 @@ function layerChart({ evidence, first_fault }) {
   });
 }
 
+function comparisonChart({ blocks, first_difference }) {
+  const start = blocks.findIndex((block) => block.name === first_difference);
+  return lineChart({
+    title: "Both engines, module by module", note: "Each module's error on the same tokens, as a multiple of the noise floor.",
+    xName: "module", labels: [...blocks.keys()], least: 0.1, rules: [{ at: 1, name: "floor" }],
+    series: ["first", "second"].map((side) => ({ name: `${side} engine`, values: blocks.map((block) => block[side]) })),
+    notes: blocks.map((block) => `${block.name}: ${block.nearer ? `the ${block.nearer} is nearer the truth` : "equally near"}`),
+    marks: start < 0 ? [] : [{ at: start, name: "first difference" }],
+  });
+}
+
 const logitChart = (depths) => lineChart({
   title: "Logits per layer", note: "KL from the truth, with each layer's hidden state read through the head.",
   xName: "layer", labels: [...depths.keys()], least: 1e-14,
@@ -70,6 +81,8 @@ function caseBody(data, anchor) {
     data.known_fault && html("p", {}, html("strong", {}, "Expected: "), data.known_fault),
     html("ul", {}, data.findings.map(finding)),
     data.bisect.length > 0 && section("Bisect", html("ul", { class: "bisect" }, data.bisect.map((line) => html("li", {}, line)))),
+    evidence.comparison && section(`Against ${evidence.comparison.first_case}`, html("p", {}, data.comparison_lines.join(" ")),
+      evidence.comparison.blocks.length > 0 && html("div", { class: "charts" }, comparisonChart(evidence.comparison))),
     html("div", { class: "charts" },
       evidence.blocks.length > 0 && layerChart(data),
       evidence.error_map && errorMap(evidence.error_map, evidence.row_limit),
@@ -81,7 +94,7 @@ function caseBody(data, anchor) {
       evidence.texts.map(tokenByToken)),
     quantisation && section("What quantising cost", html("p", {}, `Against ${quantisation.against}. This is no fault of the engine.`),
       html("ul", {}, data.cost_lines.map((line) => html("li", {}, line)))),
-    section("To repeat it", html("pre", {}, data.command)),
+    data.command && section("To repeat it", html("pre", {}, data.command)),
     folded("Measurements", table(["name", "value"], [...Object.entries(data.metrics), ["seconds", data.seconds]])),
     folded("Engine settings and files", html("pre", {}, [JSON.stringify({ ...data.engine.settings, ...data.engine.environment }, null, 1), ...files].join("\n\n"))),
     data.log && folded(data.log_cut ? `Engine log (its end; all of it is in ${data.log_cut})` : "Engine log", html("pre", { tabindex: 0 }, data.log.replaceAll("\r", "\n"))));

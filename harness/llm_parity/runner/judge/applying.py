@@ -44,7 +44,7 @@ def apply_checks(
     """All but `checkpoint`. The gaps are those that only judging shows."""
     numbers, plan = measured.numbers, answers.plan
     exchanges = [one for one in every if one.number not in measured.untold]
-    run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled)
+    run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled, answers.reload)
     (tokens, logits), gaps = _outputs(measured, tokenizer, limits)
     if logits.state != "failed":  # A failure gets its cause apart.
         logits = _with(logits, ignored_adapter(numbers, measured.on_base))

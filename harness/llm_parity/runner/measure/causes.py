@@ -6,10 +6,12 @@ from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.checks.limits import TIMES_NEARER, Limits
 from llm_parity.checks.logits import check_logits
 from llm_parity.checks.result import CheckResult
+from llm_parity.checks.staleness import stale_prefix, stale_tensors
 from llm_parity.checks.tokens import check_tokens
+from llm_parity.checks.weights import faulty_weights
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding, error, info, listing
-from llm_parity.records.trace import Trace
+from llm_parity.records.trace import Reload, Trace
 from llm_parity.reference.comparing.measure import measure
 from llm_parity.reference.comparing.recovering import with_token_ids
 from llm_parity.reference.models.reference import Reference
@@ -19,7 +21,13 @@ from llm_parity.runner.planning.files import CaseFiles
 
 
 def likely_causes(
-    case: Case, files: CaseFiles, measured: Measured, results: list[CheckResult], references: References, limits: Limits
+    case: Case,
+    files: CaseFiles,
+    measured: Measured,
+    results: list[CheckResult],
+    references: References,
+    limits: Limits,
+    reload: Reload | None,
 ) -> list[Finding]:
     numeric = [r for r in results if r.check in ("tokens", "logits", "layers", "weights") and r.state == "failed"]
     if not numeric:
@@ -27,6 +35,10 @@ def likely_causes(
     if references.plan.bases_differ:
         return [_bases_differ(case.reference_format or "")]
     failing = sorted({request for result in numeric for request in result.requests})
+    faulty = faulty_weights(measured.numbers.weights, limits)
+    stale = [*stale_tensors(reload, {name for one in faulty for name in (one.name, *one.covers)})] if reload else []
+    if stale := [*stale, *stale_prefix(measured.workload, measured.completions, failing)]:
+        return stale
     return [*_wrong_adapter(files, measured, failing, references.truth, limits), *_wrong_path(measured, failing)]
 
 
@@ -98,7 +110,15 @@ def _wrong_path(measured: Measured, failing: list[int]) -> list[Finding]:
     requests, completions = measured.workload.requests, measured.completions
     crowded = {index for batch in measured.workload.batches() if len(batch) > 1 for index in batch}
     cached = {index for index, completion in enumerate(completions) if completion.cached_tokens}
-    for group, what in ((cached, "the prefix cache was hit"), (crowded, "requests are batched")):
+    resumed = {index for index, completion in enumerate(completions) if completion.preemptions}
+    sampling = {request.batch for request in requests if request.temperature}
+    paths = {
+        "a request was preempted": resumed,
+        "the prefix cache was hit": cached,
+        "the batch has a sampled request": {at for at, request in enumerate(requests) if request.batch in sampling},
+        "requests are batched": crowded,
+    }
+    for what, group in paths.items():
         if failing and set(failing) <= group and len(group) < len(requests):
             return [info("scenario", "fault-path", f"The fault shows only where {what}: requests {listing(failing)}.")]
     return []

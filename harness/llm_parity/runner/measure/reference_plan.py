@@ -53,7 +53,7 @@ def decide(
     truth = ReferenceSpec(model, weights, engine_weights, dtype, "", trust_remote_code=trust)
     if merging:
         size = adapter_keys.vocabulary_size(merging, model)
-        truth = replace(truth, weights=MergedWeights(truth, merging), vocab_size=size)
+        truth = replace(truth, weights=MergedWeights(truth, merging), vocab_size=size, is_merged=True)
     original = replace(truth, key=cache.digest("original", *parts))
     if has_own_kernels(case, given):
         truth = replace(truth, caches=caches_of(given, kernels))

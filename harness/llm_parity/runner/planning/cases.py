@@ -170,6 +170,8 @@ def _formats(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[st
 def scenario_obstacle(name: str, traits: Traits, sources: Sources) -> str | None:
     if SCENARIOS[name].needs_control and not traits.scheduler:
         return "it sets or watches the engine's scheduler, which this engine does not allow. Use --engine vllm"
+    if SCENARIOS[name].needs_concurrency and traits.one_at_a_time:
+        return "this engine takes one request at a time. Use --engine vllm, or a server"
     owners = filter(None, (sources.original, *sources.adapters, sources.reference_adapter))
     if SCENARIOS[name].needs_chat and not any(
         "chat_template.jinja" in owner.files or owner.json("tokenizer_config.json").get("chat_template")

@@ -69,6 +69,11 @@ def with_secrets(case: Case) -> Case:
     return case.but(engine_args=restored(case.engine_args), engine_env=restored(case.engine_env))
 
 
+def setting_words(flag: str, settings: dict[str, Any]) -> list[str]:
+    texts = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items())
+    return [word for text in texts for word in (flag, text)]
+
+
 def command_for(case: Case) -> str:
     defaults = Case(model=case.model)
     words = ["parity", "check", case.model]
@@ -78,10 +83,7 @@ def command_for(case: Case) -> str:
             words += [f"--{name.replace('_', '-')}", str(getattr(case, name))]
     for adapter in case.adapters:
         words += ["--adapter", adapter]
-    for key, value in case.engine_args.items():
-        words += ["--engine-arg", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
-    for key, value in case.engine_env.items():
-        words += ["--engine-env", f"{key}={value}"]
+    words += setting_words("--engine-arg", case.engine_args) + setting_words("--engine-env", case.engine_env)
     if case.prompts_file:
         words += ["--prompts", case.prompts_file]
     if case.require:

@@ -56,15 +56,15 @@ def pairs(value: Settings, option: str) -> dict[str, str]:
     return {key.strip(): text for key, _, text in (item.partition("=") for item in items)}
 
 
-def engine_arguments(value: Settings) -> dict[str, Any]:
+def engine_arguments(value: Settings, option: str = "--engine-arg") -> dict[str, Any]:
     """Values are JSON where they can be, and names may be spelt as flags."""
-    given = value if isinstance(value, Mapping) else {k: _typed(v) for k, v in pairs(value, "--engine-arg").items()}
+    given = value if isinstance(value, Mapping) else {k: _typed(v) for k, v in pairs(value, option).items()}
     plain = {key: fspath(item) if isinstance(item, PathLike) else item for key, item in given.items()}
     return {key.lstrip("-").replace("-", "_"): item for key, item in plain.items()}
 
 
-def engine_environment(value: Settings) -> dict[str, str]:
-    return {k: str(v) for k, v in value.items()} if isinstance(value, Mapping) else pairs(value, "--engine-env")
+def engine_environment(value: Settings, option: str = "--engine-env") -> dict[str, str]:
+    return {k: str(v) for k, v in value.items()} if isinstance(value, Mapping) else pairs(value, option)
 
 
 def _typed(text: str) -> Any:

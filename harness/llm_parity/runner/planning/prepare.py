@@ -11,6 +11,7 @@ from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.runner.planning.files import CaseFiles, reference_tokenizer
 from llm_parity.runner.planning.sources import Sources, context_of, require_fit, resolve
 from llm_parity.system.progress import Say
+from llm_parity.workloads.conversation import Conversation
 from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, PASSAGE
 from llm_parity.workloads.scenarios import SCENARIOS, Material
 
@@ -20,6 +21,10 @@ class ReadyCase:
     case: Case
     files: CaseFiles
     workload: Workload
+    conversation: Conversation | None = None
+    """Where the prompts of later turns are not yet known."""
+    earlier_weights: Checkpoint | None = None
+    """What the engine starts on, where it is to reload."""
 
 
 def prepare(case: Case, say: Say) -> ReadyCase:
@@ -33,7 +38,20 @@ def prepare(case: Case, say: Say) -> ReadyCase:
     workload = case.workload or SCENARIOS[case.scenario].build(material(case, sources, tokenizer, has_own))
     if max(workload.adapters, default=-1) >= len(adapters):
         raise InputError("The stored workload asks for an adapter that the case does not have. Run `parity check`.")
-    return ReadyCase(case, CaseFiles.inspected(sources, engine_model, adapters, tokenizer), workload)
+    files, conversation = CaseFiles.inspected(sources, engine_model, adapters, tokenizer), None
+    if not case.workload and any(request.turn for request in workload.requests):
+        conversation = Conversation(tokenizer, next(iter(case.prompts), None))
+        workload = _opened_with(workload, conversation.first_prompt(), context_of(case, sources))
+    earlier = formats.earlier_weights(engine_model, say) if workload.reloaded else None
+    return ReadyCase(case, files, workload, conversation, earlier)
+
+
+def _opened_with(workload: Workload, prompt: list[int], context: int) -> Workload:
+    """The later turns hold as much more room as this prompt takes."""
+    first, *later = workload.requests
+    require_fit([len(prompt)], first.max_tokens, context)
+    later = [turn.but(token_ids=(*prompt, *turn.token_ids)[: context - turn.max_tokens]) for turn in later]
+    return workload.but(requests=(first.but(token_ids=tuple(prompt)), *later))
 
 
 def _adapters(case: Case, sources: Sources, say: Say) -> tuple[Checkpoint, ...]:

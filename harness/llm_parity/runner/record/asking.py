@@ -31,6 +31,8 @@ def deployment_for(ready: ReadyCase, gpus: tuple[str, ...] = ()) -> Deployment:
         arguments=case.engine_args,
         timeout=case.timeout,
         gpus=gpus,
+        speculative=workload.speculative,
+        before_reload=(ready.earlier_weights, workload) if ready.earlier_weights and workload.reloaded else None,
     )
 
 

@@ -105,8 +105,9 @@ def _why_probes_may_not_fit(ready: ReadyCase) -> str | None:
     """They are tried all the same."""
     if ready.case.gpu_count > ready.case.ranks:
         return "layer probes do not follow pipeline or data parallelism"
-    if ready.case.engine_args.get("speculative_config"):
-        return "layer probes do not follow speculative decoding"
+    drafts = ready.case.engine_args.get("speculative_config")
+    if drafts and not (isinstance(drafts, dict) and drafts.get("method") == "ngram"):
+        return "layer probes are not known to follow this kind of speculative decoding"
     return None
 
 

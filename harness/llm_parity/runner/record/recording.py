@@ -54,6 +54,7 @@ def record(ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope,
         text_reply=reply,
         gaps=tuple(gaps),
         notes=tuple(notes),
+        reload=engine.reload,
     )
 
 

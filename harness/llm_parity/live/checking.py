@@ -1,0 +1,129 @@
+"""Record, measure and judge, with the trainer's tensors as the truth and its own vLLM as the engine."""
+
+import contextlib
+import random
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from llm_parity.engines.probed.loaded import ProbedModel
+from llm_parity.engines.protocol import EngineFailure
+from llm_parity.engines.vllm.engine import VllmEngine
+from llm_parity.errors import InputError
+from llm_parity.live import engine as live_engine
+from llm_parity.live import trainer
+from llm_parity.records.capture import Answers, Capture, Failure
+from llm_parity.records.finding import did_not_run, info
+from llm_parity.records.report import CaseResult
+from llm_parity.reference.spec import streamed_layout
+from llm_parity.reference.tokenizer import ReferenceTokenizer
+from llm_parity.runner.concluding import conclude
+from llm_parity.runner.judge import calibration
+from llm_parity.runner.measure.reference_plan import decide
+from llm_parity.runner.measure.references import references_for
+from llm_parity.runner.planning.cases import first_case
+from llm_parity.runner.planning.files import CaseFiles
+from llm_parity.runner.planning.options import Location, Options
+from llm_parity.runner.planning.prepare import ReadyCase, material
+from llm_parity.runner.planning.scope import Scope
+from llm_parity.runner.planning.sources import Sources
+from llm_parity.runner.record import recording
+from llm_parity.runner.record.asking import deployment_for
+from llm_parity.runner.session import capture_of
+from llm_parity.system import cache
+from llm_parity.system.progress import notices_only
+from llm_parity.workloads import scenarios
+from llm_parity.workloads.default_prompts import DEFAULT_PROMPTS
+
+_PICKED_COLUMNS = 24
+_USUAL_PROMPTS, _USUAL_TOKENS = 4, 16
+
+
+def check(
+    model: Any,
+    llm: Any,
+    tokenizer: Any,
+    prompts: Location | Iterable[str] | None,
+    max_tokens: int | None,
+    lora_request: Any,
+    explain: bool,
+) -> CaseResult:
+    started, model = time.monotonic(), trainer.unwrapped(model)
+    live_engine.require_idle(llm)
+    options = Options(prompts=prompts, max_tokens=_USUAL_TOKENS if max_tokens is None else max_tokens)
+    with _random_state_kept(), torch.no_grad(), cache.scratch() as files, cache.scratch() as folder:
+        ready = _ready(model, llm, tokenizer or llm.get_tokenizer(), options, lora_request, files)
+        capture = _record(ready, llm, lora_request, Scope(text=False, explain=explain), folder)
+        plan = decide(ready.case, ready.files, capture.engine.device == "cuda", notices_only, capture.kernels)
+        references = references_for(plan, "cpu", (), None)  # The GPU's memory is the trainer's and the engine's.
+        result = conclude(capture, ready.files, references, calibration.limits_of(capture.calibration), notices_only)
+    return _without_files(_with_gap(result)).but(seconds=round(time.monotonic() - started, 1), command="")
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _ready(model: Any, llm: Any, tokenizer: Any, options: Options, lora_request: Any, folder: Path) -> ReadyCase:
+    base, adapter = trainer.checkpoint_of(model, folder), trainer.adapter_of(model, folder / "adapter")
+    if streamed_layout(base) is None:
+        raise InputError(f"{base.source} cannot be run a layer at a time. Save it, and use `parity check`.")
+    if lora_request and not adapter:
+        raise InputError(
+            "lora_request is given, and the model has no unmerged adapter to compare it with. Leave it out."
+        )
+    served = (adapter,) if adapter and lora_request else ()  # Else the engine should have it merged in.
+    sources = Sources(base, served, False, None, None if served else adapter)
+    case = first_case(base.source, options).but(
+        dtype=str(llm.llm_engine.model_config.dtype).removeprefix("torch."),
+        engine_args=live_engine.arguments_of(llm),
+        engine_name="live-vllm",
+    )
+    case = case.but(prompts=case.prompts or DEFAULT_PROMPTS[:_USUAL_PROMPTS])
+    text = ReferenceTokenizer(base, None, False, loaded=tokenizer)
+    workload = scenarios.plain(material(case, sources, text, with_adapter=bool(served)))
+    return ReadyCase(case, CaseFiles(sources, base, served, text, ()), workload)
+
+
+def _record(ready: ReadyCase, llm: Any, lora_request: Any, scope: Scope, folder: Path) -> Capture:
+    identity, worker = live_engine.identity_of(llm), live_engine.AttachedWorker(llm, lora_request)
+    engine = ProbedModel(worker, identity, deployment_for(ready), _PICKED_COLUMNS)
+    outcome: Answers | Failure
+    try:
+        outcome = recording.record(ready, engine, VllmEngine.traits, scope, folder, notices_only)
+    except EngineFailure as error:
+        outcome = recording.failure_of(error)
+    return capture_of(ready.case, outcome).but(
+        engine=identity, calibration=calibration.of_this_machine(), workload=ready.workload, folder=folder
+    )
+
+
+def _with_gap(result: CaseResult) -> CaseResult:
+    gap, rounding = result.metrics.get("logprob_rms"), result.metrics.get("logprob_rounding")
+    if not gap or rounding is None:
+        return result
+    text = (
+        f"The engine's log-probabilities are {gap:.2g} nats from the model's exact ones (rms). Rounding to "
+        f"{result.dtype} alone gives {rounding:.2g}, which is {min(1, rounding / gap):.0%} of that."
+    )
+    return result.but(findings=(*result.findings, info("logits", "logprob-gap", text)))
+
+
+def _without_files(result: CaseResult) -> CaseResult:
+    """There were none to inspect, so that check did not pass."""
+    if result.checks["checkpoint"] != "passed":
+        return result
+    skipped = did_not_run("checkpoint", "a model in memory has no files to inspect")
+    return result.but(checks=result.checks | {"checkpoint": "not-run"}, findings=(*result.findings, skipped))

@@ -1,0 +1,93 @@
+"""The user's running vLLM, as a loaded engine."""
+
+import functools
+import json
+from typing import Any
+
+from llm_parity.engines.protocol import EngineFailure
+from llm_parity.engines.vllm.environments import BUILDS
+from llm_parity.errors import InputError, describe
+from llm_parity.live.extension import call_probes, worker_module
+from llm_parity.records.finding import Verdict
+from llm_parity.records.report import EngineIdentity
+
+_NEEDS_EXTENSION = (
+    "This vLLM runs in a process of its own, which the probes cannot reach. Start it with "
+    'LLM(..., worker_extension_cls="llm_parity.WorkerExtension"), or let your own extension inherit from that class.'
+)
+
+
+class AttachedWorker:
+    """It takes the calls that a worker process would."""
+
+    alive = True
+
+    def __init__(self, llm: Any, lora_request: Any) -> None:
+        self._model = worker_module("parity_vllm_attached").Attached(llm, _way_in(llm))
+        self._model.lora_request = lora_request
+
+    def call(self, name: str, doing: str, on_failure: Verdict, timeout: float, **arguments: Any) -> Any:
+        try:
+            reply = getattr(self._model, name)(**json.loads(json.dumps(arguments)))
+        except Exception as error:
+            raise EngineFailure.judged(on_failure, f"The engine failed while {doing}: {describe(error)}") from error
+        return json.loads(json.dumps(reply))
+
+    def stop(self) -> None:
+        """The engine is its owner's to stop."""
+
+
+def require_idle(llm: Any) -> None:
+    engine = getattr(llm, "llm_engine", None)
+    if engine is None or not hasattr(llm, "collective_rpc"):
+        raise InputError(f"llm must be a vllm.LLM, and is a {type(llm).__name__}. For a server, use `parity check`.")
+    if engine.is_sleeping():
+        raise InputError("The engine is asleep, and so holds no weights. Call llm.wake_up() first.")
+    if engine.has_unfinished_requests():
+        raise InputError("The engine is working on other requests. Check it between steps, when those have finished.")
+
+
+def _way_in(llm: Any) -> Any:
+    """A function can be handed to a worker in this process only. Others must have the method already."""
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+
+    parallel = llm.llm_engine.vllm_config.parallel_config
+    if parallel.worker_extension_cls and hasattr(resolve_obj_by_qualname(parallel.worker_extension_cls), "parity_call"):
+        return "parity_call"
+    is_here = hasattr(llm.llm_engine.engine_core, "engine_core")
+    if not is_here or parallel.world_size > 1:
+        raise InputError(_NEEDS_EXTENSION)
+    return call_probes
+
+
+def arguments_of(llm: Any) -> dict[str, Any]:
+    """Those of its settings that change what is compared, under the names that `parity check` knows them by."""
+    config = llm.llm_engine.vllm_config
+    if (
+        config.parallel_config.distributed_executor_backend == "external_launcher"
+        and config.parallel_config.world_size > 1
+    ):
+        raise InputError("Each process holds only its own rank of this engine. Check one that has a single rank.")
+    arguments = {
+        "enforce_eager": bool(config.model_config.enforce_eager),
+        "max_model_len": config.model_config.max_model_len,
+        "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
+        "pipeline_parallel_size": config.parallel_config.pipeline_parallel_size,
+        "kv_cache_dtype": config.cache_config.cache_dtype,
+        "quantization": config.model_config.quantization,
+        "speculative_config": config.speculative_config and {"method": config.speculative_config.method},
+    }
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+@functools.cache
+def _build() -> dict[str, Any]:
+    found: dict[str, Any] = worker_module("parity_identity").identify_vllm()
+    return found | {"build": BUILDS.get(found["build"], found["build"])}
+
+
+def identity_of(llm: Any) -> EngineIdentity:
+    arguments, device = arguments_of(llm), llm.llm_engine.vllm_config.device_config.device_type
+    return EngineIdentity(
+        name="vllm", **_build(), device=device, compiled=not arguments["enforce_eager"], settings=arguments
+    )

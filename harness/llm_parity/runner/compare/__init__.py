@@ -1,0 +1,1 @@
+"""`parity compare`: one checkpoint on two engines."""
