@@ -23,7 +23,12 @@ def test_a_fault_that_comes_and_goes_is_retried_and_its_rate_reported(tiny_model
         return SimpleNamespace(result=result if reaches and chance.random() < 0.5 else passing())
 
     session = SimpleNamespace(run=run, say=print, limits=Limits(), prepare=str, close=str)
-    for name, value in (("repro.script", ""), ("repro.confirm", None), ("layers.prove", [])):
+    for name, value in (
+        ("repro.script", ""),
+        ("repro.arguments_of", {}),
+        ("repro.confirm", None),
+        ("layers.prove", []),
+    ):
         monkeypatch.setattr(f"llm_parity.bisect.{name}", lambda *arguments, value=value: value)
     found = investigation.Investigation(session, result, tmp_path, 60).run()
     assert 0.2 <= found.rate <= 0.8

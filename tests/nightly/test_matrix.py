@@ -132,3 +132,29 @@ def test_actionlint_finds_nothing_in_the_workflows():
         cwd=ROOT,
         check=True,
     )
+
+
+def test_an_exclusion_or_a_code_that_can_match_nothing_is_warned_of(cli, model, tmp_path):
+    (tmp_path / "faults.toml").write_text(FAULT + 'code = "adapter-leak"')
+    (tmp_path / "m.toml").write_text(f'known_faults = "faults.toml"{MATRIX}[[exclude]]\nformat = "bni"')
+    text = cli("run", tmp_path / "m.toml", "--list").text
+    assert ("number 2 matches no case" in text, "number 1" in text) == (True, False)
+    assert "Did you mean 'adapter-leaked'" in text
+    assert known_faults.doubts(known_faults.load(ROOT / "suites" / "known-faults.toml")) == []
+
+
+def test_a_tilde_is_the_home_folder(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "m.toml").write_text('models = ["~/model"]\nhistory = "~/nights"\nknown_faults = "~/faults.toml"')
+    loaded = matrix.load(tmp_path / "m.toml", {})
+    assert (loaded.cases[0].model, loaded.history, loaded.known_faults.parent) == (
+        str(model),
+        tmp_path / "nights",
+        tmp_path,
+    )
+
+
+def test_all_counts_as_its_members_toward_the_limit(tmp_path):
+    (tmp_path / "m.toml").write_text(f'models = {["model"] * 300}\nformats = "all"\nscenarios = "all"')
+    with pytest.raises(InputError, match="combinations"):
+        matrix.load(tmp_path / "m.toml", {})

@@ -54,3 +54,13 @@ def test_a_killed_run_goes_on_without_repeating_what_it_finished(cli, small, tmp
     ran = cli("run", matrix, "--out", out, "--jobs", 2)
     assert (ran.code, "1 cases are finished already" in ran.text, len(finished(out))) == (0, True, 3)
     assert finished(out)[:1] == first
+
+
+def test_a_bisect_that_ran_out_of_time_says_so(cli, small, tmp_path):
+    repository = Repository(tmp_path / "engine")
+    engine = f'[{{engine_env = {{PYTHONPATH = "{repository.folder}"}}}}]'
+    matrix = write_matrix(tmp_path, small, engines=engine, bisect_budget=0.001)
+    for night, faults in enumerate([(), (fault("output_scale", module="model.layers.1.mlp", by=1.2),)]):
+        repository.commit(*faults)
+        ran = cli("run", matrix, "--out", tmp_path / f"night{night}")
+    assert "bisect_budget ran out" in ran.text

@@ -1,8 +1,15 @@
 import pytest
 from playwright.sync_api import expect
 
+from llm_parity.checkpoints.inspection.codes import found
 from llm_parity.records import run_folder
+from llm_parity.records.capture import Failure
+from llm_parity.records.evidence import BlockPair, CaseComparison
+from llm_parity.records.finding import warning
+from llm_parity.report.changes import with_changes
+from llm_parity.report.history import rows_of
 from llm_parity.report.html import anchor, write_page
+from llm_parity.runner.judge.verdict import unjudged
 from tests.browser import chromium
 from tests.report.hostile import hostile_run
 from tests.stored import SAMPLES, failing, night, passing, sample_report
@@ -102,3 +109,114 @@ def test_untrusted_text_stays_text(opened, tmp_path):
     page = opened([(tmp_path, hostile_run(tmp_path))])
     expect(page.locator(".body pre").last).to_contain_text("<img src=x")
     assert (page.locator("img").count(), page.locator("script").count(), page.evaluate("window.pwned")) == (0, 1, None)
+
+
+def with_commit(case, commit):
+    return case.but(engine=case.engine.but(commit=commit))
+
+
+def test_the_merge_of_a_release_keeps_the_nights_changes_on_two_kinds_of_hardware(cli, opened, tmp_path):
+    before, now = (
+        night(1, with_commit(passing(), "aaaa1111")),
+        with_commit(passing().but(verdict="crashed"), "bbbb2222"),
+    )
+    run_folder.save(tmp_path / "night", with_changes(night(2, now), [rows_of(before)]))
+    run_folder.save(tmp_path / "suite", night(3, passing().but(hardware=passing().hardware.but(gpus=("H100",)))))
+    cli(
+        "report",
+        tmp_path / "night",
+        tmp_path / "suite",
+        "--out",
+        tmp_path / "page.html",
+        "--summary",
+        tmp_path / "s.md",
+    )
+    page = opened("written")
+    expect(page.locator("#changes h2")).to_contain_text("Changes (1) since the run of 2026-01-01 02:00 UTC")
+    for place in ("header", "#changes", "#trends"):
+        expect(page.locator(place)).to_contain_text("at bbbb2222")
+    page.select_option("[name=change]", "newly failing")
+    expect(page.locator(".case:visible")).to_have_count(1)
+    assert "newly failing" in (tmp_path / "s.md").read_text()
+
+
+def test_no_change_is_cut_off(opened, tmp_path):
+    cases = [passing().but(id=f"case{number}") for number in range(30)]
+    now = night(2, *(case.but(verdict="crashed") for case in cases))
+    box = opened([(tmp_path, with_changes(now, [rows_of(night(1, *cases))]))]).locator("#changes .scroll")
+    assert box.evaluate("box => box.scrollHeight <= box.clientHeight")
+
+
+def test_the_cause_leads_and_its_command_is_reached_by_tab_and_copied(opened, tmp_path):
+    refusal = Failure(verdict="load-failed", message="ValueError: no such module")
+    judged = unjudged("engine", refusal, [found("adapter-vocabulary-larger", "It has a new token.")])
+    case = passing().but(
+        verdict=judged.verdict,
+        findings=tuple(judged.findings),
+        checks=judged.checks,
+        next_step="parity repair a --out b",
+    )
+    page = opened([(tmp_path, night(1, case))])
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    expect(page.locator(".body > :first-child")).to_contain_text("Cause: It has a new token.")
+    expect(page.locator(".body > ul li", has_text="not run")).to_have_count(1)
+    for term in (case.format, "plain", "eager", "noise floor"):
+        expect(page.locator(".terms b", has_text=term)).to_have_count(1)
+    page.locator(".case > summary").focus()
+    for key in ("Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".diagnosis button")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == "parity repair a --out b"
+
+
+def test_the_chart_has_the_findings_own_limit_and_texts_keep_their_spaces(opened, tmp_path):
+    case = failing()
+    blocks = tuple(block.but(limit=3.5) for block in case.evidence.blocks)
+    evidence = case.evidence.but(blocks=blocks, parting=case.evidence.parting.but(engine="a    b"))
+    page = opened([(tmp_path, night(1, case.but(evidence=evidence, bisect=None)))])
+    expect(page.locator("figure", has_text="Error by layer")).to_contain_text("The limit is 3.5")
+    assert "a    b" in page.locator(".body dl").inner_text()
+
+
+def test_on_a_phone_a_tap_reads_its_own_point_and_headers_stay_whole(browser, tmp_path):
+    write_page([(SAMPLES / "run", sample_report())], tmp_path / "page.html")
+    with browser.new_context(has_touch=True, is_mobile=True, viewport={"width": 360, "height": 700}) as phone:
+        page = phone.new_page()
+        page.goto(f"{(tmp_path / 'page.html').as_uri()}#{anchor(failing().id)}")
+        chart = page.locator("figure", has_text="Error by layer")
+        box = chart.locator("svg").bounding_box()
+        for share, column in ((0.105, "layer in:"), (0.92, "layer out:")):
+            chart.locator("svg").tap(position={"x": box["width"] * share, "y": box["height"] / 2})
+            expect(chart.locator("output")).to_contain_text(column)
+        assert page.locator("#trends th", has_text="Passed").first.bounding_box()["width"] > 50
+
+
+def test_filters_find_what_did_not_pass_and_folded_findings_and_a_printout_says_so(opened, tmp_path):
+    unsure = passing().but(
+        id="unsure", verdict="inconclusive", findings=(warning("layers", "required", "It did not run."),)
+    )
+    warned = passing().but(id="warned", findings=(warning("text", "sampling-defaults", "It applies top_k."),))
+    page = opened([(tmp_path, night(1, passing(), unsure, warned, failing().but(bisect=None)))])
+    expect(page.locator(f"#{anchor('unsure')} .why")).to_have_text("It did not run.")
+    page.fill("[name=text]", "TOP_K")
+    expect(page.locator(".case:visible")).to_have_count(1)
+    page.fill("[name=text]", "")
+    page.select_option("[name=verdict]", "did not pass")
+    expect(page.locator(".case:visible")).to_have_count(2)
+    page.goto("data:text/html,elsewhere")
+    page.go_back()
+    expect(page.locator(".case:visible")).to_have_count(2 if page.input_value("[name=verdict]") else 4)
+    page.select_option("[name=verdict]", "did not pass")
+    page.emulate_media(media="print")
+    expect(page.locator("#filtered")).to_be_visible()
+
+
+def test_two_engines_stand_in_one_chart(opened, tmp_path):
+    blocks = [BlockPair(name=f"block{at}", first=1, second=1 + at, nearer="first" if at else None) for at in range(3)]
+    pair = CaseComparison(
+        identical=False, first_difference="block1", first_case="other", compared="blocks", blocks=blocks
+    )
+    page = opened([(tmp_path, night(1, passing().but(evidence=passing().evidence.but(comparison=pair))))])
+    chart = page.locator("figure", has_text="Both engines")
+    chart.locator("svg").focus()
+    expect(chart.locator("output")).to_contain_text("first engine 1, second engine 2, block1: the first is nearer")

@@ -32,7 +32,7 @@ def test_json_lines_are_known_by_their_content(tmp_path):
         ('{"token_ids": [-1]}', "negative"),
         ('{"token_ids": ["a"]}', "token_ids"),
         ('{"messages": [{"content": "a"}]}', "role"),
-        pytest.param("x\n" * (MOST_PROMPTS + 1), "limit", id="too many"),
+        pytest.param('"x"\n' * (MOST_PROMPTS + 1), "limit", id="too many"),
     ],
 )
 def test_bad_prompts_are_refused_with_the_cause(tmp_path, content, cause):

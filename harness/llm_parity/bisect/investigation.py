@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llm_parity.bisect import history, layers, options, repro
 from llm_parity.bisect.fault import Fault
+from llm_parity.bisect.issue import issue_text
 from llm_parity.bisect.trials import OutOfTimeError, Trials
 from llm_parity.bisect.workload import Shrinker
 from llm_parity.engines.protocol import EngineFailure, ProbeFailure
@@ -14,7 +15,6 @@ from llm_parity.records import bisection
 from llm_parity.records.bisection import Bisection, Boundary
 from llm_parity.records.case import Case, Workload
 from llm_parity.records.report import CaseResult
-from llm_parity.report.issue import issue_text
 from llm_parity.runner.planning.naming import without_secrets
 from llm_parity.runner.planning.stored import stored_case, what_has_changed
 from llm_parity.runner.session import Session
@@ -187,8 +187,7 @@ class Investigation:
         assert case.workload is not None
         self._set(case=case, requests=case.workload.requests, trials=tuple(self._trials.log))
         write_whole(self._out / bisection.RESULT, self.found.model_dump_json(indent=1))
-        script = repro.script(
-            self._session.prepare(self._case), self._trials.fault, self._session.limits, self.found.layers
-        )
+        ready = self._session.prepare(self._case)
+        script = repro.script(ready, self._trials.fault, self._session.limits, self.found.layers)
         write_whole(self._out / bisection.REPRO, script)
-        write_whole(self._out / bisection.ISSUE, issue_text(self.found, self._result, script))
+        write_whole(self._out / bisection.ISSUE, issue_text(self.found, self._last, repro.arguments_of(ready), script))

@@ -2,11 +2,12 @@
 
 import inspect
 import os
-import pprint
 import re
 import sys
 from pathlib import Path
 from typing import Any
+
+import jinja2
 
 from llm_parity.bisect import repro_quantised
 from llm_parity.bisect.fault import Fault
@@ -15,16 +16,17 @@ from llm_parity.checkpoints.formats import FORMATS, lora, quantised
 from llm_parity.checks.limits import Limits, for_sample
 from llm_parity.engines.registry import traits_of
 from llm_parity.engines.vllm import environments, settings
-from llm_parity.errors import SetupError
+from llm_parity.errors import SetupError, choose
 from llm_parity.records.bisection import Blame
-from llm_parity.records.case import Case
+from llm_parity.records.case import DTYPES, Case, Request
 from llm_parity.runner.planning.files import rounds_cache, scheme_in_flight
 from llm_parity.runner.planning.naming import command_for, without_secrets
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.record.asking import deployment_for, text_query_for
 from llm_parity.system import hardware, processes, secrets
 
-_TEMPLATE = Path(__file__).with_name("repro_template.py.txt")
+_TEMPLATE = Path(__file__).with_name("repro.py.jinja")
+_TRAFFIC = Path(__file__).parents[1] / "engines" / "worker" / "parity_vllm_traffic.py"
 _ONE_STEP = 1.5
 """The script replays a block in one step, where the softmax magnifies rounding. So its limit is wider."""
 _REACHES_THE_ENGINE = re.compile(r"PYTHONPATH|LD_PRELOAD|VLLM_\w+")
@@ -43,79 +45,115 @@ raise SystemExit(subprocess.call(shlex.split({command!r})))
 
 
 def script(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...] = ()) -> str:
-    model = ready.files.engine_model
     # The template has no client for a server, and no model of what an engine quantises to FP8 by itself.
-    unmodelled = fault.kind == "numeric" and _engine_quantises(ready.case, model)
-    driven = any(one.arrives_at or one.aborted or one.in_place for one in ready.workload.requests)
-    if (
-        not traits_of(ready.case).scriptable
-        or unmodelled
-        or driven
-        or ready.workload.cache_tokens
-        or ready.workload.reloaded
-    ):
+    unmodelled = fault.kind == "numeric" and _engine_quantises(ready.case, ready.files.engine_model)
+    if not traits_of(ready.case).scriptable or unmodelled or fault.kind == "checkpoint":
         return _WITH_THE_HARNESS.format(command=command_for(without_secrets(ready.case)))
-    data = _data(ready, fault, limits, blames)
-    recipes = f"RANK, ALPHA = {lora.RANK}, {lora.ALPHA}\n\n\n{inspect.getsource(lora.seeded_pair)}"
-    if model.declared and model.layout:
-        is_derived = ready.case.format in quantised.KINDS
-        data["quantised"] = repro_quantised.data(model, is_derived)
-        recipes += f"\n\n{repro_quantised.source(is_derived)}"
-    before, _, after = _TEMPLATE.read_text().replace("# RECIPES\n", recipes).partition("CASE = {}")
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     # Data goes in by repr alone, so nothing from a checkpoint or a prompt can become code.
-    return f"{before}CASE = {pprint.pformat(data, width=116, compact=True, sort_dicts=False)}{after}"
+    environment.filters["py"] = repr
+    values = _environment(ready) | _checkpoints(ready) | _requests(ready) | _judging(ready, fault, limits, blames)
+    return environment.from_string(_TEMPLATE.read_text()).render(values)
 
 
 def _engine_quantises(case: Case, model: Checkpoint) -> bool:
     return bool(scheme_in_flight(case, model) or rounds_cache(case) or (model.declared and model.declared.cache))
 
 
-def _data(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...]) -> dict[str, Any]:
-    case, sources, workload, deployment = ready.case, ready.files.sources, ready.workload, deployment_for(ready)
-    arguments = settings.arguments(deployment)
-    own = settings.environment(deployment.compiled, case.ranks, bool(hardware.gpus()))
+def arguments_of(ready: ReadyCase) -> dict[str, Any]:
+    """What the engine is started with, less our own probes and any secret."""
+    given = settings.arguments(deployment_for(ready)) if traits_of(ready.case).scriptable else ready.case.engine_args
+    public = {key: value for key, value in secrets.redact(given).items() if secrets.REDACTED not in str(value)}
+    return {key: value for key, value in public.items() if key not in ("model", "revision", "worker_extension_cls")}
+
+
+def _environment(ready: ReadyCase) -> dict[str, Any]:
+    case = ready.case
+    own = settings.environment(deployment_for(ready).compiled, case.ranks, bool(hardware.gpus()))
     inherited = {name: value for name, value in os.environ.items() if _REACHES_THE_ENGINE.fullmatch(name)}
     environment = secrets.redact_variables(inherited | own | case.engine_env)
     withheld = [name for name, value in environment.items() if secrets.REDACTED in value]
-    tokenizer = ready.files.tokenizer
-    query = text_query_for(ready)
-    fewest_rows = min(len(request.token_ids) + request.max_tokens - 1 for request in workload.requests)
-
-    def public(values: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in secrets.redact(values).items() if secrets.REDACTED not in str(value)}
-
-    data: dict[str, Any] = {
-        "model": sources.model.source,
-        "revision": sources.model.revision if sources.model.is_on_hub else None,
-        "format": case.format if FORMATS[case.format].write else "as-is",
-        "quantised": None,
-        "adapters": [
-            *(adapter.source for adapter in sources.adapters),
-            *range(len(sources.adapters), len(ready.files.engine_adapters)),
-        ],
-        "reference": sources.reference_model and sources.reference_model.source,
-        "reference_adapter": sources.reference_adapter and sources.reference_adapter.source,
-        "reference_format": case.reference_format,
-        "engine": public(
-            {k: v for k, v in arguments.items() if k not in ("model", "revision", "worker_extension_cls")}
-        ),
+    return {
         "environment": {name: value for name, value in environment.items() if name not in withheld},
         "to_be_set": [name for name in withheld if not secrets.is_secret(name)],
-        **workload.model_dump(include={"requests", "warm_cache", "one_adapter_name"}, mode="json"),
-        "kind": fault.kind,
-        "block": _block(ready, fault, blames) if case.ranks == 1 and not deployment.compiled else None,
-        "limits": {
-            "logprob": round(limits.logprob_for(sum(r.max_tokens for r in workload.requests)), 1),
-            "position": limits.position,
-            "block": round(for_sample(limits.block * _ONE_STEP, limits.row, fewest_rows), 1),
-            "row": limits.row,
-            "weight": limits.weight,
-        },
+        "arguments": arguments_of(ready),
     }
-    if fault.kind == "text":
-        data["text"] = {"tokenizer": tokenizer.owner.source, "texts": query.texts, "chats": query.chats}
-        data["text"]["stop_tokens"] = sorted(tokenizer.stop_tokens)
-    return data
+
+
+def _checkpoints(ready: ReadyCase) -> dict[str, Any]:
+    case, sources, model, arguments = ready.case, ready.files.sources, ready.files.engine_model, arguments_of(ready)
+    derived, is_rounded = case.format if FORMATS[case.format].write else None, case.format in quantised.KINDS
+    seeds = range(len(sources.adapters), max(ready.workload.adapters, default=-1) + 1)
+    inflight = "bnb-nf4" if arguments.get("quantization") == "bitsandbytes" else None
+    reference_bnb = case.reference_format if "bnb" in (case.reference_format or "") else inflight
+    is_declared = bool(model.declared and model.layout)
+    return {
+        "model": sources.model.source,
+        "revision": sources.model.revision if sources.model.is_on_hub else None,
+        "dtype": choose("dtype", case.dtype or "bfloat16", DTYPES),
+        "auto": "AutoModelForImageTextToText" if arguments.get("language_model_only") else "AutoModelForCausalLM",
+        "trust": case.trust_remote_code,
+        "derived": derived,
+        "bnb": bool(model.bnb_bits or reference_bnb or sources.original.bnb_bits),
+        "reference_bnb": reference_bnb,
+        "judged_on_served": bool(model.bnb_bits or is_declared),
+        "quantised": repro_quantised.data(model, is_rounded) if is_declared else None,
+        "quantised_source": repro_quantised.source(is_rounded) if is_declared else "",
+        "adapters": [*(adapter.source for adapter in sources.adapters), *seeds],
+        "seeded_source": f"RANK, ALPHA = {lora.RANK}, {lora.ALPHA}\n\n\n{inspect.getsource(lora.seeded_pair)}"
+        if seeds
+        else "",
+        "reference": sources.reference_model and sources.reference_model.source,
+        "reference_adapter": sources.reference_adapter and sources.reference_adapter.source,
+    }
+
+
+def _requests(ready: ReadyCase) -> dict[str, Any]:
+    workload, requests = ready.workload, ready.workload.requests
+
+    def sampling(request: Request) -> dict[str, Any]:
+        chosen = {
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "ignore_eos": not request.stop_at_eos,
+        }
+        draws = {"top_p": request.top_p, "seed": request.seed} if request.temperature else {}
+        more = {"stop": list(request.stop), "prompt_logprobs": int(request.prompt_logprobs)}
+        return chosen | draws | {name: value for name, value in more.items() if value}
+
+    def shown(request: Request) -> dict[str, Any]:
+        rest = request.model_dump(
+            include={"adapter", "batch", "arrives_at", "aborted", "in_place"}, exclude_defaults=True
+        )
+        return {"prompt": list(request.token_ids), "sampling": sampling(request), **rest}
+
+    has_traffic = workload.cache_tokens or any(request.arrives_at or request.aborted for request in requests)
+    return {
+        "requests": list(map(shown, requests)),
+        "workload": workload,
+        "batches": len(workload.batches()) > 1,
+        "samples": any(request.temperature for request in requests),
+        "in_place": any(request.in_place for request in requests),
+        "traffic_source": _TRAFFIC.read_text().partition("annotations\n")[2].strip() if has_traffic else "",
+    }
+
+
+def _judging(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...]) -> dict[str, Any]:
+    requests, query, tokenizer = ready.workload.requests, text_query_for(ready), ready.files.tokenizer
+    fewest_rows = min(len(request.token_ids) + request.max_tokens - 1 for request in requests)
+    # It follows no row that is computed twice, or by another rank.
+    is_plain = ready.case.ranks == 1 and not (deployment_for(ready).compiled or ready.workload.cache_tokens)
+    return {
+        "kind": fault.kind,
+        "block": _block(ready, fault, blames) if is_plain else None,
+        "logprob_limit": round(limits.logprob_for(min(request.max_tokens for request in requests)), 1),
+        "block_limit": round(for_sample(limits.block * _ONE_STEP, limits.row, fewest_rows), 1),
+        "limits": limits,
+        "tokenizer": tokenizer.owner.source,
+        "texts": query.texts,
+        "chats": [chat | {"messages": tokenizer.for_template(chat["messages"])} for chat in query.whole_chats],
+        "stop_tokens": sorted(tokenizer.stop_tokens),
+    }
 
 
 def _block(ready: ReadyCase, fault: Fault, blames: tuple[Blame, ...]) -> list[str] | None:

@@ -16,14 +16,15 @@ from llm_parity.checkpoints.schemes.scheme import Grid
 from llm_parity.checkpoints.schemes.stored import matrix_shape, stored_scheme
 
 _TEMPLATE = Path(__file__).with_name("repro_quantised.py.txt")
-_IMPORTS = """import re
+_IMPORTS = """import json
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 """
 _FIELDS = ("key", "module", "shape", "storage", "grid", "inputs")

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.wrapped import without_wrappers
 
 PREFIX = "base_model.model."
 _HEAD = "lm_head.weight"
 _OF_A_TOWER = "vis(ion|ual)|audio|encoder"
-_LORA = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.default)?(\.weight)?")
+_LORA = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.(?!weight|bias)\w+)?(\.weight)?")
+_ADAPTERS_NAME = re.compile(r"(\.lora_\w+|\.modules_to_save)\.(?!weight|bias)\w+")
 
 
 @dataclass(frozen=True)
@@ -57,19 +59,24 @@ def base_tensor(key: AdapterKey, base: Checkpoint) -> str:
 def is_matched(key: AdapterKey, modules: set[str]) -> bool:
     """Whether PEFT would load this key."""
     module = key.module.removesuffix(".base_layer")
-    return key.key.startswith(PREFIX) and ".default" not in key.key and module in modules
+    return (
+        key.key.startswith(PREFIX)
+        and not _ADAPTERS_NAME.search(key.key)
+        and ".default" not in key.key
+        and module in modules
+    )
 
 
 def mended(key: AdapterKey, modules: set[str]) -> str | None:
     """The key that was meant, where only the path before the layer differs."""
-    numbered = re.search(r"\w+\.\d+\..*", key.module)
+    numbered = re.search(r"\w+\.\d+\..*", without_wrappers(f"{key.module}.").removesuffix("."))
     tail = numbered[0] if numbered else key.module.rpartition(".")[2]
     matches = [module for module in modules if f".{module}".endswith(f".{tail}")]
     if len(matches) > 1:  # A tower has layers too.
         matches = [module for module in matches if not re.search(_OF_A_TOWER, module)]
     if len(matches) != 1 or re.search(_OF_A_TOWER, key.module):
         return None
-    return PREFIX + matches[0] + key.key.partition(key.module)[2].replace(".default", "")
+    return PREFIX + matches[0] + _ADAPTERS_NAME.sub(r"\1", key.key.partition(key.module)[2]).replace(".default", "")
 
 
 def largest_rank(adapter: Checkpoint) -> int:

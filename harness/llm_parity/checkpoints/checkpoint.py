@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model")
+_READ_BY_LOADERS = re.compile(
+    r"((adapter|generation|tokenizer|processor|preprocessor)_)?config\.json|(tokenizer|tiktoken|spiece)\.\w+|.*\.py|"
+    r"(special_tokens_map|added_tokens|params|.*\.index)\.json|(vocab|merges|chat_template)\.\w+|"
+    r".*\.safetensors|(pytorch|adapter)_model.*\.bin"
+)
 _SIZES = re.compile(
     r"(hidden|intermediate|vocab)_size|num_(hidden_layers|attention_heads|local_experts)|n_(layer|embd)"
 )
@@ -72,6 +77,8 @@ class Checkpoint:
         for key, value in [*config.items(), *(inner.items() if isinstance(inner, dict) else ())]:
             most = _MOST_LAYERS if re.search("layer|experts", key) else 2**24
             if _SIZES.fullmatch(key) and isinstance(value, (str, float, int)) and not _is_size(value, most):
+                if value == 0 and "experts" in key:  # A dense model of a kind that may have experts.
+                    continue
                 raise InputError(f"{self.folder / name}: {key} is {value!r}. It must be a whole number, 1 to {most}.")
         return config
 
@@ -283,7 +290,13 @@ def _is_size(value: object, most: int) -> bool:
     return type(value) is int and 0 < value <= most
 
 
+def is_read_by_loaders(name: str) -> bool:
+    """A trainer's folder has many other files, whose state does not matter."""
+    return bool(_READ_BY_LOADERS.fullmatch(name))
+
+
 def in_folder(folder: Path, revision: str | None = None, trusted: bool = False) -> Checkpoint:
-    # A link that leads nowhere is listed too, so that reading it names the cause.
-    files = tuple(sorted(path.name for path in folder.iterdir() if not path.is_dir()))
+    # A link that leads nowhere is listed if a loader would follow it, so that reading it names the cause.
+    paths = (path for path in folder.iterdir() if not path.is_dir())
+    files = tuple(sorted(path.name for path in paths if path.is_file() or is_read_by_loaders(path.name)))
     return Checkpoint(str(folder), folder, files, revision, trusted=trusted)

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from llm_parity.checkpoints import hub
 from llm_parity.checkpoints.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint, in_folder
+from llm_parity.checkpoints.near_miss import what_is_near
 from llm_parity.checkpoints.tensor_files import refuse_pointer
 from llm_parity.errors import InputError
 
+_OTHER_TASK = re.compile(r"(?<!Head)(?<!LM)Model$|Classification$|MaskedLM$|QuestionAnswering$")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -42,6 +44,8 @@ def find(source: str, revision: str | None = None, weights: bool = True) -> Chec
     else:
         raise InputError(f"{source!r} does not exist. Give a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M.")
     if CONFIG not in found.files and ADAPTER_CONFIG not in found.files:
+        if near := not found.is_on_hub and what_is_near(found.folder):
+            raise InputError(f"{source} is not itself a model. {near}")
         raise InputError(f"{source} has neither {CONFIG} nor {ADAPTER_CONFIG}. Name a folder from save_pretrained.")
     if found.is_adapter and CONFIG in found.files and not found.weight_files:
         found = replace(found, files=tuple(name for name in found.files if name != ADAPTER_CONFIG))
@@ -90,8 +94,21 @@ def require_weights(checkpoint: Checkpoint) -> Checkpoint:
         raise InputError(f"{checkpoint.source} lacks {absent[0]}, which its index lists. Download or copy it again.")
     if not checkpoint.stored:
         wanted = "adapter_model" if checkpoint.is_adapter else "model"
+        near = None if checkpoint.is_on_hub else what_is_near(checkpoint.folder)
         raise InputError(
             f"{checkpoint.source} has no weights that transformers reads, such as {wanted}.safetensors. "
-            "Download it whole, or export it with save_pretrained."
+            + (near or "Download it whole, or export it with save_pretrained.")
         )
     return checkpoint
+
+
+def require_generative(model: Checkpoint) -> None:
+    """Engines go by these signs too, and would serve it for embeddings or scores."""
+    classes = [str(name) for name in model.config.get("architectures") or ()]
+    if "modules.json" in model.files and b"Pooling" in (model.folder / "modules.json").read_bytes():
+        sign = "its modules.json pools the tokens into an embedding"
+    elif classes and "auto_map" not in model.config and all(map(_OTHER_TASK.search, classes)):
+        sign = f"config.json calls it a {classes[0]}"
+    else:
+        return
+    raise InputError(f"Only models that generate text can be checked, and {model.source} does not: {sign}.")

@@ -6,6 +6,8 @@ The judge is the model itself, so other scripts, code, and loops that the truth 
 from itertools import groupby
 from statistics import fmean, median_high
 
+import numpy as np
+
 from llm_parity.checks.limits import GIBBERISH_NATS, is_within
 from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.records.finding import error
@@ -20,14 +22,17 @@ def surprise(positions: list[Position]) -> float:
     return fmean(-p.draw.deviation if p.draw else p.margin for p in first_uses.values())
 
 
-def check_gibberish(measured: Measurements) -> CheckResult:
+def check_gibberish(measured: Measurements, dtype: str | None = None) -> CheckResult:
     if not measured.positions:
         return not_run("gibberish", "the engine generated no token that could be compared")
     if broken := [position for position in measured.positions if not position.finite]:
         text = f"The engine's logits are not finite at {len(broken)} of {len(measured.positions)} positions."
-        if any(position.truth_finite and not position.twin_finite for position in broken):
-            text += " transformers overflows in this dtype too: serve the model in bfloat16 or float32."
-        return CheckResult("gibberish", [error("gibberish", "not-finite", text)])
+        overflows = any(position.truth_finite and not position.twin_finite for position in broken)
+        if overflows:
+            where = next((f" in {block.name}" for block in measured.blocks if not np.isfinite(block.floor).all()), "")
+            wider = "bfloat16 or float32" if dtype == "float16" else "float32"
+            text = f"The model overflows {dtype}{where}, in transformers too: serve it in {wider}. {text}"
+        return CheckResult("gibberish", [error("gibberish", "not-finite", text).but(is_cause=overflows)])
     typical = median_high(surprise(list(group)) for _, group in groupby(measured.positions, lambda p: p.request))
     findings = []
     if not is_within(typical, GIBBERISH_NATS):

@@ -1,7 +1,7 @@
 """Text going in: tokenisation, added tokens, BOS, the chat template, and the stop tokens."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from llm_parity.checks.result import CheckResult
 from llm_parity.records.finding import Finding, did_not_run, error, first_of_each_code, info, listing, warning
@@ -19,9 +19,11 @@ class Tokenizer(Protocol):
     def stop_tokens(self) -> set[int]: ...
     @property
     def stop_strings(self) -> list[str]: ...
+    @property
+    def turn_end(self) -> int | None: ...
     def encode(self, text: str) -> list[int]: ...
     def encode_by_file(self, text: str, special: bool = True) -> list[int] | None: ...
-    def encode_chat(self, messages: list[dict[str, object]]) -> list[int]: ...
+    def encode_chat(self, messages: list[dict[str, Any]], **options: Any) -> list[int]: ...
     def decode(self, token_ids: list[int], skip_special: bool = False) -> str: ...
     def decode_after(self, before: list[int], token_ids: list[int], skip_special: bool = False) -> str: ...
 
@@ -51,8 +53,11 @@ def _encodings(query: TextQuery, reply: TextReply, tokenizer: Tokenizer, remedie
             yield warning("text", "reference-tokenizer", message)
         else:
             yield _mismatch("tokenisation", f"{text[:40]!r}", got, wanted, tokenizer, remedies.tokenizer)
-    for chat, answer in zip(query.chats, reply.chats or (), strict=False):
-        wanted = tokenizer.encode_chat(chat)
+    for chat, answer in zip(query.whole_chats, reply.chats or (), strict=False):
+        wanted = tokenizer.encode_chat(**chat)
+        if len(chat) > 1 and wanted == tokenizer.encode_chat(chat["messages"]):
+            unused = " and ".join(name for name in chat if name != "messages")
+            yield warning("text", "template-ignores", f"The chat template makes no use of the prompts' {unused}.")
         by_file = tokenizer.encode_by_file(tokenizer.decode(wanted), special=False)  # The template has its own BOS.
         if not _same(answer, wanted) and not _same(answer, by_file or wanted):
             yield _mismatch("chat-template", "a chat", answer, wanted, tokenizer, remedies.chat_template)

@@ -18,9 +18,11 @@ def inspect(
 
     from llm_parity.checkpoints import inspection
     from llm_parity.records.finding import errors_in
+    from llm_parity.reference.text_setup import text_findings
     from llm_parity.report import terminal
 
     findings = inspection.inspect(path, base, revision)
+    findings += text_findings(path, base, revision, findings)
     if base:
         from llm_parity.runner.measure.copies import against_original
 

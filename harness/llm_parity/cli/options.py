@@ -50,7 +50,7 @@ Scenario = Annotated[
         "S,...",
     ),
 ]
-Prompts = Annotated[Path | None, option("One prompt a line, or JSON Lines: prompt, messages or token_ids.", "FILE")]
+Prompts = Annotated[Path | None, option("Text with one prompt a line; or JSON, CSV, TSV, Parquet or YAML.", "FILE")]
 MaxTokens = Annotated[int | None, option("Tokens to generate for each prompt. Default: 32.", "N")]
 Require = Annotated[list[str] | None, option("Checks that must run, or all; else inconclusive.", "CHECK,...")]
 NoInstall = Annotated[bool, option("Never build an environment for the engine.", None, "--no-install")]

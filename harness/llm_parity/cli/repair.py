@@ -1,5 +1,6 @@
 """`parity repair`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,9 @@ def repair(
         str | None, typer.Option(help="For QLoRA: original or dequantised. Implies --merge.", metavar="BASE")
     ] = None,
     trust_remote_code: o.Trust = False,
+    lora_alpha: Annotated[
+        float | None, o.option("For a PEFT model's whole state, which does not record it.", "N")
+    ] = None,
 ) -> None:
     """Write a mended copy, and verify it on the reference. Exits 1 where no copy can keep the model's behaviour."""
     from llm_parity.repair import copy
@@ -25,8 +29,9 @@ def repair(
 
     try:
         with terminal.Progress() as progress:
-            done = copy.repair(path, out, base, merge, merge_into, trust_remote_code, progress.say)
+            done = copy.repair(path, out, base, merge, merge_into, trust_remote_code, progress.say, lora_alpha)
     except RefusedError as refusal:
         terminal.show(f"Refused, and nothing was written. {refusal}", "red", stderr=True)
         raise typer.Exit(1) from None
-    terminal.show("\n".join([*done.changes, done.verification, f"Wrote {out}."]))
+    again = ["parity", "check", str(out), *(["--trust-remote-code"] if trust_remote_code else [])]
+    terminal.show("\n".join([*done.changes, done.verification, f"Wrote {out}.", f"Next: {shlex.join(again)}"]))

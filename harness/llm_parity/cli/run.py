@@ -36,6 +36,7 @@ def run(
     from llm_parity.nightly import cluster
     from llm_parity.nightly import matrix as matrices
     from llm_parity.nightly.job import Job
+    from llm_parity.records import known_faults as faults
     from llm_parity.report import terminal
     from llm_parity.runner.planning.naming import case_id
     from llm_parity.runner.run_writer import default_folder, new_report
@@ -51,6 +52,8 @@ def run(
     matrix = matrices.load(matrix_file, overrides, cluster_gpus)
     matrix.known_faults = known_faults or matrix.known_faults
     matrix.bisect_budget = matrix.bisect_budget if bisect_budget is None else bisect_budget
+    for doubt in (*matrix.doubts, *(faults.doubts(faults.load(matrix.known_faults)) if matrix.known_faults else ())):
+        terminal.show(f"warning: {doubt}", "yellow", stderr=True)
     if list_cases:
         for item in matrix.left_out:
             terminal.show(f"Left out: {item.case}: {item.reason}", stderr=True)

@@ -89,6 +89,8 @@ class Traits:
     """Its batches, cache, chunks, compiling and each request's adapter can be set and watched."""
     one_at_a_time: bool = False
     """It never has two requests at once."""
+    takes_api_chats: bool = True
+    """It takes a chat as OpenAI's API has it. Otherwise its caller puts that into the template's form."""
     sets_dtype: bool = False
     """It computes in the dtype that it is given."""
     scriptable: bool = False

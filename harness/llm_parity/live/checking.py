@@ -61,7 +61,7 @@ def check(
         plan = decide(ready.case, ready.files, capture.engine.device == "cuda", notices_only, capture.kernels)
         references = references_for(plan, "cpu", (), None)  # The GPU's memory is the trainer's and the engine's.
         result = conclude(capture, ready.files, references, calibration.limits_of(capture.calibration), notices_only)
-    return _without_files(_with_gap(result)).but(seconds=round(time.monotonic() - started, 1), command="")
+    return _without_files(_with_gap(result)).but(seconds=round(time.monotonic() - started, 1), command="", next_step="")
 
 
 @contextlib.contextmanager

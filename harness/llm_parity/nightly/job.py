@@ -29,6 +29,8 @@ from llm_parity.system import processes
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone
 
+_OUT_OF_TIME = "the night's bisect_budget ran out. `parity bisect` goes on from there."
+
 
 @dataclass(frozen=True)
 class Job:
@@ -125,16 +127,20 @@ class Job:
         new = {change.case for change in writer.report.changes if change.kind in kinds}
         deadline = time.monotonic() + self.matrix.bisect_budget
         for result in [case for case in writer.report.cases if case.id in new and not case.known_fault]:
-            if result.verdict not in FAILURES or result.bisect or (seconds := deadline - time.monotonic()) <= 0:
+            if result.verdict not in FAILURES or result.bisect or self.matrix.bisect_budget <= 0:
                 continue
             session.say(Milestone(f"[bisecting] {result.id}"))
             good = [row for run in earlier for row in run if row.case == result.id and row.verdict == "pass"]
             place = f"{run_folder.BISECTS}/{file_name(result.id)}"
             planned = next(case for case in self.matrix.cases if naming.case_id(case) == result.id)
             try:
+                if (seconds := deadline - time.monotonic()) <= 0:
+                    raise SetupError(f"It was not bisected: {_OUT_OF_TIME}")
                 span = self._span(result, good[-1]) if good else None
-                folders.bisect_into(session, result.but(case=planned), out / place, seconds, span)
+                found = folders.bisect_into(session, result.but(case=planned), out / place, seconds, span)
                 result = result.but(bisect=f"{place}/{bisection.RESULT}")
+                if not found.complete:
+                    raise SetupError(f"It was bisected only in part: {_OUT_OF_TIME}")
             except (InputError, SetupError) as error:
                 result = result.but(findings=(*result.findings, warning("bisect", "not-bisected", str(error))))
             writer.update(cases=tuple(result if case.id == result.id else case for case in writer.report.cases))

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import product
+from math import prod
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from llm_parity.checkpoints.formats import CHOICES, GROUPS
+from llm_parity.checkpoints.formats import CHOICES, FORMATS, GROUPS
 from llm_parity.errors import InputError, UnsuitedError, choose
 from llm_parity.records.case import Case
 from llm_parity.records.report import LeftOut
@@ -18,6 +20,7 @@ from llm_parity.workloads.scenarios import SCENARIOS
 
 _VERSION = 1
 MOST_CASES = 20_000
+_IN_ALL = sum(scenario.in_all for scenario in SCENARIOS.values())
 _SHARED: Kinds = {
     "prompts": str,
     "max_tokens": int,
@@ -69,6 +72,9 @@ class Matrix:
     """Where the cases run on a cluster: the most GPUs that one of its nodes has."""
     checkouts: dict[str, Checkout] = field(default_factory=dict)
     """By case id."""
+    used_exclusions: set[int] = field(default_factory=set)
+    doubts: list[str] = field(default_factory=list)
+    """What is probably a mistake. It is no reason to lose the night's run."""
 
 
 def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None) -> Matrix:
@@ -77,8 +83,8 @@ def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None)
     top = file.top
     matrix = Matrix(
         name=top.get("name", path.stem),
-        known_faults=path.parent / top["known_faults"] if "known_faults" in top else None,
-        history=path.parent / top["history"] if "history" in top else None,
+        known_faults=path.parent / expanduser(top["known_faults"]) if "known_faults" in top else None,
+        history=path.parent / expanduser(top["history"]) if "history" in top else None,
         fail_on=_named(file, "fail_on", "any", lambda name: choose("fail_on", name, ("any", "changes")))[0],
         bisect_budget=top.get("bisect_budget", 900),
         cluster_gpus=cluster_gpus,
@@ -103,11 +109,16 @@ def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None)
     if not all(exclusions):
         file.refuse("", "", "an [[exclude]] table with no keys would exclude every case.")
     shared = _located({key: top[key] for key in _SHARED if key in top}, path.parent)
-    if (count := len(axes[0]) * len(axes[1]) * len(engines) * len(sizes) * len(axes[4]) * len(axes[5])) > MOST_CASES:
+    formats, paths = _counted(axes[1], len(FORMATS) - len(GROUPS["quantised"])), _counted(axes[5], _IN_ALL)
+    if (count := prod((len(axes[0]), formats, len(engines), len(sizes), len(axes[4]), paths))) > MOST_CASES:
         file.refuse("", "", f"it has {count:,} combinations, and the limit is {MOST_CASES:,}. Split it up.")
     for model, kind, engine, ranks, dtype, scenario in combinations:
         options = shared | {"format": kind, "dtype": dtype, "scenario": scenario}
         _add(matrix, model, engine, len(engines) > 1, ranks, options, overrides, exclusions)
+    idle = [number for number in range(len(exclusions)) if number not in matrix.used_exclusions]
+    matrix.doubts = [
+        f"{path}: [[exclude]] number {at + 1} matches no case, so it excludes nothing: {exclusions[at]}." for at in idle
+    ]
     matrix.cases = distinct(matrix.cases)
     matrix.left_out = list(dict.fromkeys(matrix.left_out))
     if not matrix.cases:
@@ -137,11 +148,11 @@ def _add(
         cases = plan(model["model"], Options(**options), model.get("name"), on_gpu=on_gpu)
     except UnsuitedError as error:
         asked = _as_asked(model, options).but(engine_name=label)
-        if not any(_excludes(rule, asked) for rule in exclusions):
+        if not _is_excluded(matrix, exclusions, asked):
             matrix.left_out.append(LeftOut(case=naming.case_id(asked), reason=str(error)))
         return
     for case in (case.but(engine_name=label) for case in cases):
-        if any(_excludes(rule, case) for rule in exclusions):
+        if _is_excluded(matrix, exclusions, case):
             continue
         if reason := _beyond_the_hardware(case, matrix.cluster_gpus):
             matrix.left_out.append(LeftOut(case=naming.case_id(case), reason=reason))
@@ -149,6 +160,16 @@ def _add(
         matrix.cases.append(case)
         if "git" in engine:
             matrix.checkouts[naming.case_id(case)] = Checkout(Path(engine["git"]), engine.get("build"))
+
+
+def _counted(names: list[Any], in_all: int) -> int:
+    return sum(in_all if name == "all" else len(GROUPS.get(name, [name])) for name in names)
+
+
+def _is_excluded(matrix: Matrix, exclusions: list[dict[str, Any]], case: Case) -> bool:
+    matching = {number for number, rule in enumerate(exclusions) if _excludes(rule, case)}
+    matrix.used_exclusions |= matching
+    return bool(matching)
 
 
 def _as_asked(model: dict[str, Any], options: dict[str, Any]) -> Case:
@@ -186,7 +207,8 @@ def _located(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Paths start from the matrix's own folder."""
 
     def located(value: str) -> str:
-        return str((folder / value).absolute()) if value and (folder / value).exists() else value
+        path = folder / expanduser(value)
+        return str(path.absolute()) if value and path.exists() else value
 
     paths = {key: table[key] for key in _PATHS if key in table}
     return table | {key: located(v) if isinstance(v, str) else list(map(located, v)) for key, v in paths.items()}

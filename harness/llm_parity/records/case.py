@@ -11,11 +11,19 @@ CHECKS = ("checkpoint", "text", "scenario", "tokens", "logits", "layer-logits", 
 
 
 class Prompt(Record):
-    """Exactly one field is set."""
+    """Exactly one of the first three fields is set."""
 
     prompt: str | None = None
     messages: tuple[dict[str, Any], ...] | None = None
     token_ids: tuple[int, ...] | None = None
+    tools: tuple[dict[str, Any], ...] = stored_only_if_set(())
+    chat_template_kwargs: dict[str, Any] | None = stored_only_if_set(None)
+
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        """What goes to the template beside the messages, as OpenAI's API and vLLM name it."""
+        options = {"tools": list(self.tools), "chat_template_kwargs": self.chat_template_kwargs}
+        return {name: value for name, value in options.items() if value}
 
 
 class Request(Record):
@@ -93,6 +101,8 @@ class Case(Record):
     scenario: str = "plain"
     prompts: tuple[Prompt, ...] = ()
     prompts_file: str | None = None
+    prompt_notes: tuple[str, ...] = stored_only_if_set(())
+    """How the file was read, where that is not plain to see."""
     max_tokens: int = Field(default=32, ge=1)
     require: tuple[str, ...] = ()
     no_install: bool = False

@@ -14,6 +14,8 @@ class BlockSummary(Record):
     decode: float | None
     worst_row: float
     faulty: bool
+    limit: float | None = stored_only_if_set(None)
+    """For the higher of its two scores. With few rows it is wider than the usual one."""
 
 
 class LayerLogits(Record):

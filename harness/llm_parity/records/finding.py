@@ -20,7 +20,9 @@ class Finding(Record):
     where: str | None = None
     message: str
     is_cause: bool = stored_only_if_set(False)
-    """It explains the other errors of its check."""
+    """It explains the case's other errors."""
+    mend: tuple[str, ...] = stored_only_if_set(())
+    """The arguments with which `parity repair` mends it."""
     reason: str | None = stored_only_if_set(None)
     """Why the check did not run."""
     ending: str | None = stored_only_if_set(None)
@@ -46,9 +48,12 @@ def did_not_run(check: str, reason: str) -> Finding:
 def by_importance(findings: Iterable[Finding]) -> list[Finding]:
     """Errors first, and among them causes before symptoms."""
 
-    def rank(finding: Finding) -> tuple[int, bool]:
-        symptom = finding.check in ("tokens", "logits", "layer-logits") and not finding.is_cause
-        return get_args(Severity).index(finding.severity), symptom and finding.severity == "error"
+    def rank(finding: Finding) -> tuple[int, int]:
+        if finding.severity != "error":
+            return get_args(Severity).index(finding.severity), 0
+        if finding.is_cause:
+            return 0, 0 if finding.check == "checkpoint" else 1
+        return 0, {"checkpoint": 2, "tokens": 4, "logits": 4, "layer-logits": 4, "coverage": 5}.get(finding.check, 3)
 
     return sorted(findings, key=rank)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from llm_parity.errors import InputError, choose
+from llm_parity.errors import InputError, choose, did_you_mean
+from llm_parity.records.codes import EVERY_CODE
 from llm_parity.records.finding import FAILURES, warning
 from llm_parity.records.report import CaseResult
 from llm_parity.records.settings_file import TEXTS, Kinds, SettingsFile, as_list
@@ -76,6 +77,16 @@ def load(path: Path) -> list[KnownFault]:
             file.refuse("", place, "say how it fails, with code, first_fault or message.")
         faults.append(KnownFault(**{**table, "verdict": verdict, "device": device, "cases": as_list(table["cases"])}))
     return faults
+
+
+def doubts(faults: list[KnownFault]) -> list[str]:
+    """A file of an earlier release must still open, so these are warnings."""
+    unknown = [fault for fault in faults if fault.code and fault.code not in EVERY_CODE]
+    return [
+        f"The known fault {fault.title!r} can never match: no finding has the code {fault.code!r}."
+        + did_you_mean(fault.code or "", EVERY_CODE)
+        for fault in unknown
+    ]
 
 
 def apply(faults: list[KnownFault], result: CaseResult) -> CaseResult:

@@ -80,6 +80,8 @@ class CaseResult(Record):
     known_fault: str | None = None
     """The address of the report, where the case fails just as the known-faults file says; or PLANTED."""
     command: str = ""
+    next_step: str = stored_only_if_set("")
+    """One command, to run as it stands."""
     log: str | None = None
     bisect: str | None = None
     """Like `log`, a path within the run folder."""
@@ -93,6 +95,18 @@ class CaseResult(Record):
     @property
     def errors(self) -> list[Finding]:
         return by_importance(errors_in(self.findings))
+
+    @property
+    def cause(self) -> Finding | None:
+        """The one finding that a reader should act on. Wrong weights come before the wrong output that they give."""
+        errors = self.errors
+        if not errors:
+            unjudged = (found for found in self.findings if found.code == "required")
+            return next(unjudged, None) if self.verdict != "pass" else None
+        if errors[0].is_cause or errors[0].check == "checkpoint" or not self.first_fault:
+            return errors[0]
+        there = [found for found in errors if f"{found.where}.".startswith(f"{self.first_fault}.")]
+        return next((found for found in there if found.check == "weights"), next(iter(there), errors[0]))
 
 
 class Change(Record):
@@ -115,6 +129,7 @@ class TrendPoint(Record):
     version: str
     verdict: Verdict
     kl_ratio: float | None
+    commit: str = stored_only_if_set("")
 
 
 class Report(Record):
@@ -131,6 +146,8 @@ class Report(Record):
     unfinished: bool = False
     """A matrix run that was cut short, and can go on."""
     baseline: str | None = None
+    baseline_title: str = stored_only_if_set("")
+    """When it ran, and on which engine."""
     changes: tuple[Change, ...] = ()
     trends: dict[str, tuple[TrendPoint, ...]] = Field(default_factory=dict)
     changes_only: bool = False

@@ -146,6 +146,14 @@ class TextQuery:
     texts: list[str]
     chats: list[list[dict[str, Any]]]
     stop_candidates: list[int]
+    chat_options: list[dict[str, Any]] = field(default_factory=list)
+    """For each chat, its tools and its arguments for the template."""
+
+    @property
+    def whole_chats(self) -> list[dict[str, Any]]:
+        """As the body of a request has them."""
+        options = self.chat_options or [{}] * len(self.chats)
+        return [{"messages": chat, **own} for chat, own in zip(self.chats, options, strict=False)]
 
 
 @dataclass(frozen=True)

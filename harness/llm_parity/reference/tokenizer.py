@@ -11,6 +11,9 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.settings import id_list
 from llm_parity.checkpoints.skeleton import load_config, quietly
 from llm_parity.errors import InputError, describe
+from llm_parity.reference.chats import for_template, render_chat
+
+_MARK = "Goodbye"
 
 
 class ReferenceTokenizer:
@@ -71,14 +74,41 @@ class ReferenceTokenizer:
     @cached_property
     def _file(self) -> Tokenizer | None:
         path = self.owner.folder / "tokenizer.json"
-        return Tokenizer.from_file(str(path)) if path.name in self.owner.files else None
+        if path.name not in self.owner.files:
+            return None
+        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer.no_truncation()  # transformers sets these two anew for each call.
+        tokenizer.no_padding()
+        return tokenizer
 
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+    def decode_by_file(self, token_ids: list[int]) -> str | None:
+        return self._file.decode(token_ids, skip_special_tokens=False) if self._file else None
+
+    @property
+    def class_name(self) -> str:
+        return type(self._tokenizer).__name__
+
+    def encode_chat(self, messages: list[dict[str, Any]], **options: Any) -> list[int]:
+        """`options` are `tools` and `chat_template_kwargs`."""
         try:
-            return list(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+            return list(render_chat(self._tokenizer, {"messages": messages, **options}))
         except Exception as error:
             reason = f"refuses a chat ({describe(error, 200)})" if self.has_chat_template else "is missing"
             raise InputError(f"The chat template of {self.owner.source} {reason}. Use text prompts.") from None
+
+    def for_template(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return for_template(self._tokenizer, messages)
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        """The token of its own with which the template closes the assistant's turn, if it has one."""
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+        try:
+            after = self._tokenizer.apply_chat_template(chat, tokenize=False).rpartition(_MARK)[2].lstrip()
+        except Exception:
+            return None
+        closing = [token for token, text in self.added_tokens.items() if text.strip() and after.startswith(text)]
+        return max(closing, key=lambda token: len(self.added_tokens[token]), default=None)
 
     def decode(self, token_ids: list[int], skip_special: bool = False) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special, clean_up_tokenization_spaces=False))

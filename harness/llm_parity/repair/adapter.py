@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from llm_parity.checkpoints import adapter_keys
+from llm_parity.checkpoints.adapter_settings import unhonoured
 from llm_parity.checkpoints.checkpoint import ADAPTER_CONFIG, Checkpoint, in_folder
-from llm_parity.checkpoints.inspection.adapters import compare_extra, special_features
+from llm_parity.checkpoints.inspection.adapters import compare_extra
 from llm_parity.checkpoints.writer import write_json, write_tensors
 from llm_parity.records.finding import listing
 from llm_parity.repair.model import copy_settings
@@ -49,7 +50,7 @@ def reason_to_merge(adapter: Checkpoint, base: Checkpoint) -> str | None:
     extras = [key for key in adapter_keys.keys_of(adapter) if not key.is_lora]
     if kept := [key.key for key in extras if compare_extra(adapter, base, key) != "equal"]:
         return f"{listing(kept, 2)} differ from the base, so they cannot be stripped"
-    if features := special_features(adapter):
+    if features := unhonoured(adapter):
         return f"engines do not serve {listing(features)}"
     return "it has tokens that the base lacks" if adapter.token_count > base.token_count else None
 

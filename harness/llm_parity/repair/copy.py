@@ -4,22 +4,27 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from llm_parity.checkpoints import formats
+from llm_parity.checkpoints import formats, wrapped
+from llm_parity.checkpoints.adapter_settings import why_unmergeable
 from llm_parity.checkpoints.checkpoint import Checkpoint, in_folder
 from llm_parity.checkpoints.find import find, find_base, require_weights
 from llm_parity.checkpoints.inspection import inspect_model, inspect_pair
 from llm_parity.checkpoints.inspection.codes import CODES
 from llm_parity.checkpoints.inspection.files import inspect_encoding
+from llm_parity.checkpoints.inspection.saving import ungathered
 from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.errors import InputError, choose
 from llm_parity.records.finding import errors_in
 from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.reference.spec import ReferenceSpec
+from llm_parity.reference.text_setup import inspect_text_setup
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.repair import adapter as adapters
 from llm_parity.repair.merge import write_merged
 from llm_parity.repair.model import write_mended
 from llm_parity.repair.outcome import RefusedError, Repaired
+from llm_parity.repair.peft_state import split_state
+from llm_parity.repair.text import mend_text
 from llm_parity.repair.verify import verify
 from llm_parity.runner.run_writer import require_outside
 from llm_parity.system import cache
@@ -37,6 +42,7 @@ def repair(
     merge_into: str | None = None,
     trust_remote_code: bool = False,
     say: Say = lambda text: None,
+    lora_alpha: float | None = None,
 ) -> Repaired:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already, and is left alone. Give --out a new folder.")
@@ -44,7 +50,10 @@ def repair(
     checkpoint = require_weights(find(source))
     if checkpoint.gguf:
         raise InputError("A GGUF file is mended by converting it again, from a sound checkpoint.")
-    if not checkpoint.is_adapter and (base or merge or into):
+    is_state = not checkpoint.is_adapter and bool(wrapped.adapter_tensors(checkpoint))
+    if lora_alpha is not None and not (is_state and lora_alpha > 0):
+        raise InputError("--lora-alpha takes a number above zero, and is only for a PEFT model's whole state.")
+    if not checkpoint.is_adapter and (base or ((merge or into) and not is_state)):
         raise InputError(f"{source} is a full model. --base, --merge and --merge-into are for adapters.")
     model = require_weights(find_base(checkpoint, base)) if checkpoint.is_adapter else checkpoint
     model = replace(model, trusted=trust_remote_code)
@@ -53,7 +62,10 @@ def repair(
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         with temporary_folder(out.absolute().parent, f".{out.name}.partial-") as folder:
             if checkpoint.is_adapter:
-                done = _adapter(checkpoint, model, folder, merge, into, trust_remote_code, say)
+                asked = "you asked for it" if merge or into else None
+                done = _adapter(checkpoint, model, folder, asked, into, trust_remote_code, say)
+            elif is_state:
+                done = _peft_state(model, lora_alpha, folder, into, trust_remote_code, say)
             else:
                 done = _model(model, folder, trust_remote_code, say)
             folder.rename(out)
@@ -76,6 +88,7 @@ def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
     _require_space(source, folder)
     say("Writing the copy")
     meant, changes = write_mended(source, folder)
+    changes += mend_text(folder, trust)
     copy = in_folder(folder, trusted=trust)
     # transformers cannot read settings with a byte order mark, so those come from the copy.
     marked = any(inspect_encoding(source))
@@ -84,6 +97,15 @@ def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
     mended = Reference(_spec_of(copy, trust), (None,), twin=False)
     verified = verify(intended, mended, ReferenceTokenizer(copy, None, trust), rounded=False)
     return Repaired(changes or ["Nothing needed mending: this is a plain copy."], verified)
+
+
+def _peft_state(
+    state: Checkpoint, alpha: float | None, folder: Path, into: str | None, trust: bool, say: Say
+) -> Repaired:
+    with cache.scratch() as staging:
+        base, adapter, scale = split_state(state, alpha, staging)
+        done = _adapter(adapter, base, folder, "it was saved unmerged", into, trust, say)
+    return replace(done, changes=[scale, *done.changes])
 
 
 def _base_to_merge_into(base: Checkpoint, into: str | None, say: Say) -> Checkpoint:
@@ -96,14 +118,21 @@ def _base_to_merge_into(base: Checkpoint, into: str | None, say: Say) -> Checkpo
 
 
 def _adapter(
-    source: Checkpoint, base: Checkpoint, folder: Path, merge: bool, into: str | None, trust: bool, say: Say
+    source: Checkpoint, base: Checkpoint, folder: Path, reason: str | None, into: str | None, trust: bool, say: Say
 ) -> Repaired:
+    """`reason` is why it must be merged, if that is known already."""
+    if cause := ungathered(source):
+        raise RefusedError(cause.message)
     with cache.scratch() as staging:
         meant, changes = adapters.write_with_true_keys(source, base, staging)
         for found in errors_in([*inspect_pair(meant, base), *inspect_model(base)]):
             if found.code == "adapter-not-lora" or (CODES[found.code].decisive and found.code != _MENDED_BY_MERGING):
                 raise RefusedError(found.message)
-        reason = "you asked for it" if merge or into else adapters.reason_to_merge(meant, base)
+        if obstacle := why_unmergeable(meant):
+            raise RefusedError(obstacle)
+        reason = reason or adapters.reason_to_merge(meant, base)
+        if reason is None and any(one.mend for one in inspect_text_setup(ReferenceTokenizer(base, meant, trust))):
+            reason = "engines read the tokenizer and the stop tokens from the full model"
         if reason is None:
             changes += adapters.write_stripped(meant, base, folder)
             reason = None if changes else "a full checkpoint serves on any engine"
@@ -119,6 +148,7 @@ def _adapter(
             changes.append(f"Merged the adapter into {kind}, since {reason}.")
             with computing():
                 changes += write_merged(_spec_of(base, trust), meant, folder)
+            changes += mend_text(folder, trust)
             copy = Reference(_spec_of(in_folder(folder, trusted=trust), trust), (None,), twin=False)
         say("Verifying the copy on the reference")
         intended = Reference(_spec_of(base, trust), (meant,))

@@ -1,17 +1,16 @@
 """Mends a full checkpoint. No value changes."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
-from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
+from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint, is_read_by_loaders
 from llm_parity.checkpoints.inspection import inspect_model
 from llm_parity.checkpoints.inspection.files import duplicated
 from llm_parity.checkpoints.tensor_files import read_tensor
+from llm_parity.checkpoints.wrapped import as_meant
 from llm_parity.checkpoints.writer import write_json, write_tensors
 from llm_parity.repair.outcome import RefusedError
 
-_WRAPPERS = ("base_model.model.", "_orig_mod.", "module.", "language_model.", "model.")
 _MENDED = {
     "two-weight-sets": "Dropped the second set of weights ({where}).",
     "spare-weight-set": "Dropped the second set of weights ({where}).",
@@ -32,19 +31,8 @@ def copy_settings(source: Checkpoint, folder: Path) -> None:
         shutil.copyfile(source.folder / name, folder / name)
         with (folder / name).open("rb") as file:
             marked = file.read(1) in (b"\xef", b"\xff", b"\xfe")
-        if marked and name.endswith(".json"):
+        if marked and name.endswith(".json") and is_read_by_loaders(name):
             write_json(folder / name, source.json(name))
-
-
-def without_wrapper(model: Checkpoint) -> tuple[Checkpoint, str | None]:
-    """A view with the keys that were meant, where a wrapper such as torch.compile put its name in front of all."""
-    if not model.expected or model.expected.keys() & model.tensors.keys():
-        return model, None
-    for prefix in _WRAPPERS:
-        meant = replace(model, renamed={key.replace(prefix, "", 1): info for key, info in model.stored.items()})
-        if meant.expected.keys() <= meant.tensors.keys():
-            return meant, prefix
-    return model, None
 
 
 def write_mended(source: Checkpoint, folder: Path) -> tuple[Checkpoint, list[str]]:
@@ -53,7 +41,7 @@ def write_mended(source: Checkpoint, folder: Path) -> tuple[Checkpoint, list[str
         first, *others = (read_tensor(source.folder, source.tensors_in(file)[key]) for file in files)
         if not all(first.equal(other) for other in others):
             raise RefusedError(f"{key} has different values in {' and '.join(files)}, and nothing says which is meant.")
-    model, prefix = without_wrapper(source)
+    model, _ = as_meant(source) or (source, "")
     findings = inspect_model(model)
     if lasting := [found for found in findings if found.severity == "error" and found.code not in _MENDED]:
         raise RefusedError(lasting[0].message)
@@ -61,7 +49,6 @@ def write_mended(source: Checkpoint, folder: Path) -> tuple[Checkpoint, list[str
     copy_settings(source, folder)
     if any(found.code == "tied-head-differs" for found in findings):
         write_json(folder / CONFIG, {**source.config, "tie_word_embeddings": False})
-    write_tensors(
-        folder, ((info.key.replace(prefix or "", "", 1), model.read(name)) for name, info in model.tensors.items())
-    )
-    return model, [*dict.fromkeys(changes), *([f"Took the prefix {prefix!r} off every key."] if prefix else [])]
+    write_tensors(folder, ((key, read_tensor(model.folder, info)) for key, info in model.stored.items()))
+    renamed = sum(key != info.key for key, info in model.stored.items())
+    return model, [*dict.fromkeys(changes), *([f"Took the wrapper's name out of {renamed} keys."] if renamed else [])]

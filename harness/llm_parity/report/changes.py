@@ -10,6 +10,7 @@ from typing import get_args
 
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import Change, ChangeKind, Report, TrendPoint
+from llm_parity.report.diagnosis import version_of
 from llm_parity.report.history import Row, rows_of
 
 _RECENT = 8
@@ -50,7 +51,17 @@ def with_changes(
         if rows and case not in ran and hardware in machines
     ]
     changes.sort(key=lambda change: get_args(ChangeKind).index(change.kind))
-    return report.but(changes=tuple(changes), trends=trends, baseline=baseline[0].run if baseline else None)
+    report = report.but(baseline=baseline[0].run if baseline else None, baseline_title=_title(baseline))
+    return report.but(changes=tuple(changes), trends=trends)
+
+
+def _engine(row: Row) -> str:
+    return version_of(row.engine_version, row.engine_commit)
+
+
+def _title(run: list[Row]) -> str:
+    engines = ", ".join(dict.fromkeys(f"{row.engine} {_engine(row)}" for row in run))
+    return f"the run of {run[0].started[:16].replace('T', ' ')} UTC, on {engines}" if run else ""
 
 
 def _by_place(rows: Iterable[Row], now: list[Row]) -> dict[Place, list[Row]]:
@@ -66,7 +77,8 @@ def _by_place(rows: Iterable[Row], now: list[Row]) -> dict[Place, list[Row]]:
 
 
 def _trend_point(row: Row) -> TrendPoint:
-    return TrendPoint(started=row.started, version=row.engine_version, verdict=row.verdict, kl_ratio=row.kl_ratio)
+    point = TrendPoint(started=row.started, version=row.engine_version, verdict=row.verdict, kl_ratio=row.kl_ratio)
+    return point.but(commit=row.engine_commit)
 
 
 def _change(now: Row, before: Row | None, recent: list[Row], covered: list[Row]) -> Change:
@@ -75,8 +87,8 @@ def _change(now: Row, before: Row | None, recent: list[Row], covered: list[Row])
         if kind not in ("newly failing", "lost coverage"):
             kind, detail = "new", _how(now)
         detail += f" Its id had {difference} in the baseline, where it was {before.verdict}."
-    if before and before.engine_version != now.engine_version and kind != "unchanged":
-        detail += f" The engine went from {before.engine_version} to {now.engine_version}."
+    if before and _engine(before) != _engine(now) and kind != "unchanged":
+        detail += f" The engine went from {_engine(before)} to {_engine(now)}."
     return Change(case=now.case, kind=kind, detail=detail.strip())
 
 

@@ -1,12 +1,22 @@
 """A case's result in words: the same for the terminal, pytest, JUnit and Markdown."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
 from llm_parity.records.coverage import LEVELS
-from llm_parity.records.finding import Finding
+from llm_parity.records.finding import FAILURES, Finding, listing
 from llm_parity.records.report import PLANTED, CaseResult, Report
 from llm_parity.report.plain_text import one_line
+
+_MEANINGS = {
+    "layers": "The engine computes {} wrongly",
+    "weights": "The engine does not compute with the right {}",
+    "comparison": "The second engine is off in {}",
+    "tokens": "",
+    "logits": "",
+    "layer-logits": "The engine's hidden state is wrong after {}",
+}
 
 
 def excuse(case: CaseResult) -> str:
@@ -53,14 +63,19 @@ def checks_not_run(case: CaseResult) -> list[str]:
 
 def notes(case: CaseResult) -> list[str]:
     """What a reader should know beside the errors."""
-    lines = [f"warning ({found.check}): {sentence(found)}" for found in case.findings if found.severity == "warning"]
+    return comparison_lines(case) + remarks(case) + cost_lines(case)
+
+
+def remarks(case: CaseResult) -> list[str]:
+    warnings = [found for found in case.findings if found.severity == "warning" and found != case.cause]
+    lines = [f"warning ({found.check}): {sentence(found)}" for found in warnings]
     quiet = ("not-run", "pickled-weights", *(("path-taken",) if case.scenario == "plain" else ()))
     lines += [f"note: {sentence(f)}" for f in case.findings if f.severity == "info" and f.code not in quiet]
     reasons: dict[str, list[str]] = {}
     for finding in (finding for finding in case.findings if finding.reason):
         reasons.setdefault(f"{finding.reason}.", []).append(finding.check)
     lines += [one_line(f"not run ({', '.join(checks)}): {reason}") for reason, checks in reasons.items()]
-    return comparison_lines(case) + lines + cost_lines(case)
+    return lines
 
 
 def comparison_lines(case: CaseResult) -> list[str]:
@@ -96,21 +111,66 @@ def cost_lines(case: CaseResult) -> list[str]:
     return [line, one_line(f"blocks that lose most, as a share of the stream: {losses}")] if losses else [line]
 
 
-def diagnosis(case: CaseResult) -> str:
-    lines = [f"{one_line(case.id)}: {label(case)}"]
-    if case.first_fault:
-        lines.append(f"first faulty module: {one_line(case.first_fault)}")
-    lines += [f"error ({finding.check}): {sentence(finding)}" for finding in case.errors]
+def cause_text(case: CaseResult) -> str:
+    """In plain words. A finding that is only a measurement gets a sentence in front, which says what it means."""
+    cause = case.cause
+    if cause is None:
+        return ""
+    if cause.is_cause or cause.check not in _MEANINGS:
+        return sentence(cause)
+    if _MEANINGS[cause.check] and cause.where and cause.where not in cause.message:
+        return one_line(f"{_MEANINGS[cause.check].format(cause.where)}: {cause.message}")
+    if _MEANINGS[cause.check] or cause.code == "logprobs-missing":
+        return sentence(cause)
+    return f"The engine's output differs from transformers' by more than rounding explains. {sentence(cause)}"
+
+
+def next_step(case: CaseResult) -> str:
+    """Reports of the first release have only the command that repeats the case."""
+    return one_line(case.next_step or (case.command if case.verdict != "pass" else ""))
+
+
+def symptoms(case: CaseResult) -> list[str]:
+    """The other errors, with one line for each kind."""
+    kinds: dict[str, list[Finding]] = {}
+    for finding in (finding for finding in case.errors if finding != case.cause):
+        kinds.setdefault(finding.code, []).append(finding)
+    lines = []
+    for first, *others in kinds.values():
+        places = [other.where for other in others if other.where]
+        more = f" Also: {listing(places)}." if places else f" {len(others)} more are like it." if others else ""
+        lines.append(one_line(f"error ({first.check}): {sentence(first)}{more}"))
+    return lines
+
+
+def evidence_lines(case: CaseResult) -> list[str]:
+    lines = [f"first faulty module: {one_line(case.first_fault)}"] if case.first_fault else []
+    lines += symptoms(case)
     if parting := case.evidence.parting:
         where = " (at a near-tie)" if parting.near_tie else ""
         lines.append(f"the texts part in request {parting.request}{where}, after {one_line(repr(parting.shared))}")
         lines += [f"  engine:    {one_line(repr(parting.engine))}", f"  reference: {one_line(repr(parting.reference))}"]
-    elif case.verdict == "diverged" and case.metrics.get("token_agreement") == 1:
+    elif case.verdict == "diverged" and case.metrics.get("token_agreement") == 1 and case.first_fault:
         lines.append("the greedy texts are the same on these prompts, so comparing text would miss this")
     lines += notes(case)
     if case.known_fault:
         lines.append(f"{excuse(case)}: {one_line(case.known_fault)}")
-    return "\n  ".join([*lines, f"repeat with: {one_line(case.command)}"] if case.command else lines)
+    if case.command and one_line(case.command) != next_step(case):
+        lines.append(f"repeat with: {one_line(case.command)}")
+    return lines
+
+
+def diagnosis(case: CaseResult) -> str:
+    """The cause, then one command, then the evidence."""
+    lead = [f"{'Cause' if case.verdict in FAILURES else 'No judgement'}: {cause_text(case)}"] if case.cause else []
+    lead += [f"Next: {next_step(case)}"] if next_step(case) else []
+    return "\n".join([*lead, "\n  ".join([f"{one_line(case.id)}: {label(case)}", *evidence_lines(case)])])
+
+
+def warned_pass(case: CaseResult) -> str | None:
+    """For a pass whose files still have something to mend."""
+    warning = next((found for found in case.findings if found.mend and found.severity == "warning"), None)
+    return f"Warning: {sentence(warning)}\nNext: {next_step(case)}" if warning and case.next_step else None
 
 
 def tally(report: Report) -> str:
@@ -121,7 +181,20 @@ def tally(report: Report) -> str:
 
 def engine_line(case: CaseResult) -> str:
     engine = case.engine
-    return one_line(f"{engine.name} {engine.version}" + (f" ({engine.build})" if engine.build else ""))
+    return one_line(
+        f"{engine.name} {version_of(engine.version, engine.commit)}" + (f" ({engine.build})" if engine.build else "")
+    )
+
+
+def version_of(version: str, commit: str | None) -> str:
+    """Builds between releases have one version."""
+    return f"{version} at {commit[:9]}" if commit else version
+
+
+def baseline_name(report: Report) -> str:
+    """Reports of the first release kept only its id, which begins with its time."""
+    when = re.sub(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)\d\d-\w+", r"\1-\2-\3 \4:\5 UTC", report.baseline or "")
+    return report.baseline_title or f"the run of {when}"
 
 
 def stand_ins(report: Report) -> list[str]:

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from llm_parity.records import bisection
 from llm_parity.records.finding import FAILURES, worst
 from llm_parity.records.report import CaseResult, Report
-from llm_parity.report import diagnosis, issue
+from llm_parity.report import diagnosis, issue, terms
 from llm_parity.report.headline import headline
 from llm_parity.report.merging import Run, merge
 from llm_parity.report.plain_text import printable
@@ -24,7 +24,7 @@ from llm_parity.system.files import write_whole
 _PAGE = Path(__file__).parent / "page"
 _ALL_LOGS, _ONE_LOG = 3 * 2**20, 64 * 2**10
 _SIGNS = {"pass": "✓", "fail": "✗", "known": "!", "open": "?", "skipped": "○"}
-_NIGHTS = 14
+_NIGHTS, _LEADING, _MOST_SEARCHED = 14, 3, 8000
 
 
 def state_of(case: CaseResult) -> str:
@@ -69,6 +69,9 @@ def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> R
         engines=list({cache.digest(c.engine.but(settings={}, environment={})): c.engine for c in cases}.values()),
         machines=list(dict.fromkeys([report.hardware, *(case.hardware for case in cases)])),
         words=diagnosis,
+        terms=terms,
+        searched=_searched,
+        leading=_leading(cases),
         state_of=state_of,
         anchor=anchor,
         signs=_SIGNS,
@@ -80,6 +83,20 @@ def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> R
     return report
 
 
+def _leading(cases: list[CaseResult]) -> list[CaseResult]:
+    """One case for each of the first few causes."""
+    firsts: dict[str, CaseResult] = {}
+    for case in (case for case in cases if case.verdict != "pass" and not case.known_fault and case.cause):
+        firsts.setdefault(diagnosis.cause_text(case), case)
+    return list(firsts.values())[:_LEADING]
+
+
+def _searched(case: CaseResult) -> str:
+    """What a search finds in a case that is folded."""
+    words = (word for one in case.findings for word in (one.code, diagnosis.sentence(one)) if not one.reason)
+    return " ".join([case.first_fault or "", *words]).lower()[:_MOST_SEARCHED]
+
+
 def _within(folder: Path, name: str | None) -> Path | None:
     """A run folder may come from anywhere, so the paths in it must not lead out."""
     path = (folder / name).resolve() if name else None
@@ -89,7 +106,13 @@ def _within(folder: Path, name: str | None) -> Path | None:
 def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str:
     log, bisected = _within(folder, case.log), _within(folder, case.bisect)
     content = log.read_bytes() if log else b""
-    data = case.model_dump(mode="json", exclude={"case", "workload", "hardware"}) | {
+    data = case.model_dump(mode="json", exclude={"case", "workload", "hardware", "findings"}) | {
+        "cause": diagnosis.cause_text(case),
+        "next_step": diagnosis.next_step(case),
+        "symptoms": diagnosis.symptoms(case),
+        "notes": diagnosis.remarks(case),
+        "findings": [[one.severity, one.code, diagnosis.sentence(one)] for one in case.findings if not one.reason],
+        "terms": terms.terms_of(case),
         "log": content[-log_limit:].decode(errors="replace"),
         "log_cut": len(content) > log_limit and case.log,
         "bisect": issue.summary(bisection.load(bisected)) if bisected else [],
@@ -134,7 +157,7 @@ def _nights(report: Report) -> list[dict[str, Any]]:
     return [
         {
             "started": started,
-            "versions": ", ".join(sorted({point.version for point in points})),
+            "versions": ", ".join(sorted({diagnosis.version_of(point.version, point.commit) for point in points})),
             "passed": sum(point.verdict == "pass" for point in points),
             "failed": sum(point.verdict in FAILURES for point in points),
             "total": len(points),

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import Report
-from llm_parity.report.diagnosis import coverage_line, diagnosis
+from llm_parity.report.diagnosis import cause_text, coverage_line, diagnosis
 from llm_parity.report.plain_text import one_line
 
 
@@ -19,7 +19,8 @@ def junit(report: Report) -> bytes:
 
     for case in report.cases:
         outcome = "skipped" if case.known_fault else "failure" if case.verdict in FAILURES else "error"
-        test = add(case.id, case.seconds, None if case.verdict == "pass" else outcome, case.verdict, diagnosis(case))
+        message = f"{case.verdict}: {cause_text(case)}".removesuffix(": ")
+        test = add(case.id, case.seconds, None if case.verdict == "pass" else outcome, message, diagnosis(case))
         properties = ElementTree.Element("properties")
         ElementTree.SubElement(properties, "property", name="level", value=case.coverage.level)
         test.insert(0, properties)

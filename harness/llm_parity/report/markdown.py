@@ -18,13 +18,13 @@ def summary(report: Report) -> str:
         markdown(f"{diagnosis.tally(report)}. Engine: {engines}. Hardware: {report.hardware.kind}."),
         *(f"**{markdown(line)}**" for line in diagnosis.stand_ins(report)),
     ]
-    if report.baseline:
-        changed = [[change.kind, change.case, change.detail] for change in report.changes if change.kind != "unchanged"]
-        parts += [f"## Changes since {markdown(report.baseline)}"]
-        parts += [table(["Change", "Case", "Detail"], changed) if changed else "None."]
     failing = [case for case in report.cases if case.verdict != "pass" and not case.known_fault]
     if failing:
         parts += ["## Failures", *(code_block(diagnosis.diagnosis(case)) for case in failing[:_MOST_DIAGNOSES])]
+    if report.baseline:
+        changed = [[change.kind, change.case, change.detail] for change in report.changes if change.kind != "unchanged"]
+        parts += [f"## Changes since {markdown(diagnosis.baseline_name(report))}"]
+        parts += [table(["Change", "Case", "Detail"], changed) if changed else "None."]
     if report.left_out:
         parts += ["## Left out", table(["Case", "Why"], [[item.case, item.reason] for item in report.left_out])]
     header = ["Case", "Verdict", "Positions", "KL", "Tokens agree", "Checks not run"]

@@ -53,9 +53,24 @@ def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict
         computed = with_changes(merged, earlier, rows(baseline) if baseline else None)
         merged = computed.but(trends=computed.trends | merged.trends)
     else:
+        renamed = {(result.report.id, result.case.id): name for name, result in latest.items()}
+        compared = [report for report in owners.values() if report.baseline]
         merged = merged.but(
-            changes=tuple(change for report in owners.values() for change in report.changes),
-            trends={name: points for report in owners.values() for name, points in report.trends.items()},
+            baseline=", ".join(dict.fromkeys(report.baseline or "" for report in compared)) or None,
+            baseline_title="; ".join(
+                dict.fromkeys(report.baseline_title for report in compared if report.baseline_title)
+            ),
+            changes=tuple(
+                change.but(case=renamed.get((report.id, change.case), change.case))
+                for report in owners.values()
+                for change in report.changes
+                if report.baseline or not compared
+            ),
+            trends={
+                renamed.get((report.id, name), name): points
+                for report in owners.values()
+                for name, points in report.trends.items()
+            },
             loss_accepted=not any(report.lost_coverage for report in owners.values()),
         )
     return merged, {name: result.folder for name, result in latest.items()}

@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llm_parity.records.finding import Finding
+from llm_parity.records.finding import FAILURES, Finding, by_importance
 from llm_parity.records.report import CaseResult, Report
 from llm_parity.report import diagnosis
 from llm_parity.report.headline import headline
 from llm_parity.report.history import Row
+from llm_parity.report.next_step import repair_for
 from llm_parity.report.plain_text import one_line, printable
 from llm_parity.system import secrets
 from llm_parity.system.progress import Milestone
@@ -89,12 +90,42 @@ def show_trends(runs: list[list[Row]]) -> None:
                 f"  KL ÷ floor {first.kl_ratio:.3g} → {last.kl_ratio:.3g}" if first.kl_ratio and last.kl_ratio else ""
             )
             level = f" (level: {last.level})" if last.verdict == "pass" and last.level != "blocks" else ""
-            print(one_line(f"{signs}  {name}  {last.verdict}{level} on {last.engine_version}{ratio}"))
+            version = diagnosis.version_of(last.engine_version, last.engine_commit)
+            print(one_line(f"{signs}  {name}  {last.verdict}{level} on {version}{ratio}"))
 
 
 def show_findings(findings: list[Finding]) -> None:
-    for finding in findings:
+    """The first is the one to act on, and the command follows it."""
+    command = repair_for(findings)
+    for at, finding in enumerate(by_importance(findings)):
         show(f"{finding.severity} {finding.code}: {diagnosis.sentence(finding)}", _STYLES.get(finding.severity, "red"))
+        if command and at == 0:
+            show(f"Next: {one_line(command)}")
+
+
+def _urgency(case: CaseResult) -> tuple[bool, ...]:
+    return case.verdict == "pass", bool(case.known_fault), case.verdict not in FAILURES, not case.next_step
+
+
+def _show_diagnoses(report: Report, folder: Path | None) -> None:
+    """New failures come first. What several cases share is said once."""
+    said: set[str] = set()
+    for case in sorted(report.cases, key=_urgency):
+        if case.verdict == "pass":
+            lead, new = diagnosis.warned_pass(case), [line for line in diagnosis.notes(case) if line not in said]
+            said.update(new)
+            if lead and new:
+                show(lead)
+                new = [line for line in new if line.partition(": ")[2] not in lead]
+            if new:
+                show("\n  ".join([f"{one_line(case.id)}: {diagnosis.label(case)}", *new]) + "\n")
+        elif (cause := diagnosis.cause_text(case)) in said:
+            show(f"{one_line(case.id)}: {diagnosis.label(case)}, for the same cause: {cause[:60]}…\n")
+        else:
+            said.add(cause)
+            has_log = case.log and folder and case.verdict not in ("diverged", "gibberish")
+            log = f"\n  engine log: {folder}/{case.log}" if has_log else ""
+            show(f"{diagnosis.diagnosis(case)}{log}\n")
 
 
 def show_report(report: Report, folder: Path | None) -> None:
@@ -104,19 +135,10 @@ def show_report(report: Report, folder: Path | None) -> None:
         verdict = Text(diagnosis.label(case), _STYLES.get(case.verdict, "red"))
         return [case.id, verdict, ran, *diagnosis.figures(case), *scores, f"{case.seconds:.0f}"]
 
-    show("")
+    _show_diagnoses(report, folder)
     unfinished: list[list[str | Text]] = [[name, "not run"] for name in report.pending]
     header = ("case", "verdict", "checks run", "positions", "KL", "tokens agree", "KL ÷ floor", "worst block", "s")
     show_table(header, [*map(row, report.cases), *unfinished])
-    said: set[str] = set()
-    for case in report.cases:
-        if case.verdict != "pass":
-            show(f"\n{diagnosis.diagnosis(case)}")
-            if case.log and folder and case.verdict not in ("diverged", "gibberish"):
-                show(f"  engine log: {folder / case.log}")
-        elif new := [line for line in diagnosis.notes(case) if line not in said]:
-            said.update(new)
-            show("\n  ".join([f"\n{one_line(case.id)}:", *new]))
     show("")
     for change in (change for change in report.changes if change.kind != "unchanged" and report.baseline):
         show(one_line(f"{change.kind}: {change.case} {change.detail}"))

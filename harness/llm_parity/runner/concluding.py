@@ -1,6 +1,7 @@
 """From a capture to a result: measure, judge, and then explain a failure. No engine is needed."""
 
 import contextlib
+import shlex
 import time
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from llm_parity.records.evidence import Evidence
 from llm_parity.records.finding import Finding, by_importance, errors_in, info
 from llm_parity.records.report import CaseResult
 from llm_parity.reference.models.reference import Reference
+from llm_parity.report.next_step import repair_for
 from llm_parity.runner.judge import calibration, evidence
 from llm_parity.runner.judge.verdict import Judgement, judge, unjudged
 from llm_parity.runner.measure import causes
@@ -21,6 +23,7 @@ from llm_parity.runner.planning.files import CaseFiles
 from llm_parity.system import secrets
 from llm_parity.system.progress import Say
 
+_BROKEN = ("adapter-key-unmatched", "quantisation-state", "shards-not-gathered", "keys-renamed", "peft-state")
 _WRAPPED = (
     "The server's answers are those to each prompt put into the chat template, so they say nothing of the prompts "
     "themselves. Serve the model with a completions route that takes the prompt as it is."
@@ -41,10 +44,13 @@ def conclude(capture: Capture, files: CaseFiles, references: References, limits:
 
 
 def without_reference(capture: Capture, files: CaseFiles, problem: str) -> Judgement:
-    """An adapter whose keys match nothing is a fault whatever the engine does, and so is an undecodable tensor."""
-    ignored = any(found.code in ("adapter-key-unmatched", "quantisation-state") for found in errors_in(files.findings))
-    failure = Failure(verdict="diverged" if ignored else "inconclusive", message=problem)
+    failure = Failure(verdict="diverged" if _is_broken(files) else "inconclusive", message=problem)
     return unjudged("reference", failure, [*files.findings], _most_positions(capture))
+
+
+def _is_broken(files: CaseFiles) -> bool:
+    """It is not the model that was meant, whatever the engine and the reference make of it."""
+    return any(found.code in _BROKEN for found in errors_in(files.findings))
 
 
 def _most_positions(capture: Capture) -> int:
@@ -67,7 +73,10 @@ def _judged(
                     capture.case, files, measured, judged.results, references, limits, answers.reload
                 )
                 judged = replace(judged, findings=[*found, *judged.findings])
-                shown = shown.but(parting=evidence.parting(measured, files.tokenizer, references.truth, limits))
+                failing = causes.failing_requests(judged.results)
+                shown = shown.but(
+                    parting=evidence.parting(measured, files.tokenizer, references.truth, limits, failing)
+                )
     notes = [info("engine", "engine-note", note) for note in answers.notes]
     return replace(judged, findings=[*judged.findings, *notes]), shown
 
@@ -78,7 +87,7 @@ def _whose_failure(capture: Capture, failure: Failure, files: CaseFiles, referen
     if failure.verdict == "crashed" and not files.engine_model.gguf and largest >= files.engine_model.vocab_size:
         message = f"The engine's vocabulary has no token {largest}. {failure.message}"
         return failure.but(verdict="diverged", message=message)
-    if failure.verdict == "load-failed":
+    if failure.verdict == "load-failed" and not _is_broken(files):
         # It is the engine's fault only if the reference can run this checkpoint.
         try:
             reference.continuation(
@@ -92,8 +101,9 @@ def _whose_failure(capture: Capture, failure: Failure, files: CaseFiles, referen
 
 def result_of(capture: Capture, judged: Judgement, shown: Evidence) -> CaseResult:
     case, notes = capture.case, [calibration.note_on(capture.calibration)] if capture.calibration else []
+    notes += [info("set-up", "prompts-read", note) for note in case.prompt_notes]
     findings = by_importance(dict.fromkeys([*judged.findings, *notes]))
-    return CaseResult(
+    result = CaseResult(
         id=naming.case_id(case),
         model=naming.model_name(case),
         format=case.format,
@@ -117,6 +127,26 @@ def result_of(capture: Capture, judged: Judgement, shown: Evidence) -> CaseResul
         workload=capture.workload,
         evidence=shown,
     )
+    return result.but(next_step=_next_step(result))
+
+
+def _next_step(result: CaseResult) -> str:
+    """Empty where that is to bisect, which takes the run folder."""
+    case, cause = result.case, result.cause
+    if cause and cause.is_cause and cause.code == "not-finite":
+        return naming.command_for(case.but(dtype="bfloat16" if case.dtype == "float16" else "float32"))
+    if repair := repair_for(
+        result.findings if result.verdict in ("pass", "unsupported") else result.errors, case.trust_remote_code
+    ):
+        return repair
+    if cause and cause.check == "checkpoint" and cause.is_cause:
+        # No command mends it. This one says whether the next export is sound.
+        return (
+            result.command
+            if case.adapters or case.reference or case.base
+            else shlex.join(["parity", "inspect", case.model])
+        )
+    return ""
 
 
 def _scrubbed(finding: Finding) -> Finding:

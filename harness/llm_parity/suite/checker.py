@@ -1,5 +1,6 @@
 """The object that the `parity` fixture gives a test."""
 
+import warnings
 from os import fspath
 from pathlib import Path
 from typing import Any, Self
@@ -35,6 +36,8 @@ class Runner:
             self._session = Session()
         except InputError as error:
             pytest.exit(f"llm-parity: {printable(str(error))}", returncode=pytest.ExitCode.USAGE_ERROR)
+        for doubt in known_faults.doubts(self.faults):
+            warnings.warn(printable(doubt), pytest.PytestConfigWarning, stacklevel=1)
         self._stand_ins: dict[str, Finished] = {}
 
     def __enter__(self) -> Self:

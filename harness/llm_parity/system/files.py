@@ -2,11 +2,14 @@
 
 import codecs
 import fcntl
+import gzip
 import json
 import os
 import re
 import tomllib
 import weakref
+import zlib
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,12 +24,14 @@ _MARKS = (
 )
 
 
-def read_text(path: Path, limit_mb: int) -> str:
+def read_text(path: Path, limit_mb: int, opener: Callable[..., Any] = open) -> str:
     """The text, whatever its byte order mark and line ends."""
     try:
-        with path.open("rb") as file:
+        with opener(path, "rb") as file:
             # In pieces, since one read would ask for a buffer as large as the limit.
             data = b"".join(islice(iter(lambda: file.read(2**20), b""), limit_mb + 1))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file ({error}). Copy or pack it again.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > limit_mb * 2**20:

@@ -15,7 +15,7 @@ class Tokenizer(Protocol):
     @property
     def has_chat_template(self) -> bool: ...
     def encode(self, text: str, special: bool = True) -> list[int]: ...
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]: ...
+    def encode_chat(self, messages: list[dict[str, Any]], **options: Any) -> list[int]: ...
     def decode(self, token_ids: list[int], skip_special: bool = False) -> str: ...
 
 
@@ -49,7 +49,7 @@ class Conversation:
 
     def _rendered(self) -> list[int]:
         if self.tokenizer.has_chat_template:
-            return self.tokenizer.encode_chat(self._said)
+            return self.tokenizer.encode_chat(self._said, **(self.opening or Prompt()).chat_options)
         lines = [
             f"{said['role']}:{' ' if said['role'] != 'assistant' else ''}{said['content']}\n" for said in self._said
         ]

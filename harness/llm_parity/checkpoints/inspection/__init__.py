@@ -1,9 +1,9 @@
 """What a checkpoint's files say will go wrong in serving. Nothing here loads a model."""
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.find import BaseNotFoundError, find, find_base
+from llm_parity.checkpoints.find import BaseNotFoundError, find, find_base, require_weights
 from llm_parity.checkpoints.inspection.adapters import inspect_adapter
-from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.checkpoints.inspection.codes import found, mended_at
 from llm_parity.checkpoints.inspection.conversion import inspect_gguf
 from llm_parity.checkpoints.inspection.files import inspect_encoding, inspect_files
 from llm_parity.checkpoints.inspection.settings import inspect_settings
@@ -13,16 +13,18 @@ from llm_parity.records.finding import Finding
 
 
 def inspect_model(model: Checkpoint) -> list[Finding]:
-    return [*inspect_encoding(model), *inspect_files(model), *inspect_tensors(model), *inspect_settings(model)]
+    findings = [*inspect_encoding(model), *inspect_files(model), *inspect_tensors(model), *inspect_settings(model)]
+    return mended_at(findings, model.source)
 
 
 def inspect_pair(adapter: Checkpoint, base: Checkpoint | None) -> list[Finding]:
-    findings = [*inspect_encoding(adapter), *inspect_adapter(adapter, base)]
+    is_named = base is None or base.source == adapter.config.get("base_model_name_or_path")
+    options = () if is_named or base is None else ("--base", base.source)
+    findings = mended_at([*inspect_encoding(adapter), *inspect_adapter(adapter, base)], adapter.source, *options)
     if base is not None:
-        text = (
-            f"This is an adapter, and its base is {base.source}. Serve the base and name the adapter beside it. "
-            "For an engine that cannot, `parity repair --merge` writes one full checkpoint."
-        )
+        text = f"This is an adapter, and its base is {base.source}."
+        if all(finding.code in ("adapter-rank", "data-not-read", "layout-unknown") for finding in findings):
+            text += " Serve the base and name the adapter beside it."
         findings.insert(0, found("adapter-folder", text))
     return findings
 
@@ -35,7 +37,7 @@ def inspect(source: str, base: str | None = None, revision: str | None = None) -
         return list(inspect_gguf(checkpoint, find(base, weights=False)))
     try:
         if not checkpoint.weight_files and not checkpoint.index_file:
-            raise InputError(f"{source} has no weights that transformers reads. Download or export it again.")
+            require_weights(checkpoint)
         if not checkpoint.is_adapter:
             return inspect_model(checkpoint)
         try:

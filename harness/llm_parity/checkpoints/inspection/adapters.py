@@ -5,13 +5,15 @@ from typing import Literal
 
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.adapter_keys import AdapterKey
+from llm_parity.checkpoints.adapter_settings import unhonoured, why_unmergeable
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.inspection.saving import ungathered
 from llm_parity.checkpoints.inspection.tensors import inspect_finiteness
 from llm_parity.checkpoints.weights import FileWeights, is_transposed
 from llm_parity.records.finding import Finding, listing
 
-_MERGE = "`parity repair` merges the adapter into a full checkpoint, which serves anywhere."
+_MERGE = "Merged into a full checkpoint, it serves anywhere."
 _DEFAULT_MAX_RANK = 16
 Extra = Literal["equal", "changed", "larger", "unchecked"]
 
@@ -20,6 +22,14 @@ def inspect_adapter(adapter: Checkpoint, base: Checkpoint | None) -> Iterator[Fi
     if adapter.config["peft_type"] != "LORA":
         yield found("adapter-not-lora", f"This is {adapter.config['peft_type']}, and engines serve LoRA only.")
         return
+    if cause := ungathered(adapter):
+        yield cause
+        return
+    findings = _of_whole_lora(adapter, base)
+    yield from (finding.but(mend=()) for finding in findings) if why_unmergeable(adapter) else findings
+
+
+def _of_whole_lora(adapter: Checkpoint, base: Checkpoint | None) -> Iterator[Finding]:
     keys = adapter_keys.keys_of(adapter)
     yield from _features(adapter)
     yield from _pairs(adapter, keys)
@@ -30,14 +40,10 @@ def inspect_adapter(adapter: Checkpoint, base: Checkpoint | None) -> Iterator[Fi
         yield from _extras(adapter, base, keys)
 
 
-def special_features(adapter: Checkpoint) -> list[str]:
-    names = [name for name in ("use_dora", "lora_bias", "modules_to_save") if adapter.config.get(name)]
-    return names + (["init_lora_weights"] if adapter_keys.changes_base_on_load(adapter) else [])
-
-
 def _features(adapter: Checkpoint) -> Iterator[Finding]:
-    for name in special_features(adapter):
-        yield found("adapter-feature", f"Engines refuse or ignore {name}={adapter.config[name]}. {_MERGE}", name)
+    for name in unhonoured(adapter):
+        text = f"The adapter has {name}={adapter.config[name]}, which engines may refuse or ignore."
+        yield found("adapter-feature", f"{text} {why_unmergeable(adapter) or _MERGE}", name)
     if (rank := adapter_keys.largest_rank(adapter)) > _DEFAULT_MAX_RANK:
         yield found("adapter-rank", f"The rank is {rank}, above vLLM's default limit. Serve it with max_lora_rank.")
 
@@ -66,13 +72,14 @@ def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) ->
     if lost := [key for key in keys if not adapter_keys.is_matched(key, modules)]:
         meant = adapter_keys.mended(lost[0], modules)
         effect = "the adapter has no effect" if len(lost) == len(keys) else "part of the adapter has no effect"
-        way_out = f"It should be {meant}: `parity repair` mends the prefix." if meant else "Is this the right base?"
-        yield found(
+        way_out = f"It should be {meant}." if meant else "Is this the right base?"
+        finding = found(
             "adapter-key-unmatched",
             f"{len(lost)} of {len(keys)} keys, such as {lost[0].key}, match no module of the base. PEFT and engines "
             f"skip them in silence, so {effect}. {way_out}",
             lost[0].key,
         )
+        yield finding if meant else finding.but(mend=())
     misfits = []
     for key in keys:
         tensor = adapter_keys.base_tensor(key, base)
@@ -111,8 +118,7 @@ def _extras(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> It
     texts = {
         "equal": (
             "adapter-extra-equal",
-            f"They equal the base's, and some engines refuse the adapter for them. {unsafe}, as these do: "
-            "`parity repair` strips them.",
+            f"They equal the base's, and some engines refuse the adapter for them. {unsafe}, as these do.",
         ),
         "changed": (
             "adapter-extra-changed",
@@ -129,9 +135,6 @@ def _extras(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> It
             f"{unsafe}. To compare them, download the base and name its folder with --base.",
         ),
     }
-    for state, (code, text) in texts.items():
-        if names := [key for key, found_state in states.items() if found_state == state]:
-            yield found(code, f"These keys are not LoRA: {listing(names)}. {text}", names[0])
     if unsaved := _unsaved_rows(adapter, base, keys, size):
         yield found(
             "adapter-tokens-unsaved",
@@ -140,6 +143,9 @@ def _extras(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> It
             "save_embedding_layers=True, or train again with modules_to_save or trainable_token_indices.",
             unsaved,
         )
+    for state, (code, text) in texts.items():
+        if names := [key for key, found_state in states.items() if found_state == state]:
+            yield found(code, f"The adapter has tensors that are not LoRA: {listing(names)}. {text}", names[0])
 
 
 def _unsaved_rows(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey], size: int) -> str | None:

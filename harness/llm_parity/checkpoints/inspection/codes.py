@@ -1,5 +1,6 @@
 """Every finding that inspecting can give. The codes are stable."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from llm_parity.records.finding import Finding, Severity
@@ -10,47 +11,59 @@ class Code:
     severity: Severity
     decisive: bool = False
     """The served model is wrong whatever the engine does. Other errors are risks, which a real run can clear."""
+    mendable: bool = False
 
 
 CODES = {
     "file-unreadable": Code("error", decisive=True),
-    "config-encoding": Code("error"),
+    "config-encoding": Code("error", mendable=True),
     "config-architecture": Code("error"),
     "layout-unknown": Code("info"),
     "data-not-read": Code("info"),
+    "keys-renamed": Code("error", decisive=True, mendable=True),
+    "peft-state": Code("error", decisive=True, mendable=True),
+    "shards-not-gathered": Code("error", decisive=True),
+    "nothing-merged": Code("error", decisive=True),
     "tensor-missing": Code("error", decisive=True),
     "tensor-unexpected": Code("error"),
     "tensor-duplicated": Code("error"),
     "tensor-shape": Code("error", decisive=True),
     "tensor-not-finite": Code("error", decisive=True),
-    "tied-head-differs": Code("error"),
-    "index-mismatch": Code("error"),
-    "index-missing": Code("error"),
-    "two-weight-sets": Code("error"),
-    "spare-weight-set": Code("warning"),
-    "stray-bin": Code("warning"),
+    "tied-head-differs": Code("error", mendable=True),
+    "index-mismatch": Code("error", mendable=True),
+    "index-missing": Code("error", mendable=True),
+    "two-weight-sets": Code("error", mendable=True),
+    "spare-weight-set": Code("warning", mendable=True),
+    "stray-bin": Code("warning", mendable=True),
     "pickled-weights": Code("info"),
     "bnb-state": Code("error", decisive=True),
     "quantisation-mismatch": Code("error"),
     "quantisation-state": Code("error", decisive=True),
     "tokenizer-missing": Code("warning"),
     "tokenizer-too-large": Code("error"),
+    "tokenizer-too-small": Code("warning"),
+    "tokenizer-misread": Code("error", decisive=True, mendable=True),
+    "tokenizer-adds-eos": Code("error", decisive=True, mendable=True),
+    "tokenizer-splits-special": Code("error", decisive=True, mendable=True),
+    "tokenizer-truncates": Code("warning", mendable=True),
+    "tokenizer-round-trip": Code("warning"),
+    "turn-end-not-a-stop": Code("warning", mendable=True),
     "special-token-range": Code("warning"),
     "eos-mismatch": Code("warning"),
     "rope-policy": Code("warning"),
     "adapter-folder": Code("info"),
     "base-not-found": Code("error", decisive=True),
     "adapter-not-lora": Code("error"),
-    "adapter-feature": Code("warning"),
+    "adapter-feature": Code("warning", mendable=True),
     "adapter-rank": Code("warning"),
-    "adapter-key-unmatched": Code("error", decisive=True),
+    "adapter-key-unmatched": Code("error", decisive=True, mendable=True),
     "adapter-pair-incomplete": Code("error", decisive=True),
     "adapter-shape": Code("error", decisive=True),
     "adapter-zero": Code("error", decisive=True),
-    "adapter-extra-equal": Code("warning"),
-    "adapter-extra-changed": Code("error"),
+    "adapter-extra-equal": Code("warning", mendable=True),
+    "adapter-extra-changed": Code("error", mendable=True),
     "adapter-extra-unchecked": Code("warning"),
-    "adapter-vocabulary-larger": Code("error", decisive=True),
+    "adapter-vocabulary-larger": Code("error", decisive=True, mendable=True),
     "adapter-tokens-unsaved": Code("error", decisive=True),
     "conversion-tensor": Code("error", decisive=True),
     "weights-moved": Code("info"),
@@ -59,10 +72,18 @@ CODES = {
     "conversion-tokenizer": Code("error", decisive=True),
 }
 _MOST_OF_A_KIND = 8
+_ITS_OWN = "PATH"
 
 
 def found(code: str, message: str, where: str | None = None) -> Finding:
-    return Finding(check="checkpoint", severity=CODES[code].severity, code=code, where=where, message=message)
+    kind = CODES[code]
+    finding = Finding(check="checkpoint", severity=kind.severity, code=code, where=where, message=message)
+    return finding.but(is_cause=kind.decisive, mend=(_ITS_OWN,) if kind.mendable else ())
+
+
+def mended_at(findings: Iterable[Finding], source: str, *options: str) -> list[Finding]:
+    """Says which checkpoint `parity repair` is to be given for them."""
+    return [one.but(mend=(source, *one.mend[1:], *options)) if one.mend else one for one in findings]
 
 
 def abridged(findings: list[Finding]) -> list[Finding]:

@@ -5,9 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.checkpoint import Checkpoint, is_read_by_loaders
 from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.tensor_files import refuse_pointer
 from llm_parity.records.finding import Finding, listing
+
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def inspect_files(model: Checkpoint) -> Iterator[Finding]:
@@ -49,15 +52,10 @@ def inspect_files(model: Checkpoint) -> Iterator[Finding]:
 
 
 def inspect_encoding(checkpoint: Checkpoint) -> Iterator[Finding]:
-    for name in (name for name in checkpoint.files if name.endswith(".json")):
-        with (checkpoint.folder / name).open("rb") as file:
-            if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                yield found(
-                    "config-encoding",
-                    f"{name} starts with a byte order mark, which transformers and engines cannot read. Save it as "
-                    "plain UTF-8, or let `parity repair` write a copy.",
-                    name,
-                )
+    for name in (name for name in checkpoint.files if name.endswith(".json") and is_read_by_loaders(name)):
+        if refuse_pointer(checkpoint.folder / name).startswith(_MARKS):
+            text = f"{name} starts with a byte order mark, which transformers and engines cannot read."
+            yield found("config-encoding", f"{text} Save it as plain UTF-8.", name)
 
 
 def _index(model: Checkpoint) -> Iterator[Finding]:
@@ -67,7 +65,9 @@ def _index(model: Checkpoint) -> Iterator[Finding]:
             yield found("index-missing", f"The shards have no index, so transformers cannot load them. {way_out}")
         return
     if absent := sorted(set(model.weight_map.values()) - set(model.files)):
-        yield found("index-mismatch", f"{index} lists {listing(absent)}, which is not here. Download it again.", index)
+        yield found(
+            "index-mismatch", f"{index} lists {listing(absent)}, which is not here. Download it again.", index
+        ).but(mend=())
     held = {(key, file) for file in model.weight_files for key in model.tensors_in(file)}
     wrong = [key for key, file in model.weight_map.items() if file not in absent and (key, file) not in held]
     unlisted = sorted({key for key, _ in held} - set(model.weight_map))

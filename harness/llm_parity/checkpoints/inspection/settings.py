@@ -7,6 +7,8 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import found
 from llm_parity.records.finding import Finding
 
+_PADDED_TO = 8
+
 
 def id_list(value: object) -> list[int]:
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int)]
@@ -39,6 +41,13 @@ def inspect_settings(model: Checkpoint) -> Iterator[Finding]:
             "tokenizer-too-large",
             f"The tokenizer has {model.token_count:,} tokens, and the embedding {size:,} rows: a prompt with one of "
             "the last tokens fails. Resize the embeddings and save again, or ship the tokenizer that fits.",
+        )
+    elif 0 < model.token_count < size and size % _PADDED_TO:
+        yield found(
+            "tokenizer-too-small",
+            f"The embedding has {size:,} rows and the tokenizer {model.token_count:,} tokens: no usual padding. "
+            "If tokens were added in training, this is the base's tokenizer. By itself the model is compared only with "
+            "itself, which cannot show that: name the adapter or the trained model with --reference.",
         )
     generation = model.json("generation_config.json") or config
     stops = id_list(generation.get("eos_token_id"))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import abridged, found
 from llm_parity.checkpoints.inspection.quantised import inspect_quantised
+from llm_parity.checkpoints.inspection.saving import saved_wrapped, ungathered
 from llm_parity.checkpoints.schemes.keys import is_bnb_state, is_state, part_of
 from llm_parity.checkpoints.schemes.stored import is_stored_quantised
 from llm_parity.checkpoints.weights import is_transposed
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # Buffers that old releases of transformers saved, and that every loader skips.
 _LEFTOVER = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.attn\.(masked_)?bias$")
+_MOST_SEARCHED = 32 * 2**30
 _AGAIN = "Download or export the checkpoint again."
 
 
@@ -31,7 +33,14 @@ def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
     if not tensors and not model.has_data:
         yield found("data-not-read", "The weights are pickled and have no header, so they were not counted.")
         return
+    if cause := ungathered(model) or saved_wrapped(model):
+        yield cause
+        return
     yield from inspect_quantised(model)
+    if model.has_data and model.weight_bytes > _MOST_SEARCHED:
+        yield found("data-not-read", "The weights are large, so they are searched for NaN only if the logits have one.")
+    elif model.has_data:
+        yield from inspect_finiteness(model, [name for name in tensors if name in layout.parameters])
     head, embedding = layout.head_tensor, layout.embedding_tensor
     text = "{} is in no weight file, so the engine runs on uninitialised memory. " + _AGAIN
     yield from abridged([found("tensor-missing", text.format(name), name) for name in expected if name not in tensors])
@@ -64,12 +73,14 @@ def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
             )
 
 
-def inspect_finiteness(checkpoint: Checkpoint) -> list[Finding]:
-    """This reads every tensor."""
+def inspect_finiteness(checkpoint: Checkpoint, names: list[str] | None = None) -> list[Finding]:
+    """This reads every tensor, or those named."""
     findings = []
-    for name in checkpoint.tensors:
+    for name in checkpoint.tensors if names is None else names:
+        if "float" not in checkpoint.tensors[name].dtype:
+            continue
         values = checkpoint.read(name)
-        if values.is_floating_point() and not _LEFTOVER.search(name) and (count := _not_finite(values)):
+        if not _LEFTOVER.search(name) and (count := _not_finite(values)):
             text = (
                 f"{name} has {count:,} of {values.numel():,} values that are NaN or infinite, so nothing computed from "
                 "it is a number. Training diverged or the file is damaged: use an earlier checkpoint."
@@ -79,6 +90,8 @@ def inspect_finiteness(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def _not_finite(values: "torch.Tensor") -> int:
+    if values.element_size() > 1 and values.sum().isfinite():  # Many times quicker than counting.
+        return 0
     return sum(int((~part.float().isfinite()).sum()) for part in values.flatten().split(2**24))
 
 

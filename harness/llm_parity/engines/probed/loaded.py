@@ -170,7 +170,8 @@ class ProbedModel:
                 auditing.take_answers(found, questions, index, tensors, adapter)
 
     def text(self, query: TextQuery) -> TextReply:
-        reply = self._call("text", "tokenising", **vars(query))
+        asked = {"texts": query.texts, "chats": query.whole_chats, "stop_candidates": query.stop_candidates}
+        reply = self._call("text", "tokenising", **asked)
         return TextReply(**{**reply, "stop_tokens": frozenset(reply["stop_tokens"])})
 
     def close(self) -> None:

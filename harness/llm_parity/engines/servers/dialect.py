@@ -8,7 +8,8 @@ from llm_parity.engines.servers.client import Client
 from llm_parity.records.case import Request
 from llm_parity.records.trace import Completion, Habits
 
-Chat = list[dict[str, Any]]
+Chat = dict[str, Any]
+"""Its messages, and any tools and arguments for the template."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Dialect:
 
     def tokenise_chat(self, chat: Chat, model: Listed) -> list[int] | int:
         """Every OpenAI-compatible server tells how many tokens it made."""
-        body = {"model": model.name, "messages": chat, "max_tokens": 1}
+        body = {"model": model.name, **chat, "max_tokens": 1}
         return int(self.client.call(f"{self.client.api}/chat/completions", body)["usage"]["prompt_tokens"])
 
     def models(self) -> list[Listed]:

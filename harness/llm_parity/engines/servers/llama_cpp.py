@@ -91,6 +91,4 @@ class LlamaServer(Dialect):
         return token_ids(self.client.call("/tokenize", body)["tokens"])
 
     def tokenise_chat(self, chat: Chat, model: Listed) -> list[int] | int:
-        return self.tokenise(
-            self.client.call("/apply-template", {"model": model.name, "messages": chat})["prompt"], model
-        )
+        return self.tokenise(self.client.call("/apply-template", {"model": model.name, **chat})["prompt"], model)

@@ -151,7 +151,7 @@ class LoadedServer:
     def text(self, query: TextQuery) -> TextReply:
         with self._reading():
             texts = self._answers(self._dialect.tokenise, query.texts)
-            return TextReply(texts, self._answers(self._dialect.tokenise_chat, query.chats))
+            return TextReply(texts, self._answers(self._dialect.tokenise_chat, query.whole_chats))
 
     def close(self) -> None:
         self._client.close()

@@ -49,5 +49,5 @@ class Ollama(Dialect):
         return int(self._generate(text, model, {"num_predict": 1})["prompt_eval_count"])
 
     def tokenise_chat(self, chat: Chat, model: Listed) -> list[int] | int:
-        body = {"model": model.name, "messages": chat, "stream": False, "options": {"num_predict": 1}}
+        body = {"model": model.name, **chat, "stream": False, "options": {"num_predict": 1}}
         return int(self.client.call("/api/chat", body)["prompt_eval_count"])

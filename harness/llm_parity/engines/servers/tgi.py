@@ -61,7 +61,7 @@ class Tgi(Dialect):
         return token_ids(token["id"] for token in self.client.call("/tokenize", {"inputs": text}))
 
     def tokenise_chat(self, chat: Chat, model: Listed) -> list[int] | int:
-        reply = self.client.optional("/chat_tokenize", {"model": "tgi", "messages": chat})
+        reply = self.client.optional("/chat_tokenize", {"model": "tgi", **chat})
         if reply is None:
             return super().tokenise_chat(chat, model)
         return token_ids(token["id"] for token in reply["tokenize_response"])

@@ -45,4 +45,4 @@ class VllmServe(Dialect):
         return token_ids(self.client.call("/tokenize", {"model": model.name, "prompt": text})["tokens"])
 
     def tokenise_chat(self, chat: Chat, model: Listed) -> list[int] | int:
-        return token_ids(self.client.call("/tokenize", {"model": model.name, "messages": chat})["tokens"])
+        return token_ids(self.client.call("/tokenize", {"model": model.name, **chat})["tokens"])

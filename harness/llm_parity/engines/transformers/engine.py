@@ -37,6 +37,7 @@ class TransformersEngine(ProbedEngine):
         taps=True,
         forced_tokens=True,
         one_at_a_time=True,
+        takes_api_chats=False,
         sets_dtype=True,
         reads_gguf=False,
         free_gpu_share=0.0,

@@ -138,7 +138,12 @@ class Loaded(Model, Probes):
 
     def _of_chat(self, chat: Any) -> list[int] | str:
         try:
-            return list(self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+            settings = {
+                "add_generation_prompt": True,
+                "tools": chat.get("tools"),
+                **chat.get("chat_template_kwargs", {}),
+            }
+            return list(self._tokenizer.apply_chat_template(chat["messages"], return_dict=False, **settings))
         except Exception as error:
             return f"{type(error).__name__}: {error}"[:300]
 

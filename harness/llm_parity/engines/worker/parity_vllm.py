@@ -13,6 +13,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from parity_identity import identify_vllm
@@ -169,7 +170,9 @@ class Loaded(Model):
         stopped = [output.outputs[0].finish_reason == "stop" for output in outputs]
         return {
             "texts": [self._tokenise(self._llm.generate, text) for text in texts],
-            "chats": [self._tokenise(self._llm.chat, chat) for chat in chats],
+            "chats": [
+                self._tokenise(partial(self._llm.chat, **_beside_messages(chat)), chat["messages"]) for chat in chats
+            ],
             "stop_tokens": list(itertools.compress(known, stopped)),
             "sampling_defaults": self._llm.llm_engine.model_config.get_diff_sampling_param(),
         }
@@ -227,6 +230,10 @@ def _sampling(request: dict[str, Any], logprobs: bool) -> Any:
         logprobs=TOP if logprobs else None,
         prompt_logprobs=1 if request["prompt_logprobs"] else None,
     )
+
+
+def _beside_messages(chat: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in chat.items() if name != "messages"}
 
 
 def _all_but_adapter(folder: str, names: list[str]) -> list[str]:

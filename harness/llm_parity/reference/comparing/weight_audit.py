@@ -115,6 +115,10 @@ def _compare(probe: WeightProbe, place: _Place, twin: LayerwiseModel) -> Weight:
         # A vocabulary of another size shows in the logits. Here the shared rows are compared.
         shared = min(engine.shape[1], wanted.shape[1])
         engine, wanted = (engine[:, :shared], wanted[:, :shared]) if shared else (engine, wanted)
+    if engine.shape == wanted.shape:  # The probe's own sum may not fit the dtype, which says nothing of the tensor.
+        engine = torch.where(
+            ~engine.isfinite() & (wanted.abs() > torch.finfo(twin.dtype).max * (1 - floor)), wanted, engine
+        )
     weight = replace(difference(name, engine, wanted, floor, place.offset + probe.rows[0]), covers=(place.tensor,))
     if probe.exact and not scheme and engine.shape == wanted.shape:
         return replace(weight, unequal=_unequal_share(engine[-probe.exact :], wanted[-probe.exact :], twin))

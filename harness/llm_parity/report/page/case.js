@@ -3,6 +3,7 @@
 const STATES = { passed: ["pass", "✓"], failed: ["fail", "✗"], "not-run": ["skipped", "○"], error: ["fail", "✗"], warning: ["open", "!"], info: ["skipped", "i"] };
 const badge = (state, text) => html("span", { class: `badge ${STATES[state][0]}` }, `${STATES[state][1]} ${text}`);
 const section = (title, ...content) => [html("h3", {}, title), ...content];
+const command = (text) => html("div", { class: "command" }, html("pre", { tabindex: 0 }, text), html("button", { type: "button" }, "Copy"));
 const quoted = (text) => JSON.stringify(text);
 
 function layerChart({ evidence, first_fault }) {
@@ -16,10 +17,13 @@ function layerChart({ evidence, first_fault }) {
     values[at] = Math.max(values[at] ?? 0, block.prefill ?? 0, block.decode ?? 0);
     if (block.faulty) notes[at] ??= `faulty: ${block.name} (prefill ${number(block.prefill)}, decode ${number(block.decode)}, worst row ${number(block.worst_row)})`;
   }
+  const score = (block) => Math.max(block.prefill ?? 0, block.decode ?? 0);
+  const judged = evidence.blocks.find((block) => block.name === first_fault) ?? evidence.blocks.reduce((a, b) => (score(a) >= score(b) ? a : b));
+  const limit = judged.limit ?? evidence.block_limit;
   return lineChart({
-    title: "Error by layer", note: "Each block's error on the engine's own input, as a multiple of the noise floor.",
+    title: "Error by layer", note: `Each block's error on the engine's own input, as a multiple of the noise floor. The limit is ${limit} for ${judged.name}; it is wider where there are few tokens.`,
     xName: "layer", labels, series, notes, least: 0.1,
-    rules: [{ at: 1, name: "floor" }, { at: evidence.block_limit, name: "limit" }],
+    rules: [{ at: 1, name: "floor" }, { at: limit, name: "limit" }],
     marks: first_fault ? [{ at: column(first_fault), name: "first fault" }] : [],
   });
 }
@@ -47,7 +51,7 @@ const trendChart = (points) => lineChart({
   xName: "run", labels: points.map((point) => point.started.slice(5, 10)), least: 0.1,
   series: [{ name: "KL ÷ floor", values: points.map((point) => point.kl_ratio) }], rules: [{ at: 1, name: "floor" }],
   marks: points.flatMap((point, at) => (point.verdict === "pass" ? [] : [{ at, name: "✗" }])),
-  notes: points.map((point) => `${point.verdict} on ${point.version}`),
+  notes: points.map((point) => `${point.verdict} on ${point.version} ${point.commit?.slice(0, 9) ?? ""}`),
 });
 
 function tokenByToken(text) {
@@ -71,15 +75,20 @@ function tokenByToken(text) {
 
 function caseBody(data, anchor) {
   const { evidence } = data, { parting, quantisation } = evidence;
-  const finding = (one) => html("li", {}, badge(one.severity, one.check), " ", one.where && !one.message.includes(one.where) && [html("code", {}, one.where), ": "], one.message, " ", html("span", { class: "quiet" }, one.code));
+  const list = (lines) => lines.length > 0 && html("ul", {}, lines.map((line) => html("li", {}, line)));
+  const ran = Object.values(data.checks).filter((state) => state !== "not-run").length;
   const pairs = (entries) => html("dl", {}, entries.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
   const files = data.checkpoints.map((one) => `${one.role}: ${one.source} ${one.revision ?? ""}\n${Object.entries(one.files).map(([name, hash]) => `  ${hash}  ${name}`).join("\n")}`);
   return html("div", { class: "body" },
-    html("p", { class: "checks" }, Object.entries(data.checks).map(([name, state]) => badge(state, `${name}: ${state.replace("-", " ")}`)), html("a", { href: `#${anchor}` }, "Link to this case")),
+    (data.cause || data.next_step) && html("div", { class: "diagnosis" },
+      data.cause && html("p", {}, html("strong", {}, ["inconclusive", "unsupported"].includes(data.verdict) ? "No judgement: " : "Cause: "), data.cause),
+      data.next_step && [html("p", {}, html("strong", {}, "Next:")), command(data.next_step)]),
+    html("p", { class: "checks" }, Object.entries(data.checks).map(([name, state]) => (ran > 1 || state !== "not-run") && badge(state, `${name}: ${state.replace("-", " ")}`)), html("a", { href: `#${anchor}` }, "Link to this case")),
     html("p", { class: "quiet" }, data.coverage_line),
+    html("p", { class: "quiet terms" }, data.terms.map(([term, meaning]) => [html("b", {}, term), `: ${meaning}. `])),
     data.first_fault && html("p", {}, html("strong", {}, "First faulty module: "), html("code", {}, data.first_fault)),
     data.known_fault && html("p", {}, html("strong", {}, "Expected: "), data.known_fault),
-    html("ul", {}, data.findings.map(finding)),
+    list([...data.symptoms, ...data.notes]),
     data.bisect.length > 0 && section("Bisect", html("ul", { class: "bisect" }, data.bisect.map((line) => html("li", {}, line)))),
     evidence.comparison && section(`Against ${evidence.comparison.first_case}`, html("p", {}, data.comparison_lines.join(" ")),
       evidence.comparison.blocks.length > 0 && html("div", { class: "charts" }, comparisonChart(evidence.comparison))),
@@ -93,8 +102,9 @@ function caseBody(data, anchor) {
       html("p", { class: "quiet" }, "The engine's text. Where the reference would choose another token, that follows in grey, after ≈ for a near-tie or ✗ for a fault; ~ is a sampled token. Choose one to see both sides' top choices."),
       evidence.texts.map(tokenByToken)),
     quantisation && section("What quantising cost", html("p", {}, `Against ${quantisation.against}. This is no fault of the engine.`),
-      html("ul", {}, data.cost_lines.map((line) => html("li", {}, line)))),
-    data.command && section("To repeat it", html("pre", {}, data.command)),
+      list(data.cost_lines)),
+    data.command && data.command !== data.next_step && section("To repeat it", command(data.command)),
+    folded("Every finding", list(data.findings.map(([severity, code, text]) => [badge(severity, code), " ", text]))),
     folded("Measurements", table(["name", "value"], [...Object.entries(data.metrics), ["seconds", data.seconds]])),
     folded("Engine settings and files", html("pre", {}, [JSON.stringify({ ...data.engine.settings, ...data.engine.environment }, null, 1), ...files].join("\n\n"))),
     data.log && folded(data.log_cut ? `Engine log (its end; all of it is in ${data.log_cut})` : "Engine log", html("pre", { tabindex: 0 }, data.log.replaceAll("\r", "\n"))));

@@ -16,10 +16,11 @@ function figure({ title, caption, drawing, columns, rows = 1, start = 0, describ
     fill(cursor, { x: LEFT + column * width, y: TOP + row * height, visibility: "visible" }, []);
     readout.textContent = printable(describe(column, row));
   };
-  picture.addEventListener("pointermove", (event) => {
+  const follow = (event) => {
     const point = new DOMPoint(event.clientX, event.clientY).matrixTransform(picture.getScreenCTM().inverse());
     move(Math.floor((point.x - LEFT) / width), Math.floor((point.y - TOP) / height));
-  });
+  };
+  for (const kind of ["pointermove", "pointerdown"]) picture.addEventListener(kind, follow);
   picture.addEventListener("focus", () => move(column, row));
   picture.addEventListener("keydown", (event) => {
     const step = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key];

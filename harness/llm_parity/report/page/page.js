@@ -14,10 +14,15 @@ async function draw(element) {
 function filter() {
   const { text, ...wanted } = Object.fromEntries(new FormData(filters));
   for (const element of cases) {
-    const found = element.firstElementChild.textContent.toLowerCase().includes(text.toLowerCase());
-    element.hidden = !found || Object.entries(wanted).some(([name, value]) => value && element.dataset[name] !== value);
+    const found = `${element.firstElementChild.textContent} ${element.dataset.searched}`.toLowerCase().includes(text.toLowerCase());
+    const fits = ([name, value]) => !value || (value === "did not pass" ? element.dataset.verdict !== "pass" : element.dataset[name] === value);
+    element.hidden = !found || !Object.entries(wanted).every(fits);
   }
-  document.getElementById("shown").textContent = `${cases.filter((element) => !element.hidden).length} of ${cases.length} shown`;
+  const shown = `${cases.filter((element) => !element.hidden).length} of ${cases.length} shown`, notice = document.getElementById("filtered");
+  const active = Object.entries({ search: text, ...wanted }).filter(([, value]) => value).map((pair) => pair.join(": "));
+  document.getElementById("shown").textContent = shown;
+  notice.textContent = `This list is filtered (${active.join(", ")}): ${shown}.`;
+  notice.hidden = !active.length;
 }
 
 function follow(hash) {
@@ -32,9 +37,20 @@ function follow(hash) {
   target.firstElementChild.focus();
 }
 
+async function copy(button) {
+  const command = button.previousElementSibling;
+  getSelection().selectAllChildren(command);
+  // A page from a plain http address has no clipboard. The command is then selected, for the reader to copy.
+  const copied = await navigator.clipboard?.writeText(command.textContent).then(() => true, () => false);
+  button.textContent = copied ? "Copied" : "Selected";
+}
+
 for (const element of cases) element.addEventListener("toggle", () => draw(element));
 filters.addEventListener("input", filter);
 filters.addEventListener("submit", (event) => event.preventDefault());
+addEventListener("click", (event) => event.target.matches(".command button") && copy(event.target));
+// After Back, the browser puts the filters' values back without an event of theirs.
+for (const kind of ["pageshow", "popstate"]) addEventListener(kind, () => setTimeout(filter));
 addEventListener("hashchange", () => follow(location.hash));
 addEventListener("click", (event) => event.target.closest("a")?.hash === location.hash && follow(location.hash));
 document.getElementById("theme").addEventListener("click", () => {

@@ -16,7 +16,7 @@ from llm_parity.reference.comparing.bitwise import first_difference
 from llm_parity.runner.compare.pairs import Pair
 from llm_parity.runner.planning.naming import case_id
 
-_NOTHING = "No judgement, since one of the two engines gave nothing to compare. Its own findings say why."
+_NOTHING = "One of the two engines gave nothing to compare. Its own findings say why."
 
 
 @dataclass(frozen=True)

@@ -59,15 +59,22 @@ def apply_checks(
         _with(logits, [*ruin, *(finding for one in exchanges for finding in one.logprob_findings())]),
         *_layers(plan, numbers, limits),
         _weights(plan, measured, limits),
-        check_gibberish(numbers),
+        check_gibberish(numbers, capture.case.dtype),
     ]
     return results, [*gaps, *too_noisy, *_unanswered_texts(capture.case, answers)]
 
 
-def checkpoint_result(findings: list[Finding], engine: CheckState) -> CheckResult:
-    """A risk is an error only where the engine failed."""
+def ran_past_turn(exchanges: list[Exchange], tokenizer: Tokenizer) -> bool:
+    """A request that was to stop by itself went on after the token that ends a turn."""
+    return any(one.request.stop_at_eos and tokenizer.turn_end in one.completion.token_ids[:-1] for one in exchanges)
+
+
+def checkpoint_result(findings: list[Finding], engine: CheckState, past_turn: bool = False) -> CheckResult:
+    """A risk is an error only where the run bore it out."""
 
     def weighed(finding: Finding) -> Finding:
+        if finding.code == "turn-end-not-a-stop" and past_turn:
+            return finding.but(severity="error", is_cause=True)
         if finding.severity != "error" or engine == "failed" or CODES[finding.code].decisive:
             return finding
         cleared = " It did no harm on this engine." if engine == "passed" else ""

@@ -57,7 +57,11 @@ def _blocks(scored: list[Scored]) -> tuple[BlockSummary, ...]:
             for phase in ("prefill", "decode")
         }
         worst, faulty = max(float(item.rows.max()) for item in items), any(item.is_faulty for item in items)
-        summaries.append(BlockSummary(name=name, worst_row=_short(worst), faulty=faulty, **scores))
+        phases = [phase for item in items for phase in item.pooled] or [
+            phase for item in items for phase in item.phases
+        ]
+        limit = round(max(phases, key=lambda phase: phase.score).limit, 1)
+        summaries.append(BlockSummary(name=name, worst_row=_short(worst), faulty=faulty, limit=limit, **scores))
     return tuple(summaries)
 
 
@@ -145,12 +149,15 @@ def _estimate(values: np.ndarray) -> np.ndarray:
     return values.mean() + np.array([0, -reach, reach])
 
 
-def parting(measured: Measured, tokenizer: ReferenceTokenizer, reference: Reference, limits: Limits) -> Parting | None:
+def parting(
+    measured: Measured, tokenizer: ReferenceTokenizer, reference: Reference, limits: Limits, failing: list[int]
+) -> Parting | None:
     """Where the engine's text leaves the reference's, and how each goes on."""
     faults = faulty_positions(measured.numbers, limits)
     firsts: dict[int, Position] = {}
     for position in measured.numbers.positions:
-        if position.margin > 0 and (not position.draw or position in faults):
+        is_of_the_failure = position.request in failing or not position.finite  # Healthy texts part too, at near-ties.
+        if is_of_the_failure and position.margin > 0 and (not position.draw or position in faults):
             firsts.setdefault(position.request, position)
     if not firsts:
         return None

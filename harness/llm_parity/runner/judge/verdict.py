@@ -12,7 +12,7 @@ from llm_parity.records.capture import Answers, Capture, Failure
 from llm_parity.records.case import CHECKS, Case
 from llm_parity.records.coverage import Coverage, Gap, level_of
 from llm_parity.records.finding import CheckState, Finding, Verdict, did_not_run, error, errors_in, warning
-from llm_parity.runner.judge.applying import apply_checks, checkpoint_result, exchanges_of
+from llm_parity.runner.judge.applying import apply_checks, checkpoint_result, exchanges_of, ran_past_turn
 from llm_parity.runner.measure.measuring import Measured
 
 _VERDICTS: dict[CheckState, Verdict] = {"passed": "pass", "failed": "diverged", "not-run": "inconclusive"}
@@ -49,7 +49,8 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
         gaps.append(Gap(check="tokens", reason=f"only {compared} of {asked} positions could be compared"))
     results = [_short_of(result, gaps) for result in results]
     required = _planned_checks(answers) | _required_checks(capture.case, answers)
-    results.insert(0, _short_of(checkpoint_result(measured.inspection, _state_of(results, required)), gaps))
+    files = checkpoint_result(measured.inspection, _state_of(results, required), ran_past_turn(exchanges, tokenizer))
+    results.insert(0, _short_of(files, gaps))
     verdict = _VERDICTS[_state_of(results, required)]
     if any(result.check == "gibberish" and result.state == "failed" for result in results):
         verdict = "gibberish"
@@ -68,6 +69,8 @@ def unjudged(step: str, failure: Failure, inspection: list[Finding] | None = Non
     results = [] if inspection is None else [checkpoint_result(inspection, "failed")]
     skipped = [did_not_run(name, f"the {step} failed") for name in CHECKS[len(results) :]]
     cause = error(step, failure.verdict, failure.message).but(ending=failure.ending)
+    if failure.verdict in ("inconclusive", "unsupported") and step != "reference":
+        cause = cause.but(is_cause=True)  # A mere risk in the files is then not what stopped the case.
     return Judgement(failure.verdict, [cause, *(inspection or ()), *skipped], results, Coverage(positions_asked=asked))
 
 
@@ -118,12 +121,12 @@ def _required_checks(case: Case, answers: Answers) -> set[str]:
 
 def _why_inconclusive(unmet: list[str], gaps: list[Gap]) -> list[Finding]:
     firsts = {name: next((gap for gap in gaps if gap.check == name), None) for name in unmet}
-    texts = dict.fromkeys(f"No judgement, since {gap.reason}. {gap.way_out}".strip() for gap in firsts.values() if gap)
+    texts = dict.fromkeys(
+        f"Not all was compared, since {gap.reason}. {gap.way_out}".strip() for gap in firsts.values() if gap
+    )
     if texts:
         return [error("coverage", "not-compared", text) for text in texts]
-    return [
-        warning(name, "required", "This check is required and did not run, so there is no judgement.") for name in unmet
-    ]
+    return [warning(name, "required", f"The check {name} is required, and did not run.") for name in unmet]
 
 
 def _first_faulty_module(findings: list[Finding], layout: Layout | None, order: list[str]) -> str | None:

@@ -30,16 +30,31 @@ def likely_causes(
     reload: Reload | None,
 ) -> list[Finding]:
     numeric = [r for r in results if r.check in ("tokens", "logits", "layers", "weights") and r.state == "failed"]
-    if not numeric:
+    if not numeric or any(finding.is_cause for finding in measured.inspection):
         return []
     if references.plan.bases_differ:
-        return [_bases_differ(case.reference_format or "")]
-    failing = sorted({request for result in numeric for request in result.requests})
+        cause = _bases_differ(case.reference_format or "").but(is_cause=True)
+        if FORMATS[case.reference_format or ""].quantises and files.sources.adapters:
+            cause = cause.but(
+                mend=(
+                    files.sources.adapters[0].source,
+                    "--merge-into",
+                    "dequantised",
+                    "--base",
+                    files.sources.model.source,
+                )
+            )
+        return [cause]
+    failing = failing_requests(results)
     faulty = faulty_weights(measured.numbers.weights, limits)
     stale = [*stale_tensors(reload, {name for one in faulty for name in (one.name, *one.covers)})] if reload else []
     if stale := [*stale, *stale_prefix(measured.workload, measured.completions, failing)]:
         return stale
     return [*_wrong_adapter(files, measured, failing, references.truth, limits), *_wrong_path(measured, failing)]
+
+
+def failing_requests(results: list[CheckResult]) -> list[int]:
+    return sorted({request for result in results if result.state == "failed" for request in result.requests})
 
 
 def wraps_prompts(files: CaseFiles, measured: Measured, reference: Reference, limits: Limits) -> bool:
@@ -68,7 +83,7 @@ def _bases_differ(wanted: str) -> Finding:
         text = (
             f"The bases differ: the reference runs the base in {wanted}, as QLoRA training did, and the engine runs "
             f"it unquantised. To serve what was trained, quantise the base too (--format {wanted}; in vLLM, "
-            "quantization=bitsandbytes), or merge into the dequantised base: `parity repair --merge-into dequantised`."
+            "quantization=bitsandbytes), or merge into the dequantised base."
         )
     else:
         text = "The bases differ: the engine runs the base quantised, and the reference does not. Serve it unquantised."

@@ -30,10 +30,33 @@ def compare_in_case(files: CaseFiles, plan: ReferencePlan) -> list[Finding]:
     sources, copy = files.sources, files.engine_model
     merged = sources.reference_adapter is not None and not sources.adapters
     is_copy = merged or sources.original.fingerprint != sources.model.fingerprint
-    if not is_copy or copy.gguf or copy.unknown_quantisation or files.reference_has_adapter_merged or plan.bases_differ:
+    is_copy = is_copy and bool(copy.weight_files)  # GGUF is inspected apart, and a model in memory is no copy.
+    if not is_copy or copy.unknown_quantisation or files.reference_has_adapter_merged or plan.bases_differ:
         return []
     weights = FileWeights(copy) if copy.declared else plan.truth.engine_weights
+    if merged and sources.reference_adapter and _is_only_the_base(weights, plan.original):
+        text = (
+            f"Nothing was merged: {copy.source} has the weights of the base, {sources.original.source}, and none of "
+            "the adapter's changes. Merge the adapter again."
+        )
+        again = (sources.reference_adapter.source, "--merge", "--base", sources.original.source)
+        return [found("nothing-merged", text).but(mend=again)]
     return _compare(copy, weights, plan.original, files.tokenizer)
+
+
+def _is_only_the_base(copy: Weights, merged: ReferenceSpec) -> bool:
+    """The copy is the base as far as its type shows, and the adapter would have changed what it shows."""
+    base = FileWeights(merged.model)
+    with computing():
+        if any(one.is_moved or not one.is_explained for one in distances(copy, base, merged.model)):
+            return False
+        for name in merged.model.expected:
+            own, before, after = copy.get(name), base.get(name), merged.weights.get(name)
+            if own is None or before is None or after is None or own.shape != after.shape:
+                return own is not None and after is not None and own.shape != after.shape
+            if not before.float().equal(after.float()) and not after.to(own.dtype).equal(before.to(own.dtype)):
+                return bool((own.float() - before).norm() < (own.float() - after).norm())
+    return False
 
 
 def against_original(path: str, base: str, revision: str | None, inspected: list[Finding]) -> list[Finding]:

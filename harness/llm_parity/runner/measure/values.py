@@ -9,7 +9,9 @@ from llm_parity.runner.planning.files import CaseFiles
 
 
 def not_finite_tensors(files: CaseFiles) -> list[Finding]:
-    """For when the truth itself is not finite. The user's adapters were inspected before."""
+    """For when the truth itself is not finite. Most checkpoints were searched before."""
+    if any(finding.code == "tensor-not-finite" for finding in files.findings):
+        return []
     others = (files.sources.original, files.sources.reference_adapter)
     with computing():
         return [finding for checkpoint in others if checkpoint for finding in inspect_finiteness(checkpoint)]
@@ -27,5 +29,5 @@ def made_up_or_skipped(files: CaseFiles, workload: Workload, reference: Referenc
                 f"PEFT skips {len(variant.skipped_keys)} of the adapter's keys, such as {variant.skipped_keys[0]}, so "
                 "they have no effect. Check their prefix, and target_modules in adapter_config.json."
             )
-            findings.append(found("adapter-key-unmatched", text, variant.skipped_keys[0]))
+            findings.append(found("adapter-key-unmatched", text, variant.skipped_keys[0]).but(mend=()))
     return findings

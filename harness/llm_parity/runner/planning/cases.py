@@ -19,7 +19,7 @@ from llm_parity.runner.planning.options import Options
 from llm_parity.runner.planning.sources import Sources, require_prompts_fit, resolve
 from llm_parity.system import cache, hardware
 from llm_parity.system.files import safe_name
-from llm_parity.workloads.prompt_file import read_prompts
+from llm_parity.workloads.prompt_file import read_with_notes
 from llm_parity.workloads.scenarios import SCENARIOS
 
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -36,7 +36,7 @@ def first_case(model: given.Location, options: Options) -> Case:
     if options.max_tokens < 1 or not options.timeout > 0:
         raise InputError("--max-tokens and --timeout must be above zero.")
     required = [choose("check", name, [*CHECKS, "all"]) for name in given.names(options.require)]
-    prompts, prompts_file = _prompts(options)
+    prompts, prompt_notes, prompts_file = _prompts(options)
     trainable = {name: kind for name, kind in formats.FORMATS.items() if name not in formats.GROUPS["quantised"]}
     reference_formats = [name for name, kind in trainable.items() if not kind.gguf and not kind.seeded_adapter]
     python = options.engine_python and fspath(options.engine_python)
@@ -59,6 +59,7 @@ def first_case(model: given.Location, options: Options) -> Case:
         launch=options.launch,
         prompts=prompts,
         prompts_file=prompts_file,
+        prompt_notes=prompt_notes,
         max_tokens=options.max_tokens,
         require=tuple(required),
         no_install=options.no_install,
@@ -66,15 +67,16 @@ def first_case(model: given.Location, options: Options) -> Case:
     )
 
 
-def _prompts(options: Options) -> tuple[tuple[Prompt, ...], str | None]:
+def _prompts(options: Options) -> tuple[tuple[Prompt, ...], tuple[str, ...], str | None]:
+    """The prompts, notes on how they were read, and their file."""
     if options.prompts is None:
-        return (), None
+        return (), (), None
     if isinstance(options.prompts, (str, PathLike)):
-        return read_prompts(Path(options.prompts).expanduser()), absolute(fspath(options.prompts))
+        return *read_with_notes(Path(options.prompts).expanduser()), absolute(fspath(options.prompts))
     texts = list(options.prompts)
     if not texts or not all(isinstance(text, str) and text for text in texts):
         raise InputError("prompts must be a file, or a list of texts that are not empty.")
-    return tuple(Prompt(prompt=text) for text in texts), None
+    return tuple(Prompt(prompt=text) for text in texts), (), None
 
 
 def plan(

@@ -6,12 +6,14 @@ from typing import Self
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection import inspect_model, inspect_pair
+from llm_parity.checkpoints.inspection.codes import mended_at
 from llm_parity.checkpoints.inspection.conversion import inspect_gguf
 from llm_parity.checkpoints.schemes.scheme import IN_FLIGHT, Scheme
 from llm_parity.records.case import Case
 from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import Provenance
+from llm_parity.reference.text_setup import inspect_text_setup
 from llm_parity.reference.tokenizer import ReferenceTokenizer, tokenizer_for
 from llm_parity.runner.planning.sources import Sources, provenance
 
@@ -39,8 +41,12 @@ class CaseFiles:
         cls, sources: Sources, model: Checkpoint, adapters: tuple[Checkpoint, ...], tokenizer: ReferenceTokenizer
     ) -> Self:
         findings = list(inspect_gguf(model, sources.original)) if model.gguf else inspect_model(model)
+        findings = mended_at(findings, sources.model.source)  # Not the copy that was derived from it.
+        if sources.reference_model:
+            findings = [finding for finding in findings if finding.code != "tokenizer-too-small"]
         for adapter in sources.adapters:
             findings += inspect_pair(adapter, sources.model)
+        findings += inspect_text_setup(tokenizer)
         return cls(sources, model, adapters, tokenizer, tuple(findings))
 
     def provenance(self) -> tuple[Provenance, ...]:

@@ -67,7 +67,7 @@ def material(case: Case, sources: Sources, tokenizer: ReferenceTokenizer, with_a
 
     def encode(prompt: Prompt) -> tuple[int, ...]:
         if prompt.messages:
-            return tuple(tokenizer.encode_chat(list(prompt.messages)))
+            return tuple(tokenizer.encode_chat(list(prompt.messages), **prompt.chat_options))
         return prompt.token_ids or tuple(tokenizer.encode(prompt.prompt or ""))
 
     prompts = [encode(prompt) for prompt in case.prompts]

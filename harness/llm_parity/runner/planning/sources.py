@@ -1,15 +1,19 @@
 """Finds a case's checkpoints and refuses bad input. It is quick, and runs before any engine starts."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.find import find, find_base, require_weights
+from llm_parity.checkpoints.find import find, find_base, require_generative, require_weights
 from llm_parity.checkpoints.gguf_layout import ARCHITECTURES
 from llm_parity.checkpoints.inspection.files import inspect_encoding
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
 from llm_parity.records.report import Provenance
+from llm_parity.report.next_step import repair_command
+
+_PIECE, _MOST_CHARACTERS = 2**17, 64
 
 
 @dataclass(frozen=True)
@@ -67,11 +71,13 @@ def resolve(case: Case, download: bool = True) -> Sources:
         raise InputError("A GGUF file is checked against the model that it was made from. Name that with --reference.")
     if sources.model.gguf and sources.original.config["model_type"] not in ARCHITECTURES:
         raise InputError(f"GGUF files are checked for these model types only: {', '.join(ARCHITECTURES)}.")
+    if not sources.model.gguf and not {"runner", "hf_overrides"} & case.engine_args.keys():
+        require_generative(sources.model)
     for checkpoint in sources.all:
         if checkpoint.has_data:
             require_weights(checkpoint)
         if not checkpoint.gguf and (marked := next(inspect_encoding(checkpoint), None)):
-            raise InputError(f"{checkpoint.source}: {marked.message}")
+            raise InputError(f"{checkpoint.source}: {marked.message}\nNext: {repair_command((checkpoint.source,))}")
     formats.require_derivable(case.format, sources.model)
     if case.reference_format and not (case.reference_format == "bnb-nf4" and sources.original.bnb_bits == 4):
         formats.require_derivable(case.reference_format, sources.original)
@@ -98,11 +104,27 @@ def require_prompts_fit(case: Case, sources: Sources) -> None:
     if case.max_tokens >= context:
         raise InputError(f"--max-tokens {case.max_tokens:,} leaves no room in the context of {context:,}. Lower it.")
     lengths = [len(prompt.token_ids or ()) for prompt in case.prompts]
-    sizes = [len((prompt.prompt or "").encode()) for prompt in case.prompts]
-    if max(sizes, default=0) + case.max_tokens > context and "tokenizer.json" in model.files and model.token_count:
+    texts = [p.prompt or "".join(str(said.get("content")) for said in p.messages or ()) for p in case.prompts]
+    has_file = "tokenizer.json" in model.files and model.token_count
+    if has_file and any(len(text.encode()) + case.max_tokens > context for text in texts):
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_file(str(model.folder / "tokenizer.json"))
         tokenizer.no_truncation()
-        lengths = [len(tokenizer.encode(p.prompt)) if p.prompt else len(p.token_ids or ()) for p in case.prompts]
+        tokenizer.no_padding()
+        lengths = [
+            length or _token_count(tokenizer, text, context) for length, text in zip(lengths, texts, strict=True)
+        ]
+    elif not has_file:
+        lengths = [length or len(text) // _MOST_CHARACTERS for length, text in zip(lengths, texts, strict=True)]
     require_fit(lengths, case.max_tokens, context)
+
+
+def _token_count(tokenizer: Any, text: str, context: int) -> int:
+    """In pieces, since tokenising takes a hundred times a text's size. Far past the context, the rest is estimated."""
+    count = 0
+    for start in range(0, len(text), _PIECE):
+        if count > 2 * context:
+            return count * len(text) // start
+        count += len(tokenizer.encode(text[start : start + _PIECE]))
+    return count

@@ -42,9 +42,15 @@ def text_query_for(ready: ReadyCase) -> TextQuery:
     if added := list(tokenizer.added_tokens.values()):
         texts.append("a".join(["", *dict.fromkeys(added[:16] + added[-48:]), ""]))
     room = deployment_for(ready).max_length - 16
-    chats = [list(chat.messages or ()) for chat in [prompt for prompt in prompts if prompt.messages] or DEFAULT_CHATS]
+    chats = (
+        [prompt for prompt in prompts if prompt.messages] or list(DEFAULT_CHATS) if tokenizer.has_chat_template else []
+    )
+    chats = [
+        chat for chat in chats if len(tokenizer.encode_chat(list(chat.messages or ()), **chat.chat_options)) < room
+    ]
     return TextQuery(
         [text for text in texts if len(tokenizer.encode(text)) < room],
-        [chat for chat in chats if len(tokenizer.encode_chat(chat)) < room] if tokenizer.has_chat_template else [],
+        [list(chat.messages or ()) for chat in chats],
         tokenizer.stop_candidates,
+        [chat.chat_options for chat in chats],
     )

@@ -1,6 +1,7 @@
 """The first step: a loaded engine runs a case, and all that it does is kept. No reference is needed."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,8 @@ def record(ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope,
     if not any(engine.habits.gives_logprobs(request.temperature) for request in workload.requests):
         plan = plan.but(level="text")
     query = text_query_for(ready) if plan.text else None
+    if query and not traits.takes_api_chats:
+        query = replace(query, chats=list(map(tokenizer.for_template, query.chats)))
     reply = engine.text(query) if query else None
     if plan.weights or (plan.taps and scope.weights):
         lengths = [len(workload.requests[at].token_ids) + len(completions[at].token_ids) for at in plan.replayed]

@@ -1,0 +1,115 @@
+"""issue.md, for a maintainer who has never heard of this project: the smallest case only, in the engine's own terms."""
+
+import re
+from typing import Any
+
+from llm_parity.records.bisection import Bisection
+from llm_parity.records.case import Request
+from llm_parity.records.finding import listing
+from llm_parity.records.report import CaseResult
+from llm_parity.report.diagnosis import cause_text, engine_line
+from llm_parity.report.issue import boundary_lines
+from llm_parity.report.plain_text import code_block, markdown
+
+_TITLES = {"load-failed": "fails to load", "crashed": "crashes", "unsupported": "is refused"}
+_NEEDS = {
+    "batching": "several requests in one batch",
+    "prefix-cache": "a prefix cache that is kept between calls",
+    "sampling": "a temperature above zero",
+    "stopping": "stop strings or stop tokens",
+    "prompt-logprobs": "prompt_logprobs",
+    "adapter-reload": "a LoRA adapter that takes another's name",
+    "overwritten adapter": "a LoRA adapter that is overwritten at its path, with load_inplace=True",
+    "compiled": "enforce_eager=False",
+    "chunked-prefill": "chunked prefill",
+    "second adapter": "two LoRA adapters",
+    "adapter": "a LoRA adapter",
+    "aborts": "an aborted request",
+    "arrivals": "a request that arrives while others decode",
+    "cache pressure": "a KV cache that runs full",
+    "speculative": "speculative decoding",
+    "weight-reload": "reload_weights",
+}
+_OUR_WORDS = {
+    "times the noise floor": "times transformers' own rounding error",
+    "the reference's": "transformers'",
+    "([Tt])he reference": "transformers",
+    r" \(limit [\d.,]+\)": "",
+}
+_CONFIRMED = {
+    True: "It was run in a clean environment, and it showed the fault.",
+    False: "It does not show this fault.",
+    None: "It was not run.",
+}
+_MOST_REQUESTS = 8
+
+
+def _need(name: str) -> str:
+    for ours, theirs in (
+        ("engine-arg ", "the argument "),
+        ("engine-env ", "the variable "),
+        ("format=", "weights in "),
+    ):
+        name = name.replace(ours, theirs)
+    return _NEEDS.get(name, name)
+
+
+def _request(number: int, request: Request, batches: list[int]) -> str:
+    parts = [f"a prompt of {len(request.token_ids)} tokens", f"max_tokens={request.max_tokens}"]
+    parts.append(f"temperature={request.temperature:g}")
+    if request.adapter is not None:
+        parts.append(f"LoRA adapter {request.adapter + 1}")
+    if len(batches) > 1:
+        parts.append(f"in call {batches.index(request.batch) + 1} to generate")
+    return f"Request {number}: {', '.join(parts)}."
+
+
+def _what_happens(found: Bisection, smallest: CaseResult) -> list[str]:
+    """Findings are quoted only where they are of the very case that the script runs."""
+    is_same = smallest.workload == found.case.workload and smallest.dtype == found.case.dtype
+    text = cause_text(smallest) if is_same else "The engine does not give what transformers does for the case below."
+    for ours, theirs in _OUR_WORDS.items():
+        text = re.sub(ours, theirs, text)
+    lines = [text]
+    if found.layers and found.layers[0].proved:
+        modules = listing(blame.engine_module or blame.module for blame in found.layers)
+        lines.append(f"With transformers' output put in place of that of {modules}, the logits are right again.")
+    if found.rate not in (None, 0, 1):
+        lines.append(f"It comes and goes: it showed in {found.rate:.0%} of repeats.")
+    return lines + boundary_lines(found)
+
+
+def issue_text(found: Bisection, smallest: CaseResult, arguments: dict[str, Any], script: str) -> str:
+    module = next((blame.engine_module or blame.module for blame in found.layers), smallest.first_fault)
+    needs = list(map(_need, found.needs))
+    title = f"{smallest.model} {_TITLES.get(smallest.verdict, 'differs from transformers')}"
+    title += (f" in {module}" if module else "") + (f", with {' and '.join(needs)}" if needs else "")
+    batches = sorted({request.batch for request in found.requests})
+    case = [f"Model: {found.case.model}, in {found.case.dtype}."]
+    case += [f"Arguments: {', '.join(f'{name}={value!r}' for name, value in arguments.items())}."] if arguments else []
+    case += [_request(at, request, batches) for at, request in enumerate(found.requests[:_MOST_REQUESTS])]
+    case += [f"The fault goes without {need}." for need in needs]
+    engine, hardware = smallest.engine, smallest.hardware
+    facts = [
+        f"Engine: {engine_line(smallest)}",
+        f"Plugins: {', '.join(engine.plugins) or 'none'}",
+        f"Libraries: {', '.join(f'{name} {version}' for name, version in engine.libraries.items())}",
+        f"Hardware: {', '.join(hardware.gpus) or hardware.cpu}, {hardware.system}",
+    ]
+
+    def bullets(lines: list[str]) -> str:
+        return "\n".join(f"- {markdown(line)}" for line in lines)
+
+    sections = [
+        f"# [Bug]: {markdown(title)}",
+        "## What happens",
+        *map(markdown, _what_happens(found, smallest)),
+        "## The smallest case",
+        bullets(case),
+        "## To reproduce",
+        f"The script exits 1 while the fault is there, and 0 once it is mended. {_CONFIRMED[found.repro_confirmed]}",
+        f"<details><summary>repro.py</summary>\n\n{code_block(script, 'python')}\n\n</details>",
+        "## Environment",
+        bullets(facts),
+    ]
+    return "\n\n".join(sections) + "\n"

@@ -1,0 +1,177 @@
+"""From an entry of a file to a prompt, by the keys of OpenAI, ShareGPT and Alpaca data."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm_parity.errors import InputError, did_you_mean
+from llm_parity.records.base import parse
+from llm_parity.records.case import Prompt
+from llm_parity.records.finding import listing
+
+_OWN_KEYS = ("prompt", "messages", "token_ids")
+_CHATS, _IDS = ("messages", "conversations", "conversation"), ("token_ids", "input_ids", "prompt_token_ids")
+PROMPT_KEYS = (*_OWN_KEYS, *_CHATS[1:], *_IDS[1:], "instruction", "text", "question", "query", "input")
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
+_MEDIA = {
+    "an image": re.compile(r"(input_)?images?(_url|_pil|_embeds)?|multi_modal_data"),
+    "sound": re.compile(r"(input_)?audios?(_url)?"),
+    "a video": re.compile(r"videos?(_url)?"),
+}
+
+
+@dataclass
+class Reader:
+    """It keeps count of what it took and what it left aside."""
+
+    _read: dict[str, None] = field(default_factory=dict)
+    _unread: dict[str, None] = field(default_factory=dict)
+    _answers: int = 0
+
+    def notes(self, name: str) -> tuple[str, ...]:
+        notes = []
+        if self._unread or self._read.keys() - {*_OWN_KEYS}:
+            unread = f" Not used: {listing(self._unread, 12)}." if self._unread else ""
+            notes.append(f"The prompts of {name} were read from: {listing(self._read, 12)}.{unread}")
+        if self._answers:
+            notes.append(
+                f"{self._answers} chats of {name} end with the assistant's answer. That was left for the model to give."
+            )
+        return tuple(notes)
+
+    def prompt(self, entry: Any, place: str) -> Prompt:
+        if isinstance(entry, (str, list)):
+            entry = {"prompt": entry}
+        if not isinstance(entry, dict):
+            raise InputError(
+                f"{place} is {entry!r:.40}, which is neither a text nor an object. Put quotes around a text."
+            )
+        record = _lowered(entry)
+        if isinstance(record.get("body"), dict):  # A line of OpenAI's batch API.
+            record |= _lowered(record.pop("body"))
+        if kind := _other_than_text(record):
+            raise InputError(
+                f"{place} has {kind}, and only text can be checked. Leave out the prompts that are not text."
+            )
+        before = list(record)
+        given = self._fields(record, place)
+        self._read |= dict.fromkeys(key for key in before if key not in record)
+        self._unread |= dict.fromkeys(record)
+        if re.search("[\ud800-\udfff]", json.dumps(given, ensure_ascii=False, default=str)):
+            raise InputError(f"{place} has half of a surrogate pair, which is not text. Remove that escape.")
+        prompt = parse(Prompt, given, place)
+        if any(token < 0 for token in prompt.token_ids or ()):
+            raise InputError(f"{place}: token ids cannot be negative.")
+        return prompt
+
+    def _fields(self, record: dict[str, Any], place: str) -> dict[str, Any]:
+        """What it uses, it takes out of `record`."""
+        key = _main_key(record, place)
+        value = _decoded(record.pop(key), key, place) if key in (*_CHATS, *_IDS) else record.pop(key)
+        if not value or (isinstance(value, str) and key != "prompt" and not value.strip()):
+            raise InputError(f"{place} has an empty {key}. Fill it in, or remove the line.")
+        if key in _IDS or (isinstance(value, list) and all(type(token) is int for token in value)):
+            return {"token_ids": value}
+        if key == "instruction" and isinstance(value, str) and (more := record.pop("input", "")):
+            value = f"{value}\n\n{more}"
+        options = {
+            name: _decoded(record.pop(name), name, place)
+            for name in ("tools", "chat_template_kwargs")
+            if record.get(name)
+        }
+        system, history = record.pop("system", None) or record.pop("system_prompt", None), record.get("history")
+        if not isinstance(value, list) and not (options or system or history):
+            return {"prompt": value}
+        if not isinstance(value, list):
+            value = [
+                *_turns(_decoded(record.pop("history", []), "history", place), place),
+                {"role": "user", "content": value},
+            ]
+        return {"messages": self._chat([_message(said, place) for said in value], system, place), **options}
+
+    def _chat(self, messages: list[dict[str, Any]], system: Any, place: str) -> list[dict[str, Any]]:
+        if system and messages[0]["role"] != "system":
+            messages.insert(0, _message({"role": "system", "content": system}, place))
+        elif system and messages[0].get("content") != system:
+            raise InputError(f"{place} has the key system, and another system message. Keep one of them.")
+        if messages[-1]["role"] == "assistant" and len(messages) > 1:
+            self._answers += 1
+            return messages[:-1]
+        return messages
+
+
+def _lowered(record: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in record.items() if value is not None}
+
+
+def _main_key(record: dict[str, Any], place: str) -> str:
+    others = [key for key in PROMPT_KEYS if key in record and not (key == "input" and "instruction" in record)]
+    keys = [key for key in _OWN_KEYS if key in record] or others
+    if len(keys) == 1:
+        return keys[0]
+    found = listing(map(repr, record), 12) or "none"
+    if keys:
+        raise InputError(
+            f"{place} has {' and '.join(keys)}, and only one can be the prompt. Its keys are {found}. Keep one."
+        )
+    hint = next(filter(None, (did_you_mean(key, _OWN_KEYS) for key in record)), "")
+    raise InputError(f"{place} has no prompt. Its keys are {found}.{hint} Call it prompt, messages or token_ids.")
+
+
+def _decoded(value: Any, key: str, place: str) -> Any:
+    """A table's cell, and ShareGPT's tools, hold JSON as text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise InputError(f"{place}: {key} is a text that is not JSON. Write it as JSON.") from None
+
+
+def _turns(history: Any, place: str) -> list[dict[str, Any]]:
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise InputError(f"{place}: history must list pairs of a question and its answer.")
+    return [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _message(said: Any, place: str) -> dict[str, Any]:
+    message = _lowered(said) if isinstance(said, dict) else {}
+    if "from" in message and "role" not in message:
+        message |= {"role": message.pop("from"), "content": message.pop("value", None)}
+    role, content = str(message.get("role", "")).lower(), message.get("content")
+    if role == "function_call":
+        return {"role": "assistant", "tool_calls": [_call(_decoded(content, role, place), place)]}
+    if not role or not (isinstance(content, (str, list)) or isinstance(message.get("tool_calls"), list)):
+        raise InputError(
+            f"{place}: each message needs a role and a content. This one has {listing(message) or 'neither'}."
+        )
+    if isinstance(content, list):
+        message["content"] = [_part(part, place) for part in content]
+    return message | {"role": _ROLES.get(role, role)}
+
+
+def _call(call: Any, place: str) -> dict[str, Any]:
+    if not isinstance(call, dict) or "name" not in call:
+        raise InputError(f"{place}: a function_call needs a name.")
+    function = {"name": call["name"], "arguments": json.dumps(call.get("arguments", {}))}
+    return {"id": "call00001", "type": "function", "function": function}
+
+
+def _part(part: Any, place: str) -> dict[str, Any]:
+    fields = _lowered(part) if isinstance(part, dict) else {"text": part}
+    if not isinstance(fields.get("text"), str):
+        raise InputError(f"{place} has a part of the type {fields.get('type')!r}, and only text can be checked.")
+    return {"type": "text", "text": fields["text"]}
+
+
+def _other_than_text(item: dict[str, Any]) -> str | None:
+    """Beside the prompt, or as a part of a message."""
+    lists = (item[key] for key in (*_CHATS, "prompt", "input") if isinstance(item.get(key), list))
+    holders = [item, *(message for messages in lists for message in messages if isinstance(message, dict))]
+    parts = [part for one in holders if isinstance(one.get("content"), list) for part in one["content"]]
+    names = [str(key) for one in (*holders, *parts) if isinstance(one, dict) for key, value in one.items() if value]
+    names += [str(part.get("type")) for part in parts if isinstance(part, dict)]
+    return next((kind for kind, sign in _MEDIA.items() if any(map(sign.fullmatch, names))), None)
