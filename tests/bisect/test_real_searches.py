@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -103,6 +104,9 @@ def test_repro_py_shows_a_fault_that_needs_variables_in_a_clean_shell(bisected, 
     shell = {name: os.environ[name] for name in ("PATH", "HOME")}
     ran = subprocess.run([sys.executable, "repro.py"], cwd=tmp_path / "found", env=shell, timeout=600)
     assert (found.repro_confirmed, ran.returncode) == (True, 1)
+    script, issue = ((tmp_path / "found" / name).read_text() for name in ("repro.py", "issue.md"))
+    assert len(script.splitlines()) < 80
+    assert not re.search("noise floor|scenario|as-is|engine-arg|[Rr]equest 1|bfloat16", issue)
 
 
 def test_blame_is_not_proved_where_the_logits_never_showed_the_fault(check, session, small):
@@ -126,3 +130,11 @@ def test_a_quantised_layers_scale_is_bisected_and_shown_by_repro_py(bisected, sm
     assert "llm_parity" not in script.read_text()
     file.write_text("[]")
     assert subprocess.run([sys.executable, script], timeout=600).returncode == 0
+
+
+@slow
+def test_traffic_is_shrunk_and_repro_py_drives_it(bisected, small, tmp_path):
+    found = bisected(small, scenario="pressure", max_tokens=8, **planted(fault("resumes_without_recomputing")))
+    assert ("cache pressure" in found.needs, "aborts" in found.needs, found.repro_confirmed) == (True, False, True)
+    assert len(found.requests) <= 4
+    assert "a KV cache that runs full" in (tmp_path / "found" / "issue.md").read_text()

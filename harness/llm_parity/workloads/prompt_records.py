@@ -141,7 +141,7 @@ def _message(said: Any, place: str) -> dict[str, Any]:
     message = _lowered(said) if isinstance(said, dict) else {}
     if "from" in message and "role" not in message:
         message |= {"role": message.pop("from"), "content": message.pop("value", None)}
-    role, content = str(message.get("role", "")).lower(), message.get("content")
+    role, content = str(message.get("role", "")).strip().lower(), message.get("content")
     if role == "function_call":
         return {"role": "assistant", "tool_calls": [_call(_decoded(content, role, place), place)]}
     if not role or not (isinstance(content, (str, list)) or isinstance(message.get("tool_calls"), list)):
