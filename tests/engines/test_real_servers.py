@@ -158,3 +158,33 @@ def test_ollama_passes_on_the_right_model_and_fails_on_another(check, ollama, tm
 def test_ollamas_own_choice_of_template_drops_the_default_system_prompt(check, ollama):
     result = check(INSTRUCT, **ollama("bare", INSTRUCT))
     assert (result.checks["logits"], "Modelfile" in said(result, "chat-template", "error")) == ("passed", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scenario", "words"), [("pressure", "requests at once"), ("multi-turn", "3 turns")])
+def test_a_server_under_pressure_and_in_conversation(check, small, scenario, words):
+    program("llama-server")
+    result = check(small, engine="llama.cpp", scenario=scenario)
+    assert (result.verdict, words in said(result, "path-taken")) == ("pass", True), result.findings
+
+
+@pytest.mark.slow
+def test_a_server_is_compared_by_its_outputs(cli, small, tmp_path):
+    program("llama-server")
+    ran = cli(
+        "compare",
+        small,
+        "--engine",
+        "transformers",
+        "--other-engine",
+        "llama.cpp",
+        "--dtype",
+        "float16",
+        "--max-tokens",
+        4,
+        "--out",
+        tmp_path,
+    )
+    second = llm_parity.load_report(tmp_path).cases[1]
+    assert (second.evidence.comparison.compared, second.evidence.comparison.identical) == ("outputs", False)
+    assert ran.code == 0, ran.text

@@ -55,7 +55,7 @@ def test_a_history_of_both_versions_opens_whole(tmp_path):
     assert set(frame.level) == {"blocks"}
 
 
-@pytest.mark.parametrize("name", ["capture-v1/healthy", "capture-v1/faulty", "capture-v2/experts"])
+@pytest.mark.parametrize("name", ["capture-v1/healthy", "capture-v1/faulty", "capture-v2/experts", "capture-v3/drafts"])
 def test_a_capture_opens_whole(name):
     (path,) = (SAMPLES.parent / name).glob("cases/*/case.json")
     capture = capture_folder.read_case(path.parents[2], path.parent.name)

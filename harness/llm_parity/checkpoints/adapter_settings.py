@@ -33,4 +33,4 @@ def unhonoured(adapter: Checkpoint) -> list[str]:
 
 def why_unmergeable(adapter: Checkpoint) -> str | None:
     name = next((name for name in UNMERGEABLE if adapter.config.get(name)), None)
-    return name and f"With {name}, the adapter cannot be merged, since {UNMERGEABLE[name]}. Serve it with PEFT."
+    return name and f"The adapter cannot be merged, since {UNMERGEABLE[name]}. Serve it with PEFT."

@@ -6,12 +6,10 @@ The judge is the model itself, so other scripts, code, and loops that the truth 
 from itertools import groupby
 from statistics import fmean, median_high
 
-import numpy as np
-
 from llm_parity.checks.limits import GIBBERISH_NATS, is_within
 from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.records.finding import error
-from llm_parity.records.measurements import Measurements, Position
+from llm_parity.records.measurements import NOT_FINITE, Measurements, Position
 
 
 def surprise(positions: list[Position]) -> float:
@@ -29,7 +27,7 @@ def check_gibberish(measured: Measurements, dtype: str | None = None) -> CheckRe
         text = f"The engine's logits are not finite at {len(broken)} of {len(measured.positions)} positions."
         overflows = any(position.truth_finite and not position.twin_finite for position in broken)
         if overflows:
-            where = next((f" in {block.name}" for block in measured.blocks if not np.isfinite(block.floor).all()), "")
+            where = next((f" in {block.name}" for block in measured.blocks if (block.error >= NOT_FINITE).any()), "")
             wider = "bfloat16 or float32" if dtype == "float16" else "float32"
             text = f"The model overflows {dtype}{where}, in transformers too: serve it in {wider}. {text}"
         return CheckResult("gibberish", [error("gibberish", "not-finite", text).but(is_cause=overflows)])

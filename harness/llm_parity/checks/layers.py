@@ -8,7 +8,7 @@ import numpy as np
 from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample, is_within
 from llm_parity.checks.result import CheckResult, times
 from llm_parity.records.finding import Finding, error, info, listing
-from llm_parity.records.measurements import Block, Measurements
+from llm_parity.records.measurements import NOT_FINITE, Block, Measurements
 from llm_parity.records.trace import OPERANDS
 
 _MOST_FINDINGS = 6
@@ -142,6 +142,8 @@ def _finding(item: Scored) -> Finding:
         text = (
             f"for {wrong.sum()} of {len(wrong)} tokens the engine took other experts than its router's scores call for"
         )
+    elif (block.error >= NOT_FINITE).any():
+        text = f"{subject} not finite"
     elif phases := item.pooled or item.scaled:
         worst = max(phases, key=lambda phase: phase.score)
         scale = f"{subject} {abs(worst.gain):.1%} too {'large' if worst.gain > 0 else 'small'}"

@@ -18,8 +18,8 @@ def inspect(
 
     from llm_parity.checkpoints import inspection
     from llm_parity.records.finding import errors_in
-    from llm_parity.reference.text_setup import text_findings
     from llm_parity.report import terminal
+    from llm_parity.runner.inspect_text import text_findings
 
     findings = inspection.inspect(path, base, revision)
     findings += text_findings(path, base, revision, findings)

@@ -4,6 +4,7 @@ import contextlib
 import random
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from llm_parity.errors import InputError
 from llm_parity.live import engine as live_engine
 from llm_parity.live import trainer
 from llm_parity.records.capture import Answers, Capture, Failure
+from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import did_not_run, info
 from llm_parity.records.report import CaseResult
 from llm_parity.reference.spec import streamed_layout
@@ -24,7 +26,7 @@ from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.runner.concluding import conclude
 from llm_parity.runner.judge import calibration
 from llm_parity.runner.measure.reference_plan import decide
-from llm_parity.runner.measure.references import references_for
+from llm_parity.runner.measure.references import References, references_for
 from llm_parity.runner.planning.cases import first_case
 from llm_parity.runner.planning.files import CaseFiles
 from llm_parity.runner.planning.options import Location, Options
@@ -57,11 +59,19 @@ def check(
     options = Options(prompts=prompts, max_tokens=_USUAL_TOKENS if max_tokens is None else max_tokens)
     with _random_state_kept(), torch.no_grad(), cache.scratch() as files, cache.scratch() as folder:
         ready = _ready(model, llm, tokenizer or llm.get_tokenizer(), options, lora_request, files)
-        capture = _record(ready, llm, lora_request, Scope(text=False, explain=explain), folder)
-        plan = decide(ready.case, ready.files, capture.engine.device == "cuda", notices_only, capture.kernels)
-        references = references_for(plan, "cpu", (), None)  # The GPU's memory is the trainer's and the engine's.
+        references = _references(ready, llm, None, None)
+        with ThreadPoolExecutor(1) as meanwhile:
+            if not live_engine.is_in_this_process(llm):  # Building changes torch's default dtype for a moment.
+                meanwhile.submit(references.truth.variant, ready.workload.requests[0].adapter)
+            capture = _record(ready, llm, lora_request, Scope(text=False, explain=explain), folder)
+        references = _references(ready, llm, capture.kernels, references)
         result = conclude(capture, ready.files, references, calibration.limits_of(capture.calibration), notices_only)
     return _without_files(_with_gap(result)).but(seconds=round(time.monotonic() - started, 1), command="", next_step="")
+
+
+def _references(ready: ReadyCase, llm: Any, kernels: tuple[Kernel, ...] | None, last: References | None) -> References:
+    plan = decide(ready.case, ready.files, live_engine.identity_of(llm).device == "cuda", notices_only, kernels)
+    return references_for(plan, "cpu", (), last)  # The GPU's memory is the trainer's and the engine's.
 
 
 @contextlib.contextmanager

@@ -47,6 +47,10 @@ def require_idle(llm: Any) -> None:
         raise InputError("The engine is working on other requests. Check it between steps, when those have finished.")
 
 
+def is_in_this_process(llm: Any) -> bool:
+    return hasattr(llm.llm_engine.engine_core, "engine_core")
+
+
 def _way_in(llm: Any) -> Any:
     """A function can be handed to a worker in this process only. Others must have the method already."""
     from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -54,8 +58,7 @@ def _way_in(llm: Any) -> Any:
     parallel = llm.llm_engine.vllm_config.parallel_config
     if parallel.worker_extension_cls and hasattr(resolve_obj_by_qualname(parallel.worker_extension_cls), "parity_call"):
         return "parity_call"
-    is_here = hasattr(llm.llm_engine.engine_core, "engine_core")
-    if not is_here or parallel.world_size > 1:
+    if not is_in_this_process(llm) or parallel.world_size > 1:
         raise InputError(_NEEDS_EXTENSION)
     return call_probes
 

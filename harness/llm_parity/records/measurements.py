@@ -8,6 +8,8 @@ import numpy as np
 from llm_parity.records.coverage import Gap
 from llm_parity.records.trace import Operand
 
+NOT_FINITE = 1e6
+"""The error of a result that is not finite, so that it can be sorted and stored."""
 Kind = Literal["norm", "attention", "mlp", "mixer", "projection"]
 """A `mixer` takes attention's place: linear attention, Mamba, a convolution. A `projection` is a bare matrix."""
 Top = list[tuple[int, float]]

@@ -100,6 +100,9 @@ class CaseResult(Record):
     def cause(self) -> Finding | None:
         """The one finding that a reader should act on. Wrong weights come before the wrong output that they give."""
         errors = self.errors
+        features = [found for found in self.findings if found.code == "adapter-feature"]
+        if features and self.verdict == "unsupported" and errors and errors[0].check == "engine":
+            return features[0]
         if not errors:
             unjudged = (found for found in self.findings if found.code == "required")
             return next(unjudged, None) if self.verdict != "pass" else None

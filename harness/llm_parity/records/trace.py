@@ -127,7 +127,8 @@ class RankTrace:
 
         tap = self.taps[key]
         dtype = getattr(torch, tap["dtype"])
-        stored = np.memmap(self.folder / tap["file"], np.uint8, "r").reshape(-1, tap["width"] * dtype.itemsize)
+        path = f"{self.folder}/{tap['file']}"  # Given a Path, numpy resolves it, which takes longer than the reading.
+        stored = np.memmap(path, np.uint8, "r").reshape(-1, tap["width"] * dtype.itemsize)
         return torch.from_numpy(np.asarray(stored[rows])).view(dtype)
 
 

@@ -3,13 +3,10 @@
 from collections.abc import Iterator
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.find import find, find_base
 from llm_parity.checkpoints.inspection.codes import found, mended_at
-from llm_parity.errors import InputError
 from llm_parity.records.finding import Finding
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 
-_UNREADABLE = ("file-unreadable", "config-encoding", "base-not-found")
 _ORDINARY = (
     "The capital of France is Paris.",
     "It's 1234 miles, isn't it?",
@@ -17,18 +14,6 @@ _ORDINARY = (
     "Question: Why does the moon have phases?\nAnswer:",
     "Im Frühling öffnen die Cafés.",
 )
-
-
-def text_findings(path: str, base: str | None, revision: str | None, inspected: list[Finding]) -> list[Finding]:
-    """For `parity inspect`. A tokenizer that needs the checkpoint's own code is not loaded."""
-    named = find(path, revision, weights=False)
-    if named.gguf or not named.has_tokenizer or any(finding.code in _UNREADABLE for finding in inspected):
-        return []
-    model = find_base(named, base, weights=False) if named.is_adapter else named
-    try:
-        return inspect_text_setup(ReferenceTokenizer(model, named if named.is_adapter else None, False))
-    except InputError as error:
-        return [found("data-not-read", f"The tokenizer was not tried. {error}")]
 
 
 def inspect_text_setup(tokenizer: ReferenceTokenizer) -> list[Finding]:

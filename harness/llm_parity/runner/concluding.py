@@ -139,7 +139,7 @@ def _next_step(result: CaseResult) -> str:
         result.findings if result.verdict in ("pass", "unsupported") else result.errors, case.trust_remote_code
     ):
         return repair
-    if cause and cause.check == "checkpoint" and cause.is_cause:
+    if cause and cause.check == "checkpoint" and (cause.is_cause or result.verdict == "unsupported"):
         # No command mends it. This one says whether the next export is sound.
         return (
             result.command

@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
+from llm_parity.records.measurements import NOT_FINITE
+
 TOP = 20
-_HUGE = 1e6  # Stands for a result that is not finite, so that it can be sorted and stored.
 
 
 def compare_rows(
@@ -20,7 +21,7 @@ def compare_rows(
     gain = torch.where(own.abs() < (own - twins).abs(), own, own - twins)
     # Where even the truth is not finite, an earlier block is to blame. Where only the twin is not, there is no floor.
     unjudged = ~size.isfinite() | (error.isfinite() & ~floor.isfinite())
-    error = torch.where(unjudged, 0, error.nan_to_num(_HUGE, _HUGE).clamp_max(_HUGE))
+    error = torch.where(unjudged, 0, error.nan_to_num(NOT_FINITE, NOT_FINITE).clamp_max(NOT_FINITE))
     floor, gain = torch.where(unjudged, torch.inf, floor.nan_to_num(0, 0, 0)), gain.nan_to_num(0, 0, 0)
     return error.float().cpu().numpy(), floor.float().cpu().numpy(), gain.float().cpu().numpy()
 

@@ -14,6 +14,7 @@ from llm_parity.reference.models.layerwise import LayerwiseModel
 
 _MOST_LANE_ROWS = 1024
 _MOST_PADDING = 0.15
+_ROWS_PER_LANE = 48  # A lane of its own reads every weight again, which costs as much as this many rows.
 
 
 class Lane:
@@ -51,8 +52,8 @@ def lanes_of(batch: Batch, device: torch.device, together: bool) -> list[Lane]:
     lengths = [len(sequence.tokens) for sequence in batch.sequences]
     for at in sorted(range(len(lengths)), key=lengths.__getitem__):
         group = [*groups[-1], at] if groups and together else []
-        padded = len(group) * lengths[at]
-        if group and padded <= min(_MOST_LANE_ROWS, (1 + _MOST_PADDING) * sum(lengths[member] for member in group)):
+        worthwhile = (1 + _MOST_PADDING) * sum(lengths[member] for member in group) + _ROWS_PER_LANE
+        if group and len(group) * lengths[at] <= min(_MOST_LANE_ROWS, worthwhile):
             groups[-1] = group
         else:
             groups.append([at])
