@@ -239,6 +239,7 @@ def test_a_folder_of_shards_says_how_to_gather_them(cli, tmp_path):
     assert "zero_to_fp32.py" in printed(cli("check", tmp_path))[0]
 
 
+@pytest.mark.slow
 def test_files_that_no_loader_reads_do_not_matter(cli, model):
     (model / "eval_results.json").write_bytes(b"\xef\xbb\xbf[1]")
     (model / "trainer_state.json").symlink_to("nowhere")
@@ -247,6 +248,7 @@ def test_files_that_no_loader_reads_do_not_matter(cli, model):
     assert cli("repair", model, "--out", "copy").code == 0
 
 
+@pytest.mark.slow
 def test_a_dense_hybrid_with_no_experts_runs(tmp_path):
     sizes = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 64}
     folder = tiny.write(

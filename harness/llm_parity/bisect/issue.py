@@ -55,10 +55,14 @@ def _need(name: str) -> str:
 
 
 def _request(number: int, request: Request, batches: list[int]) -> str:
-    parts = [f"a prompt of {len(request.token_ids)} tokens", f"max_tokens={request.max_tokens}"]
+    parts = [f"prompt length {len(request.token_ids)}", f"max_tokens={request.max_tokens}"]
     parts.append(f"temperature={request.temperature:g}")
     if request.adapter is not None:
         parts.append(f"LoRA adapter {request.adapter + 1}")
+    if request.arrives_at:
+        parts.append(f"added after step {request.arrives_at}")
+    if request.aborted:
+        parts.append("aborted once it has those tokens")
     if len(batches) > 1:
         parts.append(f"in call {batches.index(request.batch) + 1} to generate")
     return f"Request {number}: {', '.join(parts)}."
@@ -83,12 +87,12 @@ def issue_text(found: Bisection, smallest: CaseResult, arguments: dict[str, Any]
     module = next((blame.engine_module or blame.module for blame in found.layers), smallest.first_fault)
     needs = list(map(_need, found.needs))
     title = f"{smallest.model} {_TITLES.get(smallest.verdict, 'differs from transformers')}"
-    title += (f" in {module}" if module else "") + (f", with {' and '.join(needs)}" if needs else "")
+    title += (f" in {module}" if module else "") + (f", with {' and '.join(needs[:2])}" if needs else "")
     batches = sorted({request.batch for request in found.requests})
     case = [f"Model: {found.case.model}, in {found.case.dtype}."]
     case += [f"Arguments: {', '.join(f'{name}={value!r}' for name, value in arguments.items())}."] if arguments else []
     case += [_request(at, request, batches) for at, request in enumerate(found.requests[:_MOST_REQUESTS])]
-    case += [f"The fault goes without {need}." for need in needs]
+    case += [f"The fault needs {need}." for need in needs]
     engine, hardware = smallest.engine, smallest.hardware
     facts = [
         f"Engine: {engine_line(smallest)}",

@@ -67,6 +67,7 @@ def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> R
         matrix=_matrix(report),
         nights=_nights(report),
         engines=list({cache.digest(c.engine.but(settings={}, environment={})): c.engine for c in cases}.values()),
+        engine_lines=list(dict.fromkeys(map(diagnosis.engine_line, cases))),
         machines=list(dict.fromkeys([report.hardware, *(case.hardware for case in cases)])),
         words=diagnosis,
         terms=terms,

@@ -115,6 +115,10 @@ def _extras(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> It
     states = {key.key: compare_extra(adapter, base, key) for key in keys if not key.is_lora}
     size = adapter_keys.vocabulary_size(adapter, base)
     unsafe = "Deleting such keys is safe only where they equal the base"
+    added = (
+        f"Training added tokens, which enlarge the vocabulary from {base.vocab_size:,} to {size:,}, and an engine "
+        "keeps the base's. They are in"
+    )
     texts = {
         "equal": (
             "adapter-extra-equal",
@@ -127,7 +131,6 @@ def _extras(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> It
         ),
         "larger": (
             "adapter-vocabulary-larger",
-            f"They enlarge the vocabulary from {base.vocab_size:,} to {size:,} tokens, and an engine keeps the base's. "
             f"{unsafe}, so do not delete these. {_MERGE}",
         ),
         "unchecked": (
@@ -145,7 +148,8 @@ def _extras(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> It
         )
     for state, (code, text) in texts.items():
         if names := [key for key, found_state in states.items() if found_state == state]:
-            yield found(code, f"The adapter has tensors that are not LoRA: {listing(names)}. {text}", names[0])
+            lead = added if state == "larger" else "The adapter has tensors that are not LoRA"
+            yield found(code, f"{lead}: {listing(names)}. {text}", names[0])
 
 
 def _unsaved_rows(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey], size: int) -> str | None:

@@ -98,7 +98,10 @@ def _wrong_adapter(
     adapters = files.engine_adapters
 
     def called(adapter: int | None) -> str:
-        return "the base model" if adapter is None else f"the adapter {Path(adapters[adapter].source).name}"
+        if adapter is None:
+            return "the base model"
+        is_seeded = adapter >= len(files.sources.adapters)
+        return f"test adapter {adapter + 1}" if is_seeded else f"the adapter {Path(adapters[adapter].source).name}"
 
     requests = list(measured.workload.requests)
     for index in failing[:1] if adapters else ():
