@@ -116,6 +116,7 @@ def test_what_is_left_aside_is_said_and_a_plain_file_has_no_note(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["long.txt", "many.txt", "bomb.txt.gz", "nested.json", "repeated.parquet"])
+@pytest.mark.slow
 def test_the_limits_hold_under_a_cap_on_memory(tiny_model, tmp_path, name):
     if name.endswith("parquet"):
         pandas.DataFrame({"prompt": pandas.Categorical(["a" * 2**20] * 3000)}).to_parquet(tmp_path / name)
