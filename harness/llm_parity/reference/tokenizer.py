@@ -91,7 +91,7 @@ class ReferenceTokenizer:
     def encode_chat(self, messages: list[dict[str, Any]], **options: Any) -> list[int]:
         """`options` are `tools` and `chat_template_kwargs`."""
         try:
-            return list(render_chat(self._tokenizer, {"messages": messages, **options}))
+            return render_chat(self._tokenizer, {"messages": messages, **options})
         except Exception as error:
             reason = f"refuses a chat ({describe(error, 200)})" if self.has_chat_template else "is missing"
             raise InputError(f"The chat template of {self.owner.source} {reason}. Use text prompts.") from None

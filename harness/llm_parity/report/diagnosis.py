@@ -67,7 +67,8 @@ def notes(case: CaseResult) -> list[str]:
 
 
 def remarks(case: CaseResult) -> list[str]:
-    warnings = [found for found in case.findings if found.severity == "warning" and found != case.cause]
+    cause = case.cause
+    warnings = [found for found in case.findings if found.severity == "warning" and found != cause]
     lines = [f"warning ({found.check}): {sentence(found)}" for found in warnings]
     quiet = ("not-run", "pickled-weights", *(("path-taken",) if case.scenario == "plain" else ()))
     lines += [f"note: {sentence(f)}" for f in case.findings if f.severity == "info" and f.code not in quiet]
@@ -133,7 +134,8 @@ def next_step(case: CaseResult) -> str:
 def symptoms(case: CaseResult) -> list[str]:
     """The other errors, with one line for each kind."""
     kinds: dict[str, list[Finding]] = {}
-    for finding in (finding for finding in case.errors if finding != case.cause):
+    cause = case.cause
+    for finding in (finding for finding in case.errors if finding != cause):
         kinds.setdefault(finding.code, []).append(finding)
     lines = []
     for first, *others in kinds.values():

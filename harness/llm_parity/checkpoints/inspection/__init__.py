@@ -18,8 +18,7 @@ def inspect_model(model: Checkpoint) -> list[Finding]:
 
 
 def inspect_pair(adapter: Checkpoint, base: Checkpoint | None) -> list[Finding]:
-    is_named = base is None or base.source == adapter.config.get("base_model_name_or_path")
-    options = () if is_named or base is None else ("--base", base.source)
+    options = ("--base", base.source) if base and base.source != adapter.config.get("base_model_name_or_path") else ()
     findings = mended_at([*inspect_encoding(adapter), *inspect_adapter(adapter, base)], adapter.source, *options)
     if base is not None:
         text = f"This is an adapter, and its base is {base.source}."
