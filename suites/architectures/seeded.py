@@ -15,8 +15,9 @@ _SPREAD = 0.06
 _MOST_PARAMETERS = 10**8
 
 
-def seeded(model_type):
-    settings = settings_for(model_type)
+def seeded(model_type, **overrides):
+    """`overrides` replace settings of the config."""
+    settings = settings_for(model_type) | overrides
     return built(model_type, lambda folder: _write(model_type, settings, folder), settings)
 
 

@@ -1,0 +1,1 @@
+"""Real faults of vLLM: some live in the pinned release, and others re-made from their reports."""
