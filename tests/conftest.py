@@ -8,11 +8,13 @@ import hypothesis
 import pytest
 
 from llm_parity.cli.main import main
+from llm_parity.engines import registry
 from llm_parity.runner.machine import this_machine
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
 from llm_parity.runner.session import Session
 from tests import tiny
+from tests.kept_engines import KeptEngines
 from tests.planted import ENVIRONMENT
 from tests.stand_in_gpus import StandInGpus
 
@@ -28,6 +30,15 @@ def own_cache(tmp_path_factory):
         patch.setenv("PARITY_CACHE", os.environ.get("PARITY_CACHE", str(folder)))
         yield
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kept_engines(own_cache, tmp_path_factory):
+    engines = KeptEngines(lambda: tmp_path_factory.mktemp("engine"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "create", engines.create)
+        yield
+    engines.close()
 
 
 @pytest.fixture(scope="session")

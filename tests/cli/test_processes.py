@@ -48,10 +48,10 @@ def test_a_stopped_run_keeps_its_finished_cases_and_leaves_no_process(session, s
         "--engine-env",
         f"MY_API_KEY={KEY}",
     ]
+    faults.write_text(json.dumps([fault("hang", marker=str(marker), only_with="pytorch_model.bin")]))
     before = set(cache.area("tmp").iterdir())
     with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as harness:
         next(line for line in harness.stderr if "[2/2]" in line)
-        faults.write_text(json.dumps([fault("hang", marker=str(marker))]))
         wait_until(marker.exists)
         children = psutil.Process(harness.pid).children(recursive=True)
         addresses = {link.laddr.ip for child in children for link in child.net_connections() if link.status == "LISTEN"}

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from llm_parity.records.case import Request, Workload
 from llm_parity.records.trace import RankTrace
 from llm_parity.reference.comparing.alignment import Alignment
@@ -37,3 +39,18 @@ def test_cached_rows_come_from_a_request_with_the_same_start_and_adapter(tmp_pat
 def test_a_row_that_was_computed_and_not_recorded_is_not_taken_for_a_cached_one(tmp_path):
     alignment = aligned(tmp_path, [(0, 0, 7), (0, 1, 8), (1, 1, 9)], steps=[[(0, 0, 2), (1, 0, 2)]])
     assert "not recorded" in alignment.problem
+
+
+def test_a_wrong_token_is_not_excused_by_a_later_row_at_its_position(tmp_path):
+    rows = [(0, 0, 7), (0, 1, 9), (0, 1, 8), (1, 0, 7), (1, 1, 9)]
+    assert "other tokens" in aligned(tmp_path, rows).problem
+
+
+@pytest.mark.parametrize(("second_step", "is_sound"), [((8, 5), True), ((5, 5), False)], ids=["draft", "no draft"])
+def test_only_a_draft_may_hold_another_token(tmp_path, second_step, is_sound):
+    rows = [(0, 0, 0, 7), (0, 1, 1, second_step[0]), (0, 2, 1, second_step[1]), (0, 1, 2, 8), (0, 2, 2, 9)]
+    steps = [[(0, 0, 1)], [(0, 1, 2)], [(0, 1, 2)]]
+    index = {"rank": 0, "taps": {}, "problem": None, "logit_rows": [], "steps": steps, "rows": rows}
+    (tmp_path / "index.json").write_text(json.dumps(index))
+    workload = Workload(requests=[Request(token_ids=[7], max_tokens=3)])
+    assert (Alignment([RankTrace(tmp_path)], [], workload, [Sequence(0, [7, 8, 9], 1)]).problem is None) == is_sound

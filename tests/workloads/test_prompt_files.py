@@ -14,7 +14,7 @@ from llm_parity.checkpoints.find import find
 from llm_parity.errors import InputError
 from llm_parity.records.case import Prompt
 from llm_parity.reference.tokenizer import ReferenceTokenizer
-from llm_parity.workloads.prompt_file import read_prompts, read_with_notes
+from llm_parity.workloads.prompt_file import read_with_notes
 from suites.findings import said
 from suites.variants import with_files
 
@@ -76,12 +76,12 @@ def test_each_kind_of_file_in_each_form(tmp_path, name):
     for form in FORMS.values():
         for path, data in ((name, form(text)), (name.upper(), form(text)), (f"{name}.gz", gzip.compress(form(text)))):
             (tmp_path / path).write_bytes(data)
-            assert list(read_prompts(tmp_path / path)) == wanted
+            assert list(read_with_notes(tmp_path / path)[0]) == wanted
 
 
 def test_parquet_with_chats(tmp_path):
     pandas.DataFrame({"messages": [[USER], [USER, RESULT]]}).to_parquet(tmp_path / "p.parquet")
-    assert list(read_prompts(tmp_path / "p.parquet")) == [*CHAT, Prompt(messages=[USER, RESULT])]
+    assert list(read_with_notes(tmp_path / "p.parquet")[0]) == [*CHAT, Prompt(messages=[USER, RESULT])]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_parquet_with_chats(tmp_path):
 def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=words):
-        read_prompts(tmp_path / name)
+        read_with_notes(tmp_path / name)
 
 
 def test_what_is_left_aside_is_said_and_a_plain_file_has_no_note(tmp_path):

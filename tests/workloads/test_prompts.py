@@ -2,20 +2,20 @@ import pytest
 
 from llm_parity.errors import InputError
 from llm_parity.records.case import Prompt
-from llm_parity.workloads.prompt_file import MOST_PROMPTS, read_prompts
+from llm_parity.workloads.prompt_file import MOST_PROMPTS, read_with_notes
 from llm_parity.workloads.scenarios import SCENARIOS, Material
 
 
 def test_text_has_one_prompt_a_line_and_blank_lines_do_not_count(tmp_path):
     (tmp_path / "p.txt").write_bytes("\r\n one \r\n\r\n  \r\ntwo\u2028lines".encode("utf-16"))
-    assert read_prompts(tmp_path / "p.txt") == (Prompt(prompt=" one "), Prompt(prompt="two\u2028lines"))
+    assert read_with_notes(tmp_path / "p.txt")[0] == (Prompt(prompt=" one "), Prompt(prompt="two\u2028lines"))
 
 
 def test_json_lines_are_known_by_their_content(tmp_path):
     (tmp_path / "p.txt").write_text(
         '{"id": 1, "prompt": "a"}\n{"token_ids": [1]}\n{"messages": [{"role": "user", "content": "b"}]}'
     )
-    first, second, third = read_prompts(tmp_path / "p.txt")
+    first, second, third = read_with_notes(tmp_path / "p.txt")[0]
     assert (first.prompt, second.token_ids, third.messages[0]["content"]) == ("a", (1,), "b")
 
 
@@ -38,7 +38,7 @@ def test_json_lines_are_known_by_their_content(tmp_path):
 def test_bad_prompts_are_refused_with_the_cause(tmp_path, content, cause):
     (tmp_path / "p.jsonl").write_text(content)
     with pytest.raises(InputError, match=cause):
-        read_prompts(tmp_path / "p.jsonl")
+        read_with_notes(tmp_path / "p.jsonl")
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

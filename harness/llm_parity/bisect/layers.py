@@ -29,16 +29,15 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
     assert layout is not None
     taps, order = fit.taps, [tap.module for tap in fit.taps if tap.part == "output"]
 
-    def run(replaced: list[str], tokens: Trace | None) -> tuple[Trace, list[str], float | None, bool]:
+    def run(replaced: list[str], earlier: Trace | None) -> tuple[Trace, list[str], float | None, bool]:
         """The modules that are still faulty, and whether the logits are within noise."""
         require_time()
         with cache.scratch() as folder:
             probes = TraceRequest(folder, taps)
-            if tokens is not None:
+            if earlier is not None:
                 # The engine decodes its earlier tokens again, so that the reference's rows fit them.
-                write_outputs(reference, workload, tokens.completions, taps, replaced, folder / "outputs.safetensors")
-                forced = [completion.token_ids for completion in tokens.completions]
-                probes = replace(probes, forced_tokens=forced, replacements=folder / "outputs.safetensors")
+                write_outputs(reference, workload, earlier.completions, taps, replaced, folder / "outputs.safetensors")
+                probes = replace(probes, forced_tokens=earlier.tokens, replacements=folder / "outputs.safetensors")
             trace = engine.generate(workload, probes, ready.files.tokenizer)
             measured = measure(reference, workload, trace, taps, lens=False)
         faulty = {layout.block_of(s.block.name) for s in score_blocks(measured.blocks, session.limits) if s.is_faulty}

@@ -140,14 +140,14 @@ def _requests(ready: ReadyCase) -> dict[str, Any]:
 
 def _judging(ready: ReadyCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...]) -> dict[str, Any]:
     requests, query, tokenizer = ready.workload.requests, text_query_for(ready), ready.files.tokenizer
-    fewest_rows = min(len(request.token_ids) + request.max_tokens - 1 for request in requests)
+    rows = [len(request.token_ids) + request.max_tokens - 1 for request in requests]
     # It follows no row that is computed twice, or by another rank.
     is_plain = ready.case.ranks == 1 and not (deployment_for(ready).compiled or ready.workload.cache_tokens)
     return {
         "kind": fault.kind,
         "block": _block(ready, fault, blames) if is_plain else None,
-        "logprob_limit": round(limits.logprob_for(min(request.max_tokens for request in requests)), 1),
-        "block_limit": round(for_sample(limits.block * _ONE_STEP, limits.row, fewest_rows), 1),
+        "logprob_limits": [round(limits.logprob_for(request.max_tokens), 1) for request in requests],
+        "block_limits": [round(for_sample(limits.block * _ONE_STEP, limits.row, count), 1) for count in rows],
         "limits": limits,
         "tokenizer": tokenizer.owner.source,
         "texts": query.texts,

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.engines.lacking import remedy_for
@@ -183,6 +183,16 @@ class LoadedEngine(Protocol):
 
     def text(self, query: TextQuery) -> TextReply: ...
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class SharesCores(Protocol):
+    """An engine that can work in a thread of its own, beside the reference."""
+
+    def leaves_a_core(self) -> bool: ...
+
+    def interrupt(self) -> None:
+        """From another thread: the call that is under way fails at once."""
 
 
 class Engine(Protocol):

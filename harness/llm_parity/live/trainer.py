@@ -14,13 +14,12 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from llm_parity.checkpoints.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint, in_folder
 from llm_parity.checkpoints.tensor_files import TensorInfo
+from llm_parity.checkpoints.wrapped import without_wrappers
 from llm_parity.checkpoints.writer import write_json, write_tensors
 from llm_parity.errors import InputError
 
 _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
-_WRAPPERS = re.compile(
-    r"\b(base_layer|original_module|token_adapter|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
-)
+_OF_PEFT = re.compile(r"\b(base_layer|original_module|token_adapter)\.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +81,9 @@ def _is_cut(model: Any, name: str) -> bool:
 def checkpoint_of(model: Any, folder: Path) -> InMemory:
     base = model if isinstance(model, PreTrainedModel) else model.get_base_model()
     tensors = {
-        _WRAPPERS.sub("", key): values for key, values in base.state_dict().items() if not _OF_AN_ADAPTER.search(key)
+        _OF_PEFT.sub("", without_wrappers(key)): values
+        for key, values in base.state_dict().items()
+        if not _OF_AN_ADAPTER.search(key)
     }
     for tied, source in base.all_tied_weights_keys.items():
         if tied in tensors and source in tensors and tensors[tied].data_ptr() == tensors[source].data_ptr():

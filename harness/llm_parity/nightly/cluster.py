@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ def most_gpus(address: str) -> int:
         return int(max((node.get("GPU", 0) for node in (*_running_nodes(ray), *_nodes_on_demand(ray))), default=0))
 
 
-def on_cluster(address: str, cases: list[Case]) -> Iterator[Finished]:
+def on_cluster(address: str, cases: list[Case]) -> Generator[Finished, None, None]:
     with _connected(address) as ray:
         # A process for each case, so that nothing holds a GPU once Ray has given it to another.
         task = ray.remote(max_calls=1, max_retries=_RETRIES)(_run_on_node)

@@ -1,7 +1,8 @@
 """A matrix run: its cases, the comparison with earlier runs, bisecting what is new, and the reports."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from llm_parity.report.changes import with_changes
 from llm_parity.report.history import Row
 from llm_parity.report.junit import junit
 from llm_parity.report.markdown import summary
+from llm_parity.runner.in_turn import run_in_turn
 from llm_parity.runner.machine import this_machine
 from llm_parity.runner.planning import naming, preflight
 from llm_parity.runner.planning.sources import resolve
@@ -85,8 +87,9 @@ class Job:
             session.say(Milestone(f"[resuming] {len(writer.report.cases)} cases are finished already"))
         cases = [case for case in self.matrix.cases if naming.case_id(case) in writer.report.pending]
         try:
-            for done in self._execute(session, cases):
-                on_result(writer.add(known_faults.apply(faults, self._with_commit(done.result)), done.log))
+            with contextlib.closing(self._execute(session, cases)) as finished:
+                for done in finished:
+                    on_result(writer.add(known_faults.apply(faults, self._with_commit(done.result)), done.log))
             report = writer.report.but(changes_only=self.changes_only, loss_accepted=self.accept_loss)
             rows, frame = history.rows_of(report), history.read(self.history)
             earlier = history.comparable_runs(frame, rows)
@@ -101,10 +104,10 @@ class Job:
             writer.finish()
         return writer.report
 
-    def _execute(self, session: Session, cases: list[Case]) -> Iterator[Finished]:
+    def _execute(self, session: Session, cases: list[Case]) -> Generator[Finished, None, None]:
         if self.ray and cases:
             return cluster.on_cluster(self.ray, cases)
-        return local.side_by_side(cases, self.jobs) if self.jobs > 1 else local.one_by_one(session, cases)
+        return local.side_by_side(cases, self.jobs) if self.jobs > 1 else run_in_turn(session, cases, session.prepare)
 
     def _named_baseline(self) -> list[Row] | None:
         frame = history.read(self.history)  # Also so that a damaged history is refused before the night's work.

@@ -1,27 +1,19 @@
-"""Runs cases on this machine: one after another, or side by side with each on GPUs of its own."""
+"""Runs cases side by side on this machine, each on GPUs of its own."""
 
 import multiprocessing
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 
 from llm_parity.records.case import Case
-from llm_parity.runner.planning.naming import case_id
 from llm_parity.runner.session import Finished, Session, refused
-from llm_parity.system.progress import Milestone
 
 _sessions: list[Session] = []
 
 
-def one_by_one(session: Session, cases: list[Case]) -> Iterator[Finished]:
-    for number, case in enumerate(cases, 1):
-        session.say(Milestone(f"[{number}/{len(cases)}] {case_id(case)}"))
-        yield session.run(case)
-
-
-def side_by_side(cases: list[Case], jobs: int) -> Iterator[Finished]:
+def side_by_side(cases: list[Case], jobs: int) -> Generator[Finished, None, None]:
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_start_worker)
     try:
         futures = {pool.submit(_run_in_worker, case): case for case in cases}

@@ -141,6 +141,10 @@ class Trace:
     completions: list[Completion]
     ranks: list[RankTrace] = field(default_factory=list)
 
+    @property
+    def tokens(self) -> list[list[int]]:
+        return [completion.token_ids for completion in self.completions]
+
 
 @dataclass(frozen=True)
 class TextQuery:

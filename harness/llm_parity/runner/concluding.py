@@ -5,6 +5,7 @@ import shlex
 import time
 from dataclasses import replace
 
+from llm_parity.checkpoints.inspection.codes import CODES
 from llm_parity.checks.limits import Limits
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.capture import Answers, Capture, Failure
@@ -23,7 +24,6 @@ from llm_parity.runner.planning.files import CaseFiles
 from llm_parity.system import secrets
 from llm_parity.system.progress import Say
 
-_BROKEN = ("adapter-key-unmatched", "quantisation-state", "shards-not-gathered", "keys-renamed", "peft-state")
 _WRAPPED = (
     "The server's answers are those to each prompt put into the chat template, so they say nothing of the prompts "
     "themselves. Serve the model with a completions route that takes the prompt as it is."
@@ -50,7 +50,7 @@ def without_reference(capture: Capture, files: CaseFiles, problem: str) -> Judge
 
 def _is_broken(files: CaseFiles) -> bool:
     """It is not the model that was meant, whatever the engine and the reference make of it."""
-    return any(found.code in _BROKEN for found in errors_in(files.findings))
+    return any(CODES[found.code].unloadable for found in errors_in(files.findings))
 
 
 def _most_positions(capture: Capture) -> int:

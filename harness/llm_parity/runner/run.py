@@ -1,5 +1,6 @@
 """Runs a list of cases into a run folder."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,11 +9,11 @@ from llm_parity.errors import SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import CaseResult, Report
+from llm_parity.runner.in_turn import run_in_turn
 from llm_parity.runner.planning import preflight
 from llm_parity.runner.planning.naming import case_id
 from llm_parity.runner.run_writer import RunWriter, require_writable
-from llm_parity.runner.session import Session, refused
-from llm_parity.system.progress import Milestone
+from llm_parity.runner.session import Session
 
 if TYPE_CHECKING:
     from llm_parity.runner.planning.prepare import ReadyCase
@@ -30,12 +31,16 @@ def run_cases(
         require_writable(out, cases)
     prepared = prepare_all(session, cases)
     writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out, say=session.say)
+
+    def next_ready(case: Case) -> "ReadyCase":
+        if isinstance(ready := prepared.pop(0), Exception):
+            raise ready
+        return ready
+
     try:
-        for number, case in enumerate(cases, 1):
-            session.say(Milestone(f"[{number}/{len(cases)}] {case_id(case)}"))
-            ready = prepared.pop(0)
-            done = refused(case, ready) if isinstance(ready, Exception) else session.run_ready(ready)
-            on_result(writer.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
+        with contextlib.closing(run_in_turn(session, cases, next_ready)) as finished:
+            for done in finished:
+                on_result(writer.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
     finally:
         writer.finish()
     return writer.report

@@ -82,8 +82,7 @@ class Session:
         self._gpus = ()
 
     def engine_for(self, case: Case) -> Engine:
-        key = cache.digest(case.engine, case.engine_python, case.engine_env, case.launch, case.served_model)
-        key = cache.digest(key, case.ranks, case.no_install)
+        key = engine_key(case)
         if self._engine is None or key != self._engine_key:
             self.close()
             self._engine = registry.create(case, self._resources.enter_context(cache.scratch()), self.say)
@@ -118,7 +117,7 @@ class Session:
             require_device(case.reference_device)
         return prepare(case, self.say)
 
-    def load(self, ready: ReadyCase, fresh: bool = False) -> LoadedEngine:
+    def load(self, ready: ReadyCase, fresh: bool = False, say: Say | None = None) -> LoadedEngine:
         """`fresh` rules out a model that is loaded already."""
         from llm_parity.runner.record.asking import deployment_for
 
@@ -130,12 +129,14 @@ class Session:
             # With the same GPUs as last time, the engine need not be imported again.
             self._gpus = tuple(self._reservation.enter_context(hardware.reserve_gpus(need, self._last_gpus)))
             self._gpu_need, self._last_gpus = need, self._gpus
-        self.say("Loading the engine")
+        (say or self.say)("Loading the engine")
         # NaN stays in vLLM's KV cache, and would be blamed on the next case.
         fresh, self._gave_nan = fresh or self._gave_nan, False
         return engine.load(deployment_for(ready, self._gpus), fresh)
 
-    def record(self, ready: ReadyCase, folder: Path, scope: Scope = _WHOLE, fresh: bool = False) -> Capture:
+    def record(
+        self, ready: ReadyCase, folder: Path, scope: Scope = _WHOLE, fresh: bool = False, say: Say | None = None
+    ) -> Capture:
         """A failure of the engine is a capture too."""
         from llm_parity.runner.record import recording
         from llm_parity.runner.record.turns import with_later_turns
@@ -143,9 +144,9 @@ class Session:
         started, engine = time.monotonic(), self.engine_for(ready.case)
         outcome: Answers | Failure
         try:
-            loaded = self.load(ready, fresh)
+            loaded = self.load(ready, fresh, say)
             ready = with_later_turns(ready, loaded)
-            outcome = recording.record(ready, loaded, engine.traits, scope, folder, self.say)
+            outcome = recording.record(ready, loaded, engine.traits, scope, folder, say or self.say)
             steps = (step for completion in outcome.completions for step in completion.top)
             self._gave_nan = any(math.isnan(value) for step in steps for value in step.values())
         except (EngineFailure, SetupError, InputError, OSError) as error:
@@ -171,7 +172,7 @@ class Session:
         self._references = references_for(plan, ready.case.reference_device, self._gpus, self._references)
         return self._references
 
-    def _build_references(self, ready: ReadyCase) -> None:
+    def build_references(self, ready: ReadyCase) -> None:
         """The engine keeps one core busy, so this is free. A failure here comes again where it is reported."""
         from llm_parity.runner.planning.files import has_own_kernels
 
@@ -195,20 +196,23 @@ class Session:
 
     def run_ready(self, ready: ReadyCase, scope: Scope = _WHOLE, fresh: bool = False) -> Finished:
         """Record, measure and judge, in a row."""
-        from llm_parity.runner.concluding import conclude
-
         try:
             with cache.scratch() as folder:
                 with ThreadPoolExecutor(1) as meanwhile:
                     if not hardware.gpus():  # On a GPU, the reference gets what room the engine leaves.
-                        meanwhile.submit(self._build_references, ready)
+                        meanwhile.submit(self.build_references, ready)
                     capture = self.record(ready, folder, scope, fresh)
-                result = conclude(capture, ready.files, self.references(ready, capture.kernels), self.limits, self.say)
+                result = self.conclude(ready, capture)
         except (InputError, SetupError, OSError) as error:
             return refused(ready.case, error)
         if scope.explain and ready.case.ranks > 1 and result.evidence.blocks:
             result = self._with_rank(ready, result, capture)
         return Finished(result, capture.log)
+
+    def conclude(self, ready: ReadyCase, capture: Capture) -> CaseResult:
+        from llm_parity.runner.concluding import conclude
+
+        return conclude(capture, ready.files, self.references(ready, capture.kernels), self.limits, self.say)
 
     def _with_rank(self, ready: ReadyCase, result: CaseResult, capture: Capture) -> CaseResult:
         """A block's output is summed over the ranks, so only a look inside can name one."""
@@ -220,6 +224,12 @@ class Session:
                 parts = narrow(ready, self.load(ready), reference, result.first_fault, self.limits)
                 return result.but(findings=(*result.findings, *parts))
         return result
+
+
+def engine_key(case: Case) -> str:
+    """Equal for cases that one engine process can serve."""
+    named = (case.engine, case.engine_python, case.engine_env, case.launch, case.served_model)
+    return cache.digest(*named, case.ranks, case.no_install)
 
 
 def capture_of(case: Case, outcome: Answers | Failure) -> Capture:

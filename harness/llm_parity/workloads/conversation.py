@@ -43,7 +43,8 @@ class Conversation:
         return prompt
 
     def next_prompt(self, reply: str, turn: int) -> list[int]:
-        self._said += [{"role": "assistant", "content": reply}, {"role": "user", "content": _FOLLOW_UPS[turn - 1]}]
+        turns = [{"role": "assistant", "content": reply}, {"role": "user", "content": _FOLLOW_UPS[turn - 1]}]
+        self._said = [*self._said, *turns]  # A new list, since a copy of this conversation shares the old one.
         return self._rendered()
 
     def _rendered(self) -> list[int]:

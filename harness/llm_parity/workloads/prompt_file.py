@@ -18,7 +18,3 @@ def read_with_notes(path: Path) -> tuple[tuple[Prompt, ...], tuple[str, ...]]:
         raise InputError(f"{path} has more prompts than the limit of {MOST_PROMPTS:,}. Use a sample of them.")
     reader = Reader()
     return tuple(reader.prompt(entry, f"{path}, {place}") for place, entry in entries), reader.notes(path.name)
-
-
-def read_prompts(path: Path) -> tuple[Prompt, ...]:
-    return read_with_notes(path)[0]

@@ -316,16 +316,33 @@ class Plants:
     def inner(self, fault, attribute):
         return next(module for module in self.module(fault).modules() if hasattr(module, attribute))
 
-    def router_wrong(self, fault):
-        """Each token goes to the neighbours of the experts that its scores call for."""
+    def routing_as(self, fault, change):
+        """`change` gets the weights, the chosen experts and the number of experts, and gives the first two anew."""
         router = self.inner(fault, "routed_experts").router
         route = router._compute_routing
 
-        def shifted(hidden, logits, *rest, **options):
-            weights, chosen = route(hidden, logits, *rest, **options)
-            return weights, (chosen + 1) % logits.shape[1]
+        def changed(hidden, logits, *rest, **options):
+            return change(*route(hidden, logits, *rest, **options), logits.shape[1])
 
-        self.put(router, "_compute_routing", shifted)
+        self.put(router, "_compute_routing", changed)
+
+    def router_wrong(self, fault):
+        """Each token goes to the neighbours of the experts that its scores call for."""
+        self.routing_as(fault, lambda weights, chosen, count: (weights, (chosen + 1) % count))
+
+    def routing_scale(self, fault):
+        self.routing_as(fault, lambda weights, chosen, count: (weights * fault["by"], chosen))
+
+    def last_choice_dropped(self, fault):
+        def without_least(weights, chosen, count):
+            is_least = weights == weights.amin(1, keepdim=True)
+            return weights.masked_fill(is_least & self.rows(fault)[:, None], 0), chosen
+
+        self.routing_as(fault, without_least)
+
+    def expert_scale(self, fault):
+        experts = self.inner(fault, "routed_experts").routed_experts
+        self.edit(experts.w2_weight, lambda values: values[fault["expert"]].mul_(fault["by"]))
 
     def experts_swapped(self, fault):
         experts = self.inner(fault, "routed_experts").routed_experts
@@ -437,6 +454,8 @@ class Plants:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def hang(self, fault):
+        if "only_with" in fault and not Path(self.runner.model_config.model, fault["only_with"]).exists():
+            return
         if "marker" in fault:
             Path(fault["marker"]).write_text(str(os.getpid()))
         time.sleep(3600)

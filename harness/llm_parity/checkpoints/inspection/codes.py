@@ -12,6 +12,8 @@ class Code:
     decisive: bool = False
     """The served model is wrong whatever the engine does. Other errors are risks, which a real run can clear."""
     mendable: bool = False
+    unloadable: bool = False
+    """A side that fails to load it is not to blame."""
 
 
 CODES = {
@@ -20,9 +22,9 @@ CODES = {
     "config-architecture": Code("error"),
     "layout-unknown": Code("info"),
     "data-not-read": Code("info"),
-    "keys-renamed": Code("error", decisive=True, mendable=True),
-    "peft-state": Code("error", decisive=True, mendable=True),
-    "shards-not-gathered": Code("error", decisive=True),
+    "keys-renamed": Code("error", decisive=True, mendable=True, unloadable=True),
+    "peft-state": Code("error", decisive=True, mendable=True, unloadable=True),
+    "shards-not-gathered": Code("error", decisive=True, unloadable=True),
     "nothing-merged": Code("error", decisive=True),
     "tensor-missing": Code("error", decisive=True),
     "tensor-unexpected": Code("error"),
@@ -38,7 +40,7 @@ CODES = {
     "pickled-weights": Code("info"),
     "bnb-state": Code("error", decisive=True),
     "quantisation-mismatch": Code("error"),
-    "quantisation-state": Code("error", decisive=True),
+    "quantisation-state": Code("error", decisive=True, unloadable=True),
     "tokenizer-missing": Code("warning"),
     "tokenizer-too-large": Code("error"),
     "tokenizer-too-small": Code("warning"),
@@ -56,7 +58,7 @@ CODES = {
     "adapter-not-lora": Code("error"),
     "adapter-feature": Code("warning", mendable=True),
     "adapter-rank": Code("warning"),
-    "adapter-key-unmatched": Code("error", decisive=True, mendable=True),
+    "adapter-key-unmatched": Code("error", decisive=True, mendable=True, unloadable=True),
     "adapter-pair-incomplete": Code("error", decisive=True),
     "adapter-shape": Code("error", decisive=True),
     "adapter-zero": Code("error", decisive=True),

@@ -79,7 +79,7 @@ class ProbedEngine:
         # The GPUs are named before the import, which may start CUDA and which remembers what the first GPU can do.
         variables = self.variables(compiled) | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
         if self._worker is None or not self._worker.alive or variables != self._variables:
-            self.close()
+            self._stop_worker()
             self._worker = WorkerProcess(self.title, python, self.environment(python, variables), self.log)
             self._variables = variables
         return self._worker
@@ -124,6 +124,9 @@ class ProbedEngine:
         self._loaded = None
 
     def close(self) -> None:
+        self._stop_worker()
+
+    def _stop_worker(self) -> None:
         self.unload()
         if self._worker is not None:
             self._worker.stop()

@@ -65,6 +65,14 @@ class VllmEngine(ProbedEngine):
         if problems := toolchain.problems(self._toolchain, compiled, case.engine_env):
             raise SetupError(" ".join(problems))
 
+    def leaves_a_core(self) -> bool:
+        """On a CPU it keeps one free for its scheduler, and it loads on one. It must be installed and started."""
+        return self._worker is not None and self._case.ranks == 1 and not hardware.gpus()
+
+    def interrupt(self) -> None:
+        if worker := self._worker:
+            worker.kill()
+
     def existing_python(self) -> str | None:
         return environments.existing_python(self._case)
 

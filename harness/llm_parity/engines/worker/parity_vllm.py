@@ -18,6 +18,7 @@ from typing import Any
 
 from parity_identity import identify_vllm
 from parity_model import SHORT_PROMPT, TOP, BadArgumentError, Model
+from parity_vllm_registry import inspect_architectures_in_forks
 from parity_vllm_traffic import Arrival, run_traffic
 
 _NEEDED_LATER = (
@@ -39,6 +40,7 @@ def preload() -> dict[str, Any]:
     for name in (*_NEEDED_LATER, "vllm.v1.worker.cpu_worker") if current_platform.is_cpu() else ():
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
+    inspect_architectures_in_forks()
     return identify_vllm()
 
 

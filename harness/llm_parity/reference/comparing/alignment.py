@@ -32,7 +32,11 @@ class Alignment:
                 return f"rows of request {sequence.request} that the scheduler planned were not recorded"
             rows = np.full(len(sequence.tokens), -1)
             rows[positions] = mine  # After a preemption or a rejected draft a row comes again, and the last one counts.
-            if (trace.rows[rows[positions], 3] != np.array(sequence.tokens)[positions]).any():
+            # A rejected draft held another token. No prompt's row is a draft, nor a request's first in a step.
+            _, firsts = np.unique(trace.rows[mine, 2], return_index=True)
+            may_be_draft = (positions >= sequence.prompt_length) & ~np.isin(np.arange(len(mine)), firsts)
+            is_right = trace.rows[mine, 3] == np.array(sequence.tokens)[positions]
+            if not (is_right | (may_be_draft & (rows[positions] != mine))).all():
                 return f"the rows of request {sequence.request} hold other tokens than the request does"
             if len(mine):
                 self._rows[sequence.request], self._own[sequence.request] = rows, rows >= 0

@@ -23,7 +23,7 @@ def first_difference(
     workload: Workload, first: Trace, second: Trace, taps: list[Tap], layout: Layout | None
 ) -> tuple[Depth, bool, str | None]:
     """How deep both could be seen, whether they are equal there, and the first module that is not, if that is known."""
-    if not first.ranks or not second.ranks or _tokens(first) != _tokens(second):
+    if not first.ranks or not second.ranks or first.tokens != second.tokens:
         return "outputs", True, None
     one, other, sequences = first.ranks[0], second.ranks[0], sequences_of(workload, first.completions)
     # A rank's share of a projection is as wide as the number of ranks makes it.
@@ -40,10 +40,6 @@ def first_difference(
         return "outputs", True, None
     saw_all = bool(rows) and len(batch.sequences) == len(sequences)
     return "blocks" if saw_all else "logits", equal, layout.head if layout and saw_all and not equal else None
-
-
-def _tokens(trace: Trace) -> list[list[int]]:
-    return [completion.token_ids for completion in trace.completions]
 
 
 def _logits_equal(first: Trace, second: Trace, wanted: set[tuple[int, int]]) -> bool | None:

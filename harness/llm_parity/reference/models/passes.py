@@ -22,11 +22,12 @@ class Lane:
 
     def __init__(self, batch: Batch, members: list[int], device: torch.device) -> None:
         tokens = [batch.sequences[at].tokens for at in members]
-        length = max(map(len, tokens))
+        self._lengths = list(map(len, tokens))
+        length = max(self._lengths)
         self.tokens = torch.tensor([own + own[-1:] * (length - len(own)) for own in tokens], device=device)
         self.rows = np.concatenate([np.arange(batch.starts[at], batch.starts[at + 1]) for at in members])
         """Where its real rows are in the batch."""
-        self.real = (torch.arange(length) < torch.tensor([len(own) for own in tokens])[:, None]).to(device)
+        self.real = (torch.arange(length) < torch.tensor(self._lengths)[:, None]).to(device)
 
     def holds(self, values: torch.Tensor) -> bool:
         """Whether these are rows of the lane, by sequence or laid end to end."""
@@ -36,13 +37,15 @@ class Lane:
         return values if values.shape[:2] == self.real.shape else values.unflatten(0, self.real.shape)
 
     def take(self, values: torch.Tensor) -> torch.Tensor:
-        """A copy of the real rows."""
-        return self._grid(values)[self.real]
+        """A copy of the real rows. Slices are several times quicker than the mask."""
+        return torch.cat([rows[:length] for rows, length in zip(self._grid(values), self._lengths, strict=True)])
 
     def put(self, values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """In place."""
         grid = self._grid(values)
-        grid[self.real] = rows.to(values.dtype).view(-1, *grid.shape[2:])
+        rows = rows.view(-1, *grid.shape[2:])
+        for sequence, own in zip(grid, rows.split(self._lengths), strict=True):
+            sequence[: len(own)] = own
         return values
 
 

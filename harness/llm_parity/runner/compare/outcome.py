@@ -30,10 +30,6 @@ class Shown:
     layout: Layout | None
 
     @property
-    def tokens(self) -> list[list[int]]:
-        return [completion.token_ids for completion in self.trace.completions]
-
-    @property
     def outputs(self) -> list[object]:
         """All that a user of its API gets."""
         return [(one.token_ids, one.top, one.prompt_logprobs, one.text) for one in self.trace.completions]
@@ -51,7 +47,7 @@ def with_comparison(
             result = _with(result, [error("comparison", "not-compared", _NOTHING)]).but(verdict="inconclusive")
         return result.but(evidence=result.evidence.but(comparison=found))
     depth, equal, module = first_difference(first.workload, first.trace, forced.trace, [*first.plan.taps], first.layout)
-    blocks = block_pairs(first.numbers, forced.numbers, limits) if first.tokens == forced.tokens else ()
+    blocks = block_pairs(first.numbers, forced.numbers, limits) if first.trace.tokens == forced.trace.tokens else ()
     identical = equal and first.outputs == free.outputs
     found = found.but(identical=identical, first_difference=module, compared=depth, blocks=blocks)
     errors = [] if identical else where_worse(first.numbers, forced.numbers, limits)

@@ -81,13 +81,13 @@ def _run(session: Session, ready: ReadyCase, folder: Path) -> _Side:
 
 def _forced(session: Session, ready: ReadyCase, first: Shown | None, own: Shown | None, folder: Path) -> Shown | None:
     """The second engine on the first's tokens. Where it chose those by itself, or cannot be forced, its own run."""
-    if not first or not own or first.tokens == own.tokens or not traits_of(ready.case).forced_tokens:
+    if not first or not own or first.trace.tokens == own.trace.tokens or not traits_of(ready.case).forced_tokens:
         return own
-    if not all(first.tokens) or max(map(max, first.tokens)) >= ready.files.sources.original.vocab_size:
+    if not all(first.trace.tokens) or max(map(max, first.trace.tokens)) >= ready.files.sources.original.vocab_size:
         return own
     session.say("Forcing the second engine onto the first's tokens")
     try:
-        probes = TraceRequest(folder, [*own.plan.taps], [*own.plan.replayed], forced_tokens=first.tokens)
+        probes = TraceRequest(folder, [*own.plan.taps], [*own.plan.replayed], forced_tokens=first.trace.tokens)
         trace = session.load(ready).generate(ready.workload, probes, ready.files.tokenizer)
         reference = session.references(ready, own.plan.kernels).truth
         return replace(own, trace=trace, numbers=measure(reference, ready.workload, trace, probes.taps, lens=False))

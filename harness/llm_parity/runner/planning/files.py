@@ -1,5 +1,6 @@
 """The checkpoints of one case, and what follows from them alone."""
 
+import functools
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,8 +17,19 @@ from llm_parity.records.report import Provenance
 from llm_parity.reference.text_setup import inspect_text_setup
 from llm_parity.reference.tokenizer import ReferenceTokenizer, tokenizer_for
 from llm_parity.runner.planning.sources import Sources, provenance
+from llm_parity.system import cache
 
 _EXACT_CACHES = ("auto", "bfloat16", "float16", "f16", "f32")
+_inspected: dict[str, list[Finding]] = {}
+_text_setup_of = functools.lru_cache(4)(inspect_text_setup)
+
+
+def _inspect_once(model: Checkpoint) -> list[Finding]:
+    """Inspecting reads every weight, and a search runs hundreds of cases on the same files."""
+    key = cache.digest(model.source, model.fingerprint, sorted(model.files), model.trusted)
+    if key not in _inspected:
+        _inspected[key] = inspect_model(model)
+    return _inspected[key]
 
 
 def reference_tokenizer(sources: Sources, trust_remote_code: bool) -> ReferenceTokenizer:
@@ -40,13 +52,13 @@ class CaseFiles:
     def inspected(
         cls, sources: Sources, model: Checkpoint, adapters: tuple[Checkpoint, ...], tokenizer: ReferenceTokenizer
     ) -> Self:
-        findings = list(inspect_gguf(model, sources.original)) if model.gguf else inspect_model(model)
+        findings = list(inspect_gguf(model, sources.original)) if model.gguf else _inspect_once(model)
         findings = mended_at(findings, sources.model.source)  # Not the copy that was derived from it.
         if sources.reference_model:
             findings = [finding for finding in findings if finding.code != "tokenizer-too-small"]
         for adapter in sources.adapters:
             findings += inspect_pair(adapter, sources.model)
-        findings += inspect_text_setup(tokenizer)
+        findings += _text_setup_of(tokenizer)
         return cls(sources, model, adapters, tokenizer, tuple(findings))
 
     def provenance(self) -> tuple[Provenance, ...]:

@@ -14,7 +14,6 @@ def with_later_turns(ready: ReadyCase, engine: LoadedEngine) -> ReadyCase:
     if ready.conversation is None:
         return ready
     conversation, tokenizer = replace(ready.conversation), ready.files.tokenizer
-    conversation.first_prompt()
     turns: list[Request] = [ready.workload.requests[0]]
     for planned in ready.workload.requests[1:]:
         with cache.scratch() as folder:
