@@ -30,6 +30,9 @@ def test_a_fault_that_comes_and_goes_is_retried_and_its_rate_reported(tiny_model
         ("layers.prove", []),
     ):
         monkeypatch.setattr(f"llm_parity.bisect.{name}", lambda *arguments, value=value: value)
+    monkeypatch.setattr(
+        "llm_parity.bisect.trials.screened", lambda _, case, fault, fresh: run(case, None, fresh).result
+    )
     found = investigation.Investigation(session, result, tmp_path, 60).run()
     assert 0.2 <= found.rate <= 0.8
     assert [len(request.token_ids) for request in found.requests] == [10]

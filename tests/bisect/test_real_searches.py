@@ -7,12 +7,16 @@ import sys
 import pytest
 
 import llm_parity
+from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.layers import prove
+from llm_parity.bisect.screening import screened
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm.environments import python_for
 from llm_parity.records import bisection
 from llm_parity.records.case import Case
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
 from suites.findings import said
 from suites.variants import train_adapter
 from tests.planted import ENVIRONMENT, fault, planted
@@ -107,6 +111,20 @@ def test_repro_py_shows_a_fault_that_needs_variables_in_a_clean_shell(bisected, 
     script, issue = ((tmp_path / "found" / name).read_text() for name in ("repro.py", "issue.md"))
     assert len(script.splitlines()) < 80
     assert not re.search("noise floor|scenario|as-is|engine-arg|[Rr]equest 1|bfloat16", issue)
+
+
+def test_screening_tells_a_hit_and_leaves_all_else_to_a_whole_run(session, small, tmp_path):
+    block, earlier, file = "model.layers.1.mlp", "model.layers.0.mlp", tmp_path / "faults.json"
+    options = Options(prompts=["Bread rises"], max_tokens=2, engine_env=ENVIRONMENT | {"PLANTED_FILE": str(file)})
+
+    def with_faults_in(*modules):
+        file.write_text(json.dumps([fault("output_scale", module=module, by=1.5) for module in modules]))
+        return screened(session, plan(small, options)[0], Fault("numeric", block), fresh=False)
+
+    assert with_faults_in(block) is None
+    assert with_faults_in().verdict == "pass"
+    assert with_faults_in(earlier, block).first_fault == earlier
+    assert with_faults_in("model.layers.3.mlp").first_fault == "model.layers.3.mlp"
 
 
 def test_blame_is_not_proved_where_the_logits_never_showed_the_fault(check, session, small):

@@ -204,3 +204,25 @@ def test_a_kernel_may_shrink_all_experts_a_little_and_no_more():
 
     assert state(1.44, 1.44, 1.44) == "passed"
     assert state(0, 0, 1.44) == state(1.44, 1.44, 4) == state(4, 4, 4) == state(-1.44, -1.44, -1.44) == "failed"
+
+
+def test_a_fault_is_said_to_start_late_only_where_earlier_rows_were_compared():
+    truth = random(0, 64)
+    late = blocks(truth, torch.cat([truth[:30], 2 * truth[30:]]), decode_from=64)
+    assert "starts at position 30" in said(check_layers(late, LIMITS), "mlp-error")
+    (block,) = blocks(truth, 2 * truth, decode_from=64).blocks
+    only_late = replace(block, rows=replace(block.rows, position=block.rows.position + 30))
+    assert "starts at" not in said(check_layers(Measurements(UNIT, blocks=[only_late]), LIMITS), "mlp-error")
+
+
+def test_queries_that_are_scaled_at_later_positions_are_not_called_wrongly_rotated():
+    truth = random(0, 64)
+
+    def finding(later_rows):
+        (block,) = blocks(truth, torch.cat([truth[:1], later_rows])).blocks
+        return said(
+            check_layers(Measurements(UNIT, blocks=[replace(block, kind="queries")]), LIMITS), "attention-error"
+        )
+
+    assert "rotation" in finding(truth[1:].roll(1, 1))
+    assert "rotation" not in finding(0.9 * truth[1:])

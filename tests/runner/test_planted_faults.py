@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from benchmarks.real.listing import FAULTS as REAL_FAULTS
+from benchmarks.real.listing import switched_off, switched_on
 from llm_parity.workloads.default_prompts import PASSAGE
 from suites.findings import said
 from suites.variants import SMOL
@@ -107,6 +109,13 @@ def test_sampling_at_another_temperature_is_caught(check_with, small):
     options = {"scenario": "sampled", "dtype": "float32", "max_tokens": 32}
     assert check_with(small, **options).verdict == "pass"
     assert said(check_with(small, fault("sampler_temperature", by=1.25), **options), "sampling-distribution")
+
+
+@pytest.mark.slow
+def test_a_sampled_request_with_its_greedy_neighbours_settings_is_caught(check, small):
+    (real,) = (one for one in REAL_FAULTS if one.name == "sampling-settings-misaligned")
+    assert check(small, max_tokens=32, **switched_off(real)).verdict == "pass"
+    assert said(check(small, max_tokens=32, **switched_on(real)), "token-outside-nucleus")
 
 
 def test_an_engine_with_no_weights_is_gibberish_and_says_why(check, small):

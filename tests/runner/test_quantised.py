@@ -54,6 +54,14 @@ def test_a_format_passes_and_has_its_faults_located(planting, format_, wrong, wo
     assert [found.where for found in result.errors if found.check == "weights"] == [f"{block}.{words}.weight"]
 
 
+@pytest.mark.parametrize("format_", ["w8a8", pytest.param("fp8", marks=slow)])
+def test_rounded_activations_hide_no_fault_between_two_projections(planting, format_):
+    blocks = "model.layers.0.self_attn", "model.layers.3.mlp"
+    wrong = fault("attention_scale", module=blocks[0], by=1.05), fault("activation", module=blocks[1], name="gelu")
+    result = planting(*wrong, format=format_)
+    assert tuple(found.where for found in result.errors if found.check == "layers") == blocks
+
+
 @slow
 @needs_avx512
 @pytest.mark.parametrize("options", [*({"format": kind} for kind in IN_4_BITS), FP8_CACHE], ids=str)

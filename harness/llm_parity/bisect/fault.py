@@ -39,6 +39,10 @@ class Fault:
         return cls("numeric", result.first_fault or "", needs_internals=bool(result.first_fault) and not replayed)
 
     @property
+    def shows_in_replay(self) -> bool:
+        return self.kind == "numeric" and bool(self.mark) and not self.needs_internals
+
+    @property
     def scope(self) -> Scope:
         """Only the checks that can show it."""
         text, numeric = self.kind in ("text", "crashed"), self.kind == "numeric"

@@ -79,7 +79,7 @@ class Investigation:
         return False
 
     def _measure_rate(self, misses: int, repeats: int) -> None:
-        hits = 1 + sum(self._trials.live("rate", "the same again", self._case)[0] == "hit" for _ in range(repeats))
+        hits = 1 + sum(self._trials.quick("rate", "the same again", self._case) == "hit" for _ in range(repeats))
         self._set(rate=round(hits / (1 + misses + repeats), 2))
         self._trials.allow_for(hits / (1 + misses + repeats))
 

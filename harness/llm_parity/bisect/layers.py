@@ -17,7 +17,7 @@ from llm_parity.runner.session import Session
 from llm_parity.system import cache
 from llm_parity.system.progress import Milestone
 
-_ONE_BY_ONE = 4  # Past this many it is a fault of every layer, and the rest are replaced together.
+_ONE_BY_ONE = 4  # Of more faulty modules, the first is replaced alone and then all the rest together.
 
 
 def prove(session: Session, case: Case, first: str, require_time: Callable[[], None]) -> list[Blame]:
@@ -49,11 +49,12 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
     trace, faulty, score, clean = run([], None)
     showed, faulty = not clean, faulty or [first]
     blames: list[Blame] = []
+    singly = _ONE_BY_ONE if len(faulty) <= _ONE_BY_ONE else 1
     while faulty and layout.head not in faulty[:1]:
-        modules = faulty[:1] if len(blames) < _ONE_BY_ONE else [name for name in faulty if name != layout.head]
+        modules = faulty[:1] if len(blames) < singly else [name for name in faulty if name != layout.head]
         others = " and of the rest" if len(modules) > 1 else ""
         session.say(Milestone(f"[layers] Replacing the output of {modules[0]}{others}"))
-        parts = narrow(ready, engine, reference, modules[0], session.limits) if len(blames) < _ONE_BY_ONE else []
+        parts = narrow(ready, engine, reference, modules[0], session.limits) if len(blames) < singly else []
         _, faulty, after, clean = run([*(blame.module for blame in blames), *modules], trace)
         words = tuple(part.message for part in parts)
         blames += [Blame(module=m, proved=False, parts=words, score_before=score, score_after=after) for m in modules]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from llm_parity import __version__
 from llm_parity.bisect.fault import Fault
+from llm_parity.bisect.screening import screened
 from llm_parity.records.bisection import Trial, TrialOutcome
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
@@ -60,6 +61,21 @@ class Trials:
         self.require_time()
         started = time.monotonic()
         result = self.session.run(case, self.fault.scope, fresh or self.always_fresh).result
+        return self._noted(stage, change, result, started), result
+
+    def quick(self, stage: str, change: str, case: Case) -> TrialOutcome:
+        """For a trial of which only the outcome is needed."""
+        if not self.fault.shows_in_replay:
+            return self.live(stage, change, case)[0]
+        self.require_time()
+        started = time.monotonic()
+        if result := screened(self.session, case, self.fault, self.always_fresh):
+            return self._noted(stage, change, result, started)
+        seconds = round(time.monotonic() - started, 1)
+        self.note(Trial(stage=stage, change=change, outcome="hit", verdict="diverged", seconds=seconds))
+        return "hit"
+
+    def _noted(self, stage: str, change: str, result: CaseResult, started: float) -> TrialOutcome:
         outcome = self.fault.outcome(result)
         detail = (
             next((finding.message[:300] for finding in result.errors), "") if outcome in ("other", "skipped") else ""
@@ -68,7 +84,7 @@ class Trials:
         self.note(
             Trial(stage=stage, change=change, outcome=outcome, verdict=result.verdict, detail=detail, seconds=seconds)
         )
-        return outcome, result
+        return outcome
 
     def note(self, trial: Trial) -> None:
         self.log.append(trial)
@@ -89,7 +105,7 @@ class Trials:
             self.note(Trial(stage=stage, change=change, outcome="skipped", detail=reason))
             return "skipped"
         for _ in range(self._tries):
-            outcome, _ = self.live(stage, change, case)
+            outcome = self.quick(stage, change, case)
             if outcome != "clean":
                 break
         if self._context and outcome != "skipped":  # A skip may be the network's doing.

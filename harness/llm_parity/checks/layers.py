@@ -133,6 +133,7 @@ def _requests(item: Scored) -> list[int]:
 
 def _finding(item: Scored) -> Finding:
     block, what = item.block, _WHAT.get(item.block.kind, "error")
+    is_scale = False
     subject = f"its {block.kind} are" if block.kind in OPERANDS else "its output is"
     if block.step:
         rows = f"the {'output' if block.kind == 'projection' else 'input'} of {block.step.rpartition('.')[2]}"
@@ -163,18 +164,19 @@ def _finding(item: Scored) -> Finding:
         requests, start = _requests(item), int(block.rows.position[item.rows > item.rows.max() / 4].min())
         if requests and len(requests) < len(np.unique(block.rows.request)):
             text += f"; it shows in request{'s' * (len(requests) > 1)} {listing(requests, 8)}"
-        if start > 16 and not bad[block.rows.position < start].any() and not block.rows.decode[bad].all():
+        earlier = block.rows.position < start
+        if start > 16 and earlier.any() and not bad[earlier].any() and not block.rows.decode[bad].all():
             text += f"; it starts at position {start}"
     if block.rank is not None:
         text += f"; the ranks disagree, and rank {block.rank} is furthest off"
     if block.kind == "rotary":
         text += _ROTARY
-    text += _ROTATION if _is_wrongly_rotated(item) else ""
+    text += _ROTATION if _is_wrongly_rotated(item) and not is_scale else ""
     return error("layers", f"{_CODES.get(block.kind, block.kind)}-error", f"{text}.", block.name)
 
 
 def _is_wrongly_rotated(item: Scored) -> bool:
-    """Nothing else that makes queries and keys depends on the position."""
+    """Nothing else that makes queries and keys depends on the position, but for a scale in a few models."""
     first, limit = item.block.rows.position == 0, min(phase.limit for phase in item.phases)
     if item.block.kind not in ("queries", "keys") or not item.pooled or not first.any():
         return False

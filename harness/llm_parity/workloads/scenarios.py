@@ -14,6 +14,7 @@ _CHUNK = 64
 CACHE_BLOCK = 128  # The largest cache block, and a multiple of the others.
 _TURNS = 3
 _DRAWS = 512  # Enough to tell temperature 0.8 from 1.
+_SAMPLED_PER_GREEDY = 4
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,13 @@ def _sampled(material: Material, prompts: Iterable[Ids]) -> list[Request]:
 
 
 def sampled(material: Material) -> Workload:
-    return _of(_sampled(material, material.short(_draws_needed(material))))
+    """Greedy requests stand among them, so that one which gets a neighbour's settings shows."""
+    requests = []
+    for number, request in enumerate(_sampled(material, material.short(_draws_needed(material)))):
+        requests.append(request)
+        if number % _SAMPLED_PER_GREEDY == 0:
+            requests.append(material.request(request.token_ids))
+    return _of(requests)
 
 
 def compiled(material: Material) -> Workload:

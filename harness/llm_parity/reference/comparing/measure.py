@@ -26,6 +26,7 @@ from llm_parity.reference.models.as_served import known_exactly
 from llm_parity.reference.models.batch import Batch, sequences_of
 from llm_parity.reference.models.reference import Logits, Reference, computing
 from llm_parity.reference.models.streamed import StreamedReference
+from llm_parity.reference.spec import ReferenceSpec
 
 _LOGIT_ROWS = 64
 ScoreHead = Callable[[np.ndarray, torch.Tensor, np.ndarray | None], None]
@@ -65,14 +66,17 @@ def measure(
                 _compare_prompts(found, trace, batch, logits)
         if internals and internals.weights and reference.has_layers:
             _audit(found, reference, workload, internals)
-    found.blocks = _joined(found.blocks)
+    found.blocks = joined_blocks(found.blocks)
     found.positions.sort(key=lambda position: (position.request, position.index))
-    spec = reference.spec
-    _set_aside_unjudged(found, spec.dtype)
-    schemes = filter(None, map(spec.engine_weights.quantisation, spec.model.expected))
-    if all(scheme.grid for scheme in schemes):  # BNB's and GGUF's kernels round in 16 bits.
-        _widen_floors(found, arithmetic.order_spread(getattr(torch, spec.dtype)))
+    _set_aside_unjudged(found, reference.spec.dtype)
+    _widen_floors(found, floor_spread(reference.spec))
     return found
+
+
+def floor_spread(spec: ReferenceSpec) -> float:
+    """BNB's and GGUF's kernels round in 16 bits, whatever the dtype, so the order of their sums does not matter."""
+    schemes = filter(None, map(spec.engine_weights.quantisation, spec.model.expected))
+    return arithmetic.order_spread(getattr(torch, spec.dtype)) if all(scheme.grid for scheme in schemes) else 1.0
 
 
 def _replay(
@@ -194,7 +198,7 @@ def _compare_prompts(found: Measurements, trace: Trace, batch: Batch, logits: Lo
             found.prompt_errors += zip(error.tolist(), (twin - truth).abs().tolist(), strict=True)
 
 
-def _joined(blocks: list[Block]) -> list[Block]:
+def joined_blocks(blocks: list[Block]) -> list[Block]:
     """One block for each module, with the rows of every lane. They stay in the order that they ran."""
     groups: dict[tuple[str, str, str | None], list[Block]] = defaultdict(list)
     for block in blocks:

@@ -17,12 +17,14 @@ from llm_parity.reference.models.taps import watching_operands
 
 
 @contextlib.contextmanager
-def rounding_as_served(side: LayerwiseModel) -> Iterator[None]:
+def rounding_as_served(side: LayerwiseModel, watching: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """An observer sees rows before they are rounded, and those that it puts in their place are rounded too."""
     with contextlib.ExitStack() as stack:
-        for block in side.caches:
-            stack.enter_context(watching_operands(side, block, _cached))
         for name, (module, scheme) in () if side.is_twin else side.rounding.items():
             stack.enter_context(wrapped(module, partial(_project, name, module, scheme)))
+        stack.enter_context(watching)
+        for block in side.caches:
+            stack.enter_context(watching_operands(side, block, _cached))
         yield
 
 

@@ -1,6 +1,7 @@
 """Truth and twin walk the model together, with one layer's weights in memory."""
 
 import contextlib
+import math
 from collections.abc import Container, Iterator
 from typing import Protocol
 
@@ -99,20 +100,24 @@ class StreamedReference:
         return Outcome(passes)
 
 
-def walk(references: list[StreamedReference], passes: list[Pass], observer: Observer | None) -> None:
-    """Runs the passes to their ends. In each layer they go in their order."""
+def walk(
+    references: list[StreamedReference], passes: list[Pass], observer: Observer | None, last_layer: float = math.inf
+) -> None:
+    """Runs the passes to their ends, or through `last_layer`. In each layer they go in their order."""
     with contextlib.ExitStack() as stack:
         for side in dict.fromkeys(one.side for one in passes):
-            if observer:
-                stack.enter_context(observer.watch(side))
-            stack.enter_context(rounding_as_served(side))
+            stack.enter_context(
+                rounding_as_served(side, observer.watch(side) if observer else contextlib.nullcontext())
+            )
             stack.enter_context(pausing(side))
             if references[0].rope_follows_length:
                 _forget_longest_sequence(side)
         for one in passes:
             stack.callback(one.throw)  # After a failure, the others are still waiting.
         waiting = {one: one.switch() for one in passes}
-        while (index := next((at for at in waiting.values() if at is not None), None)) is not None:
+        while (
+            index := next((at for at in waiting.values() if at is not None), None)
+        ) is not None and index <= last_layer:
             with contextlib.ExitStack() as layers:
                 for reference in references:
                     layers.enter_context(reference.layer(index))
