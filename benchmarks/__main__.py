@@ -7,7 +7,18 @@ from pathlib import Path
 
 from llm_parity.errors import choose
 
-PARTS = ("accuracy", "architectures", "cost", "large_models", "live", "quantised", "reports")
+PARTS = (
+    "real_faults",
+    "accuracy",
+    "breadth",
+    "architectures",
+    "cost",
+    "bisecting",
+    "large_models",
+    "live",
+    "quantised",
+    "reports",
+)
 DOCS = Path(__file__).parents[1] / "docs"
 
 

@@ -3,9 +3,11 @@
 import json
 import sys
 from pathlib import Path
+from statistics import median
 
-from benchmarks.measuring import PARITY, Cost, hardware, measure, table, target
+from benchmarks.measuring import PARITY, ROUNDS, Cost, hardware, measure, spread, table, target
 from benchmarks.states import EIGHT_PROMPTS
+from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm import settings
 from llm_parity.runner.planning.cases import plan
 from llm_parity.runner.planning.options import Options
@@ -16,6 +18,9 @@ from llm_parity.system import hardware as machine
 from suites.variants import SMOL
 
 FORMATS = ("safetensors", "bin", "bnb-nf4", "lora")
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}
+_BARE, _ONE = "Bare engine, one case", "llm-parity, one case, warm"
+_USUAL, _FOUR = "The usual way, four formats", "llm-parity, four formats, cold"
 
 
 def _baseline(folder: Path, prompts: Path, kind: str, way: str) -> Cost:
@@ -30,7 +35,25 @@ def _baseline(folder: Path, prompts: Path, kind: str, way: str) -> Cost:
         "max_tokens": ready.case.max_tokens,
     }
     (folder / f"{kind}.json").write_text(json.dumps(case))
-    return measure([sys.executable, "-m", "benchmarks.baseline", folder / f"{kind}.json", way])
+    return measure([sys.executable, "-m", "benchmarks.baseline", folder / f"{kind}.json", way], **_OFFLINE)
+
+
+def _ours(folder: Path, prompts: Path, formats: tuple[str, ...], store: Path) -> Cost:
+    options = ["--format", ",".join(formats), "--prompts", prompts, "--scenario", "plain", "--require", "all"]
+    return measure([*PARITY, "check", SMOL, *options, "--out", folder / "run"], PARITY_CACHE=str(store), **_OFFLINE)
+
+
+def _round(folder: Path, prompts: Path) -> dict[str, Cost]:
+    """The two of a pair run one after the other, since the machine's speed drifts."""
+    with cache.scratch() as store:
+        four = _ours(folder, prompts, FORMATS, store)
+        usual = [_baseline(folder, prompts, kind, "usual") for kind in FORMATS]
+        return {
+            _USUAL: Cost(sum(cost.seconds for cost in usual), max(cost.gigabytes for cost in usual), 0),
+            _FOUR: four,
+            _BARE: _baseline(folder, prompts, FORMATS[0], "bare"),
+            _ONE: _ours(folder, prompts, FORMATS[:1], store),
+        }
 
 
 def run() -> dict[str, str]:
@@ -40,46 +63,38 @@ def run() -> dict[str, str]:
         many.write_text(
             "".join(json.dumps({"prompt": f"{n} {text}"}) + "\n" for n in range(10) for text in EIGHT_PROMPTS)
         )
+        find(SMOL)  # Downloads it.
+        rounds = [_round(folder, few) for _ in range(ROUNDS)]
+        tenfold = _ours(folder, many, FORMATS[:1], cache.area("tmp").parent)
+    costs = {name: [one[name] for one in rounds] for name in rounds[0]}
+    rows = [
+        [name, spread([cost.seconds for cost in own], 0), f"{max(cost.gigabytes for cost in own):.1f}"]
+        for name, own in costs.items()
+    ]
+    rows.append(["llm-parity, one case, ten times the prompts", f"{tenfold.seconds:.0f}", f"{tenfold.gigabytes:.1f}"])
+    return {"cost": table(["", "Seconds", "Peak GB"], rows, hardware()), "cost-targets": _targets(rounds, tenfold)}
 
-        def ours(formats: tuple[str, ...], prompts: Path, store: str) -> Cost:
-            options = ["--format", ",".join(formats), "--prompts", prompts, "--scenario", "plain", "--require", "all"]
-            return measure(
-                [*PARITY, "check", SMOL, *options, "--out", folder / "run"], PARITY_CACHE=str(folder / store)
-            )
 
-        one_cold, one = (ours(FORMATS[:1], few, "one") for _ in range(2))
-        four_cold, four = (ours(FORMATS, few, "four") for _ in range(2))
-        tenfold = ours(FORMATS[:1], many, "one")
-        bare = _baseline(folder, few, FORMATS[0], "bare")
-        usual = [_baseline(folder, few, kind, "usual") for kind in FORMATS]
-    all_usual = Cost(sum(cost.seconds for cost in usual), max(cost.gigabytes for cost in usual), 0)
+def _targets(rounds: list[dict[str, Cost]], tenfold: Cost) -> str:
+    faster = [one[_USUAL].seconds / one[_FOUR].seconds for one in rounds]
+    overhead = [one[_ONE].seconds / one[_BARE].seconds for one in rounds]
+    longer, larger = tenfold.seconds / rounds[-1][_ONE].seconds, tenfold.gigabytes / rounds[-1][_ONE].gigabytes
     helped = min(measure([*PARITY, "--help"], interval=0.01).seconds for _ in range(5))
-    costs = {
-        "Bare engine, one case": bare,
-        "The usual way, one case": usual[0],
-        "llm-parity, one case, cold": one_cold,
-        "llm-parity, one case, warm": one,
-        "llm-parity, one case, ten times the prompts": tenfold,
-        "The usual way, four formats": all_usual,
-        "llm-parity, four formats, cold": four_cold,
-        "llm-parity, four formats, warm": four,
-    }
-    faster, overhead = all_usual.seconds / four_cold.seconds, one.seconds / bare.seconds
-    longer, larger = tenfold.seconds / one.seconds, tenfold.gigabytes / one.gigabytes
-    targets = [
+    rows = [
         [
             "Four formats, cold, against the usual way",
             "3 times faster",
-            f"{faster:.2f}",
-            target(faster, 3, at_least=True),
+            spread(faster, 2),
+            target(median(faster), 3, at_least=True),
         ],
-        ["One case, against the bare engine", "1.5 times its time", f"{overhead:.2f}", target(overhead, 1.5)],
+        [
+            "One case, against the bare engine",
+            "1.15 times its time",
+            spread(overhead, 2),
+            target(median(overhead), 1.15),
+        ],
         ["Ten times the prompts: time", "10 times", f"{longer:.2f}", target(longer, 10)],
         ["Ten times the prompts: memory", "1.5 times", f"{larger:.2f}", target(larger, 1.5)],
         ["`parity --help`", "0.3 s", f"{helped:.2f} s", target(helped, 0.3)],
     ]
-    rows = [[name, f"{cost.seconds:.0f}", f"{cost.gigabytes:.1f}"] for name, cost in costs.items()]
-    return {
-        "cost": table(["", "Seconds", "Peak GB"], rows, hardware()),
-        "cost-targets": table(["", "Target", "Measured", ""], targets),
-    }
+    return table(["", "Target", "Measured", ""], rows)

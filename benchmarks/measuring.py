@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from llm_parity.runner.machine import this_machine
 from llm_parity.system.processes import Child
 
 PARITY = (sys.executable, "-m", "llm_parity")
+ROUNDS = 3
 _LIMIT_SECONDS = 3600
 
 
@@ -27,7 +29,7 @@ class Cost:
     """The peak resident size of the command's own process."""
 
 
-def measure(command: Sequence[object], interval: float = 0.5, **environment: str) -> Cost:
+def measure(command: Sequence[object], interval: float = 1, exit_code: int = 0, **environment: str) -> Cost:
     started, total, own = time.monotonic(), 0, 0
     with tempfile.TemporaryFile() as log:
         child = Child(list(map(str, command)), stdout=log, stderr=subprocess.STDOUT, env=os.environ | environment)
@@ -46,10 +48,15 @@ def measure(command: Sequence[object], interval: float = 0.5, **environment: str
         finally:
             child.stop()
         log.seek(0)
-        if child.process.returncode:
+        if child.process.returncode != exit_code:
             raise SystemExit(f"{command} failed:\n{log.read().decode(errors='replace')[-3000:]}")
     print(f"{seconds:7.1f} s {total / 1e9:5.1f} GB  {' '.join(map(str, command[2:]))}", flush=True)
     return Cost(seconds, total / 1e9, own / 1e9)
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    """The median, and the range."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], note: str = "") -> str:

@@ -36,6 +36,16 @@ class State:
     prompts: list[str] = field(default_factory=lambda: EIGHT_PROMPTS)
     max_tokens: int = 32
     setup: str = "usual"
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def engine(self) -> tuple[str, ...]:
+        """Equal for states that one loaded engine serves."""
+        return self.setup, self.model, self.dtype, self.format, str(self.options)
+
+    @property
+    def title(self) -> str:
+        return f"{Path(self.model).name} in {self.dtype if self.format == 'as-is' else self.format}"
 
 
 def _llama(kind: str, layer: int, inner: str, **settings: Any) -> tuple[dict[str, Any], str]:
@@ -153,20 +163,24 @@ _HEALTHY = {
 _HARMLESS = ([], [], [fault("split_sums")], [fault("float32_products")], [fault("float32_elementwise")])
 
 
-def healthy(seed: int = 1) -> list[State]:
-    """Seed 0 may be used to choose limits."""
-    draw, states = random.Random(seed), []
+def drawn_workload(draw: random.Random) -> dict[str, Any]:
     texts = [*EIGHT_PROMPTS, *TOKENIZER_PROBES, "a", "0 0 0 0 0 0 0 0", "{\n\t"]
 
     def prompt() -> str:
         start = draw.randrange(len(PASSAGE) // 2)
         return draw.choice([*draw.sample(texts, 3), PASSAGE[start : start + draw.choice((20, 60, 150, 600))]])
 
+    prompts = [prompt() for _ in range(draw.choice((1, 1, 2, 3, 5)))]
+    return {"prompts": prompts, "max_tokens": draw.choice((1, 2, 4, 8))}
+
+
+def healthy(seed: int = 1) -> list[State]:
+    """Seed 0 may be used to choose limits."""
+    draw, states = random.Random(seed), []
     for (model, dtype, kind, setup), count in _HEALTHY.items():
         # The first of each group has the faults' own workload. The harmless changes come in runs.
         states.append(State(model, dtype, kind, setup=setup))
         for at in range(count - 1):
             planted = _HARMLESS[5 * at // count] if kind in ("as-is", "bin", "sharded", "safetensors") else []
-            prompts = [prompt() for _ in range(draw.choice((1, 1, 2, 3, 5)))]
-            states.append(State(model, dtype, kind, planted, None, prompts, draw.choice((1, 2, 4, 8)), setup))
+            states.append(State(model, dtype, kind, planted, setup=setup, **drawn_workload(draw)))
     return states

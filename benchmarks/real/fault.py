@@ -14,6 +14,8 @@ class RealFault:
     summary: str
     report: str | None
     """None where we found it ourselves."""
+    similar_report: str | None = None
+    """Of one that we found ourselves: an earlier report of the same symptom."""
     remade: bool = True
     """False where it is live in the pinned release."""
     model: Callable[[], str | Path]

@@ -82,11 +82,11 @@ _REPORTED = (
 )
 
 _FOUND_HERE = (
-    # vllm#42638 reports the same symptom of the same function, from when it launched a Triton kernel that never ran.
     RealFault(
         name="draft-temperatures",
         summary="With drafts, a batch that has a sampled request is verified with uninitialised temperatures.",
         report=None,
+        similar_report=pull(42638),  # From when the same function launched a Triton kernel that never ran.
         remade=False,
         model=lambda: SMOL,
         options={"scenario": "speculative"},

@@ -220,7 +220,6 @@ _OUTSIDE_THE_MODEL = (
         summary="A sampled request that is ahead of a greedy one in its batch gets another request's temperature.",
         report=issue(1179),
         model=shallow,
-        # The nearest scenario. None puts a sampled request ahead of a greedy one.
         options={"scenario": "sampled"},
         module=None,
     ),

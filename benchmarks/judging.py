@@ -1,0 +1,141 @@
+"""One run of the real engine, judged by llm-parity and by each of its peers."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.measuring import table, target
+from benchmarks.peers import PEERS, Pair
+from benchmarks.states import SETUPS, State
+from llm_parity.checkpoints.layout import is_within
+from llm_parity.checks.limits import Limits
+from llm_parity.records.case import Case
+from llm_parity.records.finding import FAILURES
+from llm_parity.records.report import CaseResult
+from llm_parity.reference.comparing import measure
+from llm_parity.runner.judge.calibration import METRICS
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
+from llm_parity.runner.planning.scope import Scope
+from llm_parity.runner.session import Session
+from llm_parity.system import cache
+
+OURS = "llm-parity"
+RULES = (OURS, *PEERS)
+
+
+@dataclass(frozen=True)
+class Judged:
+    result: CaseResult
+    flagged: dict[str, bool]
+    """By rule."""
+
+
+@dataclass(frozen=True)
+class Run(Judged):
+    state: State
+
+    @property
+    def is_located(self) -> bool:
+        """A part of the block, such as its router, counts for it."""
+        return self.flagged[OURS] and is_within(self.result.first_fault or "", self.state.module or "")
+
+
+def judge_by_all(session: Session, case: Case, scope: Scope) -> Judged:
+    """The peers get the logits of the greedy requests. Any test notices an engine that crashes."""
+    rows: dict[int, dict[int, tuple[torch.Tensor, ...]]] = defaultdict(dict)
+    compare = measure.compare_positions
+
+    def keep_logits(places: Any, requests: Any, completions: Any, reference: Any, engine: Any) -> Any:
+        for row, (request, index) in enumerate(places if engine is not None else ()):
+            if not requests[request].temperature:
+                token, twin = torch.tensor(completions[request].token_ids[index]), reference[1][row].float()
+                # A search for the cause measures again, against other references.
+                rows[request].setdefault(index, (token, engine[row, : len(twin)].float(), twin))
+        return compare(places, requests, completions, reference, engine)
+
+    session.references(session.prepare(case)).forget()
+    with mock.patch.object(measure, "compare_positions", keep_logits):
+        result = session.run(case, scope).result
+    pairs = [Pair(*map(torch.stack, zip(*request.values(), strict=True))) for request in rows.values()]
+    has_ended = result.verdict in ("crashed", "load-failed")
+    by_peers = {name: has_ended or (bool(pairs) and not passes(pairs)) for name, passes in PEERS.items()}
+    return Judged(result, {OURS: result.verdict in FAILURES} | by_peers)
+
+
+def run_states(states: Sequence[State]) -> list[Run]:
+    """They run grouped by engine, so that each is loaded once, and come back in their own order."""
+    order = sorted(range(len(states)), key=lambda at: states[at].engine)
+    with Session() as session, cache.scratch() as folder:
+        session.limits = Limits()
+        done = {at: _run(session, states[at], str(folder / "faults.json")) for at in order}
+    return [done[at] for at in range(len(states))]
+
+
+def _run(session: Session, state: State, faults_file: str) -> Run:
+    with open(faults_file, "w") as file:
+        json.dump(state.planted, file)
+    settings: dict[str, Any] = {name: getattr(state, name) for name in ("dtype", "format", "prompts", "max_tokens")}
+    environment = SETUPS[state.setup] | {"PLANTED_FILE": faults_file}
+    (case,) = plan(state.model, Options(engine_env=environment, scenario="plain", **settings, **state.options))
+    if any(planted["kind"] == "state_leaks" for planted in state.planted):
+        session.run(case, Scope(explain=False))  # It leaves the state that leaks.
+    judged = judge_by_all(session, case, Scope(explain=False))
+    run, result = Run(judged.result, judged.flagged, state), judged.result
+    is_as_expected = run.is_located if state.module else result.verdict == "pass"
+    surprise = "" if is_as_expected else f"<-- {state} {[found.message for found in result.errors[:2]]}"
+    print(result.id, state.planted, result.verdict, result.first_fault, result.seconds, surprise, flush=True)
+    return run
+
+
+def count(runs: Sequence[Judged], rule: str) -> int:
+    return sum(run.flagged[rule] for run in runs)
+
+
+def by_rule(groups: dict[str, Sequence[Judged]], note: str) -> str:
+    rows = [[rule, *(f"{count(runs, rule)} of {len(runs)}" for runs in groups.values())] for rule in RULES]
+    return table(["Rule", *groups], rows, note)
+
+
+def planted_targets(held_out: list[Run], healthy: list[Run]) -> Iterator[list[object]]:
+    """A healthy run that got no judgement counts as a false alarm."""
+    caught = [run for run in held_out if run.flagged[OURS]]
+    share, located = len(caught) / len(held_out), sum(run.is_located for run in caught)
+    best_peer = max(count(held_out, peer) for peer in PEERS)
+    alarms = sum(run.result.verdict != "pass" for run in healthy)
+    yield ["Faults caught, held-out half", "at least 95%", f"{share:.0%}", target(share, 0.95, at_least=True)]
+    yield ["More than any peer", f"over {best_peer}", len(caught), target(len(caught), best_peer + 1, at_least=True)]
+    named = target(located / len(caught), 0.95, at_least=True)
+    yield ["Right module named first", "at least 95%", f"{located} of {len(caught)}", named]
+    yield ["False alarms", "0", f"{alarms} of {len(healthy)}", target(alarms, 0)]
+
+
+def misses(faults: list[Run]) -> str:
+    def in_words(state: State) -> str:
+        planted = state.planted[0]
+        settings = ", ".join(f"{key} {value}" for key, value in planted.items() if key not in ("kind", "module"))
+        return f"`{planted['kind']}`{f' ({settings})' if settings else ''} in `{state.module}` of {state.title}"
+
+    missed = [in_words(run.state) for run in faults if not run.flagged[OURS]]
+    astray = [in_words(run.state) for run in faults if run.flagged[OURS] and not run.is_located]
+    parts = (("Not caught", missed), ("Caught, with another module named first", astray))
+    return " ".join(f"{label}: {'; '.join(states)}." for label, states in parts if states)
+
+
+def margins(healthy: list[Run]) -> str:
+    dtypes = [name for name in ("bfloat16", "float16", "float32") if any(run.state.dtype == name for run in healthy)]
+
+    def peak(metric: str, dtype: str) -> str:
+        return f"{max(run.result.metrics.get(metric, 0) for run in healthy if run.state.dtype == dtype):.2f}"
+
+    shown = {name: metric for name, metric in METRICS.items() if any(metric in run.result.metrics for run in healthy)}
+    rows = [
+        [f"`{metric}`", f"{getattr(Limits(), name):g}", *(peak(metric, dtype) for dtype in dtypes)]
+        for name, metric in shown.items()
+    ]
+    return table(["Score", "Limit", *(f"Healthy peak, {dtype}" for dtype in dtypes)], rows)

@@ -1,0 +1,127 @@
+"""Faults of vLLM that we did not invent: which are caught, which are located, and how the peers' rules do."""
+
+import json
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from benchmarks.judging import OURS, RULES, Judged, count, judge_by_all
+from benchmarks.measuring import hardware, table, target
+from benchmarks.peers import PEERS
+from benchmarks.real.listing import FAULTS, RealFault, switched_off, switched_on
+from llm_parity.checks.limits import Limits
+from llm_parity.runner.planning.cases import plan
+from llm_parity.runner.planning.options import Options
+from llm_parity.runner.planning.scope import Scope
+from llm_parity.runner.session import Session
+
+_CONFIRMED = Path(__file__).with_name("real") / "confirmed.json"
+
+
+@dataclass(frozen=True)
+class Trial(Judged):
+    fault: RealFault
+    control: Judged | None
+    """The same case without the fault. A live fault has none."""
+
+    def is_caught(self, rule: str = OURS) -> bool:
+        """A rule that also fails the control would have failed whether or not it saw the fault."""
+        return self.flagged[rule] and not (self.control and self.control.flagged[rule])
+
+    @property
+    def is_located(self) -> bool:
+        """A part of the block, such as its router, counts for it."""
+        named, module = self.result.first_fault or "", self.fault.module
+        return self.is_caught() and module is not None and any(fnmatchcase(named, m) for m in (module, f"{module}.*"))
+
+
+def _trial(session: Session, fault: RealFault, **changes: Any) -> Trial:
+    def judged(options: dict[str, Any]) -> Judged:
+        (case,) = plan(fault.model(), Options(**options | changes))
+        return judge_by_all(session, case, Scope())
+
+    control, faulty = judged(switched_off(fault)) if fault.remade else None, judged(switched_on(fault))
+    result = faulty.result
+    if control and control.result.verdict != "pass":
+        print(f"{fault.name}: the control is {control.result.verdict}: {control.result.errors[0].message}")
+    print(fault.name, result.id, result.verdict, result.first_fault, result.cause and result.cause.message, flush=True)
+    return Trial(result, faulty.flagged, fault, control)
+
+
+def run() -> dict[str, str]:
+    with Session() as session:
+        session.limits = Limits()
+        trials = [_trial(session, fault) for fault in FAULTS]
+        in_float32 = [_trial(session, trial.fault, dtype="float32") for trial in trials if not trial.is_caught()]
+    reported = [trial for trial in trials if trial.fault.report]
+    return {
+        "real": _comparison(trials, reported),
+        "real-targets": _targets(trials, reported, in_float32),
+        "real-list": _listing(trials),
+    }
+
+
+def _caught(trials: list[Trial], rule: str) -> int:
+    return sum(trial.is_caught(rule) for trial in trials)
+
+
+def _comparison(trials: list[Trial], reported: list[Trial]) -> str:
+    own = [trial for trial in trials if not trial.fault.report]
+    controls = [trial.control for trial in trials if trial.control]
+    header = ["Rule", "Reported by others: caught", "Flagged at all", "False alarms, with the fault off", "Found by us"]
+    rows = [
+        [
+            rule,
+            f"{_caught(reported, rule)} of {len(reported)}",
+            f"{count(reported, rule)} of {len(reported)}",
+            f"{count(controls, rule)} of {len(controls)}",
+            f"{_caught(own, rule)} of {len(own)}",
+        ]
+        for rule in RULES
+    ]
+    return table(header, rows, f"On vLLM {trials[0].result.engine.version}. {hardware()}")
+
+
+def _targets(trials: list[Trial], reported: list[Trial], in_float32: list[Trial]) -> str:
+    caught, best_peer = _caught(reported, OURS), max(_caught(reported, peer) for peer in PEERS)
+    in_module = [trial for trial in reported if trial.is_caught() and trial.fault.module]
+    located = sum(trial.is_located for trial in in_module)
+    own = sum(not (trial.fault.report or trial.fault.similar_report) for trial in trials)
+    rows = [
+        ["Caught", "at least 90%", f"{caught} of {len(reported)}", target(caught / len(reported), 0.9, True)],
+        ["More than any peer", f"over {best_peer}", caught, target(caught, best_peer + 1, True)],
+        [
+            "Of those caught in a module: named first",
+            "at least 90%",
+            f"{located} of {len(in_module)}",
+            target(located / len(in_module), 0.9, True),
+        ],
+        ["Live faults with no public report, confirmed", "3", own, target(own, 3, True)],
+    ]
+    again = f"Of the {len(in_float32)} that are missed, `--dtype float32` catches {_caught(in_float32, OURS)}."
+    return table(["", "Target", "Measured", ""], rows, again if in_float32 else "")
+
+
+def _link(report: str) -> str:
+    return f"[#{report.rpartition('/')[2]}]({report})"
+
+
+def _listing(trials: list[Trial]) -> str:
+    confirmed = json.loads(_CONFIRMED.read_text())
+
+    def row(trial: Trial) -> list[object]:
+        fault, named = trial.fault, trial.result.first_fault
+        report = _link(fault.report) if fault.report else "ours"
+        report += f"; like {_link(fault.similar_report)}" if fault.similar_report else ""
+        outcome = "caught" if trial.is_caught() else "**missed**"
+        if trial.is_located:
+            outcome = "located"
+        elif trial.is_caught() and (named or fault.module):
+            outcome += f"; named `{named}`" if named else "; named no module"
+        peers = sum(map(trial.is_caught, PEERS))
+        where, how = f"`{fault.module}`" if fault.module else "none", fault.confirmed or confirmed[fault.name]
+        return [fault.summary, report, "re-made" if fault.remade else "live", where, outcome, peers, how]
+
+    header = ["Fault", "Report", "In 0.32.0", "Module at fault", OURS, "Peers that catch it", "Without the harness"]
+    return table(header, map(row, trials))
