@@ -9,6 +9,7 @@ from llm_parity.errors import choose
 
 PARTS = (
     "real_faults",
+    "releases",
     "accuracy",
     "breadth",
     "architectures",

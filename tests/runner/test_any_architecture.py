@@ -57,6 +57,11 @@ def test_vllms_transformers_backend_or_a_block_that_adds_its_own_residual(check,
 
 
 @slow
+def test_a_class_with_no_packed_modules_is_probed_in_the_oldest_release(check):
+    assert passes(check(seeded("bloom"), engine="vllm==0.27.1", **SHORT)).coverage.level == "blocks"
+
+
+@slow
 def test_an_adapters_own_weights_are_audited(check):
     module = "model.layers.1.mlp.down_proj"
     wrong = fault("adapter_weight_scale", module=module, by=1.1)

@@ -80,9 +80,8 @@ class VllmHost:
 
     def naming(self, tensors: list[str]) -> dict[str, Any]:
         packed: dict[str, list[str]] = {}
-        for module in self.model.modules():
-            packed |= getattr(type(module), "packed_modules_mapping", {})
-        packed |= getattr(self.model, "packed_modules_mapping", {})
+        for owner in (*map(type, self.model.modules()), self.model):
+            packed |= getattr(owner, "packed_modules_mapping", None) or {}  # It can be None in older releases.
         mapper = getattr(self.model, "hf_to_vllm_mapper", None)
         return {"packed": packed, "mapped": {name: _mapped(mapper, name) for name in tensors} if mapper else {}}
 
