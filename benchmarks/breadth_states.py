@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.states import EIGHT_PROMPTS, State, drawn_workload
 from llm_parity.checkpoints.formats.quantised import IN_4_BITS, KINDS
 from llm_parity.system.hardware import has_gpu_or_avx512
-from suites.architectures.obstacles import WORKAROUNDS
+from suites.architectures.obstacles import LATENT_EPSILON, WORKAROUNDS
 from suites.architectures.seeded import seeded
 from suites.variants import shallow
 from tests.planted import fault
@@ -122,7 +122,8 @@ def formats() -> list[str]:
 
 
 def _of_architecture(name: str, dtype: str = "bfloat16", **rest: Any) -> State:
-    return State(str(seeded(name)), dtype, "as-is", options=WORKAROUNDS.get(name, {}), **rest)
+    settings = LATENT_EPSILON if (name, dtype) == ("minicpm3", "float32") else {}
+    return State(str(seeded(name, **settings)), dtype, "as-is", options=WORKAROUNDS.get(name, {}), **rest)
 
 
 def _of_format(kind: str, **rest: Any) -> State:

@@ -5,6 +5,8 @@ from suites.architectures.settings import WINDOW
 NO_ROTARY_KERNEL = {"engine_arg": {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}}
 NO_PREFIX_CACHE = {"engine_arg": {"enable_prefix_caching": False}}
 SHORTER_WINDOW = {"engine_arg": {"hf_overrides": {"sliding_window": WINDOW - 1}}}
+LATENT_EPSILON = {"rms_norm_eps": 1e-6}
+"""transformers' latent norms always have this one, and vLLM's have the config's. Only float32 shows the difference."""
 
 WORKAROUNDS = {
     **dict.fromkeys(("cohere2", "cohere2_moe"), SHORTER_WINDOW),

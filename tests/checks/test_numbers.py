@@ -11,6 +11,7 @@ from llm_parity.checks.layer_logits import check_layer_logits
 from llm_parity.checks.layers import check_layers
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.logits import check_logits, is_wrong_throughout
+from llm_parity.checks.result import percent
 from llm_parity.checks.tokens import check_tokens
 from llm_parity.checks.weights import check_weights
 from llm_parity.records.case import Request
@@ -157,6 +158,11 @@ def test_a_block_fails_on_a_change_of_scale_in_decode_alone_and_in_one_row(rows,
     engine = truth.clone()
     engine[rows] *= by
     assert words in said(check_layers(blocks(truth, engine, decode_from=400), LIMITS), "mlp-error")
+
+
+@pytest.mark.parametrize(("share", "shown"), [(4.3e-6, "0.00043%"), (0.0075, "0.75%"), (0.28, "28.0%")])
+def test_a_small_share_does_not_read_as_zero(share, shown):
+    assert percent(share) == shown
 
 
 def test_a_kernel_that_truncates_in_every_layer_is_no_fault_and_hides_none():

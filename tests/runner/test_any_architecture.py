@@ -2,7 +2,7 @@
 
 import pytest
 
-from suites.architectures.obstacles import NO_ROTARY_KERNEL
+from suites.architectures.obstacles import LATENT_EPSILON, NO_ROTARY_KERNEL
 from suites.architectures.seeded import seeded
 from suites.findings import said
 from tests.own_code import with_own_code
@@ -54,6 +54,13 @@ def test_vllms_transformers_backend_or_a_block_that_adds_its_own_residual(check,
     passes(check(seeded(name), **SHORT, **planted(**arguments)))
     result = check(seeded(name), **SHORT, **planted(fault("output_scale", module=block, by=1.02), **arguments))
     assert result.first_fault == block
+
+
+@slow
+def test_the_epsilon_of_latent_norms_shows_in_float32_and_only_where_the_two_sides_differ(check):
+    result = check(seeded("minicpm3"), dtype="float32", **SHORT)
+    assert (result.verdict, result.first_fault) == ("diverged", "model.layers.0.self_attn")
+    passes(check(seeded("minicpm3", **LATENT_EPSILON), dtype="float32", **SHORT))
 
 
 @slow

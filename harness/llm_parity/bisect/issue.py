@@ -7,8 +7,8 @@ from llm_parity.records.bisection import Bisection
 from llm_parity.records.case import Request
 from llm_parity.records.finding import listing
 from llm_parity.records.report import CaseResult
+from llm_parity.report.bisect_summary import when_it_shows
 from llm_parity.report.diagnosis import cause_text, engine_line
-from llm_parity.report.issue import boundary_lines
 from llm_parity.report.plain_text import code_block, markdown
 
 _TITLES = {"load-failed": "fails to load", "crashed": "crashes", "unsupported": "is refused"}
@@ -78,9 +78,7 @@ def _what_happens(found: Bisection, smallest: CaseResult) -> list[str]:
     if found.layers and found.layers[0].proved:
         modules = listing(blame.engine_module or blame.module for blame in found.layers)
         lines.append(f"With transformers' output put in place of that of {modules}, the logits are right again.")
-    if found.rate not in (None, 0, 1):
-        lines.append(f"It comes and goes: it showed in {found.rate:.0%} of repeats.")
-    return lines + boundary_lines(found)
+    return lines + when_it_shows(found)
 
 
 def issue_text(found: Bisection, smallest: CaseResult, arguments: dict[str, Any], script: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from llm_parity.checks.layers import Phase, Scored, score_blocks
 from llm_parity.checks.limits import WORSE_ERROR, WORSE_GAIN, Limits, is_within
 from llm_parity.checks.logits import check_logits
+from llm_parity.checks.result import percent
 from llm_parity.records.evidence import BlockPair
 from llm_parity.records.finding import Finding, error
 from llm_parity.records.measurements import Measurements
@@ -52,7 +53,7 @@ def _how_worse(first: Phase, second: Phase) -> Iterator[str]:
     change = second.gain - first.gain
     moved = abs(change) / second.gain_unit
     if abs(second.gain) > abs(first.gain) and not is_within(moved, WORSE_GAIN * second.gain_limit):
-        size = f"{abs(change):.2%} {'larger' if change > 0 else 'smaller'}"
+        size = f"{percent(abs(change))} {'larger' if change > 0 else 'smaller'}"
         yield f"its output is {size} on the second engine than on the first, and so further from the truth"
     if not is_within(second.score / max(first.score, 1), WORSE_ERROR * second.limit):
         yield f"its error is {second.score:.1f} times the noise floor here, and {first.score:.1f} on the first engine"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample, is_within
-from llm_parity.checks.result import CheckResult, times
+from llm_parity.checks.result import CheckResult, percent, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import NOT_FINITE, Block, Measurements
 from llm_parity.records.trace import OPERANDS
@@ -147,7 +147,7 @@ def _finding(item: Scored) -> Finding:
         text = f"{subject} not finite"
     elif phases := item.pooled or item.scaled:
         worst = max(phases, key=lambda phase: phase.score)
-        scale = f"{subject} {abs(worst.gain):.1%} too {'large' if worst.gain > 0 else 'small'}"
+        scale = f"{subject} {percent(abs(worst.gain))} too {'large' if worst.gain > 0 else 'small'}"
         if item.pooled:
             text = f"{what} is {times(worst.score, worst.limit)}"
             is_scale = abs(worst.gain) > 0.8 * np.median(block.error) and worst in item.scaled

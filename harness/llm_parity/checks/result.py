@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from llm_parity.records.finding import CheckState, Finding, did_not_run, errors_in
 
 
@@ -26,3 +28,10 @@ def not_run(check: str, reason: str) -> CheckResult:
 def times(score: float, limit: float) -> str:
     shown = f"{score:,.0f}" if score >= 100 else f"{score:.1f}"
     return f"{shown} times the noise floor (limit {round(limit, 1):g})"
+
+
+def percent(share: float) -> str:
+    """In float32 a fault can be a few parts in a million, which must not read as 0.0%."""
+    if share < 0.00995:
+        return np.format_float_positional(100 * share, precision=2, fractional=False, trim="-") + "%"
+    return f"{share:.1%}"

@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import median
 
 from llm_parity.checks.limits import MOST_TRUNCATION, Limits, is_within
-from llm_parity.checks.result import CheckResult, times
+from llm_parity.checks.result import CheckResult, percent, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import Weight
 
@@ -74,7 +74,7 @@ def _finding(weight: Weight, limits: Limits) -> Finding:
     engine = "the engine" if weight.rank is None else f"rank {weight.rank}"
     if not _is_beyond_rounding(weight, limits):
         code = "weight-unequal"
-        text = f"{weight.unequal:.2%} of the values that were read from {engine} are not the model's. Sync it"
+        text = f"{percent(weight.unequal)} of the values that were read from {engine} are not the model's. Sync it"
     elif weight.equals:
         code, text = "weight-swapped", f"{engine} holds the values of {weight.equals} here. Check its mapping of names"
     elif weight.similarity < _UNRELATED:
@@ -84,7 +84,7 @@ def _finding(weight: Weight, limits: Limits) -> Finding:
     else:
         pooled = weight.error > limits.weight * weight.floor
         score = weight.error if pooled else weight.worst_row_error
-        code, text = "weight-altered", f"what {engine} holds differs from the file by {score:.2%}"
+        code, text = "weight-altered", f"what {engine} holds differs from the file by {percent(score)}"
         text += f"{', most' if pooled else ''} in row {weight.worst_row}: " if weight.worst_row >= 0 else ": "
         text += times(score / weight.floor, limits.weight if pooled else limits.weight_row)
     return error("weights", code, f"{text}.", weight.name)

@@ -27,7 +27,7 @@ def bisect(
     """
     from llm_parity.bisect import folders, history
     from llm_parity.records import run_folder
-    from llm_parity.report import issue, terminal
+    from llm_parity.report import bisect_summary, terminal
     from llm_parity.runner.session import Session
 
     if (versions and git) or bool(git) != bool(good) or bool(git) != bool(bad) or (build and not git):
@@ -47,5 +47,6 @@ def bisect(
         found = folders.bisect_into(session, result, folder, budget, points)
     if out is None:
         folders.link(run_dir, result, folder)
-    terminal.show("\n".join(["", *issue.summary(found), f"{len(found.trials)} trials. The results are in {folder}."]))
+    last = f"{len(found.trials)} trials. The results are in {folder}."
+    terminal.show("\n".join(["", *bisect_summary.summary(found), last]))
     raise typer.Exit(0 if found.complete and (found.boundary if points else found.reproduced) else 125)

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from llm_parity.records import bisection
 from llm_parity.records.finding import FAILURES, worst
 from llm_parity.records.report import CaseResult, Report
-from llm_parity.report import diagnosis, issue, terms
+from llm_parity.report import bisect_summary, diagnosis, terms
 from llm_parity.report.headline import headline
 from llm_parity.report.merging import Run, merge
 from llm_parity.report.plain_text import printable
@@ -116,7 +116,7 @@ def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str
         "terms": terms.terms_of(case),
         "log": content[-log_limit:].decode(errors="replace"),
         "log_cut": len(content) > log_limit and case.log,
-        "bisect": issue.summary(bisection.load(bisected)) if bisected else [],
+        "bisect": bisect_summary.summary(bisection.load(bisected)) if bisected else [],
         "coverage_line": diagnosis.coverage_line(case),
         "comparison_lines": diagnosis.comparison_lines(case),
         "cost_lines": diagnosis.cost_lines(case),

@@ -5,8 +5,10 @@ from llm_parity.records.finding import listing
 from llm_parity.report.plain_text import one_line
 
 
-def boundary_lines(found: Bisection) -> list[str]:
+def when_it_shows(found: Bisection) -> list[str]:
     lines = []
+    if found.rate not in (None, 0, 1):
+        lines.append(f"It comes and goes: it showed in {found.rate:.0%} of repeats.")
     if boundary := found.boundary:
         if boundary.untested:
             span = f"after {boundary.before}, and no later than {boundary.after}"
@@ -20,7 +22,7 @@ def boundary_lines(found: Bisection) -> list[str]:
 
 
 def summary(found: Bisection) -> list[str]:
-    lines = boundary_lines(found)
+    lines = when_it_shows(found)
     if found.reproduced:
         lines.append(f"It needs: {', '.join(found.needs)}." if found.needs else "It needs none of the options tried.")
         lines.append(f"The smallest case runs {found.case.format} in {found.case.dtype}.")
@@ -29,8 +31,6 @@ def summary(found: Bisection) -> list[str]:
             f"{'no adapter' if request.adapter is None else f'adapter {request.adapter}'}, batch {request.batch}."
             for at, request in enumerate(found.requests[:8])
         ]
-    if found.rate not in (None, 0, 1):
-        lines.append(f"It comes and goes: it showed in {found.rate:.0%} of repeats.")
     if found.layers:
         modules = listing((blame.module for blame in found.layers), 6)
         result = "goes" if found.layers[0].proved else "stays, so the blame is not proved"
