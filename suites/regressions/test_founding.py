@@ -115,9 +115,9 @@ class TestDPrequantised:
 
     def test_qlora_on_the_unquantised_base(self, check, small, tmp_path):
         adapter, trained = train_adapter(small, tmp_path / "adapter"), {"reference_format": "bnb-nf4"}
-        message = said(check(adapter, **trained, expect="diverged"), "bases-differ")
-        assert "The bases differ" in message
-        assert "--merge-into dequantised" in message
+        result = check(adapter, **trained, expect="diverged")
+        assert "The bases differ" in said(result, "bases-differ")
+        assert (str(adapter), "--merge-into", "dequantised") in [found.mend[:3] for found in result.errors]
         check(adapter, **trained, format="bnb-nf4")
         repair(str(adapter), tmp_path / "merged", merge_into="dequantised")
         check(tmp_path / "merged", reference=adapter, **trained)
@@ -149,4 +149,4 @@ class TestETwoSetsOfWeights:
             pytest.skip("needs 3 GPUs")
         folder = add_consolidated(with_files(small, tmp_path / "model"))
         result = check(folder, format="bnb-inflight", engine_arg={"tensor_parallel_size": 3}, expect="load-failed")
-        assert "layers.0" in said(result, "load-failed")
+        assert "no module or parameter named 'layers'" in said(result, "load-failed")

@@ -95,8 +95,9 @@ def apply(faults: list[KnownFault], result: CaseResult) -> CaseResult:
         return result.but(known_fault=match.title)
     if not listed:
         return result
+    title = listed[0].title
     if result.verdict == "pass":
-        note = warning("known-faults", NOW_PASSES, f"{listed[0].title} no longer shows. Narrow its versions.")
+        note = warning("known-faults", NOW_PASSES, f"The known fault {title!r} no longer shows. Narrow its versions.")
     else:
-        note = warning("known-faults", "known-fault-differs", f"It fails in another way than {listed[0].title} does.")
+        note = warning("known-faults", "known-fault-differs", f"This is another failure than the known {title!r}.")
     return result.but(findings=(*result.findings, note))
