@@ -46,7 +46,7 @@ def apply_checks(
     exchanges = [one for one in every if one.number not in measured.untold]
     run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled, answers.reload)
     (tokens, logits), gaps = _outputs(measured, tokenizer, limits)
-    if logits.state != "failed":  # A failure gets its cause apart.
+    if not logits.requests:  # A request that fails by itself gets its cause apart.
         logits = _with(logits, ignored_adapter(numbers, measured.on_base))
     if measured.rounds_activations:
         ruin, too_noisy = _ruinous_rounding(measured, plan)
