@@ -74,7 +74,8 @@ def test_a_model_with_a_head_of_its_own_reloads_on_vllm_as_it_is(check):
 
 @pytest.mark.skipif(bool(hardware.gpus()), reason="it is a fault of vLLM on a CPU")
 def test_a_tied_head_keeps_its_packed_copy(check, small):
-    errors = check(small, scenario="weight-reload", **SHORT).errors
+    # With AVX2 alone, vLLM packs no 16-bit weights, and so keeps no copy of them.
+    errors = check(small, scenario="weight-reload", dtype="float32", **SHORT).errors
     assert [(found.code, found.where) for found in errors if found.is_cause] == [
         ("stale-packed-copy", "lm_head.weight")
     ]
