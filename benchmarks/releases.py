@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 
 from benchmarks import breadth_states
 from benchmarks.measuring import hardware, table
-from llm_parity.engines.vllm.environments import DEFAULT_VERSION, releases
+from llm_parity.engines.vllm.environments import DEFAULT_VERSIONS, distribution, releases
 from llm_parity.fuzz.campaign import Campaign
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
@@ -20,7 +20,8 @@ from suites.architectures.obstacles import SHORTER_WINDOW, WORKAROUNDS
 from suites.architectures.seeded import seeded
 from suites.variants import INSTRUCT, shallow
 
-_SUPPORTED = SpecifierSet(f">=0.27.1,<={DEFAULT_VERSION}")
+_NEWEST = DEFAULT_VERSIONS[distribution()]
+_SUPPORTED = SpecifierSet(f">=0.27.1,<={_NEWEST}")
 _FUZZ_SEED, _FUZZ_EXAMPLES = 0, 30
 
 Results = dict[str, CaseResult]
@@ -63,7 +64,7 @@ def sweep(version: str) -> Results:
 
 
 def tables(swept: dict[str, Results]) -> dict[str, str]:
-    titles = list(swept[DEFAULT_VERSION])
+    titles = list(swept[_NEWEST])
     passes = [sum(result.verdict == "pass" for result in results.values()) for results in swept.values()]
     rows = [[f"Of {len(titles)} cases, pass", *map(str, passes)]]
     for title in titles:

@@ -28,6 +28,7 @@ def own_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PARITY_CACHE", os.environ.get("PARITY_CACHE", str(folder)))
+        patch.setenv("XDG_STATE_HOME", str(folder / "state"))
         yield
     shutil.rmtree(folder)
 

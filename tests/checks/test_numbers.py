@@ -42,7 +42,7 @@ def positions(truth, engine, tokens=None, top_only=False, **sampling):
 
 def blocks(truth, engine, decode_from=40):
     at = np.arange(len(truth))
-    rows = Rows(np.zeros_like(at), at, at >= decode_from)
+    rows = Rows.unbatched(np.zeros_like(at), at, at >= decode_from)
     return Measurements(
         UNIT, blocks=[Block("model.layers.0.mlp", 0, "mlp", rows, *compare_rows(engine, truth, truth.bfloat16()), UNIT)]
     )

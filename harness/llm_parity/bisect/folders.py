@@ -21,7 +21,12 @@ def choose(run_dir: Path, result: CaseResult, out: Path | None) -> Path:
         raise InputError(f"{result.id} has the verdict {result.verdict}, so there is no fault to search for.")
     if out is None:
         alone = sum(case.verdict in FAILURES for case in run_folder.load(run_dir).cases) <= 1
-        return run_dir if alone and result.verdict in FAILURES else run_dir / run_folder.BISECTS / file_name(result.id)
+        folder = (
+            run_dir if alone and result.verdict in FAILURES else run_dir / run_folder.BISECTS / file_name(result.id)
+        )
+        if not folder.resolve().is_relative_to(run_dir.resolve()):
+            raise InputError(f"{folder} is behind a link that leads out of the run folder. Give --out a new folder.")
+        return folder
     require_outside(out, [result.case.model, *result.case.adapters])
     ours = (out / bisection.RESULT).is_file() or (out / run_folder.REPORT).is_file()
     if out.exists() and not ours and (not out.is_dir() or any(out.iterdir())):

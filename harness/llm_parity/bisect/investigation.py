@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from llm_parity.bisect import history, layers, options, repro
 from llm_parity.bisect.fault import Fault
@@ -39,7 +40,7 @@ class Investigation:
     def _note(self, text: str) -> None:
         self.found = self.found.but(notes=(*self.found.notes, text))
 
-    def _set(self, **changes: object) -> None:
+    def _set(self, **changes: Any) -> None:
         self.found = self.found.but(**changes)
 
     def run(self, points: history.Versions | history.Commits | None = None) -> Bisection:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from llm_parity.checks.layers import score_blocks
+from llm_parity.checks.block_scores import score_blocks
 from llm_parity.checks.logits import check_logits
 from llm_parity.engines.protocol import TraceRequest
 from llm_parity.records.bisection import Blame
@@ -13,6 +13,7 @@ from llm_parity.reference.comparing.measure import measure
 from llm_parity.reference.comparing.outputs import write_outputs
 from llm_parity.runner.look_inside import narrow
 from llm_parity.runner.planning.files import has_own_kernels
+from llm_parity.runner.record.kernel_arithmetic import kernels_of
 from llm_parity.runner.session import Session
 from llm_parity.system import cache
 from llm_parity.system.progress import Milestone
@@ -23,7 +24,7 @@ _ONE_BY_ONE = 4  # Of more faulty modules, the first is replaced alone and then 
 def prove(session: Session, case: Case, first: str, require_time: Callable[[], None]) -> list[Blame]:
     ready = session.prepare(case)
     engine = session.load(ready)
-    kernels = engine.kernels() if has_own_kernels(case, ready.files.engine_model) else None
+    kernels = kernels_of(ready, engine) if has_own_kernels(case, ready.files.engine_model) else None
     reference = session.references(ready, kernels).truth
     workload, fit, layout = ready.workload, engine.fit(), reference.spec.layout
     assert layout is not None

@@ -46,7 +46,9 @@ def _unbatched(case: Case) -> Case:
 
 
 def _without(field: str, key: str, case: Case) -> Case:
-    return case.but(**{field: {name: value for name, value in getattr(case, field).items() if name != key}})
+    return Case.model_validate(
+        {**dict(case), field: {name: value for name, value in getattr(case, field).items() if name != key}}
+    )
 
 
 def moves(case: Case, sets_dtype: bool) -> Iterator[tuple[str, Move]]:

@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from llm_parity.runner.planning.files import rounds_cache, scheme_in_flight
 from llm_parity.runner.planning.naming import command_for, without_secrets
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.record.asking import deployment_for, text_query_for
-from llm_parity.system import hardware, processes, secrets
+from llm_parity.system import cache, hardware, processes, secrets
 
 _TEMPLATE = Path(__file__).with_name("repro.py.jinja")
 _TRAFFIC = Path(__file__).parents[1] / "engines" / "worker" / "parity_vllm_traffic.py"
@@ -167,7 +168,7 @@ def _block(ready: ReadyCase, fault: Fault, blames: tuple[Blame, ...]) -> list[st
 
 
 def confirm(path: Path, case: Case) -> bool | None:
-    """Whether the script shows the fault as a recipient runs it: from its own folder, in a clean shell.
+    """Whether the script shows the fault as a recipient runs it: in a folder of its own, in a clean shell.
 
     None where it could not be run.
     """
@@ -179,7 +180,9 @@ def confirm(path: Path, case: Case) -> bool | None:
     stored = secrets.redact_variables(case.engine_env)
     shell |= {name: value for name, value in case.engine_env.items() if stored[name] != value}  # It asks for these.
     try:
-        code, _ = processes.run([python, path.name], case.timeout, env=shell, cwd=path.parent)
+        with cache.scratch() as folder:  # Python imports from a script's folder, and a run folder may hold any module.
+            shutil.copyfile(path, folder / path.name)
+            code, _ = processes.run([python, path.name], case.timeout, env=shell, cwd=folder)
     except SetupError:
         return None
     return {0: False, 1: True}.get(code)

@@ -3,7 +3,7 @@
 import contextlib
 
 from llm_parity.bisect.fault import Fault
-from llm_parity.checks.layers import score_blocks
+from llm_parity.checks.block_scores import score_blocks
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.capture import Answers, Capture
 from llm_parity.records.case import Case

@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
+from llm_parity.checkpoints.context import context_in, rope_in
 from llm_parity.checkpoints.conversions import Conversions
 from llm_parity.checkpoints.layout import Layout, Mixture, Shapes, is_within
 from llm_parity.checkpoints.skeleton import auto_class, load_config, quietly
@@ -80,12 +81,15 @@ def _described(model: Any, stored: Shapes) -> Layout:
         if not any(is_within(owner[name], router) for router in routers)
     ]
     is_multimodal = model.config.get_text_config() is not model.config
+    text_config = model.config.get_text_config().to_dict()
     return Layout(
         model_class=type(model).__name__,
         decoder=decoder,
         layers=layers,
         depth=len(modules[layers]),
         width=getattr(model.config.get_text_config(), "hidden_size", None) or modules[embedding].weight.shape[1],
+        context=context_in(text_config),
+        rope=rope_in(text_config),
         embedding=embedding,
         final_norm=_final_norm(modules, layers.rpartition(".")[0]),
         head=head,

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llm_parity.checkpoints.context import STRETCHING, context_in, length_in, rope_in
 from llm_parity.checkpoints.layout import Layout, Shapes
 from llm_parity.checkpoints.schemes import declared, keys
 from llm_parity.checkpoints.schemes.declared import Declared, UnknownSchemeError
@@ -33,9 +34,10 @@ _SIZES = re.compile(
     r"(hidden|intermediate|vocab)_size|num_(hidden_layers|attention_heads|local_experts)|n_(layer|embd)"
 )
 _MOST_LAYERS = 2048
-_LAYOUT_CODE = [Path(__file__).with_name(f"{name}.py") for name in ("anatomy", "conversions", "layout", "skeleton")]
+_LAYOUT_CODE = [
+    Path(__file__).with_name(f"{name}.py") for name in ("anatomy", "context", "conversions", "layout", "skeleton")
+]
 _OF_EXPERTS = re.compile(r"\.(experts|router|\w+_moe)\.")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,17 +156,20 @@ class Checkpoint:
 
     @property
     def rope(self) -> dict[str, Any]:
-        settings = self.text_config.get("rope_scaling") or self.text_config.get("rope_parameters")
-        return {"rope_type": settings.get("type", "default"), **settings} if isinstance(settings, dict) else {}
+        """The scaling of RoPE that all layers share, as AutoConfig reads it."""
+        return self.layout.rope if self.layout else rope_in(self.text_config)
+
+    @property
+    def stated_context(self) -> int | None:
+        """The length that config.json names. The context is no shorter, and this needs no import of transformers."""
+        return length_in(self.text_config)
 
     @property
     def context(self) -> int:
         """The longest sequence that the model is meant for."""
-        config = self.text_config
-        length = min((config[key] for key in _CONTEXT_KEYS if _is_size(config.get(key), 2**40)), default=2048)
-        if self.rope.get("rope_type") in ("dynamic", "linear"):
-            return int(length * self.rope.get("factor", 1))
-        return int(length)
+        if self.stated_context and rope_in(self.text_config).get("rope_type") not in STRETCHING:
+            return self.stated_context
+        return self.layout.context if self.layout else context_in(self.text_config)
 
     @property
     def has_experts(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from llm_parity.records.base import Record
 from llm_parity.records.measurements import Kind
@@ -33,6 +34,8 @@ class Layout(Record):
     layers: str
     depth: int
     width: int
+    context: int
+    rope: dict[str, Any]
     embedding: str
     final_norm: str | None
     head: str

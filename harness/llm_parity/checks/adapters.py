@@ -1,35 +1,99 @@
-"""Is the adapter applied? A weak one may be ignored with no log-probability over its limit."""
+"""How much of an adapter's update is served? A weak one may be lost with no log-probability over its limit."""
 
-from statistics import fmean
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
 
-from llm_parity.checks.limits import LEAST_FOR_ADAPTER, SUSPECT_SCORE, TIMES_NEARER
-from llm_parity.checks.tokens import noise_at
+from llm_parity.checks.limits import LEAST_SHARE, SHARE_SIGMAS, Limits
+from llm_parity.checks.result import CheckResult
+from llm_parity.checks.tokens import by_request, noise_at
 from llm_parity.records.case import Workload
-from llm_parity.records.finding import Finding, error
-from llm_parity.records.measurements import Measurements
+from llm_parity.records.finding import Finding, error, listing
+from llm_parity.records.measurements import Effect, Measurements, Position
+from llm_parity.records.symptoms import in_requests
 
 
-def requests_in_doubt(measured: Measurements, workload: Workload) -> list[int]:
-    """Those with an adapter, if they are far enough from the truth that the base model might fit them better."""
-    noise = noise_at(measured)
-    adapted = [p for p in measured.positions if workload.requests[p.request].adapter is not None]
-    scores = [position.error / noise(position) for position in adapted if position.error is not None]
-    if len(scores) < LEAST_FOR_ADAPTER or fmean(scores) < SUSPECT_SCORE:
-        return []
-    return sorted({position.request for position in adapted})
+@dataclass(frozen=True)
+class Share:
+    """The slope of the served change on the intended one: 1 for all of an update, and 0 for the base."""
+
+    value: float
+    standard_error: float
+
+    @property
+    def is_mostly_gone(self) -> bool:
+        return self.value < LEAST_SHARE and 1 - self.value > SHARE_SIGMAS * self.standard_error
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the whole update could have been told from none of it."""
+        return SHARE_SIGMAS * self.standard_error < 1
+
+    def __str__(self) -> str:
+        return f"{max(0.0, self.value):.0%}"
 
 
-def ignored_adapter(measured: Measurements, on_base: Measurements | None) -> list[Finding]:
-    """`on_base` has the same tokens, measured against the base model."""
-    base = {(p.request, p.index): p.error for p in (on_base.positions if on_base else ()) if p.error is not None}
-    own = {(p.request, p.index): p.error or 0 for p in measured.positions if (p.request, p.index) in base}
-    if len(own) < LEAST_FOR_ADAPTER:
-        return []
-    from_adapter, from_base = fmean(own.values()), fmean(base[place] for place in own)
-    if TIMES_NEARER * from_base >= from_adapter:
-        return []
+def share_of(effects: list[Effect], noises: list[float]) -> Share | None:
+    """At worst a position's noise, or all that the slope leaves unexplained there, lies along the adapter's effect."""
+    intended = sum(effect.intended for effect in effects)
+    if not intended > 0:
+        return None
+    slope = sum(effect.product for effect in effects) / intended
+    misfits = (effect.served - 2 * slope * effect.product + slope**2 * effect.intended for effect in effects)
+    terms = zip(effects, misfits, noises, strict=True)
+    variance = sum(effect.intended * max(misfit, noise**2) for effect, misfit, noise in terms)
+    return Share(slope, math.sqrt(variance) / intended)
+
+
+def check_adapters(
+    measured: Measurements, workload: Workload, limits: Limits, arguments: dict[str, Any]
+) -> CheckResult:
+    """Over each adapter's requests together, and over each of them."""
+    noise, by_adapter = noise_at(measured), defaultdict(list)
+    for position in measured.positions:
+        if position.effect:
+            by_adapter[workload.requests[position.request].adapter].append(position)
+
+    def share_in(positions: list[Position]) -> Share | None:
+        return share_of([p.effect for p in positions if p.effect], list(map(noise, positions)))
+
+    def is_gone(positions: list[Position]) -> bool:
+        """The base must explain the error: another fault moves the logits too, in a direction of its own."""
+        share, effects = share_in(positions), [p.effect for p in positions if p.effect]
+        if share is None or not share.is_mostly_gone:
+            return False
+        unexplained = sum(effect.served - share.value * effect.product for effect in effects)
+        missing = (1 - share.value) ** 2 * sum(effect.intended for effect in effects)
+        return unexplained <= max(missing / 4, limits.logprob**2 * sum(noise(p) ** 2 for p in positions))
+
+    shares = [share.value for share in map(share_in, by_adapter.values()) if share and share.is_known]
+    metrics = {"update_share": min(shares)} if shares else {}
+    groups = [*by_adapter.values(), *(group for own in by_adapter.values() for group in by_request(own).values())]
+    if not (gone := list(filter(is_gone, groups))):
+        return CheckResult("logits", [], metrics)
+    requests = sorted({position.request for group in gone for position in group})
+    where = "" if any(gone[0] is own for own in by_adapter.values()) else f" in request {gone[0][0].request}"
     text = (
-        f"The log-probabilities are {from_adapter:.2g} from the adapter's, and only {from_base:.2g} from the base "
-        "model's. The engine ignores the adapter."
+        f"The engine ignores the adapter{where}: it serves {share_in(gone[0])} of the update.{settings_hint(arguments)}"
     )
-    return [error("logits", "adapter-ignored", text).but(is_cause=True)]
+    finding = error("logits", "adapter-ignored", text).but(is_cause=True)
+    return CheckResult("logits", [finding], metrics, symptoms=[in_requests("logits", finding.code, requests)])
+
+
+def settings_hint(arguments: dict[str, Any]) -> str:
+    settings = [f"{name}={value}" for name, value in arguments.items() if "lora" in name]
+    return f" Look at its setting {listing(settings)}." if settings else ""
+
+
+def lost_to_rounding(measured: Measurements, dtype: str | None) -> list[Finding]:
+    """Such an adapter does nothing on any engine, and so the two sides agree."""
+    kept = min(measured.kept_by_rounding.values(), default=1.0)
+    if kept >= LEAST_SHARE:
+        return []
+    way_out = "" if dtype == "float32" else " If it is meant to be so weak, serve it in a finer --dtype."
+    text = (
+        f"The adapter's update is so small that rounding to {dtype} leaves {max(kept, 0):.0%} of it, in transformers "
+        f"too. Check lora_alpha, and that this is the trained adapter.{way_out}"
+    )
+    return [error("checkpoint", "update-lost", text).but(is_cause=True)]

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from llm_parity.checks.layers import Phase, Scored, score_blocks
+from llm_parity.checks.block_scores import Phase, Scored, request_phases, score_blocks
 from llm_parity.checks.limits import WORSE_ERROR, WORSE_GAIN, Limits, is_within
-from llm_parity.checks.logits import check_logits
+from llm_parity.checks.logits import logprob_scores
 from llm_parity.checks.result import percent
 from llm_parity.records.evidence import BlockPair
 from llm_parity.records.finding import Finding, error
@@ -43,26 +43,40 @@ def block_pairs(first: Measurements, second: Measurements, limits: Limits) -> tu
 def where_worse(first: Measurements, second: Measurements, limits: Limits) -> list[Finding]:
     findings = []
     for name, steps in _paired(first, second, limits).items():
-        phases = [(a, b) for one, other in steps for a in one.phases for b in other.phases if a.name == b.name]
+        phases = (pair for one, other in steps for pair in _same_rows(one, other, limits))
         if how := next((text for one, other in phases for text in _how_worse(one, other)), None):
             findings.append(error("comparison", "worse-than-first", f"{how}.", name))
     return findings[:_MOST_FINDINGS] or list(_worse_outputs(first, second, limits))
 
 
+def _same_rows(first: Scored, second: Scored, limits: Limits) -> Iterator[tuple[Phase, Phase]]:
+    """Over all requests, and over each. Two engines may batch them differently, so their places do not pair."""
+    sides = [
+        {(phase.name, phase.request): phase for phase in (*item.phases, *request_phases(item, limits))}
+        for item in (first, second)
+    ]
+    return ((phase, sides[1][key]) for key, phase in sides[0].items() if key in sides[1])
+
+
 def _how_worse(first: Phase, second: Phase) -> Iterator[str]:
-    change = second.gain - first.gain
+    change, where = second.gain - first.gain, "" if second.request is None else f"in request {second.request}, "
     moved = abs(change) / second.gain_unit
     if abs(second.gain) > abs(first.gain) and not is_within(moved, WORSE_GAIN * second.gain_limit):
         size = f"{percent(abs(change))} {'larger' if change > 0 else 'smaller'}"
-        yield f"its output is {size} on the second engine than on the first, and so further from the truth"
+        yield f"{where}its output is {size} on the second engine than on the first, and so further from the truth"
     if not is_within(second.score / max(first.score, 1), WORSE_ERROR * second.limit):
-        yield f"its error is {second.score:.1f} times the noise floor here, and {first.score:.1f} on the first engine"
+        yield f"{where}its error is {second.score:.1f} times the noise floor here, and {first.score:.1f} on the first"
 
 
 def _worse_outputs(first: Measurements, second: Measurements, limits: Limits) -> Iterator[Finding]:
-    one, other = (check_logits(side, limits).metrics.get("logprob_score") for side in (first, second))
-    if one is None or other is None or first.free_routing or second.free_routing:
+    if first.free_routing or second.free_routing:
         return
-    if not is_within(other / max(one, 1), WORSE_ERROR * limits.logprob_for(len(second.positions))):
-        text = f"Log-probability error is {other:.1f} times the noise floor here, and {one:.1f} on the first engine."
-        yield error("comparison", "worse-than-first", text)
+    firsts, seconds = logprob_scores(first), logprob_scores(second)
+    own_limits = limits.for_groups(len(seconds) or 1)
+    for request in sorted(firsts.keys() & seconds.keys(), key=lambda request: -1 if request is None else request):
+        (one, _), (other, count) = firsts[request], seconds[request]
+        if not is_within(other / max(one, 1), WORSE_ERROR * own_limits.logprob_for(count)):
+            where = "" if request is None else f" in request {request}"
+            text = f"Log-probability error{where} is {other:.1f} times the noise floor here, and {one:.1f} on the first"
+            yield error("comparison", "worse-than-first", f"{text} engine.")
+            return

@@ -3,13 +3,14 @@
 The judge is the model itself, so other scripts, code, and loops that the truth also falls into are not gibberish.
 """
 
-from itertools import groupby
 from statistics import fmean, median_high
 
 from llm_parity.checks.limits import GIBBERISH_NATS, is_within
 from llm_parity.checks.result import CheckResult, not_run
+from llm_parity.checks.tokens import by_request
 from llm_parity.records.finding import error
 from llm_parity.records.measurements import NOT_FINITE, Measurements, Position
+from llm_parity.records.symptoms import in_requests
 
 
 def surprise(positions: list[Position]) -> float:
@@ -30,13 +31,18 @@ def check_gibberish(measured: Measurements, dtype: str | None = None) -> CheckRe
             where = next((f" in {block.name}" for block in measured.blocks if (block.error >= NOT_FINITE).any()), "")
             wider = "bfloat16 or float32" if dtype == "float16" else "float32"
             text = f"The model overflows {dtype}{where}, in transformers too: serve it in {wider}. {text}"
-        return CheckResult("gibberish", [error("gibberish", "not-finite", text).but(is_cause=overflows)])
-    typical = median_high(surprise(list(group)) for _, group in groupby(measured.positions, lambda p: p.request))
-    findings = []
+        finding = error("gibberish", "not-finite", text).but(is_cause=overflows)
+        return CheckResult(
+            "gibberish", [finding], symptoms=[in_requests("gibberish", "not-finite", by_request(broken))]
+        )
+    surprises = {request: surprise(group) for request, group in by_request(measured.positions).items()}
+    typical, findings, symptoms = median_high(surprises.values()), [], []
     if not is_within(typical, GIBBERISH_NATS):
         text = (
             f"The engine's text is noise: the reference finds a typical new token {typical:.1f} nats less likely than "
             f"its own (limit {GIBBERISH_NATS:g})."
         )
         findings.append(error("gibberish", "unlikely-text", text))
-    return CheckResult("gibberish", findings, {"surprise": typical})
+        noisy = (request for request, nats in surprises.items() if not is_within(nats, GIBBERISH_NATS))
+        symptoms.append(in_requests("gibberish", "unlikely-text", noisy))
+    return CheckResult("gibberish", findings, {"surprise": typical}, symptoms=symptoms)

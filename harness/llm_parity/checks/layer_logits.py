@@ -6,6 +6,7 @@ from llm_parity.checks.limits import Limits, is_within
 from llm_parity.checks.result import CheckResult, times
 from llm_parity.records.finding import error
 from llm_parity.records.measurements import Measurements
+from llm_parity.records.symptoms import in_requests
 
 
 def check_layer_logits(measured: Measurements, limits: Limits) -> CheckResult:
@@ -20,4 +21,5 @@ def check_layer_logits(measured: Measurements, limits: Limits) -> CheckResult:
             f"KL is {first.kl:.2g} there and {last.kl:.2g} at the end, where {last.agreement:.0%} of top tokens agree."
         )
         findings.append(error("layer-logits", "hidden-states-part", text))
-    return CheckResult("layer-logits", findings, {"depth_score": max(scores)})
+    symptoms = [in_requests("layer-logits", finding.code, ()) for finding in findings]
+    return CheckResult("layer-logits", findings, {"depth_score": max(scores)}, symptoms=symptoms)

@@ -1,14 +1,13 @@
 """Layers: errors do not pile up in block replay, so a healthy block scores about 1 and a faulty one stands alone."""
 
-from collections import defaultdict
-from dataclasses import dataclass
-
 import numpy as np
 
-from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample, is_within
-from llm_parity.checks.result import CheckResult, percent, times
+from llm_parity.checks.block_scores import Phase, Scored, score_blocks
+from llm_parity.checks.limits import Limits
+from llm_parity.checks.result import CheckResult, in_slot, percent, times
 from llm_parity.records.finding import Finding, error, info, listing
-from llm_parity.records.measurements import NOT_FINITE, Block, Measurements
+from llm_parity.records.measurements import NOT_FINITE, Measurements
+from llm_parity.records.symptoms import Symptom, in_requests
 from llm_parity.records.trace import OPERANDS
 
 _MOST_FINDINGS = 6
@@ -26,84 +25,14 @@ _ROTATION = (
 _WHAT |= {operand: f"the error of its {operand}" for operand in OPERANDS}
 
 
-@dataclass(frozen=True)
-class Phase:
-    """A block's prefill rows, or its decode rows."""
-
-    name: str
-    score: float
-    limit: float
-    gain: float
-    gain_unit: float
-    gain_limit: float
-
-    @property
-    def gain_score(self) -> float:
-        return abs(self.gain) / self.gain_unit
-
-
-@dataclass(frozen=True)
-class Scored:
-    block: Block
-    rows: np.ndarray
-    phases: list[Phase]
-    row_limit: float
-
-    @property
-    def pooled(self) -> list[Phase]:
-        return [phase for phase in self.phases if not is_within(phase.score, phase.limit)]
-
-    @property
-    def scaled(self) -> list[Phase]:
-        return [phase for phase in self.phases if not is_within(phase.gain_score, phase.gain_limit)]
-
-    @property
-    def is_faulty(self) -> bool:
-        return bool(self.pooled or self.scaled or not is_within(self.rows.max(), self.row_limit))
-
-
-def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
-    """A kernel's own bias is the same in every layer, so a change of scale is measured from the other layers'."""
-    gains: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for block in blocks:
-        if block.step or block.kind in ("attention", "mlp", "mixer", "layer", "norm", *OPERANDS):
-            gains[_kind_of(block)].append(float(np.median(block.gain)) / block.unit)
-    biases = {kind: float(np.clip(np.median(own), -MOST_TRUNCATION, 0)) for kind, own in gains.items()}
-    return [_score_block(block, biases.get(_kind_of(block), 0.0) * block.unit, limits) for block in blocks]
-
-
-def _kind_of(block: Block) -> tuple[str, str]:
-    """Equal for the same step of two layers."""
-    return block.kind, (block.step or "").removeprefix(block.name)
-
-
-def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
-    # The twin's error in one row is a single draw, so it counts only where it is above the typical one.
-    floors = block.floor[np.isfinite(block.floor)]
-    typical = max(float(np.median(floors)) if len(floors) else 0, block.unit)
-    rows = block.error / np.maximum(block.floor, typical)
-    phases = []
-    for name, chosen in (("prefill", ~block.rows.decode), ("decode", block.rows.decode)):
-        if count := int(chosen.sum()):
-            gain = float(np.median(block.gain[chosen])) - bias if count >= LEAST_FOR_GAIN else 0.0
-            score = float(np.sqrt(np.mean(rows[chosen].astype(float) ** 2)))
-            limit = for_sample(limits.block, limits.row, count)
-            gain_limit = for_sample(limits.gain, limits.row / 2, count)
-            phases.append(Phase(name, score, limit, gain, max(block.unit, typical / 3), gain_limit))
-    return Scored(block, rows, phases, limits.row)
-
-
 def check_layers(measured: Measurements, limits: Limits) -> CheckResult:
-    if measured.skipped_blocks:
-        text = "the engine did not run it once for each token, as it did in other layers. No block could be replayed."
-        return CheckResult("layers", [error("layers", "block-skipped", text, name) for name in measured.skipped_blocks])
     scored = score_blocks(measured.blocks, limits)
     faulty = [item for item in scored if item.is_faulty]
     # An attention block is replayed in steps, and the first that is wrong speaks for it.
     firsts: dict[str, Scored] = {}
     for item in faulty:
         firsts.setdefault(item.block.name, item)
-    findings = [_finding(item) for item in firsts.values()]
+    findings = [_skipped(item, measured) or _finding(item) for item in firsts.values()]
     if len(findings) > _MOST_FINDINGS:
         rest = list(firsts)[_MOST_FINDINGS:]
         text = f"{len(rest)} later modules are faulty too: {listing(rest)}."
@@ -119,16 +48,25 @@ def check_layers(measured: Measurements, limits: Limits) -> CheckResult:
         "row_score": max(float(item.rows.max()) for item in scored),
         "gain_score": max(phase.gain_score for item in scored for phase in item.phases),
     }
-    requests = frozenset(request for item in faulty for request in _requests(item))
-    return CheckResult("layers", findings, metrics, requests=requests)
+    return CheckResult("layers", findings, metrics, symptoms=_symptoms(faulty, measured))
 
 
-def _requests(item: Scored) -> list[int]:
-    """Those in which the fault shows."""
-    every = item.block.rows.request
-    limit = min(phase.limit for phase in item.phases)
-    shown = [int(r) for r in np.unique(every[every >= 0]) if np.sqrt(np.mean(item.rows[every == r] ** 2)) > limit]
-    return sorted({*shown, *every[(item.rows > item.row_limit) & (every >= 0)].tolist()})
+def _symptoms(faulty: list[Scored], measured: Measurements) -> list[Symptom]:
+    """Layers with equal settings share a rotary embedding, which is probed in the first of them only."""
+    has_wrong_rotary = any(item.block.kind == "rotary" for item in faulty)
+    symptoms = []
+    for item in faulty:
+        finding = _skipped(item, measured) or _finding(item)
+        code = "rotary-error" if has_wrong_rotary and _is_right_at_first_position(item) else finding.code
+        symptoms.append(in_requests("layers", code, item.faulty_requests, finding.where))
+    return symptoms
+
+
+def _skipped(item: Scored, measured: Measurements) -> Finding | None:
+    """A block that no probe saw run is at fault only where its layer is wrong too."""
+    block = next((name for name in item.block.spans if name in measured.uncalled_blocks), None)
+    text = "the engine did not run it once for each token, and what its layer adds is wrong."
+    return error("layers", "block-skipped", text, block) if block else None
 
 
 def _finding(item: Scored) -> Finding:
@@ -156,14 +94,16 @@ def _finding(item: Scored) -> Finding:
             text = f"{scale}, which is {times(worst.gain_score, worst.gain_limit)}"
         if len(phases) < len(item.phases):
             text += f", in {worst.name} steps only"
+    elif item.faulty_groups:
+        text = _in_groups(item, what, subject)
     else:
         row = int(item.rows.argmax())
         text = f"{what} at position {block.rows.position[row]} is {times(float(item.rows[row]), item.row_limit)}"
     bad = item.rows > min(phase.limit for phase in item.phases)
+    if 0 < len(requests := item.faulty_requests) < len(np.unique(block.rows.request)):
+        text += f"; it shows in request{'s' * (len(requests) > 1)} {listing(requests, 8)}"
     if block.kind != "rotary" and bad.any():
-        requests, start = _requests(item), int(block.rows.position[item.rows > item.rows.max() / 4].min())
-        if requests and len(requests) < len(np.unique(block.rows.request)):
-            text += f"; it shows in request{'s' * (len(requests) > 1)} {listing(requests, 8)}"
+        start = int(block.rows.position[item.rows > item.rows.max() / 4].min())
         earlier = block.rows.position < start
         if start > 16 and earlier.any() and not bad[earlier].any() and not block.rows.decode[bad].all():
             text += f"; it starts at position {start}"
@@ -175,9 +115,25 @@ def _finding(item: Scored) -> Finding:
     return error("layers", f"{_CODES.get(block.kind, block.kind)}-error", f"{text}.", block.name)
 
 
+def _in_groups(item: Scored, what: str, subject: str) -> str:
+    def excess(phase: Phase) -> float:
+        return max(phase.score / phase.limit, phase.gain_score / phase.gain_limit)
+
+    worst = max(item.faulty_groups, key=excess)
+    if worst.has_gain and worst.gain_score / worst.gain_limit >= excess(worst):
+        size = f"{percent(abs(worst.gain))} too {'large' if worst.gain > 0 else 'small'}"
+        text = f"{subject} {size}, which is {times(worst.gain_score, worst.gain_limit)}"
+    else:
+        text = f"{what} is {times(worst.score, worst.limit)}"
+    return text if worst.slot is None else f"{text}, {in_slot(worst.slot)}"
+
+
+def _is_right_at_first_position(item: Scored) -> bool:
+    first, limit = item.block.rows.position == 0, min(phase.limit for phase in item.phases)
+    return item.block.kind in ("queries", "keys") and bool(first.any() and item.rows[first].max() < limit)
+
+
 def _is_wrongly_rotated(item: Scored) -> bool:
     """Nothing else that makes queries and keys depends on the position, but for a scale in a few models."""
-    first, limit = item.block.rows.position == 0, min(phase.limit for phase in item.phases)
-    if item.block.kind not in ("queries", "keys") or not item.pooled or not first.any():
-        return False
-    return bool(item.rows[first].max() < limit and item.rows[~first].max(initial=0) > item.row_limit)
+    later = item.rows[item.block.rows.position > 0]
+    return bool(item.pooled and _is_right_at_first_position(item) and later.max(initial=0) > item.row_limit)

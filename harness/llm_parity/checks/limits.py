@@ -31,6 +31,10 @@ class Limits:
         """With many runs, some score high by chance. The highest grows with the logarithm of their number."""
         return Limits(**{name: limit * (1 + math.log10(runs) / 5) for name, limit in vars(self).items()})
 
+    def for_groups(self, count: int) -> "Limits":
+        """For each of `count` requests or places in the batch. Up to a few dozen, each is judged as if it ran alone."""
+        return self.widened_for(math.ceil(count / GROUPS_AS_ALONE))
+
 
 def is_within(score: float, limit: float) -> bool:
     """Every limit is asked this way round, so that NaN never passes."""
@@ -42,28 +46,33 @@ def for_sample(many: float, one: float, count: float) -> float:
     return many + (one - many) * max(0.0, (count**-0.5 - 1 / 8) / (1 - 1 / 8))
 
 
+GROUPS_AS_ALONE = 64
 LEAST_FOR_GAIN = 8
 MOST_TRUNCATION = 1.5
 """Rounding units by which a kernel may shrink its output in every layer. One that cuts bits off, as vLLM's AVX2 kernels
 for RoPE and attention do, loses 0.72 units each time. This allows for two."""
 TIMES_NEARER = 2.0
-"""An engine that applies an adapter is nearer to it than to the base. vLLM that ignores a weak one on SmolLM2 is over
-three times nearer to the base."""
-LEAST_FOR_ADAPTER = 16
-SUSPECT_SCORE = 1.5
-"""The healthy peak of the mean log-probability error. Below it, the base model is not worth trying."""
+"""Another adapter is named as a cause only where the engine is this much nearer to it."""
+LEAST_SHARE = 0.5
+"""Of a fine-tune's update. With less of it, the served model is nearer to the base."""
+SHARE_SIGMAS = 5.0
+"""Standard errors by which a share must fall short of the whole."""
 GIBBERISH_NATS = 5.0
 """The truth finds a typical new token over a hundred times less likely than its own."""
 GROSS_KL = 1.0
 """Beyond what any usable quantisation costs."""
 CALIBRATED_BLOCK = 2.5
 """A calibrated copy's error in a block, as a multiple of that of rounding to nearest."""
+CALIBRATED_USUAL = 1.3
+"""The same for the median of that block over the layers."""
 WORSE_ERROR = 0.6
 WORSE_GAIN = 0.5
 """Shares of the limits for one engine, by which a second may be further off than a first on the same tokens. Summing
 in another order, in halves that are rounded apart, stays within them."""
 RUINOUS_KL = 0.1
 """Where rounding alone costs this much, it hides a fault that costs as much as 4-bit weights do."""
+LEAST_FOR_RUIN = 16
+"""Positions. Rounding ruins a few in any model."""
 SAMPLING_SIGMAS = 5.0
 """One healthy run in a million goes past it."""
 OWN_MARGIN = 1e-3

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llm_parity.records.finding import CheckState, Finding, did_not_run, errors_in
+from llm_parity.records.symptoms import Symptom
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,12 @@ class CheckResult:
     findings: list[Finding] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     ran: bool = True
-    requests: frozenset[int] = frozenset()
-    """Those that it failed on, where it can tell."""
+    symptoms: list[Symptom] = field(default_factory=list)
+
+    @property
+    def requests(self) -> set[int]:
+        """Those that it failed on, where it can tell."""
+        return {request for symptom in self.symptoms for request in symptom.requests}
 
     @property
     def state(self) -> CheckState:
@@ -35,3 +40,8 @@ def percent(share: float) -> str:
     if share < 0.00995:
         return np.format_float_positional(100 * share, precision=2, fractional=False, trim="-") + "%"
     return f"{share:.1%}"
+
+
+def in_slot(slot: int) -> str:
+    place = {0: "the first request", -1: "the last request"}.get(slot, f"the request in place {slot + 1}")
+    return f"for {place} of each step"

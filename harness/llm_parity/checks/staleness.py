@@ -21,8 +21,10 @@ def stale_tensors(reload: Reload, wrong: set[str]) -> Iterator[Finding]:
         yield error("weights", "stale-packed-copy", text, packed[0]).but(is_cause=True)
 
 
-def stale_prefix(workload: Workload, completions: list[Completion], failing: list[int]) -> Iterator[Finding]:
-    """A failing request got more from the cache than any request with the same weights had put there."""
+def stale_prefix(
+    workload: Workload, completions: list[Completion], failing: list[int]
+) -> Iterator[tuple[Finding, int]]:
+    """Each failing request that got more from the cache than any request with the same weights had put there."""
     for index in failing:
         request, cached = workload.requests[index], completions[index].cached_tokens or 0
         shared = [
@@ -41,8 +43,7 @@ def stale_prefix(workload: Workload, completions: list[Completion], failing: lis
         text = (
             f"The prefix cache is stale: request {index} got {cached} tokens from it that were computed with {source}."
         )
-        yield error("logits", "stale-prefix-cache", text).but(is_cause=True)
-        return
+        yield error("logits", "stale-prefix-cache", text).but(is_cause=True), index
 
 
 def _shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:

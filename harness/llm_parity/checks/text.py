@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from llm_parity.checks.result import CheckResult
-from llm_parity.records.finding import Finding, did_not_run, error, first_of_each_code, info, listing, warning
+from llm_parity.records.finding import (
+    Finding,
+    did_not_run,
+    error,
+    errors_in,
+    first_of_each_code,
+    info,
+    listing,
+    warning,
+)
+from llm_parity.records.symptoms import symptom_of
 from llm_parity.records.trace import Remedies, TextQuery, TextReply
 
 
@@ -29,15 +39,15 @@ class Tokenizer(Protocol):
 
 
 def check_text(query: TextQuery, reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> CheckResult:
-    findings = first_of_each_code([*_encodings(query, reply, tokenizer, remedies), *_stops(reply, tokenizer, remedies)])
+    every = [*_encodings(query, reply, tokenizer, remedies), *_stops(reply, tokenizer, remedies)]
+    findings, symptoms = first_of_each_code(every), list(dict.fromkeys(map(symptom_of, errors_in(every))))
     if reply.texts is None:
-        return CheckResult(
-            "text", [*findings, did_not_run("text", "the engine does not show its tokenisation")], ran=False
-        )
+        findings.append(did_not_run("text", "the engine does not show its tokenisation"))
+        return CheckResult("text", findings, ran=False, symptoms=symptoms)
     parts = {"chats": reply.chats if query.chats else (), "stop tokens": reply.stop_tokens}
     if unseen := [name for name, answer in parts.items() if answer is None]:
         findings.append(info("text", "partly-compared", f"The engine does not show its {' or '.join(unseen)}."))
-    return CheckResult("text", findings)
+    return CheckResult("text", findings, symptoms=symptoms)
 
 
 def _encodings(query: TextQuery, reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> Iterator[Finding]:

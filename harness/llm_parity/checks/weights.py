@@ -7,6 +7,7 @@ from llm_parity.checks.limits import MOST_TRUNCATION, Limits, is_within
 from llm_parity.checks.result import CheckResult, percent, times
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import Weight
+from llm_parity.records.symptoms import in_requests
 
 _MOST_FINDINGS = 6
 _UNRELATED = 0.5
@@ -60,6 +61,7 @@ def check_weights(
         findings.append(error("weights", "weights-not-loaded", text, faulty[0].name))
     else:
         findings += [_finding(weight, limits) for weight in faulty]
+    symptoms = [in_requests("weights", finding.code, (), finding.where) for finding in findings]
     if len(findings) > _MOST_FINDINGS:
         text = f"More tensors are wrong: {listing(finding.where for finding in findings[_MOST_FINDINGS:])}."
         findings = [*findings[:_MOST_FINDINGS], error("weights", "more-weights", text)]
@@ -67,14 +69,16 @@ def check_weights(
         covered = "Block replay covers them" if replayed else "Only the outputs speak for them"
         text = f"The engine holds {listing(unprobed, 2)} in a form of its own. {covered}."
         findings.append(info("weights", "partly-audited", text))
-    return CheckResult("weights", findings, {"weight_score": max(weight.error / weight.floor for weight in weights)})
+    metrics = {"weight_score": max(weight.error / weight.floor for weight in weights)}
+    return CheckResult("weights", findings, metrics, symptoms=symptoms)
 
 
 def _finding(weight: Weight, limits: Limits) -> Finding:
     engine = "the engine" if weight.rank is None else f"rank {weight.rank}"
     if not _is_beyond_rounding(weight, limits):
         code = "weight-unequal"
-        text = f"{percent(weight.unequal)} of the values that were read from {engine} are not the model's. Sync it"
+        share = percent(weight.unequal)
+        text = f"at least {share} of the values that were read from {engine} are not the model's. Sync it"
     elif weight.equals:
         code, text = "weight-swapped", f"{engine} holds the values of {weight.equals} here. Check its mapping of names"
     elif weight.similarity < _UNRELATED:

@@ -19,6 +19,7 @@ def bisect(
     bad: Annotated[str | None, typer.Option(help="A commit with it.", metavar="REV")] = None,
     build: Annotated[str | None, typer.Option(help="A shell command that builds a commit.", metavar="CMD")] = None,
     budget: Annotated[float, typer.Option(help="Seconds after which no trial starts.", metavar="S", min=0)] = 3600,
+    trust_run: o.TrustRun = False,
     out: Annotated[Path | None, typer.Option(help="Default: within the run folder.", metavar="DIR")] = None,
 ) -> None:
     """Find the options, the smallest workload, the module and the release or commit that a failure needs.
@@ -28,11 +29,14 @@ def bisect(
     from llm_parity.bisect import folders, history
     from llm_parity.records import run_folder
     from llm_parity.report import bisect_summary, terminal
+    from llm_parity.runner.planning.trust import require_own
     from llm_parity.runner.session import Session
 
     if (versions and git) or bool(git) != bool(good) or bool(git) != bool(bad) or (build and not git):
         raise InputError("Give --versions A..B, or --git REPO with --good and --bad (and --build), or neither.")
     result = run_folder.pick(run_folder.load(run_dir), case)
+    if not trust_run:
+        require_own(result.case)
     folder = folders.choose(run_dir, result, out)
     if versions and result.engine.name != "vllm":
         raise InputError("--versions searches vLLM's releases, and this case ran on a server. Use --git.")

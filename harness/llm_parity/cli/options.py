@@ -17,6 +17,7 @@ def option(text: str, metavar: str | None = None, *flags: str) -> Any:
 Model = Annotated[str, typer.Argument(help="A hub id, a folder, an adapter's folder or a GGUF file.", metavar="MODEL")]
 RunDir = Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN_DIR")]
 CaseId = Annotated[str | None, option("A case's id, or part of it. Default: the one that failed.", "ID", "--case")]
+TrustRun = Annotated[bool, option("Run what a run folder from elsewhere says to run.", None, "--trust-run")]
 Revision = Annotated[str | None, option("A branch, tag or commit on the hub.", "REV")]
 Trust = Annotated[bool, option("Allow the checkpoint's own Python code to run.", None, "--trust-remote-code")]
 Format = Annotated[

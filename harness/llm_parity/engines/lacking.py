@@ -21,6 +21,7 @@ _SIGNS = {
     r"Unknown quantization method: bitsandbytes": "Install vllm-bnb-plugin in the engine's environment.",
     r"operator torchvision::\w+ does not exist": "Install the torchvision that was built for the engine's torch.",
     r"Failed to find C compiler|InvalidCxxCompiler|No such file or directory: '(gcc|g\+\+|cc|c\+\+)'": COMPILER,
+    r"requires Triton \(triton-cpu\)": "This release of vLLM needs triton-cpu on a CPU. Install it beside the engine.",
     r"Python\.h: No such file": PYTHON_HEADERS,
     r"Could not find nvcc|nvcc: (command )?not found|No such file or directory: '\S*nvcc'": NVCC,
     r"No such file or directory: 'ninja'|Ninja is required": NINJA,

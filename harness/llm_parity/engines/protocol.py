@@ -7,10 +7,10 @@ from typing import Any, Protocol, runtime_checkable
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.engines.lacking import remedy_for
-from llm_parity.records.case import Workload
+from llm_parity.records.case import Case, Workload
 from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Verdict
-from llm_parity.records.internals import Internals
+from llm_parity.records.internals import Internals, WeightProbe
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Habits, Reload, Remedies, Tap, TextQuery, TextReply, Trace
 from llm_parity.system import secrets
@@ -41,6 +41,14 @@ class EngineFailure(Exception):
             return cls("inconclusive", f"{remedy} {message}")
         return cls("unsupported" if _UNSUPPORTED.search(message) else otherwise, message)
 
+    @classmethod
+    def of_own_code(cls, doing: str, error: str) -> "EngineFailure":
+        way_out = remedy_for(error) or "Use a release that docs/engines.md lists, or upgrade llm-parity."
+        return cls(
+            "inconclusive",
+            f"llm-parity's own code does not fit this engine, and failed while {doing}: {error} {way_out}",
+        )
+
 
 class ProbeFailure(Exception):
     """A probe does not fit the engine, which itself works."""
@@ -55,6 +63,10 @@ def _lines(log: Path, start: int) -> list[str]:
 def _errors(lines: list[str]) -> list[str]:
     """Without those that the engine only warned of: it logs a whole traceback for each optional package."""
     return [match[0] for line in lines if not _HARMLESS.search(line) and (match := _ERROR_LINE.search(line))]
+
+
+def end_of_log(log: Path) -> str:
+    return "\n".join(_lines(log, 0))
 
 
 def all_errors_in_log(log: Path, start: int = 0) -> str:
@@ -136,10 +148,16 @@ class TraceRequest:
     taps: list[Tap] = field(default_factory=list)
     requests: list[int] | None = None
     """Those whose rows are recorded; all by default."""
+    without_logits: list[int] = field(default_factory=list)
+    """The requests whose logits are not recorded."""
     forced_tokens: list[list[int]] | None = None
     """The engine decodes these, whatever it would choose."""
     replacements: Path | None = None
     """A safetensors file: for some taps' keys, rows to put in place of the engine's, and `rows` to key them."""
+
+    @classmethod
+    def of_nothing(cls, folder: Path, workload: Workload) -> "TraceRequest":
+        return cls(folder, requests=[], without_logits=list(range(len(workload.requests))))
 
 
 @dataclass(frozen=True)
@@ -152,7 +170,32 @@ class Fit:
     """The engine's own name for each paired module."""
     has_rotary: bool = False
     why_not: str | None = None
-    """Where there are no taps."""
+    """Where the engine's design rules taps out."""
+    unpaired_layers: list[str] = field(default_factory=list)
+    """No tap shows the stream as they get it."""
+    uncalled_blocks: list[str] = field(default_factory=list)
+    truncating_blocks: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What the probes of the weights gave. Each question got an answer, or does not apply, or failed."""
+
+    internals: Internals
+    unreadable: set[str] = field(default_factory=set)
+    """Tensors to which no probe applies, for a reason in the engine's structure."""
+    unpaired: set[str] = field(default_factory=set)
+    """Tensors for which the engine has none of a matching name."""
+    failures: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ChosenKernel:
+    """A quantised kernel, with what it declares of its arithmetic."""
+
+    kernel: Kernel
+    samples: list[WeightProbe] = field(default_factory=list)
+    """For a matrix, its answers to a few rows, which show more than it declares."""
 
 
 class Vocabulary(Protocol):
@@ -170,15 +213,17 @@ class LoadedEngine(Protocol):
     notes: list[str]
     """What the harness had to assume."""
     reload: Reload | None
+    context: int | None
+    """The longest sequence that it takes, where that was not ours to set."""
 
     def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace: ...
     def fit(self) -> Fit:
         """Only for an engine with taps, in eager mode. It may raise ProbeFailure."""
 
-    def kernels(self) -> tuple[Kernel, ...]:
+    def kernels(self) -> list[ChosenKernel]:
         """Only for an engine with taps. It may raise ProbeFailure."""
 
-    def internals(self, positions: list[int]) -> Internals:
+    def internals(self, positions: list[int]) -> Audit:
         """Only for an engine with taps. It may raise ProbeFailure."""
 
     def text(self, query: TextQuery) -> TextReply: ...
@@ -211,7 +256,7 @@ class Engine(Protocol):
     def identity(self) -> EngineIdentity:
         """As much as is known so far."""
 
-    def identify(self, timeout: float) -> EngineIdentity:
+    def identify(self, case: Case) -> EngineIdentity:
         """As much as can be known without loading a model."""
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:

@@ -32,7 +32,7 @@ from llm_parity.runner.planning.files import CaseFiles
 from llm_parity.runner.planning.options import Location, Options
 from llm_parity.runner.planning.prepare import ReadyCase, material
 from llm_parity.runner.planning.scope import Scope
-from llm_parity.runner.planning.sources import Sources
+from llm_parity.runner.planning.sources import Sources, context_of
 from llm_parity.runner.record import recording
 from llm_parity.runner.record.asking import deployment_for
 from llm_parity.runner.session import capture_of
@@ -103,8 +103,9 @@ def _ready(model: Any, llm: Any, tokenizer: Any, options: Options, lora_request:
     )
     case = case.but(prompts=case.prompts or DEFAULT_PROMPTS[:_USUAL_PROMPTS])
     text = ReferenceTokenizer(base, None, False, loaded=tokenizer)
-    workload = scenarios.plain(material(case, sources, text, with_adapter=bool(served)))
-    return ReadyCase(case, CaseFiles(sources, base, served, text, ()), workload)
+    context = context_of(case, sources)
+    workload = scenarios.plain(material(case, sources, text, bool(served), context))
+    return ReadyCase(case, CaseFiles(sources, base, served, text, ()), workload, context)
 
 
 def _record(ready: ReadyCase, llm: Any, lora_request: Any, scope: Scope, folder: Path) -> Capture:

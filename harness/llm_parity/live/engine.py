@@ -30,6 +30,8 @@ class AttachedWorker:
         try:
             reply = getattr(self._model, name)(**json.loads(json.dumps(arguments)))
         except Exception as error:
+            if worker_module("parity_errors").is_own(error):
+                raise EngineFailure.of_own_code(doing, describe(error)) from error
             raise EngineFailure.judged(on_failure, f"The engine failed while {doing}: {describe(error)}") from error
         return json.loads(json.dumps(reply))
 

@@ -170,7 +170,8 @@ def _unpack(source: str, parcel: Parcel) -> str:
 def _run_on_node(case: Case, parcels: dict[str, Parcel], credentials: dict[str, str]) -> Finished:
     os.environ.update(credentials)
     here = {source: _unpack(source, parcel) for source, parcel in parcels.items()}
-    moved = {name: here.get(getattr(case, name), getattr(case, name)) for name in ("model", "base", "reference")}
+    paths = {name: getattr(case, name) for name in ("model", "base", "reference")}
+    moved: dict[str, Any] = {name: here.get(path, path) for name, path in paths.items()}
     with Session() as session:
         done = session.run(case.but(**moved, adapters=tuple(here.get(path, path) for path in case.adapters)))
     there = {path: source for source, path in here.items()}

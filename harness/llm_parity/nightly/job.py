@@ -25,6 +25,7 @@ from llm_parity.runner.in_turn import run_in_turn
 from llm_parity.runner.machine import this_machine
 from llm_parity.runner.planning import naming, preflight
 from llm_parity.runner.planning.sources import resolve
+from llm_parity.runner.planning.trust import remember_as_own
 from llm_parity.runner.run_writer import RunWriter, file_name, new_report, require_writable
 from llm_parity.runner.session import Finished, Session
 from llm_parity.system import processes
@@ -106,6 +107,8 @@ class Job:
 
     def _execute(self, session: Session, cases: list[Case]) -> Generator[Finished, None, None]:
         if self.ray and cases:
+            for case in cases:
+                remember_as_own(case)  # The nodes would remember it for their own user only.
             return cluster.on_cluster(self.ray, cases)
         return local.side_by_side(cases, self.jobs) if self.jobs > 1 else run_in_turn(session, cases, session.prepare)
 

@@ -12,7 +12,11 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, populate_by_name=True, serialize_by_alias=True, protected_namespaces=())
 
     def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        """Return a copy with these fields changed. It is validated like a new record."""
+        if unknown := changes.keys() - type(self).model_fields.keys():
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}.")
+        kept = {name: getattr(self, name) for name in self.model_fields_set}
+        return self.model_validate(kept | changes)
 
 
 def stored_only_if_set(default: object) -> Any:

@@ -12,7 +12,7 @@ from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity, Hardware, Provenance
 from llm_parity.records.trace import Completion, Habits, Reload, Remedies, TextQuery, TextReply
 
-SCHEMA = 3
+SCHEMA = 4
 """Older versions are read as they are: they have fewer kinds of taps, probes and requests."""
 
 

@@ -19,7 +19,7 @@ stop-token-extra stopped-early stray-bin sum-error template-ignores tensor-dupli
 tensor-shape tensor-unexpected tied-head-differs token-differs token-not-greedy token-outside-nucleus tokenisation
 tokenizer-adds-eos tokenizer-misread tokenizer-missing tokenizer-round-trip tokenizer-splits-special
 tokenizer-too-large tokenizer-too-small tokenizer-truncates too-many-tokens tower-not-checked turn-end-not-a-stop
-two-weight-sets unlikely-text unsupported weight-altered weight-missing weight-not-loaded weight-swapped
-weight-unequal weights-moved weights-not-loaded worse-than-first
+two-weight-sets unlikely-text unsupported update-lost weight-altered weight-missing weight-not-loaded weight-swapped
+weight-unequal processor-missing text-only weights-moved weights-not-loaded worse-than-first
 """
 EVERY_CODE = frozenset(_CODES.split())

@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-from llm_parity.records.base import Record
+from llm_parity.records.base import Record, stored_only_if_set
 from llm_parity.records.trace import Tap
 
 Level = Literal["none", "text", "outputs", "layers", "blocks"]
@@ -23,9 +23,20 @@ class Coverage(Record):
     positions_compared: int | None = 0
 
 
-Arithmetic = Literal["exact", "saturating", "truncating", "roughly", "roughly-int8", "weights-only", "unknown"]
+Arithmetic = Literal[
+    "exact",
+    "saturating",
+    "truncating",
+    "power-of-two",
+    "roughly",
+    "roughly-int8",
+    "roughly-fp8",
+    "weights-only",
+    "unknown",
+]
 """What a kernel does to its input. It rounds it `exact`ly as the scheme says, and may be `saturating` besides. Or it
-rounds it toward zero, or `roughly` as the scheme says, or to 8 bits whatever that says, or not at all."""
+rounds it toward zero, or with scales that are a `power-of-two`, as its weights' then are too. Or `roughly` as the
+scheme says, or to 8 bits whatever that says, or not at all."""
 
 
 class Kernel(Record):
@@ -37,6 +48,8 @@ class Kernel(Record):
     """Those that it joins. For a KV cache, its attention block."""
     cache: str | None = None
     """The dtype of that cache."""
+    experts: str | None = stored_only_if_set(None)
+    """The module of a layer's experts, whose tensors it has."""
 
 
 class Plan(Record):
@@ -61,7 +74,13 @@ class Plan(Record):
     rotary: bool = True
     """The engine has a rotary embedding that can be called by itself."""
     unaudited: tuple[str, ...] | None = None
-    """Tensors that the engine holds in a form of its own. None in captures of version 1: the experts."""
+    """Tensors that the engine's structure keeps from the probes. None in captures of version 1: the experts."""
+    without_logits: tuple[int, ...] = ()
+    """The requests for whose logits there is no room. The top tokens of the engine's API stand in."""
+    uncalled_blocks: tuple[str, ...] = ()
+    """The engine has them, and did not call them once in a step. They are judged with their layers."""
+    truncating_blocks: frozenset[str] | None = None
+    """Those that run a compiled kernel of a build which cuts bits off. None before version 4: any may."""
     kernels: tuple[Kernel, ...] | None = None
     """None where the engine was not asked, or cannot tell."""
 

@@ -41,6 +41,14 @@ class ExpertProbe:
 
 
 @dataclass(frozen=True)
+class ExpertValues:
+    """How often each value occurs in one rank's share of a layer's experts. No packing or sharding changes the sum."""
+
+    module: str
+    counts: torch.Tensor
+
+
+@dataclass(frozen=True)
 class RotaryProbe:
     """One query head before and after a layer's rotary embedding."""
 
@@ -55,6 +63,7 @@ class Internals:
     weights: list[WeightProbe]
     rotary: list[RotaryProbe]
     experts: list[ExpertProbe] = field(default_factory=list)
+    histograms: list[ExpertValues] = field(default_factory=list)
 
 
 def save(internals: Internals, folder: Path) -> None:
@@ -91,4 +100,5 @@ def load(folder: Path) -> Internals | None:
 
     weights = [WeightProbe(**fields(probe)) for probe in index["weights"]]
     experts = [ExpertProbe(**fields(probe)) for probe in index.get("experts", [])]
-    return Internals(weights, [RotaryProbe(**fields(probe)) for probe in index["rotary"]], experts)
+    histograms = [ExpertValues(**fields(probe)) for probe in index.get("histograms", [])]
+    return Internals(weights, [RotaryProbe(**fields(probe)) for probe in index["rotary"]], experts, histograms)

@@ -1,23 +1,30 @@
 """The known-faults file. A failure is expected only where it fails just as recorded."""
 
+import glob
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from llm_parity.errors import InputError, choose, did_you_mean
 from llm_parity.records.codes import EVERY_CODE
-from llm_parity.records.finding import FAILURES, warning
+from llm_parity.records.finding import FAILURES, Finding, listing, warning
 from llm_parity.records.report import CaseResult
 from llm_parity.records.settings_file import TEXTS, Kinds, SettingsFile, as_list
+from llm_parity.records.symptoms import Symptom, not_caused_by
 
 _VERSION = 1
 _KEYS: Kinds = {
     **dict.fromkeys(("report", "summary", "engine", "versions", "device", "verdict", "first_fault", "message"), str),
     "cases": TEXTS,
+    "modules": TEXTS,
+    "requests": str,
     "code": str,
 }
+_REQUESTS = re.compile(r"\*|\d+(-\d*)?(,\d+(-\d*)?)*")
 NOW_PASSES = "known-fault-passes"
 
 
@@ -33,6 +40,8 @@ class KnownFault:
     code: str | None = None
     first_fault: str | None = None
     message: str | None = None
+    modules: list[str] | None = None
+    requests: str | None = None
 
     @property
     def title(self) -> str:
@@ -47,17 +56,65 @@ class KnownFault:
             return True
         return SpecifierSet(self.versions).contains(result.engine.version, prereleases=True)
 
-    def explains(self, result: CaseResult) -> bool:
-        same_place = self.first_fault is None or fnmatchcase(result.first_fault or "", self.first_fault)
-        errors = [f for f in result.errors if self.code in (None, f.code) and (self.message or "") in f.message]
-        # A numeric fault does not excuse wrong weights or wrong text, unless the record is about those.
-        apart = {found.check for found in result.errors} & {"weights", "text", "checkpoint"}
-        return (
-            result.verdict == self.verdict
-            and same_place
-            and bool(errors)
-            and (self.verdict != "diverged" or apart <= {found.check for found in errors})
-        )
+    def shows_in(self, result: CaseResult) -> bool:
+        modules = [result.first_fault, *(symptom.module for symptom in result.symptoms)]
+        has_place = self.first_fault is None or any(fnmatchcase(name or "", self.first_fault) for name in modules)
+        return result.verdict == self.verdict and has_place and any(map(self._names, result.errors))
+
+    def _names(self, error: Finding | Symptom) -> bool:
+        return self.code in (None, error.code) and (self.message or "") in error.message
+
+    def explained(self, result: CaseResult) -> list[Symptom]:
+        """Return the symptoms, or the parts of them, that are this very fault."""
+        errors = list(filter(self._names, result.errors))
+        if self.code or self.message:
+            # Words that a wrong block's error shares with a later one do not make the later one the fault.
+            errors = [error for error in errors if error.check == errors[0].check]
+        worded = [
+            s for s in result.symptoms if s.message and self._names(s) and (self.code or self.message or s.is_cause)
+        ]
+        found = [*worded, *self._in_modules(result, errors), *self._in_outputs(result, errors)]
+        return [part for symptom in found if (part := self._in_own_requests(symptom))]
+
+    def _in_modules(self, result: CaseResult, errors: list[Finding]) -> list[Symptom]:
+        located = [symptom for symptom in result.symptoms if symptom.module]
+        places = {error.where for error in errors}
+        first = next((symptom.module for symptom in located if symptom.where in places), None)
+        patterns = self.modules or filter(None, [self.first_fault or (first and glob.escape(first))])
+        named = {s.module for pattern in patterns for s in located if fnmatchcase(s.module or "", pattern)}
+        # A wrong tensor makes its block wrong, whatever code that gets.
+        kinds = {(error.check, error.code) for error in errors}
+        is_of_tensors = any(check in ("weights", "checkpoint") for check, _ in kinds)
+        return [
+            symptom
+            for symptom in located
+            if symptom.module in named
+            and (
+                (symptom.check, symptom.code) in kinds
+                or (is_of_tensors and (symptom.check == "layers" or symptom.where in places))
+            )
+        ]
+
+    def _in_outputs(self, result: CaseResult, errors: list[Finding]) -> list[Symptom]:
+        """Unless it names its requests, a fault that no module shows is taken to lie in one batch."""
+        if not (self.code or self.message) or errors[0].is_cause or result.workload is None:
+            return []
+        symptoms = [
+            symptom for symptom in result.symptoms if symptom.is_of_outputs and symptom.check == errors[0].check
+        ]
+        if self.requests or not any(symptom.requests for symptom in symptoms):
+            return symptoms
+        requests = result.workload.requests
+        batch = min(requests[number].batch for symptom in symptoms for number in symptom.requests)
+        others = [number for number, request in enumerate(requests) if request.batch != batch]
+        return [part for symptom in symptoms if (part := symptom.without(others) if symptom.requests else symptom)]
+
+    def _in_own_requests(self, symptom: Symptom) -> Symptom | None:
+        if self.requests in (None, "*") or not symptom.requests:
+            return symptom
+        ends = [span.partition("-") for span in (self.requests or "").split(",")]
+        spans = [range(int(first), int(last or (2**31 if dash else first)) + 1) for first, dash, last in ends]
+        return symptom.without(number for number in symptom.requests if not any(number in span for span in spans))
 
 
 def load(path: Path) -> list[KnownFault]:
@@ -75,7 +132,12 @@ def load(path: Path) -> list[KnownFault]:
             file.refuse("", place, "give its report. Where there is none, say what it is with summary.")
         if not table.keys() & {"code", "first_fault", "message"}:
             file.refuse("", place, "say how it fails, with code, first_fault or message.")
-        faults.append(KnownFault(**{**table, "verdict": verdict, "device": device, "cases": as_list(table["cases"])}))
+        lists = {key: as_list(table[key]) for key in ("cases", "modules") if key in table}
+        requests = table["requests"].replace(" ", "") if "requests" in table else None
+        if requests is not None and not _REQUESTS.fullmatch(requests):
+            file.refuse("requests", place, "requests must be numbers and ranges, such as '0,4-7' or '4-', or '*'.")
+        fields: dict[str, Any] = table | lists | {"verdict": verdict, "device": device, "requests": requests}
+        faults.append(KnownFault(**fields))
     return faults
 
 
@@ -91,13 +153,30 @@ def doubts(faults: list[KnownFault]) -> list[str]:
 
 def apply(faults: list[KnownFault], result: CaseResult) -> CaseResult:
     listed = [fault for fault in faults if fault.concerns(result) and fault.has_version(result)]
-    if match := next((fault for fault in listed if fault.explains(result)), None):
-        return result.but(known_fault=match.title)
     if not listed:
         return result
-    title = listed[0].title
+    shown = [fault for fault in listed if fault.shows_in(result)]
+    left = _unexplained(result, [symptom for fault in shown for symptom in fault.explained(result)])
+    if shown and result.symptoms and not left:
+        return result.but(known_fault=shown[0].title)
+    title = (shown or listed)[0].title
     if result.verdict == "pass":
         note = warning("known-faults", NOW_PASSES, f"The known fault {title!r} no longer shows. Narrow its versions.")
+    elif shown:
+        text = (
+            f"The known fault {title!r} does not explain: {listing(symptom.title for symptom in left)}. "
+            "If that is the same fault, add it to the entry's modules or requests."
+        )
+        note = warning("known-faults", "known-fault-differs", text)
     else:
         note = warning("known-faults", "known-fault-differs", f"This is another failure than the known {title!r}.")
     return result.but(findings=(*result.findings, note))
+
+
+def _unexplained(result: CaseResult, explained: list[Symptom]) -> list[Symptom]:
+    left = []
+    for symptom in result.symptoms:
+        parts = [part for part in explained if part.but(requests=symptom.requests) == symptom]
+        rest = symptom.without(number for part in parts for number in part.requests) if parts else symptom
+        left += [rest] if rest else []
+    return not_caused_by(explained, left)

@@ -1,12 +1,13 @@
 """The engine's errors beside the twin's. The reference measures them, and the checks judge them."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from llm_parity.records.coverage import Gap
-from llm_parity.records.trace import Operand
+from llm_parity.records.trace import Operand, Slot
 
 NOT_FINITE = 1e6
 """The error of a result that is not finite, so that it can be sorted and stored."""
@@ -28,6 +29,20 @@ class Draw:
     deviation: float
     """Its log-probability, less the expected one."""
     variance: float
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What an adapter changes in the truth's log-probabilities, and what the engine's differ by from the base's.
+
+    Each field is a mean over the likeliest tokens.
+    """
+
+    intended: float
+    """The square of the first."""
+    served: float
+    """The square of the second."""
+    product: float
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,8 @@ class Position:
     truth_top: Top = field(default_factory=list)
     engine_top: Top = field(default_factory=list)
     draw: Draw | None = None
+    slot: Slot | None = None
+    effect: Effect | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,13 @@ class Rows:
     request: np.ndarray
     position: np.ndarray
     decode: np.ndarray
+    slot: np.ndarray
+    """The request's place in the batch of the step that computed the row, or -1."""
+    is_last: np.ndarray
+
+    @classmethod
+    def unbatched(cls, request: np.ndarray, position: np.ndarray, decode: np.ndarray) -> "Rows":
+        return cls(request, position, decode, np.full(len(request), -1), np.zeros(len(request), bool))
 
 
 @dataclass(frozen=True)
@@ -82,6 +106,12 @@ class Block:
     """Set where the ranks disagree: the one that is furthest off."""
     step: str | None = None
     """Where it is one step of the module: a quantised projection, or else what makes that projection's input."""
+    spans: tuple[str, ...] = ()
+    """The blocks that are judged with it, since no probe saw them alone."""
+    is_unrelated: bool = False
+    """It is an operand in no form that is known, so the reference went on with its own."""
+    may_truncate: bool = True
+    """It may run a kernel that cuts bits off."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +157,15 @@ class Part:
     heads: dict[int, float] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class PromptError:
+    """Of one prompt token's log-probability."""
+
+    request: int
+    error: float
+    floor: float
+
+
 @dataclass
 class Measurements:
     unit: float
@@ -135,21 +174,23 @@ class Measurements:
     blocks: list[Block] = field(default_factory=list)
     depths: list[Depth] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
-    prompt_errors: list[tuple[float, float]] = field(default_factory=list)
-    """Error and floor of each prompt token's log-probability."""
+    prompt_errors: list[PromptError] = field(default_factory=list)
+    kept_by_rounding: dict[int, float] = field(default_factory=dict)
+    """For each adapter, the share of what it adds to its layers' outputs that rounding to the dtype leaves."""
     unreplayed: list[int] = field(default_factory=list)
     """Requests whose rows the trace lacks."""
-    unrecorded_logits: int = 0
-    """At how many positions only the API's top tokens were to be had."""
-    skipped_blocks: list[str] = field(default_factory=list)
+    unrecorded_logits: Counter[int] = field(default_factory=Counter)
+    """For each request, at how many positions only the API's top tokens were to be had."""
+    uncalled_blocks: list[str] = field(default_factory=list)
+    """The engine has them, and was not seen to run them once for each token."""
+    lost_taps: list[str] = field(default_factory=list)
+    """They were planned, and the trace has no rows of them."""
     unpaired_blocks: list[str] = field(default_factory=list)
     """They were replayed only as a part of their layer."""
     unreached_taps: list[str] = field(default_factory=list)
     """Where the reference had no rows like the engine's."""
     has_angles: bool = False
     """The reference's attention gets tables for RoPE, against which a probe of the engine's can be judged."""
-    reordered_tensors: list[str] = field(default_factory=list)
-    """The engine keeps their rows in an order of its own, in every layer."""
     free_routing: bool = False
     """A mixture of experts in which each side chose its own."""
     gaps: list[Gap] = field(default_factory=list)

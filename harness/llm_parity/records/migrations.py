@@ -6,10 +6,24 @@ from llm_parity.records.coverage import Coverage, level_of
 from llm_parity.records.finding import Finding
 from llm_parity.records.identity import settings_digest
 from llm_parity.records.report import CaseResult, Report
+from llm_parity.records.symptoms import OUTPUT_CHECKS, symptom_of
 
 
 def up_to_date(report: Report) -> Report:
-    return report.but(cases=tuple(c if "coverage" in c.model_fields_set else _with_coverage(c) for c in report.cases))
+    cases = (case if "coverage" in case.model_fields_set else _with_coverage(case) for case in report.cases)
+    return report.but(cases=tuple(case if case.symptoms else _with_symptoms(case) for case in cases))
+
+
+def _with_symptoms(result: CaseResult) -> CaseResult:
+    """Their requests were not kept, so these excuse no symptom that names any."""
+    symptoms = []
+    for finding in result.errors:
+        symptom = symptom_of(finding)
+        if finding.check in ("layers", "weights", *OUTPUT_CHECKS) and not finding.is_cause:
+            is_within = result.first_fault and f"{finding.where}.".startswith(f"{result.first_fault}.")
+            symptom = symptom.but(message="", module=result.first_fault if is_within else finding.where)
+        symptoms.append(symptom)
+    return result.but(symptoms=tuple(symptoms))
 
 
 def _with_coverage(result: CaseResult) -> CaseResult:

@@ -9,6 +9,7 @@ from llm_parity.records.case import Case, Workload
 from llm_parity.records.coverage import Coverage
 from llm_parity.records.evidence import Comparison, Evidence
 from llm_parity.records.finding import CheckState, Finding, Verdict, by_importance, errors_in, exit_code, worst
+from llm_parity.records.symptoms import Symptom
 
 SCHEMA = 1
 PLANTED = "The test plants this failure, and expects it."
@@ -33,10 +34,25 @@ class EngineIdentity(Record):
     settings: dict[str, Any] = Field(default_factory=dict)
     environment: dict[str, str] = Field(default_factory=dict)
 
+    inherited: dict[str, str] = Field(default_factory=dict, exclude_if=lambda variables: not variables)
+    """The variables for engines and their libraries that it had from the shell."""
+    argument_hashes: dict[str, str] = Field(default_factory=dict, exclude_if=lambda hashes: not hashes)
+    """Of the modules and files that its arguments name."""
+
     @property
     def code(self) -> tuple[object, ...] | None:
         """Equal where the same code runs. None for a server, which can change behind its address without saying so."""
-        return (self.name, self.version, self.code_hash, self.plugins, self.libraries) if self.code_hash else None
+        if not self.code_hash:
+            return None
+        return (
+            self.name,
+            self.version,
+            self.code_hash,
+            self.plugins,
+            self.libraries,
+            self.inherited,
+            self.argument_hashes,
+        )
 
 
 class Provenance(Record):
@@ -71,6 +87,7 @@ class CaseResult(Record):
     verdict: Verdict
     first_fault: str | None = None
     findings: tuple[Finding, ...] = ()
+    symptoms: tuple[Symptom, ...] = stored_only_if_set(())
     checks: dict[str, CheckState] = Field(default_factory=dict)
     coverage: Coverage = Coverage()
     metrics: dict[str, float] = Field(default_factory=dict)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -18,6 +19,8 @@ Operand = Literal["queries", "keys", "values"]
 OPERANDS: tuple[Operand, ...] = get_args(Operand)
 Steps = list[list[tuple[int, int, int]]]
 """What each step computed: request, first position and number of rows."""
+Slot = tuple[int, bool]
+"""A request's place in the batch of one step, and whether that is the last place."""
 _BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
@@ -113,6 +116,20 @@ class RankTrace:
             raise ValueError("its index has a step for some logits only")
         self.steps: Steps = [[(int(a), int(b), int(c)) for a, b, c in step] for step in index["steps"]]
         self.taps = {key: tap for key, tap in index["taps"].items() if self._is_whole(key, tap)}
+
+    @cached_property
+    def slots(self) -> dict[tuple[int, int], Slot]:
+        """By step and request."""
+        return {
+            (number, request): (place, place == len(step) - 1)
+            for number, step in enumerate(self.steps)
+            for place, (request, _, _) in enumerate(step)
+        }
+
+    @cached_property
+    def logit_places(self) -> dict[tuple[int, int], int]:
+        """The row of the logits for each request and position. Where one came twice, the last counts."""
+        return {(request, position): row for row, (request, position) in enumerate(self.logit_rows.tolist())}
 
     def _is_whole(self, key: str, tap: dict[str, Any]) -> bool:
         """A capture may come from anywhere, so its index is not taken at its word."""

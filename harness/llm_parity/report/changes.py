@@ -8,10 +8,11 @@ from itertools import pairwise
 from statistics import median
 from typing import get_args
 
-from llm_parity.records.finding import FAILURES
+from llm_parity.records.finding import FAILURES, listing
 from llm_parity.records.report import Change, ChangeKind, Report, TrendPoint
+from llm_parity.records.symptoms import Symptom, not_caused_by
 from llm_parity.report.diagnosis import version_of
-from llm_parity.report.history import Row, rows_of
+from llm_parity.report.history import Row, rows_of, symptoms_in
 
 _RECENT = 8
 _FLIPS = 3  # Two are a break and its fix.
@@ -107,9 +108,33 @@ def _loss(now: Row, covered: list[Row]) -> str | None:
     return None
 
 
+def _news(now: Row, before: Row) -> str:
+    """What is wrong in a failing case beyond what the baseline had."""
+    earlier: dict[Symptom, set[int]] = defaultdict(set)
+    for symptom in symptoms_in(before):
+        earlier[symptom.but(requests=())].update(symptom.requests)
+    new: list[Symptom] = []
+    for symptom in symptoms_in(now):
+        requests = earlier.get(symptom.but(requests=()))
+        new += filter(None, [symptom if requests is None else symptom.without(requests)])
+    if new := not_caused_by(symptoms_in(before), new):
+        if not before.symptoms:
+            return " The baseline does not tell how it failed, so it excuses nothing."
+        return f" The baseline did not have: {listing(symptom.title for symptom in new)}."
+    name = "block_score" if now.block_score and before.block_score else "kl_ratio"
+    score, was = getattr(now, name), getattr(before, name)
+    return (
+        f" Its {name} rose from {was:.3g} to {score:.3g}."
+        if score and was and score > _DRIFT[name] * max(was, 1)
+        else ""
+    )
+
+
 def _classify(now: Row, before: Row | None, recent: list[Row], covered: list[Row]) -> tuple[ChangeKind, str]:
     fails, failed = now.verdict in FAILURES, before is not None and before.verdict in FAILURES
-    same_failure = failed and before and (before.verdict, before.first_fault) == (now.verdict, now.first_fault)
+    same_place = failed and before and (before.verdict, before.first_fault) == (now.verdict, now.first_fault)
+    news = _news(now, before) if before and same_place and not now.known_fault else ""
+    same_failure = same_place and not news
     if now.known_fault:  # Its record accepts what it has lost before.
         covered = [before] if before else []
     if (not fails or same_failure) and (loss := _loss(now, covered)):
@@ -122,7 +147,7 @@ def _classify(now: Row, before: Row | None, recent: list[Row], covered: list[Row
         return "flaky", f"With nothing changed, it failed in {count}. Now: {_how(now)}"
     if fails:
         no_longer_known = bool(before.known_fault) and not now.known_fault
-        return ("still failing" if same_failure and not no_longer_known else "newly failing"), _how(now)
+        return ("still failing" if same_failure and not no_longer_known else "newly failing"), _how(now) + news
     if failed and now.verdict == "pass":
         return "fixed", f"It was {before.verdict}."
     for name, factor in _DRIFT.items():

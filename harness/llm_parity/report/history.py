@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import io
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+
+from pydantic import TypeAdapter, ValidationError
 
 from llm_parity.errors import InputError, describe
 from llm_parity.records.base import require_version
@@ -14,6 +17,7 @@ from llm_parity.records.coverage import Level, level_of
 from llm_parity.records.finding import Verdict
 from llm_parity.records.identity import CaseKey, key_of
 from llm_parity.records.report import CaseResult, Report
+from llm_parity.records.symptoms import Symptom
 from llm_parity.report.plain_text import spreadsheet_cell
 from llm_parity.system import cache
 from llm_parity.system.files import safe_name, write_whole
@@ -22,7 +26,7 @@ if TYPE_CHECKING:
     import pandas
     import pyarrow
 
-SCHEMA = 2
+SCHEMA = 3
 MOST_RUNS = 30
 
 
@@ -63,6 +67,8 @@ class Row:
     files: str
     loss_accepted: Literal["yes", "no", ""]
     """Empty in the first version of the format."""
+    symptoms: str
+    """As JSON. Empty before the third version, which does not tell how a case failed."""
 
     @property
     def key(self) -> CaseKey:
@@ -70,6 +76,9 @@ class Row:
 
 
 _NUMBERS = ("kl_ratio", "block_score", "seconds", "positions_asked", "positions_compared", "kl", "token_agreement")
+
+
+_SYMPTOMS = TypeAdapter(list[Symptom])
 
 
 def row_of(report: Report, case: CaseResult) -> Row:
@@ -105,7 +114,21 @@ def row_of(report: Report, case: CaseResult) -> Row:
         key.sources,
         key.files,
         "yes" if report.loss_accepted else "no",
+        _SYMPTOMS.dump_json([_comparable_symptom(symptom) for symptom in case.symptoms]).decode(),
     )
+
+
+def _comparable_symptom(symptom: Symptom) -> Symptom:
+    """Numbers and paths in a message may differ from night to night."""
+    words = [word for word in symptom.message.split() if not re.search(r"[\d/]", word)]
+    return symptom.but(message=cache.digest(words) if words else "")
+
+
+def symptoms_in(row: Row) -> list[Symptom]:
+    try:
+        return _SYMPTOMS.validate_json(row.symptoms or "[]")
+    except ValidationError:
+        raise InputError(f"The history of the run {row.run} is damaged. Move its file out of the history.") from None
 
 
 def rows_of(report: Report) -> list[Row]:
@@ -136,10 +159,8 @@ def read(folder: Path, last: int | None = None) -> pandas.DataFrame:
         except (pyarrow.ArrowException, OSError) as error:
             raise InputError(f"{path} is damaged ({describe(error, 120)}). Move it out of the history.") from None
         version = table["schema"][0].as_py() if "schema" in table.column_names else None
-        if version == 1:
-            return _from_first_version(table)
-        require_version(version, SCHEMA, path)
-        return table
+        require_version(version, SCHEMA, path, oldest=1)
+        return _with_every_column(table)
 
     with ThreadPoolExecutor(4) as pool:
         tables = list(pool.map(table_in, sorted(folder.glob("[!.]*.parquet"))[-(last or 0) :]))
@@ -149,11 +170,12 @@ def read(folder: Path, last: int | None = None) -> pandas.DataFrame:
     return pyarrow.concat_tables(tables).drop_columns("schema").combine_chunks().to_pandas()
 
 
-def _from_first_version(table: pyarrow.Table) -> pyarrow.Table:
+def _with_every_column(table: pyarrow.Table) -> pyarrow.Table:
     import pyarrow
 
-    levels = [level_of(checks.split(",")) for checks in table["checks_run"].to_pylist()]
-    table = table.append_column("level", pyarrow.array(levels, "string"))
+    if "level" not in table.column_names:
+        levels = [level_of(checks.split(",")) for checks in table["checks_run"].to_pylist()]
+        table = table.append_column("level", pyarrow.array(levels, "string"))
     for name in (field.name for field in fields(Row) if field.name not in table.column_names):
         unknown = pyarrow.nulls(len(table), "float64") if name in _NUMBERS else pyarrow.array([""] * len(table))
         table = table.append_column(name, unknown)

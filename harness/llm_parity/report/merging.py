@@ -23,8 +23,12 @@ class _Result:
 
 
 def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict[str, Path]]:
-    """Also gives each case's folder. Of one case on one kind of hardware, the latest result counts."""
-    runs = sorted(runs, key=lambda run: run[1].started)
+    """Also gives each case's folder. Of one case on one kind of hardware, the latest result counts.
+
+    Of the runs of one matrix or suite only the latest is shown, and the others are its baseline.
+    """
+    every = sorted(runs, key=lambda run: run[1].started)
+    runs = [run for at, run in enumerate(every) if not any(_repeats(later, run[1]) for _, later in every[at + 1 :])]
     named = _by_case(runs)
     latest = {name: results[-1] for name, results in named.items()}
     ids = {result.case.id for result in latest.values()}
@@ -48,9 +52,12 @@ def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict
             found.append(replace(row_of(report, case), case=name))
         return found
 
-    earlier = [rows(report) for _, report in runs if report.cases and report.id not in owners]
+    earlier = [rows(report) for _, report in every if report.cases and report.id not in owners]
     if baseline or earlier:
-        computed = with_changes(merged, earlier, rows(baseline) if baseline else None)
+        repeated = [report for _, report in every if all(report is not shown for _, shown in runs)]
+        lasts = {(report.title, report.hardware.kind): report for report in repeated}
+        before = rows(baseline) if baseline else [row for report in lasts.values() for row in rows(report)] or None
+        computed = with_changes(merged, earlier, before)
         merged = computed.but(trends=computed.trends | merged.trends)
     else:
         renamed = {(result.report.id, result.case.id): name for name, result in latest.items()}
@@ -74,6 +81,25 @@ def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict
             loss_accepted=not any(report.lost_coverage for report in owners.values()),
         )
     return merged, {name: result.folder for name, result in latest.items()}
+
+
+def _repeats(later: Report, earlier: Report) -> bool:
+    """Whether both are runs of one matrix or suite, with an engine, a dtype and a kind of hardware in common."""
+
+    def setups(report: Report) -> set[tuple[object, ...]]:
+        return {(*case.id.split("/")[-3:-1], case.hardware.kind) for case in report.cases}
+
+    def is_of_a_matrix(report: Report) -> bool:
+        return bool(report.changes) or report.unfinished
+
+    if later.title != earlier.title:
+        return False
+    if is_of_a_matrix(later) and is_of_a_matrix(earlier):
+        return not later.cases or bool(setups(later) & setups(earlier))
+    # One suite may be run in parts, with -k, and those share no case.
+    return later.title.startswith("pytest") and bool(
+        {case.id for case in later.cases} & {case.id for case in earlier.cases}
+    )
 
 
 def _by_case(runs: list[Run]) -> dict[str, list[_Result]]:

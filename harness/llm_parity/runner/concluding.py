@@ -10,8 +10,9 @@ from llm_parity.checks.limits import Limits
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.capture import Answers, Capture, Failure
 from llm_parity.records.evidence import Evidence
-from llm_parity.records.finding import Finding, by_importance, errors_in, info
+from llm_parity.records.finding import Finding, by_importance, errors_in, first_of_each_code, info
 from llm_parity.records.report import CaseResult
+from llm_parity.records.symptoms import symptom_of, with_causes
 from llm_parity.reference.models.reference import Reference
 from llm_parity.report.next_step import repair_for
 from llm_parity.runner.judge import calibration, evidence
@@ -69,16 +70,22 @@ def _judged(
                 failure = Failure(verdict="inconclusive", message=_WRAPPED)
                 return unjudged("engine", failure, [*files.findings], _most_positions(capture)), Evidence()
             if answers.plan.explain:
-                found = causes.likely_causes(
-                    capture.case, files, measured, judged.results, references, limits, answers.reload
-                )
-                judged = replace(judged, findings=[*found, *judged.findings])
+                found = causes.likely_causes(capture.case, answers, files, measured, judged.results, references, limits)
+                judged = _with_causes(judged, found)
                 failing = causes.failing_requests(judged.results)
                 shown = shown.but(
                     parting=evidence.parting(measured, files.tokenizer, references.truth, limits, failing)
                 )
     notes = [info("engine", "engine-note", note) for note in answers.notes]
     return replace(judged, findings=[*judged.findings, *notes]), shown
+
+
+def _with_causes(judged: Judgement, found: list[causes.Cause]) -> Judgement:
+    """A check that found the same cause has measured more of it, and so keeps its words."""
+    known = {finding.code for finding in judged.findings}
+    findings = first_of_each_code(cause.finding for cause in found if cause.finding.code not in known)
+    symptoms = [symptom_of(cause.finding, cause.explains) for cause in found if cause.explains]
+    return replace(judged, findings=[*findings, *judged.findings], symptoms=with_causes(judged.symptoms, symptoms))
 
 
 def _whose_failure(capture: Capture, failure: Failure, files: CaseFiles, reference: Reference) -> Failure:
@@ -114,6 +121,7 @@ def result_of(capture: Capture, judged: Judgement, shown: Evidence) -> CaseResul
         verdict=judged.verdict,
         first_fault=judged.first_fault,
         findings=tuple(_scrubbed(finding) for finding in findings),
+        symptoms=tuple(dict.fromkeys(s.but(message=secrets.scrub(s.message)) for s in judged.symptoms)),
         checks=judged.checks,
         coverage=judged.coverage,
         metrics=judged.metrics,

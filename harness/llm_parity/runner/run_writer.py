@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from llm_parity.errors import InputError
 from llm_parity.records import run_folder
@@ -99,7 +100,7 @@ class RunWriter:
         self.update(cases=tuple(_across_modes([*cases, result])), pending=pending)
         return self.report.cases[-1]
 
-    def update(self, **changes: object) -> None:
+    def update(self, **changes: Any) -> None:
         self.report = self.report.but(**changes)
         if self.folder is not None:
             self.write(run_folder.REPORT, partial(run_folder.save, self.folder, self.report))

@@ -24,6 +24,7 @@ from llm_parity.runner.judge import calibration
 from llm_parity.runner.machine import this_machine
 from llm_parity.runner.planning import naming, preflight
 from llm_parity.runner.planning.scope import Scope
+from llm_parity.runner.planning.trust import remember_as_own
 from llm_parity.system import cache, hardware, secrets
 from llm_parity.system.progress import Say, notices_only
 
@@ -102,12 +103,13 @@ class Session:
     def identify(self, case: Case) -> EngineIdentity:
         """The engine that would run the case now. Unknown where it does not start."""
         try:
-            return self.engine_for(case).identify(case.timeout)
+            return self.engine_for(case).identify(case)
         except (EngineFailure, SetupError, InputError):
             return EngineIdentity(name=naming.engine_name(case))
 
     def prepare(self, case: Case, for_reference: bool = True) -> ReadyCase:
         naming.without_secrets(case)  # So that no message from here on can show one.
+        remember_as_own(case)
         self.require_ready(case)
         preflight.require_disk([case])
         from llm_parity.reference.device import require_device
@@ -138,6 +140,7 @@ class Session:
         self, ready: ReadyCase, folder: Path, scope: Scope = _WHOLE, fresh: bool = False, say: Say | None = None
     ) -> Capture:
         """A failure of the engine is a capture too."""
+        from llm_parity.runner.planning.prepare import within_context
         from llm_parity.runner.record import recording
         from llm_parity.runner.record.turns import with_later_turns
 
@@ -145,7 +148,7 @@ class Session:
         outcome: Answers | Failure
         try:
             loaded = self.load(ready, fresh, say)
-            ready = with_later_turns(ready, loaded)
+            ready = with_later_turns(within_context(ready, loaded.context, say or self.say), loaded)
             outcome = recording.record(ready, loaded, engine.traits, scope, folder, say or self.say)
             steps = (step for completion in outcome.completions for step in completion.top)
             self._gave_nan = any(math.isnan(value) for step in steps for value in step.values())

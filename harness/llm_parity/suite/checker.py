@@ -56,9 +56,9 @@ class Runner:
             if case.stand_in_for:
                 self._stand_ins[key] = done
             return done
-        done, labels = self._stand_ins[key], {"id": naming.case_id(case), "model": naming.model_name(case)}
-        stored = naming.without_secrets(case)
-        return Finished(done.result.but(**labels, stand_in_for=case.stand_in_for, case=stored, seconds=0.0), done.log)
+        done, stored = self._stand_ins[key], naming.without_secrets(case)
+        result = done.result.but(id=naming.case_id(case), model=naming.model_name(case), case=stored)
+        return Finished(result.but(stand_in_for=case.stand_in_for, seconds=0.0), done.log)
 
 
 class Checker:

@@ -66,7 +66,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def write_whole(path: Path, content: str | bytes) -> None:
     """A reader sees the old file or the new one, also after a kill."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}.partial")  # No link can lie in wait for it.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)

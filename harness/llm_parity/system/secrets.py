@@ -4,7 +4,6 @@ No list of names can find every secret. So a variable's value is kept only where
 commands and URLs are taken apart before their parts are judged.
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -31,6 +30,11 @@ _KNOWN_SHAPE = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,}|gh[pousr]_\w{20
 _URL = re.compile(r"(?<=\w://)(?:<redacted>|[^\s\"'<>])+")
 # Long and random, but not a commit or a hash, by which wheels are filed.
 _KEY_IN_A_PATH = re.compile(r"(?![0-9a-f]{40,64}$)(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z0-9]{16})[\w-]{20,}")
+_FLAG = re.compile(r"--[a-z][a-z_.-]*(=.*)?", re.DOTALL)
+_SHORT_FLAG = re.compile(r"-[A-Za-z]{1,3}")
+# A name and its value in text that is neither JSON nor a command: `a=1,password=X`, or `{'password': 'X'}`.
+_PAIR = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]+)(?:["']?:\s*|=)(?=(?P<value>"[^"]*"|'[^']*'|[^\s"',;&{}\[\]]+))""")
+_MOST_DEPTH = 32
 _SHORTEST = 6  # Shorter values would match ordinary text.
 
 _secrets: set[str] = set()
@@ -49,7 +53,8 @@ def _hidden(value: Any) -> str:
         for item in value.values() if isinstance(value, Mapping) else value:
             _hidden(item)
     else:
-        parts = re.split(r"[\s,=]+", str(value))  # A header has its key within it.
+        # A header has its key within it, and a shell's word may end in a separator.
+        parts = re.split(r"[\s,=;&|]+", str(value).strip("\"';&|)"))
         _secrets.update([str(value), parts[-1], *(part for part in parts if re.search(r"\d", part))])
     return REDACTED
 
@@ -79,8 +84,8 @@ def _variable(name: str, value: str) -> str:
         return _hidden(value)
     is_path = os.path.isabs(value) and os.path.exists(os.path.dirname(value))
     if _HARMLESS_VARIABLE.fullmatch(name) or _SWITCH.fullmatch(value) or is_path:
-        return scrub(value)
-    scrub(value)  # It may be a URL, whose key a log may show alone.
+        return _text(value)
+    _text(value)  # It may hold a key, which a log may show alone.
     _withheld.add(value)
     return REDACTED
 
@@ -111,41 +116,87 @@ def _setting(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         return redact(value)
     if isinstance(value, (list, tuple)):
-        return [_setting(name, item) for item in value]
-    return scrub(value) if isinstance(value, str) else value
+        is_command = all(isinstance(item, str) for item in value)
+        return _words(list(value)) if is_command else [_setting(name, item) for item in value]
+    return _text(value) if isinstance(value, str) else value
 
 
 def redact_command(command: str) -> str:
     """As it was written, where it holds no secret."""
+    return _command(command, depth=0)
+
+
+def _command(command: str, depth: int) -> str:
     try:
         words = shlex.split(command)
     except ValueError:
-        words = command.split()
-    clean, flag = [], ""
-    for word in words:
-        name, equals, value = word.partition("=")
-        if word.startswith("-"):
-            flag = "" if equals else word
-            clean.append(f"{name}={_argument(name, value)}" if equals else word)
-        else:
-            clean.append(_argument(flag, word))  # A flag may take several values.
+        words = [word.strip("\"'") for word in command.split()]
+    clean = _words(words, depth)
     return command if clean == words else shlex.join(clean)
 
 
-def _argument(flag: str, word: str) -> str:
+def _words(words: list[str], depth: int = 0) -> list[str]:
+    clean, flag, previous = [], "", ""
+    for word in words:
+        name, equals, value = word.partition("=")
+        if _is_flag(word, flag, follows_flag=previous == flag):
+            flag = "" if equals else word
+            clean.append(f"{name}={_argument(name, value, depth)}" if equals else word)
+        else:
+            clean.append(_argument(flag, word, depth))  # A flag may take several values.
+        previous = word
+    return clean
+
+
+def _is_flag(word: str, last_flag: str, follows_flag: bool) -> bool:
+    """A key may begin with a dash too, and so may a quoted list of arguments."""
+    if not word.startswith("-") or len(word.partition("=")[0].split()) > 1:
+        return False
+    if not is_secret(last_flag):
+        return True
+    return bool(_FLAG.fullmatch(word) or (_SHORT_FLAG.fullmatch(word) and not follows_flag))
+
+
+def _argument(flag: str, word: str, depth: int) -> str:
     if word == REDACTED or _PLACEHOLDER.fullmatch(word):
         return word
     if is_secret(flag) or flag == "-H":
         return _hidden(word)
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(table := json.loads(word), dict):
-            return word if redact(table) == table else json.dumps(redact(table))
-    if flag in ("-c", "-lc", "-ec") and word.split()[1:]:  # A command for a shell.
-        return redact_command(word)
     name, equals, value = word.partition("=")
-    if equals and (_VARIABLE.fullmatch(name) or flag in ("-e", "--env") or is_secret(name)) and "/" not in name:
-        return f"{name}={_variable(name, value)}"
-    return scrub(word)
+    is_name = equals and re.fullmatch(r"[\w.-]+", name)
+    if is_name and (_VARIABLE.fullmatch(name) or flag in ("-e", "--env") or is_secret(name)):
+        starts_a_command = len(value.split()) > 1 and flag not in ("-e", "--env") and not is_secret(name)
+        if not starts_a_command:
+            return f"{name}={_variable(name, value)}"
+    return _text(word, depth)
+
+
+def _text(text: str, depth: int = 0) -> str:
+    """Redact a value that may itself be JSON, a command or a list of pairs, at any depth of quoting."""
+    if depth > _MOST_DEPTH:
+        return _hidden(text)
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError):
+        parsed = None
+    if isinstance(parsed, (dict, list, str)):
+        clean = _setting("", parsed)
+        return text if clean == parsed else json.dumps(clean)
+    if not re.search(r"\s", text):
+        return scrub(_pairs(text))
+    # Pairs come first only in a literal: in a command, the rules for its words are the finer ones.
+    text = _pairs(text) if text.lstrip().startswith(("{", "[")) else text
+    return scrub(_pairs(_command(text, depth + 1)))
+
+
+def _pairs(text: str) -> str:
+    for match in reversed(list(_PAIR.finditer(text))):
+        value = match["value"].strip("\"'")
+        is_harmless = REDACTED in value or _SWITCH.fullmatch(value) or value.startswith(("$", "//"))
+        if is_secret(match["name"]) and not is_harmless:
+            start, end = match.span("value")
+            text = text[:start] + match["value"].replace(value, _hidden(value)) + text[end:]
+    return text
 
 
 def _without(values: set[str], text: str) -> str:

@@ -1,5 +1,7 @@
 """An adapter, against the base that it will be served on."""
 
+import contextlib
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -33,6 +35,7 @@ def _of_whole_lora(adapter: Checkpoint, base: Checkpoint | None) -> Iterator[Fin
     keys = adapter_keys.keys_of(adapter)
     yield from _features(adapter)
     yield from _pairs(adapter, keys)
+    yield from _without_effect(adapter, base, keys)
     if adapter.has_data:
         yield from inspect_finiteness(adapter)
     if base is not None:
@@ -52,16 +55,41 @@ def _pairs(adapter: Checkpoint, keys: list[AdapterKey]) -> Iterator[Finding]:
     halves = {kind: {key.module: key.key for key in keys if key.kind == kind} for kind in "AB"}
     if lone := sorted(halves["A"].keys() ^ halves["B"].keys()):
         yield found("adapter-pair-incomplete", f"{listing(lone)} lacks lora_A or lora_B. Save it again.", lone[0])
-    pairs = [(halves["A"][module], halves["B"][module]) for module in halves["A"] if module in halves["B"]]
-    only_pairs = all(key.kind in ("A", "B") for key in keys)
+
+
+def _without_effect(adapter: Checkpoint, base: Checkpoint | None, keys: list[AdapterKey]) -> Iterator[Finding]:
     if not adapter.has_data:
         yield found("data-not-read", "The adapter's values were not downloaded, so it may still be all zeros.")
-    elif only_pairs and not any(all(adapter.read(key).any() for key in pair) for pair in pairs):
+        return
+    others = [key for key in keys if key.kind not in ("A", "B")]
+    if any(base is None or key.is_lora or compare_extra(adapter, base, key) != "equal" for key in others):
+        return
+    halves = {kind: {key.module: key.key for key in keys if key.kind == kind} for kind in "AB"}
+    modules = [module for module in halves["A"] if module in halves["B"]]
+    trained = [module for module in modules if all(adapter.read(halves[kind][module]).any() for kind in "AB")]
+    if not trained:
         yield found(
             "adapter-zero",
             "In every module lora_A or lora_B is all zeros, so the adapter has no effect. It was saved before "
             "training, or from a wrapped or sharded model. Save the trained one again.",
         )
+    elif len(silenced := [module for module in trained if _alpha_of(adapter, module) == 0]) >= len(trained) / 2:
+        yield found(
+            "adapter-zero",
+            f"lora_alpha or alpha_pattern in adapter_config.json is 0 for {len(silenced)} of {len(trained)} trained "
+            "modules, so 0% of their update is served. Set the value that training used.",
+            "lora_alpha",
+        )
+
+
+def _alpha_of(adapter: Checkpoint, module: str) -> object:
+    """As PEFT matches `alpha_pattern`."""
+    patterns = adapter.config.get("alpha_pattern")
+    for pattern, alpha in patterns.items() if isinstance(patterns, dict) else ():
+        with contextlib.suppress(re.error):
+            if re.fullmatch(rf"(.*\.)?({pattern})", module.removeprefix(adapter_keys.PREFIX)):
+                return alpha
+    return adapter.config.get("lora_alpha")
 
 
 def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> Iterator[Finding]:

@@ -8,6 +8,8 @@ from llm_parity.checkpoints.inspection.codes import found
 from llm_parity.records.finding import Finding
 
 _PADDED_TO = 8
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PLACEHOLDER = re.compile(r"image|img|vision|video|audio", re.IGNORECASE)
 
 
 def id_list(value: object) -> list[int]:
@@ -18,6 +20,19 @@ def _is_like(named: object, built: str) -> bool:
     """One may be the other's body, or the other with a tower."""
     first, second = (re.sub(r"(for[a-z]+|lmheadmodel|model)$", "", str(name).lower()) for name in (named, built))
     return bool(first) and (first.startswith(second) or second.startswith(first))
+
+
+def _has_towers_only(model: Checkpoint) -> bool:
+    return bool(model.layout and model.layout.towers) and not any(name in model.files for name in _PROCESSOR_FILES)
+
+
+def lacks_processor(model: Checkpoint) -> bool:
+    """Whether its tokenizer is one for images or audio, and the processor that belongs to it is not there."""
+    if not _has_towers_only(model):
+        return False
+    settings = model.json("tokenizer_config.json")
+    added = [token.get("content", "") for token in model.json("tokenizer.json").get("added_tokens", [])]
+    return "processor_class" in settings or any(map(_PLACEHOLDER.search, added))
 
 
 def inspect_settings(model: Checkpoint) -> Iterator[Finding]:
@@ -49,6 +64,15 @@ def inspect_settings(model: Checkpoint) -> Iterator[Finding]:
             "If tokens were added in training, this is the base's tokenizer. By itself the model is compared only with "
             "itself, which cannot show that: name the adapter or the trained model with --reference.",
         )
+    if lacks_processor(model):
+        text = (
+            "The processor's files, such as preprocessor_config.json, are missing, so vLLM cannot start on this model "
+            "by default. Save the base's processor into the folder, or serve text alone with --language-model-only."
+        )
+        yield found("processor-missing", text, "preprocessor_config.json").but(is_cause=True)
+    elif _has_towers_only(model):
+        text = "It has a tower, and neither a processor nor tokens for images. Serve it with --language-model-only."
+        yield found("text-only", text)
     generation = model.json("generation_config.json") or config
     stops = id_list(generation.get("eos_token_id"))
     if outside := [token for token in stops + id_list(generation.get("bos_token_id")) if size and token >= size]:

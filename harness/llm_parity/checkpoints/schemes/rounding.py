@@ -33,7 +33,8 @@ def fitted(grid: Grid, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     padding = (0, across * columns - values.shape[1], 0, down * rows - values.shape[0])
     blocks = (torch.nn.functional.pad(values, padding) if any(padding) else values).reshape(down, rows, across, columns)
     if grid.is_symmetric:
-        return spread(grid, blocks.abs().amax((1, 3)).clamp_min(1e-30) / largest(grid), values.shape), 0.0
+        scales = blocks.abs().amax((1, 3)).clamp_min(1e-30) / largest(grid)
+        return spread(grid, scales.log2().ceil().exp2() if grid.power_of_two else scales, values.shape), 0.0
     low, high = blocks.amin((1, 3)).clamp_max(0), blocks.amax((1, 3)).clamp_min(0)
     scales = (high - low).clamp_min(1e-30) / (2**grid.bits - 1)
     zeros = (-largest(grid) - 1 - low / scales).round()

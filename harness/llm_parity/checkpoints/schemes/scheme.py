@@ -23,6 +23,8 @@ class Grid:
     is_symmetric: bool = True
     truncates: bool = False
     """It rounds toward zero, and not to nearest."""
+    power_of_two: bool = False
+    """Each scale is rounded up to one."""
 
     def counts(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """How many scales a matrix has, down and across."""

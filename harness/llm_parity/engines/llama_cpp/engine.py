@@ -3,6 +3,7 @@
 import os
 import shutil
 
+from llm_parity.engines.llama_cpp.flags import flags_for, help_of
 from llm_parity.engines.protocol import Deployment, Traits
 from llm_parity.engines.servers.engine import LaunchedEngine
 from llm_parity.errors import InputError
@@ -43,8 +44,6 @@ class LlamaCppEngine(LaunchedEngine):
 
     def command(self, deployment: Deployment, port: int) -> list[str]:
         options = {"ctx_size": deployment.max_length * _SLOTS, "parallel": _SLOTS, "no_webui": True}
-        words = [find_program() or "llama-server", "--model", deployment.model.source]
-        for name, value in (options | deployment.arguments).items():
-            if value is not False:
-                words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-        return [*words, "--host", "127.0.0.1", "--port", str(port)]
+        program = find_program() or "llama-server"
+        flags = flags_for(options | deployment.arguments, help_of(program))
+        return [program, "--model", deployment.model.source, *flags, "--host", "127.0.0.1", "--port", str(port)]

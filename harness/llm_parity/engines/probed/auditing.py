@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from llm_parity.checkpoints.layout import Layout
 from llm_parity.engines.probed import exceptions
-from llm_parity.engines.probed.pairing import Pairing
-from llm_parity.records.internals import ExpertProbe, Internals, RotaryProbe, WeightProbe
+from llm_parity.engines.probed.pairing import Pairing, tensors_to_pair
+from llm_parity.engines.protocol import Audit
+from llm_parity.records.internals import ExpertProbe, ExpertValues, Internals, RotaryProbe, WeightProbe
 
 if TYPE_CHECKING:
     import torch
-
-_MOST_VALUES = 2**22
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,11 @@ class Question:
         return {"kind": self.kind, "module": self.module, "details": self.details}
 
     def with_picked(self, columns: int) -> Question:
-        """A vector's values are read as they are anyway, unless the engine keeps something else in their place."""
+        """A vector's values are read as they are anyway, unless the engine keeps a function of them."""
         if self.kind == "matrix":
             return replace(self, details={"picked": columns}, exact=columns)
-        return replace(self, exact=1) if self.kind == "bias" or self.details.get("leaf") in ("weight", "bias") else self
+        is_as_stored = not exceptions.is_transformed(next(iter(self.about)), self.details.get("leaf"))
+        return replace(self, exact=1) if self.kind in ("bias", "values") and is_as_stored else self
 
 
 def about_weights(pairing: Pairing) -> Iterator[Question]:
@@ -53,12 +54,32 @@ def about_weights(pairing: Pairing) -> Iterator[Question]:
             yield Question("matrix", module, rows)
         elif is_matrix and leaf == "bias":
             yield Question("bias", module, rows)
-        elif (count := sum(map(math.prod, shapes.values()))) <= _MOST_VALUES:
+        else:
             sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-            yield Question("values", module, sizes, {"leaf": leaf, "count": count})
+            yield Question("values", module, sizes, {"leaf": leaf, "count": sum(sizes.values())})
     for mixture in layout.mixtures.values():
         if mixture.takes_choice and (holder := pairing.module(mixture.holder)):
             yield Question("experts", holder, {mixture.experts: 0}, {"count": mixture.count, "width": layout.width})
+
+
+def about_expert_values(pairing: Pairing) -> Iterator[Question]:
+    for mixture in pairing.layout.mixtures.values():
+        if holder := pairing.module(mixture.holder):
+            yield Question("histogram", holder, {mixture.experts: 0})
+
+
+def not_asked(pairing: Pairing, questions: list[Question]) -> tuple[set[str], set[str]]:
+    """Return the experts that transformers cannot call alone, and the other tensors that no question is about."""
+    layout, asked = pairing.layout, {name for question in questions for name in question.about}
+    closed = [mixture.experts for mixture in layout.mixtures.values() if not mixture.takes_choice]
+    return tensors_of(layout, closed), set(tensors_to_pair(layout)) - asked
+
+
+def tensors_of(layout: Layout, names: Iterable[str]) -> set[str]:
+    """`names` are tensors, or modules of experts."""
+    wanted = set(names)
+    banks = tuple(f"{mixture.experts}." for mixture in layout.mixtures.values() if mixture.experts in wanted)
+    return {name for name in layout.expected if name in wanted or layout.parameters[name].startswith(banks)}
 
 
 def rotaries(pairing: Pairing) -> dict[str, str]:
@@ -72,18 +93,24 @@ def rotaries(pairing: Pairing) -> dict[str, str]:
 
 
 def take_answers(
-    found: Internals,
+    audit: Audit,
     questions: list[Question],
     index: dict[str, Any],
     tensors: dict[str, torch.Tensor],
     adapter: int | None,
 ) -> None:
     """`index` and `tensors` are what one rank wrote."""
-    rank = index["rank"]
-    for question, answers in zip(questions, index["answers"], strict=True):
+    found, rank = audit.internals, index["rank"]
+    for question, reply in zip(questions, index["replies"], strict=True):
         name = next(iter(question.about))
-        for answer in answers:
-            if question.kind == "experts":
+        if "failed" in reply:
+            audit.failures.append(f"the probe of {name} failed with {reply['failed']}")
+        if "not_applicable" in reply and question.kind != "histogram":
+            audit.unreadable.update(question.about)
+        for answer in reply.get("answers", ()):
+            if question.kind == "histogram":
+                found.histograms.append(ExpertValues(name, tensors[answer["counts"]]))
+            elif question.kind == "experts":
                 found.experts.append(ExpertProbe(name, tensors[answer["rows"]], tensors[answer["response"]]))
             elif question.kind != "rotary":
                 probe, columns = tensors.get(answer.get("probe")), answer.get("columns")

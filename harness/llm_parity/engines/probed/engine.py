@@ -64,9 +64,15 @@ class ProbedEngine:
     def identity(self) -> EngineIdentity:
         return self._identity
 
-    def identify(self, timeout: float) -> EngineIdentity:
-        worker = self._start(self.python(), self._case.is_compiled, tuple(hardware.gpus()))
-        return self.identity_of(worker.greeting(timeout))
+    def identify(self, case: Case) -> EngineIdentity:
+        worker = self._start(self.python(), case.is_compiled, tuple(hardware.gpus()))
+        return self._identity_with(worker, case.engine_args, case.timeout)
+
+    def _identity_with(self, worker: WorkerProcess, arguments: dict[str, Any], timeout: float) -> EngineIdentity:
+        identity = self.identity_of(worker.greeting(timeout))
+        inherited = {name: value for name, value in identity.inherited.items() if name not in self._variables}
+        hashes = worker.call("hash_arguments", "reading its arguments", "inconclusive", timeout, arguments=arguments)
+        return identity.but(inherited=secrets.comparable_variables(inherited), argument_hashes=hashes)
 
     def warm_up(self, compiled: bool) -> None:
         if len(hardware.gpus()) > self._case.gpu_count:
@@ -98,7 +104,7 @@ class ProbedEngine:
             self.log.write_bytes(b"")
         self._used = True
         worker = self._start(self.python(), deployment.compiled, deployment.gpus)
-        self._identity = self.identity_of(worker.greeting(deployment.timeout)).but(
+        self._identity = self._identity_with(worker, deployment.arguments, deployment.timeout).but(
             settings=secrets.redact(arguments),
             environment=secrets.redact_variables(self.variables(deployment.compiled)),
             device="cuda" if deployment.gpus else "cpu",  # A known fault may be one of loading, on one device.
@@ -109,9 +115,12 @@ class ProbedEngine:
             "load-failed",
             deployment.timeout,
             arguments=arguments,
+            given=list(deployment.arguments),
             adapters=[adapter.folder.as_posix() for adapter in deployment.adapters],
         )
-        self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"])
+        settings = self._identity.settings | loaded["settings"]
+        settings = {name: value for name, value in settings.items() if name not in loaded.get("left_out", ())}
+        self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"], settings=settings)
         self._loaded, self._loaded_key = ProbedModel(worker, self._identity, deployment), key
         if served_first:
             self._say("Reloading the engine's weights")

@@ -8,6 +8,14 @@ if TYPE_CHECKING:
     import torch
 
 
+_RENAMED = {".A_log": "A", ".router.layer.weight": "gate.weight", ".expert_bias": "e_score_correction_bias"}
+
+
+def other_endings(tensor: str) -> list[str]:
+    """For tensors that some of vLLM's loaders rename in code, and not in a table that can be read."""
+    return [new for old, new in _RENAMED.items() if tensor.endswith(old)]
+
+
 def why_streams_differ(config: dict[str, Any], dtype: str) -> str | None:
     text = config.get("text_config") or config
     if dtype == "float16" and "kv_lora_rank" in text and text.get("routed_scaling_factor") not in (None, 1):
@@ -15,6 +23,10 @@ def why_streams_differ(config: dict[str, Any], dtype: str) -> str | None:
     return None
 
 
-def as_in_files(tensor: str, leaf: str | None, values: torch.Tensor) -> torch.Tensor:
+def is_transformed(tensor: str, leaf: str | None) -> bool:
     """Mamba's files have the logarithm of the decay, and vLLM keeps the decay itself."""
-    return (-values).log() if tensor.endswith(".A_log") and leaf == "A" else values
+    return tensor.endswith(".A_log") and leaf == "A"
+
+
+def as_in_files(tensor: str, leaf: str | None, values: torch.Tensor) -> torch.Tensor:
+    return (-values).log() if is_transformed(tensor, leaf) else values

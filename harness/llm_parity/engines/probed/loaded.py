@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -12,9 +13,17 @@ from llm_parity.engines.probed.auditing import Question
 from llm_parity.engines.probed.kernels import kernels_in
 from llm_parity.engines.probed.pairing import Pairing, Tree, tensors_to_pair
 from llm_parity.engines.probed.tapping import Point, Seen
-from llm_parity.engines.protocol import Deployment, EngineFailure, Fit, ProbeFailure, TraceRequest, Vocabulary
+from llm_parity.engines.protocol import (
+    Audit,
+    ChosenKernel,
+    Deployment,
+    EngineFailure,
+    Fit,
+    ProbeFailure,
+    TraceRequest,
+    Vocabulary,
+)
 from llm_parity.records.case import Workload
-from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Verdict
 from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
@@ -31,6 +40,7 @@ class Worker(Protocol):
 
 class ProbedModel:
     habits = Habits(runs_past_eos=True)
+    context: int | None = None
 
     def __init__(self, worker: Worker, identity: EngineIdentity, deployment: Deployment, picked: int = 0) -> None:
         """Of each matrix, `picked` columns are read value by value."""
@@ -64,15 +74,28 @@ class ProbedModel:
             raise ProbeFailure(tree["problem"])
         return Pairing(layout, Tree(**tree))
 
-    def kernels(self) -> tuple[Kernel, ...]:
-        return kernels_in(self._pairing)
+    def kernels(self) -> list[ChosenKernel]:
+        return self._kernels
+
+    @cached_property
+    def _kernels(self) -> list[ChosenKernel]:
+        declared, audit = kernels_in(self._pairing), Audit(Internals([], []))
+        matrices = [question for question in auditing.about_weights(self._pairing) if question.kind == "matrix"]
+        if asked := [replace(question, kind="sample") for question in matrices if question.module in declared]:
+            self._ask(audit, asked, [0], None)
+        samples = defaultdict(list)
+        for probe in (probe for probe in audit.internals.weights if probe.rank == 0):
+            samples[self._pairing.places[probe.tensor].module].append(probe)
+        return [ChosenKernel(kernel, samples[module]) for module, kernel in declared.items()]
 
     def _projection_points(self) -> dict[Tap, Point]:
         """Over several ranks each has a share of a projection, so they are replayed with their blocks."""
         deployment = self._deployment
         if not deployment.has_own_kernels or deployment.arguments.get("tensor_parallel_size", 1) > 1:
             return {}
-        return tapping.of_projections(self._pairing, [name for one in self.kernels() for name in one.tensors])
+        return tapping.of_projections(
+            self._pairing, [name for kernel in kernels_in(self._pairing).values() for name in kernel.tensors]
+        )
 
     def fit(self) -> Fit:
         self._fit = self._fit or self._survey()
@@ -98,11 +121,18 @@ class ProbedModel:
             if (call := seen.pop(tap.key, None))
         ]
         self._points = tapping.chosen(pairing, points, seen)
-        begun = {pairing.layout.layer_of(tap.module) for tap in self._points if tap.part == "stream"} - {None}
-        if 2 * len(begun) <= pairing.layout.depth:
-            return Fit(why_not="the engine's layers are built otherwise than transformers', and do not pair")
-        modules = {tap.module: point.module for tap, point in self._points.items() if tap.part == "output"}
-        return Fit(list(self._points), modules, has_rotary=bool(self._rotaries))
+        layout = pairing.layout
+        begun = {layout.layer_of(tap.module) for tap in self._points if tap.part == "stream"}
+        if not begun - {None}:
+            raise ProbeFailure("the engine's layers are built otherwise than transformers', and do not pair")
+        return Fit(
+            list(self._points),
+            {tap.module: point.module for tap, point in self._points.items() if tap.part == "output"},
+            has_rotary=bool(self._rotaries),
+            unpaired_layers=[layout.layer(layer) for layer in range(layout.depth) if layer not in begun],
+            uncalled_blocks=tapping.uncalled_blocks(pairing, points, seen),
+            truncating_blocks=tapping.truncating_blocks(pairing, self._points, seen),
+        )
 
     def _for_worker(self, taps: list[Tap]) -> list[dict[str, Any]]:
         """One that the engine does not have is left out, and so gets no rows."""
@@ -116,6 +146,7 @@ class ProbedModel:
             "folder": str(probes.folder),
             "taps": self._for_worker(probes.taps),
             "recorded": probes.requests,
+            "without_logits": probes.without_logits,
             "forced": probes.forced_tokens,
             "prompt_lengths": [len(request.token_ids) for request in workload.requests],
             "replacements": probes.replacements and str(probes.replacements),
@@ -124,18 +155,24 @@ class ProbedModel:
         completions = [Completion(**{**reply, "top": [dict(step) for step in reply["top"]]}) for reply in replies]
         return Trace(completions, ranks_in(probes.folder))
 
-    def internals(self, positions: list[int]) -> Internals:
-        found, weights = Internals([], []), list(auditing.about_weights(self._pairing))
-        asked = [one.with_picked(self._picked) for one in weights] if self._picked else weights
-        self._ask(found, asked + self._rotaries, positions, adapter=None)
+    def internals(self, positions: list[int]) -> Audit:
+        pairing, weights = self._pairing, list(auditing.about_weights(self._pairing))
+        audit, asked = Audit(Internals([], []), *auditing.not_asked(pairing, weights)), weights
+        if self._picked:
+            asked = [
+                *(question.with_picked(self._picked) for question in weights),
+                *auditing.about_expert_values(pairing),
+            ]
+        self._ask(audit, asked + self._rotaries, positions, adapter=None)
+        matrices = [replace(one, exact=min(self._picked, 1)) for one in weights if one.kind == "matrix"]
         for adapter in range(len(self._deployment.adapters)):
-            self._ask(found, [question for question in weights if question.kind == "matrix"], positions, adapter)
-        return found
+            self._ask(audit, matrices, positions, adapter)
+        return replace(audit, unreadable=auditing.tensors_of(pairing.layout, audit.unreadable))
 
     def serve_then_reload(self, workload: Workload) -> None:
         """Serving first fills whatever the engine caches or packs at first use."""
         with cache.scratch() as folder:
-            self.generate(workload, TraceRequest(folder, requests=[]), None)
+            self.generate(workload, TraceRequest.of_nothing(folder, workload), None)
         before = self._weight_marks()
         self._call("reload", "reloading its weights", folder=str(self._deployment.model.folder))
         after = self._weight_marks()
@@ -147,27 +184,28 @@ class ProbedModel:
 
     def _weight_marks(self) -> tuple[dict[str, bytes], dict[str, bytes]]:
         """By tensor: how the engine's kernel answers a probe, and how the parameter itself does."""
-        used, stored = Internals([], []), Internals([], [])
+        used, stored = Audit(Internals([], [])), Audit(Internals([], []))
         with contextlib.suppress(ProbeFailure):  # The audit fails in the same way, and says so.
             questions = list(auditing.about_weights(self._pairing))
             self._ask(used, questions, [0], None)
             self._ask(
                 stored, [replace(q, details={"stored": True}) for q in questions if q.kind == "matrix"], [0], None
             )
-        return auditing.marks_of(used), auditing.marks_of(stored)
+        return auditing.marks_of(used.internals), auditing.marks_of(stored.internals)
 
-    def _ask(self, found: Internals, questions: list[Question], positions: list[int], adapter: int | None) -> None:
+    def _ask(self, audit: Audit, questions: list[Question], positions: list[int], adapter: int | None) -> None:
         from safetensors.torch import load
 
         with cache.scratch() as folder:
             asked = {"questions": [question.for_worker() for question in questions], "positions": positions}
+            asked["ranks"] = self._deployment.arguments.get("tensor_parallel_size", 1)
             replies = self._call("internals", "probing its weights", folder=str(folder), adapter=adapter, **asked)
             problems, indexes = [reply["problem"] for reply in replies if reply], sorted(folder.glob("internals*.json"))
             if problems or not indexes:
                 raise ProbeFailure(next(iter(problems), "it wrote nothing"))
             for path in indexes:
                 index, tensors = json.loads(path.read_text()), load(path.with_suffix(".safetensors").read_bytes())
-                auditing.take_answers(found, questions, index, tensors, adapter)
+                auditing.take_answers(audit, questions, index, tensors, adapter)
 
     def text(self, query: TextQuery) -> TextReply:
         asked = {"texts": query.texts, "chats": query.whole_chats, "stop_candidates": query.stop_candidates}

@@ -12,7 +12,9 @@ from itertools import takewhile
 from pydantic import Field
 
 from llm_parity.checkpoints.layout import Layout, is_within
+from llm_parity.engines.probed import exceptions
 from llm_parity.records.base import Record
+from llm_parity.records.coverage import Arithmetic
 
 # Not every model class says that it joins these.
 _USUALLY_PACKED = {
@@ -37,6 +39,9 @@ class Module(Record):
     is_rotary: bool = False
     kernel: str | None = None
     """Where it is quantised."""
+    arithmetic: Arithmetic = "unknown"
+    """As far as that kernel declares it."""
+    is_experts: bool = False
     cache: str | None = None
     """The dtype of its KV cache, where that is quantised."""
 
@@ -125,6 +130,8 @@ class Pairing:
         held, guesses = self._held.get(self.layout.layer_of(tensor), {}), list(self._guesses(tensor))
         matches = [(name, piece) for name, piece in guesses if name in held]
         matches = matches or [(found, piece) for name, piece in guesses if (found := _by_ending(name, held))]
+        renamed = (found for ending in exceptions.other_endings(tensor) if (found := _by_ending(ending, held)))
+        matches = matches or [(found, None) for found in renamed]
         if not matches:
             return None
         module, _, leaf = matches[0][0].rpartition(".")
@@ -150,7 +157,7 @@ class Pairing:
 def _by_ending(name: str, held: dict[str, None]) -> str | None:
     """The one tensor that has the same module name and leaf, with other names above them."""
     parts = name.split(".")
-    for length in range(len(parts), 1, -1):
+    for length in range(len(parts), min(1, len(parts) - 1), -1):
         ending = "." + ".".join(parts[-length:])
         if found := [one for one in held if f".{one}".endswith(ending)]:
             return found[0] if len(found) == 1 else None

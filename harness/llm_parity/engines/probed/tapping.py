@@ -1,10 +1,9 @@
 """Chooses the taps: every point that both sides have, as far as one short step of the engine shows."""
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llm_parity.checkpoints.layout import in_any_layer, is_within
+from llm_parity.checkpoints.layout import is_within
 from llm_parity.engines.probed.pairing import Pairing
 from llm_parity.records.base import Record
 from llm_parity.records.trace import OPERANDS, Tap
@@ -32,6 +31,8 @@ class Seen(Record):
     """Where the rows are split by head."""
     gets_last_output: bool = False
     adds_residual: bool = False
+    kernels: int = 0
+    """How many kernels that may cut bits off had run by then."""
 
 
 def candidates(pairing: Pairing) -> dict[Tap, Point]:
@@ -83,17 +84,26 @@ def chosen(pairing: Pairing, points: dict[Tap, Point], seen: dict[str, Seen]) ->
                 continue
             begun.add(layer)
         kept[tap] = replace(points[tap], adds_residual=one.adds_residual)
-    return kept | {tap: points[tap] for tap in _left_out(pairing, points, kept, seen)}
+    return kept
 
 
-def _left_out(pairing: Pairing, points: dict[Tap, Point], kept: dict[Tap, Point], seen: dict[str, Seen]) -> list[Tap]:
-    """Blocks that did not run once, where the same block did in most layers. That is a fault, not a design."""
-    alike: dict[str, list[Tap]] = defaultdict(list)
-    for tap in points:
-        if tap.part == "output" and pairing.layout.blocks.get(tap.module, "norm") != "norm":
-            alike[in_any_layer(tap.module)].append(tap)
-    usual = [taps for taps in alike.values() if 2 * sum(tap in kept for tap in taps) > len(taps)]
-    return [tap for taps in usual for tap in taps if seen.get(tap.key, Seen()).calls != 1]
+def uncalled_blocks(pairing: Pairing, points: dict[Tap, Point], seen: dict[str, Seen]) -> list[str]:
+    """The engine has them, and did not run them once. Their layers' numbers tell whether that is its design."""
+    paired = (block for block in pairing.layout.main_blocks if Tap(block) in points)
+    return [block for block in paired if seen.get(Tap(block).key, Seen()).calls != 1]
+
+
+def truncating_blocks(pairing: Pairing, kept: dict[Tap, Point], seen: dict[str, Seen]) -> frozenset[str]:
+    """The blocks in which a kernel ran that may cut bits off, and their layers, which stand for unpaired blocks."""
+    layout, blocks, before = pairing.layout, set(), 0
+    for tap in kept:
+        is_inner = layout.layer_of(tap.module) is not None and layout.block_of(tap.module) != tap.module
+        if tap.part == "output" and not is_inner and layout.blocks.get(tap.module) != "projection":
+            if seen[tap.key].kernels > before:
+                blocks.add(tap.module)
+            before = seen[tap.key].kernels
+    unpaired = {layout.layer_of(block) for block in layout.main_blocks if Tap(block) not in kept} if before else ()
+    return frozenset({*blocks, *(layout.layer(layer) for layer in unpaired if layer is not None)})
 
 
 def inner_point(pairing: Pairing, tap: Tap) -> Point | None:

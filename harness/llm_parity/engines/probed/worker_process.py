@@ -18,7 +18,7 @@ _MARK = b"\x1eparity "  # A wrapper script may print to the same pipe.
 
 class WorkerProcess:
     def __init__(self, engine: str, python: str, environment: dict[str, str], log: Path) -> None:
-        self._engine, self._log, self._unread = engine, log, b""
+        self._engine, self._log, self._unread = engine, log, bytearray()
         self._greeting: dict[str, Any] | None = None
         self.alive = True
         with log.open("ab") as errors:
@@ -71,15 +71,19 @@ class WorkerProcess:
         message = f"The engine failed while {doing}: {reply['error']} {cause}".strip()
         if not reply["reusable"]:
             self.stop()
-        if reply["setup"]:
+        if reply["whose"] == "arguments":
             raise EngineFailure("inconclusive", message)
+        if reply["whose"] == "worker":
+            raise EngineFailure.of_own_code(doing, reply["error"])
         raise EngineFailure.judged(on_failure, message, all_errors_in_log(self._log, log_start))
 
     def _next_reply(self, deadline: float) -> dict[str, Any]:
         process = self._child.process
         assert process.stdout is not None
+        searched = 0  # A reply may have hundreds of megabytes.
         while True:
-            while b"\n" in self._unread:
+            while b"\n" in self._unread[searched:]:
+                searched = 0
                 line, _, self._unread = self._unread.partition(b"\n")
                 if _MARK in line:
                     return dict(json.loads(line.partition(_MARK)[2]))
@@ -87,6 +91,7 @@ class WorkerProcess:
                 raise TimeoutError
             ready = self.alive and select.select([process.stdout], [], [], 0.5)[0]
             chunk = os.read(process.stdout.fileno(), 1 << 20) if ready else b""
+            searched = len(self._unread)
             self._unread += chunk
             if not chunk and process.poll() is not None:
                 return {"exit": process.returncode}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from typing import Any
 
@@ -63,9 +64,13 @@ class Client:
             return None
 
     def call(
-        self, path: str, body: dict[str, Any] | None = None, must_be_json: bool = True, final: bytes | None = None
+        self,
+        path: str,
+        body: dict[str, Any] | None = None,
+        must_be_json: bool = True,
+        final: re.Pattern[bytes] | None = None,
     ) -> Any:
-        """An error reply with `final` in it is a refusal, whatever its status."""
+        """An error reply that `final` matches is a refusal, whatever its status."""
         import httpx
 
         for attempt in range(_TRIES):
@@ -91,7 +96,7 @@ class Client:
                         if not must_be_json:
                             return None
                         problem = f"a malformed reply, which is not JSON: {_start_of(content)[:80]!r}"
-                elif status == 501 or (final and final in content) or (status < 500 and status not in (408, 429)):
+                elif status == 501 or (final and final.search(content)) or (status < 500 and status not in (408, 429)):
                     raise Refused(f"{self.url}{path} refused the request with {problem}", content)
                 wait = min(float(retry_after), _LONGEST_WAIT) if retry_after.isdecimal() else wait
             if attempt < _TRIES - 1:

@@ -19,6 +19,7 @@ class Listed:
     name: str
     path: str | None = None
     is_adapter: bool = False
+    context: object = None
 
 
 class Dialect:
@@ -29,7 +30,11 @@ class Dialect:
     may_wrap_prompts: ClassVar[bool] = False
     """Some servers of this kind put every prompt into a chat template."""
 
-    def __init__(self, client: Client, version: object = None, own_model: object = None) -> None:
+    def __init__(
+        self, client: Client, version: object = None, own_model: object = None, context: object = None
+    ) -> None:
+        self.context = context
+        """The longest sequence that it takes, where it publishes that apart from its list of models."""
         self.client, self.version = client, str(version or "unknown")
         self._own_model = own_model
         self.notes: set[str] = set()
@@ -51,8 +56,15 @@ class Dialect:
 
     def models(self) -> list[Listed]:
         offered = offered_models(self.client)
-        listed = [Listed(str(item["id"]), item.get("root"), bool(item.get("parent"))) for item in offered]
+        listed = [
+            Listed(str(item["id"]), item.get("root"), bool(item.get("parent")), _context_of(item)) for item in offered
+        ]
         return listed or ([Listed(str(self._own_model))] if self._own_model else [])
+
+
+def _context_of(model: dict[str, Any]) -> object:
+    names = ("max_model_len", "context_length", "context_window", "max_context_length")
+    return next(filter(None, map(model.get, names)), None)
 
 
 def offered_models(client: Client) -> list[dict[str, Any]]:

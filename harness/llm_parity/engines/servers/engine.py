@@ -1,6 +1,7 @@
 """A server that is running already, and one that the harness starts with the user's command."""
 
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from llm_parity.checkpoints.formats.quantised import KINDS
-from llm_parity.engines.protocol import Deployment, EngineFailure, Traits, all_errors_in_log, errors_in_log
+from llm_parity.engines.protocol import Deployment, EngineFailure, Traits, all_errors_in_log, end_of_log, errors_in_log
 from llm_parity.engines.servers.client import KEY_VARIABLE, Client
 from llm_parity.engines.servers.loaded import LoadedServer
 from llm_parity.errors import InputError
@@ -29,6 +30,12 @@ _REMEDIES = Remedies(
     ),
     stop_tokens="Give the server a generation_config.json whose eos_token_id is {stops}.",
     sampling_defaults="Set them in each request.",
+)
+# As argparse, clap, llama.cpp and `python -m` begin their complaint about a command line.
+_USAGE_ERROR = re.compile(
+    r"^(\S+( \w+)?: )?error: (unrecognized arguments|argument -|unexpected argument|invalid value |the following )|"
+    r"^error: invalid argument: -|^error while handling argument|^\S+: No module named",
+    re.MULTILINE,
 )
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USAGE_STATS": "off"}
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -65,7 +72,7 @@ class RunningEngine:
     def identity(self) -> EngineIdentity:
         return self._loaded.identity if self._loaded else EngineIdentity(name=self.traits.name)
 
-    def identify(self, timeout: float) -> EngineIdentity:
+    def identify(self, case: Case) -> EngineIdentity:
         return EngineIdentity(name=self.traits.name)
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedServer:
@@ -144,8 +151,7 @@ class LaunchedEngine(RunningEngine):
             while (client.status("/health") or 503) >= 500:
                 if (code := child.process.poll()) is not None:
                     message = f"The server {describe_exit(code)} before it was ready. {errors_in_log(self.log)}"
-                    usage = any(text in message for text in ("unrecognized arg", "invalid argument", "No module named"))
-                    verdict: Verdict = "inconclusive" if usage else "load-failed"
+                    verdict: Verdict = "inconclusive" if _USAGE_ERROR.search(end_of_log(self.log)) else "load-failed"
                     raise EngineFailure.judged(verdict, message, all_errors_in_log(self.log))
                 if time.monotonic() > deadline:
                     raise EngineFailure("load-failed", f"The server was not ready in {timeout:g} s. Raise --timeout?")

@@ -1,5 +1,6 @@
 """llama.cpp's server, by its native API."""
 
+import re
 from typing import Self
 
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
@@ -8,7 +9,7 @@ from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logpr
 from llm_parity.records.case import Request
 from llm_parity.records.trace import Completion
 
-_BROKEN_TEXT = b"Failed to parse input"
+_BROKEN_TEXT = re.compile(rb"Failed to parse input|does not match the expected [\w -]+ format")
 _NO_ANSWER = "llama.cpp gives no answer where its own text is not valid UTF-8"
 _SEEDS = 8
 
@@ -21,7 +22,9 @@ class LlamaServer(Dialect):
         props = client.optional("/props")
         if not has(props, "default_generation_settings"):
             return None
-        return cls(client, props.get("build_info"), props.get("model_path"))
+        return cls(
+            client, props.get("build_info"), props.get("model_path"), props["default_generation_settings"].get("n_ctx")
+        )
 
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
         """llama.cpp gives no answer where its own text is not valid UTF-8. Such a request is asked in another way."""
@@ -74,7 +77,7 @@ class LlamaServer(Dialect):
         try:
             reply = self.client.call("/completion", body | more, final=_BROKEN_TEXT)
         except Refused as refusal:
-            if _BROKEN_TEXT in refusal.reply:
+            if _BROKEN_TEXT.search(refusal.reply):
                 return None
             raise
         ids, steps = token_ids(reply["tokens"]), list(reply.get("completion_probabilities") or [])

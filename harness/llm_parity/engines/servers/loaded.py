@@ -11,7 +11,16 @@ from typing import Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.find import short_name
-from llm_parity.engines.protocol import Deployment, EngineFailure, Fit, ProbeFailure, TraceRequest, Vocabulary
+from llm_parity.engines.protocol import (
+    Audit,
+    ChosenKernel,
+    Deployment,
+    EngineFailure,
+    Fit,
+    ProbeFailure,
+    TraceRequest,
+    Vocabulary,
+)
 from llm_parity.engines.servers.client import Client, Forbidden, Refused
 from llm_parity.engines.servers.dialect import Dialect, Listed
 from llm_parity.engines.servers.llama_cpp import LlamaServer
@@ -22,9 +31,7 @@ from llm_parity.engines.servers.tgi import Tgi
 from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.errors import describe
 from llm_parity.records.case import Workload
-from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import listing
-from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Completion, Reload, TextQuery, TextReply, Trace
 
@@ -52,7 +59,9 @@ class LoadedServer:
         self.reload: Reload | None = None
         with self._reading():
             self._dialect = next(filter(None, (kind.detect(self._client) for kind in DIALECTS)))
-            self._model = self._pick(deployment, served_model)
+            offered = self._dialect.models()
+            self._model = self._pick(offered, deployment, served_model)
+            self.context = _published_context(self._dialect, self._model, offered)
             self._require_bare_prompts()
         self.habits = self._dialect.habits
         if not deployment.model.gguf and re.search(r"(?i)q\d_.*\.gguf$", self._model.name):
@@ -79,8 +88,8 @@ class LoadedServer:
                 "Serve the model with a completions route that takes the prompt as it is.",
             )
 
-    def _pick(self, deployment: Deployment, wanted: str | None) -> Listed:
-        offered, adapter = self._dialect.models(), next(iter(deployment.adapters), None)
+    def _pick(self, offered: list[Listed], deployment: Deployment, wanted: str | None) -> Listed:
+        adapter = next(iter(deployment.adapters), None)
         names = listing((model.name for model in offered), 8) or "none"
         if wanted and (named := [model for model in offered if model.name == wanted]):
             return named[0]
@@ -136,10 +145,10 @@ class LoadedServer:
     def fit(self) -> Fit:
         raise ProbeFailure("a server's API does not show layers")
 
-    def kernels(self) -> tuple[Kernel, ...]:
+    def kernels(self) -> list[ChosenKernel]:
         raise ProbeFailure("a server does not show its kernels")
 
-    def internals(self, positions: list[int]) -> Internals:
+    def internals(self, positions: list[int]) -> Audit:
         raise ProbeFailure("a server's API does not show weights")
 
     def _answers(self, ask: Callable[[Any, Listed], list[int] | int], items: list[Any]) -> list[Any] | None:
@@ -156,6 +165,13 @@ class LoadedServer:
     def close(self) -> None:
         self._client.close()
         self._on_close()
+
+
+def _published_context(dialect: Dialect, model: Listed, offered: list[Listed]) -> int | None:
+    """An adapter has that of its base."""
+    bases = [base.context for base in offered if model.is_adapter and not base.is_adapter]
+    limits = (dialect.context, model.context, *bases)
+    return min((limit for limit in limits if type(limit) is int and limit > 0), default=None)
 
 
 def _matching(offered: list[Listed], checkpoint: Checkpoint) -> list[Listed]:

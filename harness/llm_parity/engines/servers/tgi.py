@@ -50,7 +50,10 @@ class Tgi(Dialect):
     @classmethod
     def detect(cls, client: Client) -> Self | None:
         info = client.optional("/info")
-        return cls(client, info["version"], info["model_id"]) if has(info, "model_id", "version") else None
+        if not has(info, "model_id", "version"):
+            return None
+        limits = filter(None, (info.get("max_input_tokens"), info.get("max_total_tokens")))
+        return cls(client, info["version"], info["model_id"], min(limits, default=None))
 
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
         text = prompt_text(request, vocabulary)

@@ -1,5 +1,6 @@
 """`vllm serve`, which adds token ids and a tokenizer route to OpenAI's API."""
 
+import re
 from typing import Self
 
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
@@ -9,7 +10,7 @@ from llm_parity.engines.servers.openai import completion_body
 from llm_parity.records.case import Request
 from llm_parity.records.trace import Completion
 
-_NOT_FINITE = b"Out of range float values"  # Python's own words, where JSON is to be made of a NaN.
+_NOT_FINITE = re.compile(rb"Out of range float values")  # Python's own words, where JSON is to be made of a NaN.
 
 
 class VllmServe(Dialect):
@@ -28,7 +29,7 @@ class VllmServe(Dialect):
         try:
             choice = self.client.call(f"{self.client.api}/completions", body, final=_NOT_FINITE)["choices"][0]
         except Refused as refusal:
-            if _NOT_FINITE in refusal.reply:
+            if _NOT_FINITE.search(refusal.reply):
                 text = "The engine's log-probabilities are not finite, so it could not write its answer."
                 raise EngineFailure("gibberish", f"{text} {refusal}") from None
             raise

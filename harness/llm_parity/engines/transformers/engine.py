@@ -17,6 +17,7 @@ _ARGUMENTS = (
     "cache_implementation",
     "cache_config",
     "prefill_chunk_size",
+    "use_kernels",
     "device",
     "patch",
     "tokenizer",

@@ -60,8 +60,9 @@ class VllmEngine(ProbedEngine):
             if python := environments.existing_python(case):
                 self._toolchain = toolchain.of_interpreter(python, case.engine_env)
             else:
-                cuda = environments.cuda_of(environments.requirement(case.engine))
-                self._toolchain = toolchain.once_installed(cuda, case.engine_env)
+                wanted = environments.requirement(case.engine)
+                release, cuda = environments.release_of(wanted), environments.cuda_of(wanted)
+                self._toolchain = toolchain.once_installed(release, cuda, case.engine_env)
         if problems := toolchain.problems(self._toolchain, compiled, case.engine_env):
             raise SetupError(" ".join(problems))
 

@@ -3,12 +3,13 @@
 from typing import Any
 
 from llm_parity.checkpoints.adapter_keys import largest_rank
+from llm_parity.checkpoints.inspection.settings import lacks_processor
 from llm_parity.engines.protocol import Deployment
 
 FREE_GPU_SHARE = 0.2
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _LEAST_CACHE, _MOST_CACHE = 2**28, 2**32
-_NGRAM_DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+NGRAM_DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
 
 def environment(compiled: bool, ranks: int, on_gpu: bool) -> dict[str, str]:
@@ -49,15 +50,16 @@ def arguments(deployment: Deployment) -> dict[str, Any]:
             chosen["tokenizer_revision"] = "main"
     if deployment.trust_remote_code:
         chosen["trust_remote_code"] = True
-    if deployment.model.layout and deployment.model.layout.towers:
-        chosen["language_model_only"] = True  # Prompts are text, and a tower would need its processor's files.
+    # Prompts are text. But where the processor is missing, leaving the tower out would hide that vLLM cannot start.
+    if deployment.model.layout and deployment.model.layout.towers and not lacks_processor(deployment.model):
+        chosen["language_model_only"] = True
     if deployment.quantise_inflight:
         chosen["quantization"] = "bitsandbytes"
     if deployment.chunk_tokens:
         size = deployment.chunk_tokens
         chosen |= {"enable_chunked_prefill": True, "max_num_batched_tokens": size, "max_num_seqs": size}
     if deployment.speculative:
-        chosen["speculative_config"] = _NGRAM_DRAFTS
+        chosen["speculative_config"] = NGRAM_DRAFTS
     if deployment.adapters:
         rank = max(map(largest_rank, deployment.adapters))
         allowed = next((size for size in _LORA_RANKS if size >= rank), rank)

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from packaging.version import Version
 from pydantic import BaseModel
 
 from llm_parity.engines import lacking
@@ -12,10 +13,12 @@ from llm_parity.system import nvidia, processes
 
 _SCRIPT = Path(__file__).parents[1] / "worker" / "parity_toolchain.py"
 _MARK = "parity-toolchain "
+_SAMPLES_WITHOUT_NVCC = (0, 34)
 
 
 class Toolchain(BaseModel):
     for_cpu: bool
+    vllm: str | None = None
     torch: str | None
     cuda: str | None
     compiler: bool
@@ -33,10 +36,10 @@ def of_interpreter(python: str, variables: dict[str, str]) -> Toolchain:
     raise SetupError(f"{python} {processes.describe_exit(code)}: {output.strip()[-300:]} Check --engine-python.")
 
 
-def once_installed(cuda: int | None, variables: dict[str, str]) -> Toolchain:
+def once_installed(release: str | None, cuda: int | None, variables: dict[str, str]) -> Toolchain:
     """Of an environment that is yet to be built. It gets this process's Python, and the wheel brings ninja."""
     brought = {"for_cpu": cuda is None, "torch": None, "cuda": str(cuda), "compiles_sampler": True, "ninja": True}
-    return of_interpreter(sys.executable, variables).model_copy(update=brought)
+    return of_interpreter(sys.executable, variables).model_copy(update=brought | {"vllm": release})
 
 
 def problems(found: Toolchain, compiled: bool, variables: dict[str, str]) -> list[str]:
@@ -52,7 +55,9 @@ def problems(found: Toolchain, compiled: bool, variables: dict[str, str]) -> lis
         lines.append(f"Triton needs a C compiler, even in eager mode. {lacking.COMPILER}")
     if not found.python_headers:
         lines.append(f"Triton needs Python.h, even in eager mode. {lacking.PYTHON_HEADERS}")
-    sampler = {**os.environ, **variables}.get("VLLM_USE_FLASHINFER_SAMPLER") != "0"
+    asked = {**os.environ, **variables}.get("VLLM_USE_FLASHINFER_SAMPLER")
+    falls_back = found.vllm is not None and Version(found.vllm).release >= _SAMPLES_WITHOUT_NVCC
+    sampler = asked != "0" and (asked is not None or not falls_back)
     if compiled and sampler and found.compiles_sampler:
         if not found.nvcc:
             lines.append(f"In compiled mode vLLM builds FlashInfer's sampler, which needs nvcc. {lacking.NVCC}")

@@ -60,6 +60,12 @@ class Host(Protocol):
     def ask_experts(self, holder: Any, rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         """Each row goes to one expert."""
 
+    def expert_tensors(self, holder: Any) -> list[torch.Tensor]:
+        """This rank's share of the routed experts' parameters, in any packing."""
+
+    def watch_truncating_kernels(self, see: Callable[[], None]) -> Undo | None:
+        """`see` is called at each compiled kernel of a build that cuts bits off. None for any other build."""
+
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Undo:
     """Puts `wrapper` around one object's method."""

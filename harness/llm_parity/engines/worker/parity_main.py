@@ -10,8 +10,10 @@ import sys
 import traceback
 from typing import Any
 
+from parity_errors import BadArgumentError, in_words, is_own
 from parity_forking import may_fork
-from parity_model import BadArgumentError, Model
+from parity_identity import inherited_variables
+from parity_model import Model
 from parity_toolchain import put_own_programs_on_path
 
 _MARK = b"\x1eparity "
@@ -26,7 +28,7 @@ class Channel:
         os.dup2(2, 1)
 
     def receive(self) -> dict[str, Any] | None:
-        data = b""
+        data = bytearray()
         while not data.endswith(b"\n"):
             chunk = os.read(self._in, 1 << 20)
             if not chunk:
@@ -44,12 +46,8 @@ class Channel:
 
 def failure(error: BaseException, reusable: bool, remote: bool = False) -> dict[str, Any]:
     traceback.print_exc()
-    text = f"{type(error).__name__}: {' '.join(str(error).split())}"[:1500]
-    if not str(error):
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        text += f"`{frame.line}` in {os.path.basename(frame.filename)}"
-    setup = isinstance(error, BadArgumentError)
-    return {"error": text, "reusable": reusable, "remote": remote, "setup": setup}
+    whose = "arguments" if isinstance(error, BadArgumentError) else "worker" if is_own(error) else "engine"
+    return {"error": in_words(error), "reusable": reusable, "remote": remote, "whose": whose}
 
 
 def serve(model: Model, channel: Channel, request: dict[str, Any] | None, forked: bool) -> dict[str, Any]:
@@ -90,16 +88,20 @@ def main() -> None:
     channel = Channel()
     put_own_programs_on_path()
     try:
+        variables = inherited_variables()  # Before the engine sets any of its own.
         gc.disable()  # The import makes a million lasting objects, and collecting among them costs seconds.
         engine = importlib.import_module(f"parity_{sys.argv[1]}")
         identity = engine.preload()
         gc.freeze()
         gc.enable()
-        channel.send(result=identity)
+        channel.send(result=identity | {"inherited": variables})
     except Exception as error:
         channel.send(**failure(error, reusable=False))
         return
     while (request := channel.receive()) is not None:
+        if request["call"] == "hash_arguments":  # It needs no model.
+            channel.send(result=Model.hash_arguments(**request["arguments"]))
+            continue
         if not may_fork():
             channel.send(**serve(engine.Loaded(), channel, request, forked=False))
             return

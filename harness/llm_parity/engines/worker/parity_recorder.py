@@ -22,6 +22,7 @@ class Recorder(Sink):
         folder: str,
         taps: list[dict[str, Any]],
         recorded: list[int] | None,
+        without_logits: list[int],
         forced: list[list[int]] | None,
         prompt_lengths: list[int],
         replacements: str | None,
@@ -32,6 +33,7 @@ class Recorder(Sink):
         self._index: dict[str, Any] = {"rank": host.rank, "taps": {}}
         self._index |= {"rows": [], "logit_rows": [], "logit_steps": [], "steps": []}
         self._recorded = set(range(len(prompt_lengths)) if recorded is None else recorded)
+        self._without_logits = set(without_logits)
         self._forced, self._prompt_lengths = forced, prompt_lengths
         self._requests: dict[str, int] = {}
         self._choosing: list[tuple[int, int]] = []
@@ -95,9 +97,10 @@ class Recorder(Sink):
         indexes = [position + 1 - self._prompt_lengths[request] for request, position in lasts]
         chosen = [row for row, index in enumerate(indexes) if index >= 0]
         if self._index["rank"] == 0:
-            self._write("logits", logits if len(chosen) == len(logits) else logits[chosen])
-            self._index["logit_rows"] += [lasts[row] for row in chosen]
-            self._index["logit_steps"] += [len(self._index["steps"]) - 1] * len(chosen)
+            kept = [row for row in chosen if lasts[row][0] not in self._without_logits]
+            self._write("logits", logits if len(kept) == len(logits) else logits[kept])
+            self._index["logit_rows"] += [lasts[row] for row in kept]
+            self._index["logit_steps"] += [len(self._index["steps"]) - 1] * len(kept)
         if self._forced is None:
             return
         for row in chosen:

@@ -33,8 +33,13 @@ class Survey(Sink):
         self._last_output: torch.Tensor | None = None
         self._with_residual: dict[str, tuple[Any, torch.Tensor]] = {}
         self._undo: list[Undo] = [host.watch_steps(partial(self.guarded, self._begin_step))]
+        self._kernels = 0
+        self._undo += filter(None, [host.watch_truncating_kernels(self._count_kernel)])
         for tap in taps:
             self.guarded(self._attach, tap)
+
+    def _count_kernel(self) -> None:
+        self._kernels += 1
 
     def _attach(self, tap: dict[str, Any]) -> None:
         self._undo += attach(self._host, tap, self)
@@ -48,7 +53,7 @@ class Survey(Sink):
     def note(self, key: str, rows: torch.Tensor) -> None:
         width = rows[0].numel() if rows.ndim > 1 and len(rows) >= self.count else 0
         heads = rows.shape[1] if rows.ndim == 3 else 0
-        self._seen.setdefault(key, {"calls": 0, "width": width, "heads": heads})["calls"] += 1
+        self._seen.setdefault(key, {"calls": 0, "width": width, "heads": heads, "kernels": self._kernels})["calls"] += 1
         if key.endswith(":output"):
             self._last_output = rows.nan_to_num()
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 import transformers
+from parity_errors import BadArgumentError, is_own
 from parity_identity import identify_transformers
-from parity_model import SHORT_PROMPT, TOP, BadArgumentError, Model
+from parity_model import SHORT_PROMPT, TOP, Model
 from parity_probes import Probes
 from parity_transformers_host import TransformersHost
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
@@ -23,7 +24,7 @@ def preload() -> dict[str, Any]:
 
 
 class Loaded(Model, Probes):
-    def load(self, arguments: dict[str, Any], adapters: list[str]) -> dict[str, Any]:
+    def load(self, arguments: dict[str, Any], given: list[str], adapters: list[str]) -> dict[str, Any]:
         source, device, patch = (arguments.pop(name, None) for name in ("model", "device", "patch"))
         self._settings = {name: arguments.pop(name) for name in _FOR_GENERATING if name in arguments}
         patch = patch and _imported(patch)
@@ -45,7 +46,11 @@ class Loaded(Model, Probes):
             patch(model=inner)
         self._add_adapters(adapters)
         self._host = TransformersHost(inner)
-        return {"device": inner.device.type, "compiled": False}
+        return {
+            "device": inner.device.type,
+            "compiled": False,
+            "settings": {"use_kernels": bool(getattr(inner, "use_kernels", False))},
+        }
 
     def _add_adapters(self, folders: list[str]) -> None:
         self._has_adapters = bool(folders)
@@ -80,13 +85,13 @@ class Loaded(Model, Probes):
 
     def generate(self, workload: dict[str, Any], recording: dict[str, Any]) -> list[dict[str, Any]]:
         requests = workload["requests"]
-        self.on_ranks("record", **recording)
-        self.on_ranks("expect", requests={str(index): index for index in range(len(requests))})
+        self.steer_recorder("record", **recording)
+        self.steer_recorder("expect", requests={str(index): index for index in range(len(requests))})
         replies = []
         for index, request in enumerate(requests):
             with self._adapter(request["adapter"]):
                 replies.append(self._complete(str(index), request, logprobs=recording["forced"] is None))
-        self.on_ranks("finish")
+        self.steer_recorder("finish")
         for request, reply in zip(requests, replies, strict=True):
             with self._adapter(request["adapter"]):
                 reply["prompt_logprobs"] = self._of_prompt(request["token_ids"]) if request["prompt_logprobs"] else []
@@ -145,6 +150,8 @@ class Loaded(Model, Probes):
             }
             return list(self._tokenizer.apply_chat_template(chat["messages"], return_dict=False, **settings))
         except Exception as error:
+            if is_own(error):
+                raise
             return f"{type(error).__name__}: {error}"[:300]
 
 

@@ -22,7 +22,11 @@ class TransformersHost:
         self._request, self._start, self._count, self._prompt_length = "", 0, 0, 0
         self._watchers: dict[Any, dict[int, See]] = defaultdict(dict)
         model.register_forward_pre_hook(self._advance, with_kwargs=True)
-        wrap(ALL_ATTENTION_FUNCTIONS, "get_interface", self._open_kernel)
+        if hasattr(ALL_ATTENTION_FUNCTIONS, "get_interface"):
+            wrap(ALL_ATTENTION_FUNCTIONS, "get_interface", lambda get, *names, **how: self._opened(get(*names, **how)))
+        else:  # Before transformers 5, a model looks its kernel up by name. Eager attention is then not seen.
+            for name in list(ALL_ATTENTION_FUNCTIONS):
+                ALL_ATTENTION_FUNCTIONS[name] = self._opened(ALL_ATTENTION_FUNCTIONS[name])
 
     def begin(self, request: str, prompt_length: int) -> None:
         self._request, self._start, self._count, self._prompt_length = request, 0, 0, prompt_length
@@ -50,8 +54,7 @@ class TransformersHost:
         handle = self.model.register_forward_hook(lambda model, args, output: see(output.logits[:, -1]))
         return handle.remove
 
-    def _open_kernel(self, get_interface: Callable[..., Any], *names: Any, **options: Any) -> Callable[..., Any]:
-        kernel = get_interface(*names, **options)
+    def _opened(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
 
         def attend(module: Any, *operands: Any, **settings: Any) -> Any:
             for at, see in self._watchers[module].items():
@@ -114,9 +117,15 @@ class TransformersHost:
     def ask_experts(self, holder: Any, rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         return holder.experts(rows, chosen[:, None], torch.ones_like(rows[:, :1]))
 
+    def expert_tensors(self, holder: Any) -> list[torch.Tensor]:
+        return list(holder.experts.parameters())
+
+    def watch_truncating_kernels(self, see: Callable[[], None]) -> Undo | None:
+        return None
+
 
 def _added(module: Any, rows: torch.Tensor, name: str) -> torch.Tensor | None:
     if name not in getattr(module, "lora_A", ()):
         return None
-    down, up = module.lora_A[name].weight.float(), module.lora_B[name].weight.float()
-    return rows.float() @ down.T @ up.T * module.scaling[name]
+    down, up = module.lora_A[name].weight.double(), module.lora_B[name].weight.double()
+    return rows.double() @ down.T @ up.T * module.scaling[name]

@@ -16,8 +16,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from parity_errors import BadArgumentError, UnsupportedError, is_own
 from parity_identity import identify_vllm
-from parity_model import SHORT_PROMPT, TOP, BadArgumentError, Model
+from parity_model import SHORT_PROMPT, TOP, Model
 from parity_vllm_registry import inspect_architectures_in_forks
 from parity_vllm_traffic import Arrival, run_traffic
 
@@ -27,6 +28,7 @@ _NEEDED_LATER = (
     "vllm.v1.core.sched.scheduler",
     "vllm.v1.worker.gpu_model_runner",
 )
+_ONLY_FOR_SPEED = ("language_model_only",)
 _IN_PLACE_ID = 999
 _UNTIL_ABORTED = 16
 
@@ -44,13 +46,27 @@ def preload() -> dict[str, Any]:
     return identify_vllm()
 
 
-def _require_known(arguments: dict[str, Any]) -> None:
+def _unknown_arguments(arguments: dict[str, Any], given: list[str]) -> list[str]:
+    """Return those of the harness's own that an older release lacks, and can do without. Refuse any other."""
     from vllm import LLM, EngineArgs
 
     known = {field.name for field in dataclasses.fields(EngineArgs)} | set(inspect.signature(LLM.__init__).parameters)
-    for name in arguments.keys() - known:
-        near = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
-        raise BadArgumentError(f"this vLLM has no argument {name}.{near}")
+    unknown = [name for name in arguments if name not in known]
+    for name in unknown:
+        if name in given or name not in _ONLY_FOR_SPEED:
+            near = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
+            raise BadArgumentError(f"this vLLM has no argument {name}.{near}")
+    return unknown
+
+
+def _bound_cache_of_old_cpu_build(size: int | None) -> dict[str, str]:
+    """Those ignore kv_cache_memory_bytes, and take half of the machine's memory unless this variable is set."""
+    from vllm.config import CacheConfig
+    from vllm.platforms import current_platform
+
+    if not size or not current_platform.is_cpu() or not hasattr(CacheConfig, "cpu_kvcache_space_bytes"):
+        return {}
+    return {"VLLM_CPU_KVCACHE_SPACE": os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", str(math.ceil(size / 2**30)))}
 
 
 class Loaded(Model):
@@ -59,18 +75,25 @@ class Loaded(Model):
         self._adapters: list[str] = []
         self._spare_ids = itertools.count(1000)
 
-    def load(self, arguments: dict[str, Any], adapters: list[str]) -> dict[str, Any]:
+    def load(self, arguments: dict[str, Any], given: list[str], adapters: list[str]) -> dict[str, Any]:
         from vllm import LLM
         from vllm.platforms import current_platform
 
-        _require_known(arguments)
+        left_out = _unknown_arguments(arguments, given)
+        arguments = {name: value for name, value in arguments.items() if name not in left_out}
+        settings = _bound_cache_of_old_cpu_build(arguments.get("kv_cache_memory_bytes"))
         self.has_workers = any(arguments.get(f"{kind}_parallel_size", 1) != 1 for kind in ("tensor", "pipeline"))
         self.has_workers |= os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") != "0"
         self._llm, self._adapters = LLM(**arguments), adapters
         self._add_adapters()
         compilation = self._llm.llm_engine.vllm_config.compilation_config
         mode = getattr(compilation, "mode", None) or getattr(compilation, "level", None)
-        return {"device": current_platform.device_type, "compiled": bool(mode)}
+        return {
+            "device": current_platform.device_type,
+            "compiled": bool(mode),
+            "settings": settings,
+            "left_out": left_out,
+        }
 
     def _add_adapters(self) -> None:
         """vLLM would read an adapter at its first request, and a refusal would then look like a crash."""
@@ -83,7 +106,7 @@ class Loaded(Model):
             self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
         except TypeError as error:
             if "weights_path" in str(error):
-                raise NotImplementedError("this vLLM cannot reload from another folder") from error
+                raise UnsupportedError("this vLLM does not support reloading from another folder") from error
             raise
         self._llm.reset_prefix_cache()
         self._add_adapters()
@@ -93,6 +116,8 @@ class Loaded(Model):
 
         if request["adapter"] is None or not request.get("in_place"):
             return self._adapter(request["adapter"], workload["one_adapter_name"])
+        if not hasattr(LoRARequest, "load_inplace"):
+            raise UnsupportedError("this vLLM does not support loading an adapter in place")
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(self._adapters[request["adapter"]], folder, ignore=_all_but_adapter)
         return LoRARequest("overwritten", _IN_PLACE_ID, folder, load_inplace=True)
@@ -112,7 +137,7 @@ class Loaded(Model):
     def generate(self, workload: dict[str, Any], recording: dict[str, Any]) -> list[dict[str, Any]]:
         requests = workload["requests"]
         replies: dict[int, dict[str, Any]] = {}
-        self.on_ranks("record", **recording)
+        self.steer_recorder("record", **recording)
         with tempfile.TemporaryDirectory() as scratch:
             for order, number in enumerate(sorted({request["batch"] for request in requests})):
                 if order == 0 or not workload["warm_cache"]:
@@ -124,7 +149,7 @@ class Loaded(Model):
                 for adapter in filter(None, adapters) if workload["one_adapter_name"] else ():
                     if adapter.lora_int_id != _IN_PLACE_ID:
                         self._llm.llm_engine.remove_lora(adapter.lora_int_id)
-        self.on_ranks("finish")
+        self.steer_recorder("finish")
         return [replies[index] for index in range(len(requests))]
 
     def _forget_prefixes(self) -> None:
@@ -138,7 +163,7 @@ class Loaded(Model):
     ) -> list[dict[str, Any]]:
         first_id = next(self._llm.request_counter) + 1
         names, requests = [str(first_id + at) for at in range(len(batch))], list(batch.values())
-        self.on_ranks("expect", requests=dict(zip(names, batch, strict=True)))
+        self.steer_recorder("expect", requests=dict(zip(names, batch, strict=True)))
         prompts, sampling = list(map(self._prompt, requests)), [_sampling(one, logprobs) for one in requests]
         if not cache_tokens and not any(one.get("arrives_at") or one.get("aborted") for one in requests):
             lora = adapters if any(adapters) else None
@@ -197,6 +222,8 @@ class Loaded(Model):
             outputs = entry_point([prompt], SamplingParams(max_tokens=1), use_tqdm=False)
             return list(outputs[0].prompt_token_ids if outputs else seen[0])
         except Exception as error:
+            if is_own(error):
+                raise
             return f"{type(error).__name__}: {error}"[:300]
         finally:
             del engine.add_request

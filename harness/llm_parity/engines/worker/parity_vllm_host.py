@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from parity_errors import NotApplicableError
 from parity_host import See, Share, Step, Undo, unwrapped, wrap
-from parity_vllm_kernels import kernel_of
+from parity_vllm_kernels import CompiledKernels, build_truncates, is_routed_experts, kernel_of
 from parity_vllm_steps import watch_steps
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
@@ -27,7 +28,7 @@ class VllmHost:
     def watch_inputs(self, see: Callable[[Callable[[], tuple[list[int], list[int]]]], None]) -> Undo:
         def read(inputs: dict[str, Any]) -> tuple[list[int], list[int]]:
             # A model that may get images is given embeddings, and may have a position for each of their axes.
-            tokens = self._runner.input_ids.gpu if inputs["input_ids"] is None else inputs["input_ids"]
+            tokens = self._token_buffer() if inputs.get("input_ids") is None else inputs["input_ids"]
             return tokens.tolist(), torch.atleast_2d(inputs["positions"])[0].tolist()
 
         def run(forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
@@ -35,6 +36,20 @@ class VllmHost:
             return forward(*args, **inputs)
 
         return wrap(self.model, "forward", run)  # A class that can be compiled passes hooks by.
+
+    def _token_buffer(self) -> torch.Tensor:
+        runner = self._runner
+        return runner.input_buffers.input_ids if hasattr(runner, "input_buffers") else runner.input_ids.gpu
+
+    def watch_truncating_kernels(self, see: Callable[[], None]) -> Undo | None:
+        if not build_truncates(self.dtype, self.device):
+            return None
+
+        def run(forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+            with CompiledKernels(see):
+                return forward(*args, **inputs)
+
+        return wrap(self.model, "forward", run)
 
     def watch_logits(self, see: See) -> Undo:
         def compute(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -105,7 +120,7 @@ class VllmHost:
     def _added(self, module: Any, rows: torch.Tensor, adapter: int) -> torch.Tensor:
         slot = self._runner.lora_manager._adapter_manager.lora_index_to_id.index(adapter + 1)
         pairs = zip(module.lora_a_stacked, module.lora_b_stacked, strict=True)
-        return torch.cat([rows.float() @ down[slot, 0].float().T @ up[slot, 0].float().T for down, up in pairs], 1)
+        return torch.cat([rows.double() @ down[slot, 0].double().T @ up[slot, 0].double().T for down, up in pairs], 1)
 
     def shares(self, module: Any, outputs: torch.Tensor) -> list[Share]:
         layer = unwrapped(module)
@@ -126,11 +141,24 @@ class VllmHost:
 
     def ask_experts(self, holder: Any, rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         """Kernels are made for the model's own number of experts to a row, so the others get no weight."""
-        experts = next(filter(_mixes, holder.modules())).routed_experts
+        experts = _routed_experts(holder)
+        if getattr(experts.quant_method, "is_monolithic", True):
+            raise NotApplicableError("its kernel chooses the experts itself")
         others = torch.arange(experts.top_k, device=self.device)
         ids = (chosen[:, None] + others) % (chosen.max() + 1)
         weights = (others == 0).float().expand(ids.shape).contiguous()
         return experts.forward_modular(rows, weights, ids.int())
+
+    def expert_tensors(self, holder: Any) -> list[torch.Tensor]:
+        own = _routed_experts(holder).named_parameters(recurse=False)
+        return [values for name, values in own if name.startswith(("w13_", "w2_"))]
+
+
+def _routed_experts(holder: Any) -> Any:
+    for module in holder.modules():
+        if is_routed_experts(module):
+            return module
+    raise LookupError(f"no module of {type(holder).__name__} holds the experts")
 
 
 def _operands_of(module: Any) -> tuple[str | None, ...] | None:

@@ -1,10 +1,10 @@
 """Matches the engine's rows to the sequences, by request and position, and checks them against the token ids."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 import numpy as np
 
-from llm_parity.checkpoints.layout import Layout, in_any_layer
+from llm_parity.checkpoints.layout import Layout
 from llm_parity.records.case import Workload
 from llm_parity.records.trace import RankTrace, Tap
 from llm_parity.reference.models.batch import Batch, Sequence
@@ -67,17 +67,12 @@ class Alignment:
         return np.concatenate([self._own[sequence.request] for sequence in batch.sequences])
 
 
-def skipped_blocks(ranks: list[RankTrace], taps: list[Tap], layout: Layout) -> list[str]:
-    """Blocks that did not run once for each token, where the same block did in most layers: so it is not the probe."""
-    alike: dict[str, list[Tap]] = defaultdict(list)
-    for tap in taps if ranks and not any(rank.problem for rank in ranks) else ():
-        if layout.blocks.get(tap.module, "norm") != "norm" and tap.part == "output":
-            alike[in_any_layer(tap.module)].append(tap)
-    skipped = []
-    for blocks in alike.values():
-        absent = [tap.module for tap in blocks if any(tap.key not in rank.taps for rank in ranks)]
-        skipped += absent if 2 * len(absent) < len(blocks) else []
-    return skipped
+def lost_taps(ranks: list[RankTrace], taps: list[Tap], layout: Layout) -> list[Tap]:
+    """Return the taps that have no rows, where a block is among them. Its layer then shows whether the block ran."""
+    if any(rank.problem for rank in ranks):
+        return []
+    lost = [tap for tap in taps if any(tap.key not in rank.taps for rank in ranks)]
+    return lost if len(lost) < len(taps) and any(Tap(block) in lost for block in layout.main_blocks) else []
 
 
 def _structural_problem(ranks: list[RankTrace], taps: list[Tap]) -> str | None:

@@ -7,11 +7,12 @@ import torch
 
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.records.case import Workload
-from llm_parity.records.trace import LOGITS, Tap, Trace
+from llm_parity.records.trace import LOGITS, RankTrace, Tap, Trace
 from llm_parity.reference.comparing.alignment import Alignment
 from llm_parity.reference.models.batch import Batch, sequences_of
 
 Depth = Literal["blocks", "logits", "outputs"]
+_ROWS_AT_ONCE = 256
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -33,7 +34,7 @@ def first_difference(
     batch = Batch([sequence for sequence in sequences if sides and all(side.covers(sequence) for side in sides)])
     rows = [side.rows(batch) for side in sides] if batch.sequences else []
     for tap in shared if rows else ():
-        if not _equal(one.read(tap.key, rows[0]), other.read(tap.key, rows[1])):
+        if not _equal_rows(tap.key, (one, other), rows):
             return "blocks", False, layout.block_of(tap.module) if layout else tap.module
     equal = _logits_equal(first, second, {(s.request, at) for s in sequences for at in range(len(s.tokens))})
     if equal is None:
@@ -44,10 +45,14 @@ def first_difference(
 
 def _logits_equal(first: Trace, second: Trace, wanted: set[tuple[int, int]]) -> bool | None:
     ranks = first.ranks[0], second.ranks[0]
-    places = [{(request, at): row for row, (request, at) in enumerate(rank.logit_rows.tolist())} for rank in ranks]
+    places = [rank.logit_places for rank in ranks]
     keys = sorted(wanted & places[0].keys() & places[1].keys())
     if not keys or any(LOGITS not in rank.taps for rank in ranks):
         return None
-    return _equal(
-        *(rank.read(LOGITS, np.array([at[key] for key in keys])) for rank, at in zip(ranks, places, strict=True))
-    )
+    rows = [np.array([at[key] for key in keys]) for at in places]
+    return _equal_rows(LOGITS, ranks, rows)
+
+
+def _equal_rows(key: str, ranks: tuple[RankTrace, RankTrace], rows: list[np.ndarray]) -> bool:
+    parts = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(rows[0]), _ROWS_AT_ONCE))
+    return all(_equal(ranks[0].read(key, rows[0][part]), ranks[1].read(key, rows[1][part])) for part in parts)

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from llm_parity.checkpoints.layout import is_within
-from llm_parity.records.internals import ExpertProbe
+from llm_parity.engines.worker.parity_histogram import histogram_of
+from llm_parity.records.internals import ExpertProbe, ExpertValues
 from llm_parity.records.measurements import Weight
 from llm_parity.reference.comparing.weight_audit import UNRELATED, difference
 from llm_parity.reference.models.streamed import StreamedReference
@@ -48,4 +49,21 @@ def audit_experts(probes: list[ExpertProbe], reference: StreamedReference, ranks
             weights.append(
                 replace(weight, worst_row=-1, worst_row_error=0, equals=equals, covers=covers, is_expert=True)
             )
+    return weights
+
+
+def audit_expert_values(probes: list[ExpertValues], reference: StreamedReference) -> list[Weight]:
+    """One step of training moves an expert by less than its rounding, so only its very values show a missed one."""
+    layout, weights = reference.layout, []
+    for layer, mixture in layout.mixtures.items():
+        if not (shares := [probe.counts for probe in probes if probe.module == mixture.experts]):
+            continue
+        twin = reference.sides[1]
+        with reference.layer(layer):
+            wanted = histogram_of(twin.module(mixture.experts).parameters(), twin.dtype)
+        surplus = torch.stack(shares).sum(0) - wanted
+        unequal = max(int(surplus.clamp_min(0).sum()), -int(surplus.clamp_max(0).sum())) / max(int(wanted.sum()), 1)
+        covers = tuple(name for name in layout.expected if is_within(layout.parameters[name], mixture.experts))
+        floor = twin.unit(mixture.experts)
+        weights.append(Weight(mixture.experts, None, 0, floor, -1, 0, 1, 1, covers=covers, unequal=min(unequal, 1)))
     return weights

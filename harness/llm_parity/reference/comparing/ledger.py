@@ -1,5 +1,7 @@
 """Reads the engine's rows for a lane, and keeps the score of each point at which they are compared."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -17,6 +19,9 @@ class Ledger:
         self.batch, self._ranks = batch, alignment.ranks
         self._trace_rows, self._own = alignment.rows(batch), alignment.own(batch)
         self._truths: dict[tuple[str, str], list[tuple[torch.Tensor, np.ndarray | None, torch.Tensor | None]]] = {}
+        keys = zip(self.steps_of(np.arange(len(self._own))).tolist(), batch.rows.request.tolist(), strict=True)
+        slots = np.array([self._ranks[0].slots.get(key, (-1, False)) for key in keys])
+        self._rows = replace(batch.rows, slot=slots[:, 0], is_last=slots[:, 1].astype(bool))
         self.reached: set[Tap] = set()
         self.blocks: list[Block] = []
 
@@ -31,7 +36,7 @@ class Ledger:
         return self._ranks[0].rows[self._trace_rows[rows], 2]
 
     def rows_at(self, rows: np.ndarray) -> Rows:
-        return Rows(*(values[rows] for values in vars(self.batch.rows).values()))
+        return Rows(*(values[rows] for values in vars(self._rows).values()))
 
     def score(
         self,
@@ -44,11 +49,13 @@ class Ledger:
         least_floor: np.ndarray | None = None,
         scale: torch.Tensor | None = None,
         step: str | None = None,
-    ) -> Block | None:
+        spans: tuple[str, ...] = (),
+        is_unrelated: bool = False,
+    ) -> None:
         """The truth's rows are kept until the twin comes to the same point, and then the block is made."""
         if not one.side.is_twin:
             self._truths.setdefault((name, kind), []).append((own, least_floor, scale))
-            return None
+            return
         truth, least_floor, scale = self._truths[name, kind].pop(0)
         agree = all(torch.equal(recorded[0].view(torch.uint8), other.view(torch.uint8)) for other in recorded[1:])
         scores = [compare_rows(rows, truth, own, scale) for rows in (recorded[:1] if agree else recorded)]
@@ -59,7 +66,8 @@ class Ledger:
             floor = np.maximum(floor, self.batch.rows.position[one.lane.rows] * ANGLE_UNIT / 4)
         unit = one.side.unit(name if kind in ("attention", "mlp", "mixer", "layer", *OPERANDS) else "")
         rank = None if agree else self._ranks[worst].rank
-        return self.add(one, name, layer, kind, (error, floor, gain), unit, rank, step)
+        self.add(one, name, layer, kind, (error, floor, gain), unit)
+        self.blocks[-1] = replace(self.blocks[-1], rank=rank, step=step, spans=spans, is_unrelated=is_unrelated)
 
     def add(
         self,
@@ -69,12 +77,9 @@ class Ledger:
         kind: BlockKind,
         scores: tuple[np.ndarray, np.ndarray, np.ndarray],
         unit: float,
-        rank: int | None = None,
-        step: str | None = None,
-    ) -> Block:
+    ) -> None:
         """Rows that the prefix cache supplied count for the request that computed them."""
         own = self._own[one.lane.rows]
         error, floor, gain = (values[own] for values in scores)
         rows = self.rows_at(one.lane.rows[own])
-        self.blocks.append(Block(name, layer, kind, rows, error, floor, gain, unit, rank, step))
-        return self.blocks[-1]
+        self.blocks.append(Block(name, layer, kind, rows, error, floor, gain, unit))

@@ -1,5 +1,6 @@
 """From an engine's trace to measurements: the reference is teacher-forced on the engine's tokens."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,10 +12,11 @@ import torch
 from llm_parity.records.case import Workload
 from llm_parity.records.coverage import Gap
 from llm_parity.records.internals import Internals, RotaryProbe
-from llm_parity.records.measurements import Block, Measurements, Rows
+from llm_parity.records.measurements import Block, Measurements, PromptError, Rows
 from llm_parity.records.trace import LOGITS, Tap, Trace
-from llm_parity.reference.comparing.alignment import Alignment, skipped_blocks
-from llm_parity.reference.comparing.expert_audit import audit_experts
+from llm_parity.reference.comparing.adapter_effect import RoundingOfUpdate, with_effects
+from llm_parity.reference.comparing.alignment import Alignment, lost_taps
+from llm_parity.reference.comparing.expert_audit import audit_expert_values, audit_experts
 from llm_parity.reference.comparing.ledger import Ledger
 from llm_parity.reference.comparing.lens import Lens
 from llm_parity.reference.comparing.positions import compare_positions
@@ -41,36 +43,55 @@ def measure(
     internals: Internals | None = None,
     only: list[int] | None = None,
     lens: bool = True,
+    effects: bool = False,
 ) -> Measurements:
+    """With `effects`, requests for an adapter also run on the base, to measure how much of its update is served."""
     found = Measurements(unit=arithmetic.rounding_unit(getattr(torch, reference.spec.dtype)))
     sequences = [s for s in sequences_of(workload, trace.completions) if only is None or s.request in only]
+    if taps and (layout := reference.spec.layout):
+        lost = lost_taps(trace.ranks, taps, layout)
+        found.lost_taps = [tap.module for tap in lost]
+        found.uncalled_blocks = [block for block in layout.main_blocks if Tap(block) in lost]
+        taps = [tap for tap in taps if tap not in lost]
     alignment = Alignment(trace.ranks, taps, workload, sequences) if taps else None
     traced = [sequence for sequence in sequences if alignment and alignment.covers(sequence)]
     rest = [sequence for sequence in sequences if not (alignment and alignment.covers(sequence))]
     if alignment:
         found.trace_problem, found.unreplayed = alignment.problem, [sequence.request for sequence in rest]
-    if taps and reference.spec.layout:
-        found.skipped_blocks = skipped_blocks(trace.ranks, taps, reference.spec.layout)
     found.free_routing = bool(rest) and reference.spec.model.has_experts
+    roundings: dict[int, RoundingOfUpdate] = defaultdict(RoundingOfUpdate)
     with computing():
         for group in (traced, rest):
             for adapter, batch in reference.batches(workload, group):
                 variant, score_head = reference.variant(adapter), None
                 logits: Logits
-                if taps and alignment and group is traced and isinstance(variant, StreamedReference):
-                    rotary = internals.rotary if internals else []
-                    logits, score_head = _replay(found, variant, taps, Ledger(batch, alignment), rotary, lens)
-                else:
-                    logits = variant.run(batch)
-                _compare_logits(found, workload, trace, batch, logits, score_head)
+                base = None
+                with contextlib.ExitStack() as stack:
+                    if effects and adapter is not None:
+                        base = _base_logits(reference, batch)
+                        stack.enter_context(roundings[adapter].watching(variant))
+                    if taps and alignment and group is traced and isinstance(variant, StreamedReference):
+                        rotary = internals.rotary if internals else []
+                        logits, score_head = _replay(found, variant, taps, Ledger(batch, alignment), rotary, lens)
+                    else:
+                        logits = variant.run(batch)
+                _compare_logits(found, workload, trace, batch, logits, base, score_head)
                 _compare_prompts(found, trace, batch, logits)
         if internals and internals.weights and reference.has_layers:
             _audit(found, reference, workload, internals)
+    found.kept_by_rounding = {number: kept for number, one in roundings.items() if (kept := one.kept) is not None}
     found.blocks = joined_blocks(found.blocks)
     found.positions.sort(key=lambda position: (position.request, position.index))
     _set_aside_unjudged(found, reference.spec.dtype)
     _widen_floors(found, floor_spread(reference.spec))
     return found
+
+
+def _base_logits(reference: Reference, batch: Batch) -> Logits | None:
+    """The base has no answer to a sequence with a token that the adapter added."""
+    if max(max(sequence.tokens) for sequence in batch.sequences) >= reference.spec.model.vocab_size:
+        return None
+    return reference.variant(None).run(batch, twin=False)
 
 
 def floor_spread(spec: ReferenceSpec) -> float:
@@ -116,13 +137,14 @@ def _audit(found: Measurements, reference: Reference, workload: Workload, intern
     adapted = reference.variant(min(workload.adapters, default=None))
     assert isinstance(adapted, StreamedReference)
     base = [probe for probe in internals.weights if probe.adapter is None]
-    found.weights, found.reordered_tensors = audit_weights(base, adapted.sides[1])
+    found.weights = audit_weights(base, adapted.sides[1])
     found.weights += audit_experts(internals.experts, adapted, len({probe.rank for probe in base}))
+    found.weights += audit_expert_values(internals.histograms, adapted)
     for adapter in workload.adapters:
         variant = reference.variant(adapter)
         assert isinstance(variant, StreamedReference)
         own = [probe for probe in internals.weights if probe.adapter == adapter]
-        found.weights += audit_adapter(own, variant.truth, found.unit)
+        found.weights += audit_adapter(own, variant.truth)
 
 
 def _set_aside_unjudged(found: Measurements, dtype: str) -> None:
@@ -142,14 +164,14 @@ def _set_aside_unjudged(found: Measurements, dtype: str) -> None:
         "layers": [block.name for block in found.blocks if np.isinf(block.floor).any()],
         "layer-logits": [depth.name for depth in found.depths if math.isnan(depth.error_floor)],
         "weights": [weight.name for weight in found.weights if math.isnan(weight.error)],
-        "logits": ["the prompt" for _, floor in found.prompt_errors if not math.isfinite(floor)],
+        "logits": ["the prompt" for token in found.prompt_errors if not math.isfinite(token.floor)],
     }
     for check, names in unjudged.items():
         if names:
             found.gaps.append(Gap(check=check, reason=f"the reference is not finite in {names[0]}", way_out=way_out))
     found.depths = [depth for depth in found.depths if not math.isnan(depth.error_floor)]
     found.weights = [weight for weight in found.weights if not math.isnan(weight.error)]
-    found.prompt_errors = [pair for pair in found.prompt_errors if math.isfinite(pair[1])]
+    found.prompt_errors = [token for token in found.prompt_errors if math.isfinite(token.floor)]
 
 
 def _widen_floors(found: Measurements, by: float) -> None:
@@ -157,7 +179,7 @@ def _widen_floors(found: Measurements, by: float) -> None:
     found.positions = [replace(p, error_floor=p.error_floor * by, kl_floor=p.kl_floor * by**2) for p in found.positions]
     found.depths = [replace(d, error_floor=d.error_floor * by, kl_floor=d.kl_floor * by**2) for d in found.depths]
     found.weights = [replace(weight, floor=weight.floor * by) for weight in found.weights]
-    found.prompt_errors = [(error, floor * by) for error, floor in found.prompt_errors]
+    found.prompt_errors = [replace(token, floor=token.floor * by) for token in found.prompt_errors]
 
 
 def _compare_logits(
@@ -166,23 +188,33 @@ def _compare_logits(
     trace: Trace,
     batch: Batch,
     logits: Logits,
+    base: Logits | None,
     score_head: ScoreHead | None,
 ) -> None:
     recorded = trace.ranks[0] if trace.ranks and LOGITS in trace.ranks[0].taps else None
-    where = {tuple(key): row for row, key in enumerate(recorded.logit_rows.tolist())} if recorded else {}
-    for start in range(0, len(batch.outputs), _LOGIT_ROWS):
-        rows = batch.outputs[start : start + _LOGIT_ROWS]
-        keys = list(zip(batch.rows.request[rows].tolist(), batch.rows.position[rows].tolist(), strict=True))
-        engine, steps = None, None
-        if recorded and all(key in where for key in keys):
-            at = np.array([where[key] for key in keys])
-            engine = recorded.read(LOGITS, at)
-            steps = np.array(recorded.logit_steps)[at] if recorded.logit_steps else None
-        else:
-            found.unrecorded_logits += len(rows)
+    where = recorded.logit_places if recorded else {}
+
+    def keys_of(rows: np.ndarray) -> list[tuple[int, int]]:
+        return list(zip(batch.rows.request[rows].tolist(), batch.rows.position[rows].tolist(), strict=True))
+
+    has_logits = np.array([key in where for key in keys_of(batch.outputs)])
+    groups = batch.outputs[has_logits], batch.outputs[~has_logits]
+    found.unrecorded_logits.update(batch.rows.request[groups[1]].tolist())
+    for rows in (group[at : at + _LOGIT_ROWS] for group in groups for at in range(0, len(group), _LOGIT_ROWS)):
+        keys, engine, steps = keys_of(rows), None, None
+        if recorded and keys[0] in where:
+            at = [where[key] for key in keys]
+            engine = recorded.read(LOGITS, np.array(at))
+            steps = np.array([recorded.logit_steps[row] for row in at]) if recorded.logit_steps else None
         places = [(request, position + 1 - len(workload.requests[request].token_ids)) for request, position in keys]
         reference = logits(rows)
-        found.positions += compare_positions(places, workload.requests, trace.completions, reference, engine)
+        positions = compare_positions(places, workload.requests, trace.completions, reference, engine)
+        if base:
+            positions = with_effects(positions, trace.completions, reference[0], base(rows)[0], engine)
+        if recorded and steps is not None:
+            pairs = zip(positions, steps.tolist(), strict=True)
+            positions = [replace(p, slot=recorded.slots.get((step, p.request))) for p, step in pairs]
+        found.positions += positions
         if score_head and engine is not None:
             score_head(rows, engine, steps)
 
@@ -195,7 +227,8 @@ def _compare_prompts(found: Measurements, trace: Trace, batch: Batch, logits: Lo
             tokens = torch.tensor(sequence.tokens)[at + 1, None]
             truth, twin = (side.double().log_softmax(-1).cpu().gather(1, tokens)[:, 0] for side in logits(start + at))
             error = (torch.tensor(given, dtype=torch.float64)[at] - truth).abs().nan_to_num(1e4, 1e4)
-            found.prompt_errors += zip(error.tolist(), (twin - truth).abs().tolist(), strict=True)
+            pairs = zip(error.tolist(), (twin - truth).abs().tolist(), strict=True)
+            found.prompt_errors += [PromptError(sequence.request, *pair) for pair in pairs]
 
 
 def joined_blocks(blocks: list[Block]) -> list[Block]:

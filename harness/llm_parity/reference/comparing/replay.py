@@ -4,7 +4,7 @@ So errors do not pile up, and whatever a model does between its blocks is tested
 """
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -110,7 +110,14 @@ class Replay:
         if trail.unpaired and kind == "norm" and layer is not None:
             name, kind = self._layout.layer(layer), "layer"
         self._ledger.score(
-            one, name, self._layout.depth if layer is None else layer, kind, recorded, own, trail.least_floor
+            one,
+            name,
+            self._layout.depth if layer is None else layer,
+            kind,
+            recorded,
+            own,
+            trail.least_floor,
+            spans=tuple(trail.unpaired) if kind == "layer" else (),
         )
         trail.output, trail.least_floor = recorded[0], None
 
@@ -128,7 +135,7 @@ class Replay:
         elif trail.unpaired:
             # What the layer added, since the stream itself would hide its error.
             before = trail.stream.to(torch.promote_types(own.dtype, torch.float32))
-            score("layer", [rows - before for rows in recorded], own - before)
+            score("layer", [rows - before for rows in recorded], own - before, spans=tuple(trail.unpaired))
         elif one.side.is_twin:
             score("sum", recorded, own)
         else:
@@ -155,7 +162,9 @@ class Replay:
         form, layer = self._forms[operand], self._layout.layer_of(tap.module)
         engine = (form or operands.AS_IT_IS).apply(pair[0])
         assert layer is not None and operand.part in OPERANDS
-        self._ledger.score(one, tap.module, layer, operand.part, [engine.flatten(1)], pair[1].flatten(1))
+        self._ledger.score(
+            one, tap.module, layer, operand.part, [engine.flatten(1)], pair[1].flatten(1), is_unrelated=form is None
+        )
         return operands.in_place_of(own, engine) if form else None
 
     def _note_angles(self, name: str, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -174,15 +183,7 @@ class Replay:
 
     @property
     def blocks(self) -> list[Block]:
-        """An operand that is unrelated to the reference's is a fault only where most layers' are related."""
-        fitting = Counter(tap.part for tap, form in self._forms.items() if form is operands.AS_IT_IS)
-        every = Counter(tap.part for tap in self._forms)
-        unknown = {
-            (tap.module, tap.part)
-            for tap, form in self._forms.items()
-            if form is None and 2 * fitting[tap.part] < every[tap.part]
-        }
-        return [block for block in self._ledger.blocks if (block.name, block.kind) not in unknown]
+        return self._ledger.blocks
 
     @property
     def unreached(self) -> list[str]:

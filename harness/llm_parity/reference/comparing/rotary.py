@@ -43,7 +43,7 @@ def replay_rotary(probe: RotaryProbe, layer: int, sides: list[Angles], dtype: to
         scores.append(compare_rows(probe.after.to(exact.device), *expected))
     error, floor, gain = min(scores, key=lambda score: score[0].mean())
     positions = probe.positions.numpy()
-    rows = Rows(np.full(len(positions), -1), positions, np.zeros(len(positions), bool))
+    rows = Rows.unbatched(np.full(len(positions), -1), positions, np.zeros(len(positions), bool))
     return Block(probe.module, layer, "rotary", rows, error, np.maximum(floor, positions * ANGLE_UNIT), gain, unit)
 
 

@@ -1,5 +1,6 @@
 """What the engine computes with, against the files."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,8 @@ UNRELATED = 0.5
 SAME = 0.02
 _MOST_SEARCHES = 8
 _SLICE = 8192
-_SAMPLED_ROWS = 256
+_ROWS_AT_ONCE = 1024
+_LEAST_MOVED = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,14 @@ class _Place:
     """The row at which the probed part of the tensor begins."""
 
 
-def audit_weights(probes: list[WeightProbe], twin: LayerwiseModel) -> tuple[list[Weight], list[str]]:
-    """Each tensor is compared with the file's values as an honest engine would hold them.
-
-    Also gives the tensors that cannot be compared, since the engine has their rows in an order of its own.
-    """
+def audit_weights(probes: list[WeightProbe], twin: LayerwiseModel) -> list[Weight]:
+    """Each tensor is compared with the file's values as an honest engine would hold them."""
     several_ranks = any(probe.rank for probe in probes)
     audited = [(probe, place, _compare(probe, place, twin)) for probe in probes if (place := _locate(probe, twin))]
-    reordered = _reordered(audited, twin)
-    audited = [item for item in audited if item[1].tensor not in reordered]
+    orders = _own_orders(audited, twin)
+    for at, (probe, place, _) in enumerate(audited):
+        if (order := orders.get(_rows_key(probe, place))) is not None:
+            audited[at] = probe, place, _compare(probe, place, twin, order)
     strangers = sum(weight.similarity < UNRELATED < weight.error for _, _, weight in audited)
     weights = []
     for probe, place, weight in audited:
@@ -43,25 +44,38 @@ def audit_weights(probes: list[WeightProbe], twin: LayerwiseModel) -> tuple[list
         is_sought = weight.similarity < UNRELATED < weight.error and strangers <= _MOST_SEARCHES
         equals = _find_source(probe, place, twin) if is_sought else None
         weights.append(replace(weight, rank=probe.rank if several_ranks else None, equals=equals))
-    return weights, sorted(reordered)
+    return weights
 
 
-def audit_adapter(probes: list[WeightProbe], truth: LayerwiseModel, unit: float) -> list[Weight]:
+def audit_adapter(probes: list[WeightProbe], truth: LayerwiseModel) -> list[Weight]:
     """What the engine's copy of an adapter adds to each projection, against what PEFT's does."""
-    weights, several_ranks = [], any(probe.rank for probe in probes)
+    weights, several_ranks, dtype = [], any(probe.rank for probe in probes), truth.engine_dtype
     for probe in probes:
-        if (place := _locate(probe, truth)) is None or place.tensor in truth.layout.converted:
+        if (place := _locate(probe, truth)) is None or place.tensor in truth.layout.converted or probe.probe is None:
             continue
         name = truth.layout.module_name(place.tensor).removesuffix(".weight")
-        module, added = truth.module(name), torch.zeros_like(probe.response)
+        module, added, unequal = truth.module(name), torch.zeros_like(probe.response), 0.0
         if "default" in getattr(module, "lora_A", ()):
-            down, up = (part["default"].weight.data.float().cpu() for part in (module.lora_A, module.lora_B))
-            added = _answer(replace(probe, rows=(0, len(down))), 0, down) @ up[_rows(probe, place.offset)].T
-            added = added * module.scaling["default"]
+            down, up = (part["default"].weight.data.cpu() for part in (module.lora_A, module.lora_B))
+            columns, scaling = slice(*probe.columns or (None,)), module.scaling["default"]
+            rows, down, up = probe.probe[:, columns].double(), down[:, columns], up[_rows(probe, place.offset)]
+            added = (rows @ down.double().T @ up.double().T * scaling).float()
+            if probe.exact and added.shape == probe.response.shape:
+                # An engine may scale B before it rounds it, or after, or scale the product.
+                held = ((up * scaling).to(dtype), up.to(dtype) * scaling, up.to(dtype).double() * scaling)
+                products = (rows @ down.to(dtype).double().T @ values.double().T for values in held)
+                unequal = min(_unequal_products(probe.response, product) for product in products)
         if added.any() or probe.response.any():
+            unit = arithmetic.rounding_unit(dtype)
             weight = difference(f"{name}.lora", probe.response, added, unit, place.offset + probe.rows[0])
-            weights.append(replace(weight, rank=probe.rank if several_ranks else None))
+            weights.append(replace(weight, rank=probe.rank if several_ranks else None, unequal=unequal))
     return weights
+
+
+def _unequal_products(engine: torch.Tensor, wanted: torch.Tensor) -> float:
+    """Both were summed in float64, so equal matrices give equal answers, but for storing those in float32."""
+    allowed = 2.0**-22 * (wanted.abs() + wanted.square().mean().sqrt())
+    return 1 - float(((engine - wanted).abs() <= allowed).double().mean())
 
 
 def _locate(probe: WeightProbe, side: LayerwiseModel) -> _Place | None:
@@ -104,13 +118,17 @@ def _answer(probe: WeightProbe, offset: int, values: torch.Tensor, scheme: Schem
     return answer
 
 
-def _compare(probe: WeightProbe, place: _Place, twin: LayerwiseModel) -> Weight:
+def _compare(probe: WeightProbe, place: _Place, twin: LayerwiseModel, order: torch.Tensor | None = None) -> Weight:
+    """`order` has the file's row for each of the engine's, where those differ."""
     layout, name = twin.layout, twin.layout.module_name(place.tensor)
     scheme = twin.quantisation(_slot(place.tensor, twin).name)
     floor = arithmetic.rounding_unit(arithmetic.compute_dtype(twin.dtype, scheme))
     engine = torch.atleast_2d(probe.response)
     fits = probe.probe is None or probe.probe.shape[1] in _shape(place.tensor, twin)
-    wanted = _answer(probe, place.offset, _held(place.tensor, twin), scheme) if fits else engine[:, :0]
+    if order is not None:
+        wanted = _every_answer(probe, place.tensor, twin)[:, order]
+    else:
+        wanted = _answer(probe, place.offset, _held(place.tensor, twin), scheme) if fits else engine[:, :0]
     if name in (f"{layout.embedding}.weight", f"{layout.head}.weight"):
         # A vocabulary of another size shows in the logits. Here the shared rows are compared.
         shared = min(engine.shape[1], wanted.shape[1])
@@ -162,31 +180,53 @@ def _find_source(probe: WeightProbe, place: _Place, twin: LayerwiseModel) -> str
     return found and layout.module_name(found)
 
 
-def _reordered(audited: list[tuple[WeightProbe, _Place, Weight]], twin: LayerwiseModel) -> set[str]:
-    """An order of the engine's own is the same in every layer. In one layer alone it is a fault."""
-    alike: dict[str, dict[str, list[tuple[WeightProbe, Weight]]]] = defaultdict(lambda: defaultdict(list))
+def _rows_key(probe: WeightProbe, place: _Place) -> tuple[object, ...]:
+    """Equal for a matrix and its bias."""
+    return re.sub(r"\.(weight|bias)$", "", place.tensor), probe.rank, *probe.rows
+
+
+def _own_orders(
+    audited: list[tuple[WeightProbe, _Place, Weight]], twin: LayerwiseModel
+) -> dict[tuple[object, ...], torch.Tensor]:
+    """Engines lay out attention's heads and a convolution's kernel in their own way, which is the same in every layer.
+
+    That explains the order alone: the values are still compared, and the block's output shows whether it is right.
+    """
+    layout, alike = twin.layout, defaultdict(list)
     for probe, place, weight in audited:
-        is_packable = probe.probe is None and len(_shape(place.tensor, twin)) > 2  # A convolution's kernel.
-        if is_packable or (probe.probe is not None and place.tensor in twin.layout.projections):
-            alike[in_any_layer(place.tensor)][place.tensor].append((probe, weight))
-    found = set()
-    for tensors in alike.values():
-        differ = all(any(weight.error > SAME for _, weight in probes) for probes in tensors.values())
-        if differ and all(_has_rows_of(probe, name, twin) for name, probes in tensors.items() for probe, _ in probes):
-            found |= {
-                *tensors,
-                *(name.removesuffix("weight") + "bias" for name in {*tensors} & twin.layout.projections),
-            }
-    return found & twin.layout.expected.keys()
+        is_convolution = probe.probe is None and len(_shape(place.tensor, twin)) > 2
+        makes_heads = layout.blocks.get(layout.block_of(place.tensor)) in ("attention", "mixer")
+        is_last = layout.module_name(place.tensor).removesuffix(".weight") in layout.last_projections
+        if is_convolution or (place.tensor in layout.projections and makes_heads and not is_last):
+            alike[in_any_layer(place.tensor)].append((probe, place, weight))
+    found: dict[tuple[object, ...], torch.Tensor] = {}
+    for probes in alike.values():
+        differing = {place.tensor for _, place, weight in probes if weight.error > SAME}
+        if differing != {place.tensor for _, place, _ in probes}:
+            continue
+        orders = {_rows_key(probe, place): _order_of(probe, place, twin) for probe, place, _ in probes}
+        if all(order is not None for order in orders.values()):
+            found |= {key: order for key, order in orders.items() if order is not None}
+    return found
 
 
-def _has_rows_of(probe: WeightProbe, tensor: str, twin: LayerwiseModel) -> bool:
+def _every_answer(probe: WeightProbe, tensor: str, twin: LayerwiseModel) -> torch.Tensor:
     values = _held(tensor, twin)
+    return _answer(replace(probe, rows=(0, values.numel() if probe.probe is None else len(values))), 0, values)
+
+
+def _order_of(probe: WeightProbe, place: _Place, twin: LayerwiseModel) -> torch.Tensor | None:
+    """None unless nearly every row is one of the file's. A few that have changed places are a fault, and no layout."""
+    if probe.probe is not None and probe.probe.shape[1:] != _held(place.tensor, twin).shape[1:]:
+        return None
+    every = _every_answer(probe, place.tensor, twin)
     if probe.probe is None:
-        return probe.response.sort().values.equal(values.flatten().float().sort().values)
-    if probe.probe.shape[1] != values.shape[1]:
-        return False
-    every = _answer(replace(probe, rows=(0, len(values))), 0, values).T
-    sample = probe.response.T[:: max(1, probe.response.shape[1] // _SAMPLED_ROWS)]
-    nearest = torch.cdist(sample.double(), every.double()).amin(1)
-    return bool((nearest <= SAME * sample.norm(dim=1)).all())
+        return (
+            every[0].argsort()[probe.response.argsort().argsort()] if every.numel() == probe.response.numel() else None
+        )
+    own, rows = probe.response.T.double(), every.T.double()
+    nearest = [torch.cdist(part, rows).min(1) for part in own.split(_ROWS_AT_ONCE)]
+    distances, order = torch.cat([one.values for one in nearest]), torch.cat([one.indices for one in nearest])
+    is_found = (distances <= SAME * own.norm(dim=1)).double().mean() > 0.99
+    moved = (order != torch.arange(len(order)) + place.offset + probe.rows[0]).double().mean()
+    return order if is_found and moved >= _LEAST_MOVED else None

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from llm_parity.checkpoints.schemes.scheme import Scheme
+from llm_parity.checkpoints.schemes.scheme import Activations, Scheme
 from llm_parity.records.trace import Tap
 from llm_parity.reference.models.activations import NUDGE, rounded_rows, saturation
 from llm_parity.reference.models.arithmetic import matrix_of
 from llm_parity.reference.models.layerwise import LayerwiseModel
 from llm_parity.reference.models.passes import Pass, current_pass, wrapped
+from llm_parity.reference.models.quantised_experts import run_rounding_inputs
 from llm_parity.reference.models.taps import watching_operands
 
 
@@ -22,6 +23,8 @@ def rounding_as_served(side: LayerwiseModel, watching: contextlib.AbstractContex
     with contextlib.ExitStack() as stack:
         for name, (module, scheme) in () if side.is_twin else side.rounding.items():
             stack.enter_context(wrapped(module, partial(_project, name, module, scheme)))
+        for name, schemes in () if side.is_twin else side.rounding_experts.items():
+            stack.enter_context(wrapped(side.module(name), partial(_run_experts, name, side.module(name), schemes)))
         stack.enter_context(watching)
         for block in side.caches:
             stack.enter_context(watching_operands(side, block, _cached))
@@ -31,19 +34,19 @@ def rounding_as_served(side: LayerwiseModel, watching: contextlib.AbstractContex
 def known_exactly(side: LayerwiseModel, taps: list[Tap]) -> set[str]:
     """Where replay has the engine's own rows, and knows how its kernel rounds them."""
     exact = [name for name, (_, scheme) in side.rounding.items() if scheme.activations and scheme.activations.is_exact]
-    tapped, caches = set(taps), [block for block, (keys, _) in side.caches.items() if keys.is_exact]
+    tapped, caches = set(taps), [block for block, operands in side.caches.items() if operands["keys"].is_exact]
     return {*(name for name in exact if Tap(name, "input") in tapped), *caches}
 
 
 def everywhere(side: LayerwiseModel) -> set[str]:
-    return {*side.rounding, *side.caches}
+    return {*side.rounding, *side.rounding_experts, *side.caches}
 
 
 def _cached(one: Pass, tap: Tap, rows: torch.Tensor) -> torch.Tensor | None:
-    if tap.part == "queries" or not (one.side.is_twin or tap.module in one.rounds):
+    how = next((how for part, how in one.side.caches[tap.module].items() if part == tap.part), None)
+    if how is None or not (one.side.is_twin or tap.module in one.rounds):
         return None
     # With a scale of one, no last bit decides a tie.
-    how = one.side.caches[tap.module][tap.part == "values"]
     return rounded_rows(how, rows, 0.0 if how.scale == 1 else -NUDGE if one.side.is_twin else NUDGE)
 
 
@@ -51,3 +54,11 @@ def _project(name: str, module: Any, scheme: Scheme, forward: Callable[..., Any]
     if name not in current_pass().rounds or scheme.activations is None:
         return forward(rows)
     return forward(rounded_rows(scheme.activations, rows, NUDGE)) + saturation(scheme, rows, matrix_of(module), NUDGE)
+
+
+def _run_experts(
+    name: str, experts: Any, schemes: dict[str, Activations], forward: Callable[..., Any], /, *args: Any, **options: Any
+) -> Any:
+    if name not in current_pass().rounds:
+        return forward(*args, **options)
+    return run_rounding_inputs(experts, schemes, forward, *args, **options)

@@ -38,7 +38,9 @@ class Batch:
         lengths = np.diff(self.starts)
         position = np.concatenate([np.arange(length) for length in lengths])
         prompt_length = np.repeat([sequence.prompt_length for sequence in self.sequences], lengths)
-        return Rows(np.repeat([s.request for s in self.sequences], lengths), position, position >= prompt_length)
+        return Rows.unbatched(
+            np.repeat([s.request for s in self.sequences], lengths), position, position >= prompt_length
+        )
 
     @cached_property
     def outputs(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from torch import nn
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.layout import is_within
-from llm_parity.checkpoints.schemes.scheme import BNB_4BIT, BNB_INT8, Scheme
+from llm_parity.checkpoints.schemes.scheme import BNB_4BIT, BNB_INT8, Activations, Scheme
 from llm_parity.checkpoints.skeleton import auto_class, load_config
 from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.loading import attach_adapter, grown
 from llm_parity.reference.models.parameters import ParameterReader, wrong_shape
+from llm_parity.reference.models.quantised_experts import run_rounding_inputs
 from llm_parity.reference.spec import ReferenceSpec
 
 
@@ -68,6 +70,19 @@ class LayerwiseModel:
                 self.rounding[name] = module, scheme
             if twin:
                 arithmetic.imitate(module, self.dtype, scheme)
+        self.rounding_experts = self._rounding_experts()
+        for name, schemes in self.rounding_experts.items() if twin else ():
+            experts = self.module(name)
+            experts.forward = partial(run_rounding_inputs, experts, schemes, experts.forward)
+
+    def _rounding_experts(self) -> dict[str, dict[str, Activations]]:
+        """For each module of experts whose kernel rounds its input: how, for each parameter."""
+        banks: dict[str, dict[str, Activations]] = {mixture.experts: {} for mixture in self.layout.mixtures.values()}
+        for name, scheme in self._quantised.items():
+            module, _, leaf = name.rpartition(".")
+            if module in banks and scheme.grid and scheme.activations:
+                banks[module][leaf] = scheme.activations
+        return {module: schemes for module, schemes in banks.items() if schemes}
 
     def _build(self, adapter: Checkpoint | None) -> Any:
         spec = self._spec

@@ -7,6 +7,7 @@ import torch
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.skeleton import quietly
+from llm_parity.checkpoints.weights import Weights
 from llm_parity.errors import SetupError
 from llm_parity.reference.models.layerwise import LayerwiseModel
 from llm_parity.reference.spec import ReferenceSpec
@@ -15,6 +16,10 @@ from llm_parity.reference.spec import ReferenceSpec
 class MergedWeights:
     def __init__(self, base: ReferenceSpec, adapter: Checkpoint) -> None:
         self._base, self._adapter = replace(base, dtype="bfloat16", device="cpu"), adapter
+
+    @property
+    def unmerged(self) -> Weights:
+        return self._base.weights
 
     @cached_property
     def _side(self) -> LayerwiseModel:

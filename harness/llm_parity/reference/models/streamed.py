@@ -11,6 +11,7 @@ import torch
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.reference.models.as_served import rounding_as_served
 from llm_parity.reference.models.batch import Batch
+from llm_parity.reference.models.blockwise import in_blocks
 from llm_parity.reference.models.layerwise import LayerwiseModel, Slot
 from llm_parity.reference.models.passes import Lane, Pass, lanes_of, logits_from, pausing
 from llm_parity.reference.spec import ReferenceSpec
@@ -110,6 +111,7 @@ def walk(
                 rounding_as_served(side, observer.watch(side) if observer else contextlib.nullcontext())
             )
             stack.enter_context(pausing(side))
+            stack.enter_context(in_blocks(side.model, max(one.lane.tokens.shape[1] for one in passes)))
             if references[0].rope_follows_length:
                 _forget_longest_sequence(side)
         for one in passes:

@@ -13,6 +13,7 @@ from llm_parity.checkpoints.skeleton import auto_class, load_config
 from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.batch import Batch
+from llm_parity.reference.models.blockwise import in_blocks
 from llm_parity.reference.models.loading import attach_adapter
 from llm_parity.reference.spec import ReferenceSpec
 
@@ -36,6 +37,7 @@ class WholeReference:
         spec, trust = self._spec, self._spec.trust_remote_code
         config = load_config(spec.model, trust)
         options = {"config": config, "dtype": dtype, "output_loading_info": True}
+        options["use_kernels"] = False  # Kernels from the hub are what is checked, and never the reference.
         # Eager attention overflows in float16, as an engine's kernel does not. But SDPA would ignore a soft-cap.
         if dtype.itemsize > 2 or getattr(config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"
@@ -65,7 +67,8 @@ class WholeReference:
         def logits_of(model: torch.nn.Module) -> torch.Tensor:
             inputs = (torch.tensor([sequence.tokens], device=self._spec.device) for sequence in batch.sequences)
             # Prompt tuning puts rows of its own in front.
-            return torch.cat([model(input_ids=ids, use_cache=False).logits[0, -ids.shape[1] :] for ids in inputs])
+            with in_blocks(model, max(len(sequence.tokens) for sequence in batch.sequences)):
+                return torch.cat([model(input_ids=ids, use_cache=False).logits[0, -ids.shape[1] :] for ids in inputs])
 
         every = [logits_of(model) for model in self._models[: 2 if twin else 1]]
 

@@ -11,6 +11,7 @@ from llm_parity.records.evidence import CaseComparison
 from llm_parity.records.finding import FAILURES, Finding, by_importance, error
 from llm_parity.records.measurements import Measurements
 from llm_parity.records.report import CaseResult
+from llm_parity.records.symptoms import symptom_of
 from llm_parity.records.trace import Trace
 from llm_parity.reference.comparing.bitwise import first_difference
 from llm_parity.runner.compare.pairs import Pair
@@ -60,4 +61,5 @@ def with_comparison(
 
 
 def _with(result: CaseResult, findings: list[Finding]) -> CaseResult:
-    return result.but(findings=tuple(by_importance([*result.findings, *findings])))
+    symptoms = (*result.symptoms, *map(symptom_of, findings))
+    return result.but(findings=tuple(by_importance([*result.findings, *findings])), symptoms=symptoms)

@@ -87,7 +87,9 @@ def _forced(session: Session, ready: ReadyCase, first: Shown | None, own: Shown 
         return own
     session.say("Forcing the second engine onto the first's tokens")
     try:
-        probes = TraceRequest(folder, [*own.plan.taps], [*own.plan.replayed], forced_tokens=first.trace.tokens)
+        probes = TraceRequest(
+            folder, [*own.plan.taps], [*own.plan.replayed], [*own.plan.without_logits], forced_tokens=first.trace.tokens
+        )
         trace = session.load(ready).generate(ready.workload, probes, ready.files.tokenizer)
         reference = session.references(ready, own.plan.kernels).truth
         return replace(own, trace=trace, numbers=measure(reference, ready.workload, trace, probes.taps, lens=False))

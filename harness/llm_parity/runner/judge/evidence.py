@@ -4,7 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
-from llm_parity.checks.layers import Scored, score_blocks
+from llm_parity.checks.block_scores import Scored, score_blocks
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.tokens import faulty_positions, noise_at
 from llm_parity.records.evidence import (

@@ -11,8 +11,9 @@ from llm_parity.checks.text import Tokenizer
 from llm_parity.records.capture import Answers, Capture, Failure
 from llm_parity.records.case import CHECKS, Case
 from llm_parity.records.coverage import Coverage, Gap, level_of
-from llm_parity.records.finding import CheckState, Finding, Verdict, did_not_run, error, errors_in, warning
-from llm_parity.runner.judge.applying import apply_checks, checkpoint_result, exchanges_of, ran_past_turn
+from llm_parity.records.finding import FAILURES, CheckState, Finding, Verdict, did_not_run, error, errors_in, warning
+from llm_parity.records.symptoms import NOT_COMPARED, OUTPUT_CHECKS, Symptom, in_requests, symptom_of
+from llm_parity.runner.judge.applying import apply_checks, checkpoint_result, exchanges_of, ran_past_turn, untried_risks
 from llm_parity.runner.measure.measuring import Measured
 
 _VERDICTS: dict[CheckState, Verdict] = {"passed": "pass", "failed": "diverged", "not-run": "inconclusive"}
@@ -27,6 +28,7 @@ class Judgement:
     results: list[CheckResult] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     first_fault: str | None = None
+    symptoms: list[Symptom] = field(default_factory=list)
 
     @property
     def checks(self) -> dict[str, CheckState]:
@@ -42,14 +44,17 @@ class Judgement:
 def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tokenizer, limits: Limits) -> Judgement:
     exchanges = exchanges_of(answers, measured, tokenizer)
     results, gaps = apply_checks(capture, answers, measured, exchanges, tokenizer, limits)
-    gaps = [*answers.gaps, *measured.gaps, *gaps]
+    gaps = [*answers.gaps, *measured.gaps, *gaps, *untried_risks(measured.inspection, results)]
     asked = sum(exchange.positions_asked for exchange in exchanges)
     compared = len(measured.numbers.positions)
     if compared < asked:  # Whatever the cause, and also one that nothing above knows of.
         gaps.append(Gap(check="tokens", reason=f"only {compared} of {asked} positions could be compared"))
     results = [_short_of(result, gaps) for result in results]
     required = _planned_checks(answers) | _required_checks(capture.case, answers)
-    files = checkpoint_result(measured.inspection, _state_of(results, required), ran_past_turn(exchanges, tokenizer))
+    is_untried = any(gap.check == "checkpoint" for gap in gaps)
+    state = _state_of(results, required)
+    state = "not-run" if is_untried and state == "passed" else state
+    files = checkpoint_result(measured.inspection, state, ran_past_turn(exchanges, tokenizer))
     results.insert(0, _short_of(files, gaps))
     verdict = _VERDICTS[_state_of(results, required)]
     if any(result.check == "gibberish" and result.state == "failed" for result in results):
@@ -61,7 +66,28 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
     level = level_of(ran, has_unpaired_blocks=bool(measured.numbers.unpaired_blocks))
     order = [tap.module for tap in answers.plan.taps if tap.part == "output"]
     coverage = Coverage(level=level, positions_asked=asked, positions_compared=compared)
-    return Judgement(verdict, findings, results, coverage, _first_faulty_module(findings, measured.layout, order))
+    symptoms = [_located(symptom, measured.layout) for result in results for symptom in result.symptoms]
+    if verdict in FAILURES:
+        short = {*_unmet(results, required), *(gap.check for gap in gaps if gap.check in required)}
+        symptoms += _not_compared(short, symptoms, measured)
+    first_fault = _first_faulty_module(findings, measured.layout, order)
+    return Judgement(verdict, findings, results, coverage, first_fault, symptoms)
+
+
+def _located(symptom: Symptom, layout: Layout | None) -> Symptom:
+    if not symptom.where or not (symptom.check in ("layers", "weights") or symptom.code in _ABOUT_A_TENSOR):
+        return symptom
+    place = symptom.where.removeprefix(adapter_keys.PREFIX)
+    return symptom.but(module=layout.block_of(place) if layout else place.removesuffix(".weight"))
+
+
+def _not_compared(checks: set[str], symptoms: list[Symptom], measured: Measured) -> list[Symptom]:
+    """A failure that is excused must not take a gap along, unless the gap is what that failure leaves."""
+    codes = {symptom.code for symptom in symptoms}
+    follow = {"stopped-early": ("tokens",), "block-skipped": ("layers",), "not-finite": (*OUTPUT_CHECKS, "layers")}
+    checks = checks - {check for code in codes & follow.keys() for check in follow[code]}
+    lacking = measured.numbers.unreplayed
+    return [in_requests(check, NOT_COMPARED, lacking if check.startswith("layer") else ()) for check in sorted(checks)]
 
 
 def unjudged(step: str, failure: Failure, inspection: list[Finding] | None = None, asked: int = 0) -> Judgement:
@@ -71,7 +97,11 @@ def unjudged(step: str, failure: Failure, inspection: list[Finding] | None = Non
     cause = error(step, failure.verdict, failure.message).but(ending=failure.ending)
     if failure.verdict in ("inconclusive", "unsupported") and step != "reference":
         cause = cause.but(is_cause=True)  # A mere risk in the files is then not what stopped the case.
-    return Judgement(failure.verdict, [cause, *(inspection or ()), *skipped], results, Coverage(positions_asked=asked))
+    # With nothing compared, a mere risk in the files was not borne out.
+    defects = [finding for finding in errors_in(inspection or ()) if finding.is_cause]
+    symptoms = list(map(symptom_of, (cause, *defects)))
+    findings = [cause, *(inspection or ()), *skipped]
+    return Judgement(failure.verdict, findings, results, Coverage(positions_asked=asked), symptoms=symptoms)
 
 
 def _unmet(results: list[CheckResult], required: set[str]) -> list[str]:

@@ -1,17 +1,22 @@
 """Likely causes of a failure, found by trying them."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from llm_parity.checkpoints.formats import FORMATS
+from llm_parity.checks.adapters import settings_hint
+from llm_parity.checks.block_scores import score_blocks
 from llm_parity.checks.limits import TIMES_NEARER, Limits
 from llm_parity.checks.logits import check_logits
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.staleness import stale_prefix, stale_tensors
 from llm_parity.checks.tokens import check_tokens
 from llm_parity.checks.weights import faulty_weights
+from llm_parity.records.capture import Answers
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding, error, info, listing
-from llm_parity.records.trace import Reload, Trace
+from llm_parity.records.measurements import Measurements
+from llm_parity.records.trace import Trace
 from llm_parity.reference.comparing.measure import measure
 from llm_parity.reference.comparing.recovering import with_token_ids
 from llm_parity.reference.models.reference import Reference
@@ -19,16 +24,25 @@ from llm_parity.runner.measure.measuring import Measured
 from llm_parity.runner.measure.references import References
 from llm_parity.runner.planning.files import CaseFiles
 
+_MOST_TRIED = 32
+
+
+@dataclass(frozen=True)
+class Cause:
+    finding: Finding
+    explains: tuple[int, ...] = ()
+    """The requests in which nothing else is wrong."""
+
 
 def likely_causes(
     case: Case,
+    answers: Answers,
     files: CaseFiles,
     measured: Measured,
     results: list[CheckResult],
     references: References,
     limits: Limits,
-    reload: Reload | None,
-) -> list[Finding]:
+) -> list[Cause]:
     numeric = [r for r in results if r.check in ("tokens", "logits", "layers", "weights") and r.state == "failed"]
     if not numeric or any(finding.is_cause for finding in measured.inspection):
         return []
@@ -44,13 +58,14 @@ def likely_causes(
                     files.sources.model.source,
                 )
             )
-        return [cause]
+        return [Cause(cause)]
     failing = failing_requests(results)
     faulty = faulty_weights(measured.numbers.weights, limits)
-    stale = [*stale_tensors(reload, {name for one in faulty for name in (one.name, *one.covers)})] if reload else []
-    if stale := [*stale, *stale_prefix(measured.workload, measured.completions, failing)]:
-        return stale
-    return [*_wrong_adapter(files, measured, failing, references.truth, limits), *_wrong_path(measured, failing)]
+    wrong = {name for weight in faulty for name in (weight.name, *weight.covers)}
+    stale = [Cause(finding) for finding in stale_tensors(answers.reload, wrong)] if answers.reload else []
+    stale += [Cause(found, (at,)) for found, at in stale_prefix(measured.workload, measured.completions, failing)]
+    adapters = [] if stale else _wrong_adapter(case, answers, files, measured, failing, references.truth, limits)
+    return stale or [*adapters, *map(Cause, _wrong_path(measured, failing))]
 
 
 def failing_requests(results: list[CheckResult]) -> list[int]:
@@ -91,36 +106,56 @@ def _bases_differ(wanted: str) -> Finding:
 
 
 def _wrong_adapter(
-    files: CaseFiles, measured: Measured, failing: list[int], reference: Reference, limits: Limits
-) -> list[Finding]:
-    """Does the engine's output fit another adapter, or none?"""
+    case: Case,
+    answers: Answers,
+    files: CaseFiles,
+    measured: Measured,
+    failing: list[int],
+    reference: Reference,
+    limits: Limits,
+) -> list[Cause]:
+    """Does the engine's output fit another adapter, or none? It explains a request whose blocks then pass too."""
+    adapters, requests = files.engine_adapters, measured.workload.requests
+    causes: dict[int, Cause] = {}
 
-    adapters = files.engine_adapters
+    def distance(numbers: Measurements, index: int) -> float:
+        return sum(position.error or 0 for position in numbers.positions if position.request == index)
 
+    for other in (None, *range(len(adapters))) if adapters else ():
+        tried = [index for index in failing[:_MOST_TRIED] if requests[index].adapter != other and index not in causes]
+        swapped = tuple(request.but(adapter=other) if at in tried else request for at, request in enumerate(requests))
+        workload = measured.workload.but(requests=swapped)
+        trial = measure(reference, workload, measured.trace, only=tried)
+        wrong = check_logits(trial, limits).requests
+        fitting = [
+            at
+            for at in tried
+            if at not in wrong and TIMES_NEARER * distance(trial, at) < distance(measured.numbers, at)
+        ]
+        if not fitting:
+            continue
+        replayed = measure(reference, workload, measured.trace, [*answers.plan.taps], only=fitting, lens=False)
+        still_wrong = {at for item in score_blocks(replayed.blocks, limits) for at in item.faulty_requests}
+        for index in fitting:
+            finding = _served_instead(index, requests[index].adapter, other, case, files)
+            causes[index] = Cause(finding, () if index in still_wrong else (index,))
+    return [causes[index] for index in sorted(causes)]
+
+
+def _served_instead(index: int, asked: int | None, served: int | None, case: Case, files: CaseFiles) -> Finding:
     def called(adapter: int | None) -> str:
         if adapter is None:
             return "the base model"
-        is_seeded = adapter >= len(files.sources.adapters)
-        return f"test adapter {adapter + 1}" if is_seeded else f"the adapter {Path(adapters[adapter].source).name}"
+        if adapter >= len(files.sources.adapters):
+            return f"test adapter {adapter + 1}"
+        return f"the adapter {Path(files.engine_adapters[adapter].source).name}"
 
-    requests = list(measured.workload.requests)
-    for index in failing[:1] if adapters else ():
-        asked = requests[index].adapter
-        for other in (choice for choice in (None, *range(len(adapters))) if choice != asked):
-            requests[index] = requests[index].but(adapter=other)
-            trial = measure(reference, measured.workload.but(requests=tuple(requests)), measured.trace, only=[index])
-            result = check_logits(trial, limits)
-            own = [position.error or 0 for position in measured.numbers.positions if position.request == index]
-            if result.state == "passed" and TIMES_NEARER * sum(p.error or 0 for p in trial.positions) < sum(own):
-                text = f"Request {index} asked for {called(asked)}, and its logits are those of {called(other)}."
-                if other is None:
-                    return [
-                        error("logits", "adapter-ignored", f"{text} The engine ignores the adapter.").but(is_cause=True)
-                    ]
-                if asked is None:
-                    text += " Until the engine is mended, do not batch requests for the base with those for adapters."
-                return [error("logits", "adapter-leaked", text).but(is_cause=True)]
-    return []
+    text = f"Request {index} asked for {called(asked)}, and its logits are those of {called(served)}."
+    if served is None:
+        text += f" The engine ignores the adapter.{settings_hint(case.engine_args)}"
+    elif asked is None:
+        text += " Until the engine is mended, do not batch requests for the base with those for adapters."
+    return error("logits", "adapter-ignored" if served is None else "adapter-leaked", text).but(is_cause=True)
 
 
 def _wrong_path(measured: Measured, failing: list[int]) -> list[Finding]:

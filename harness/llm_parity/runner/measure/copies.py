@@ -1,6 +1,7 @@
 """Is a converted, merged or quantised model a true copy of its original?"""
 
 from collections import defaultdict
+from dataclasses import replace
 from statistics import median
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
@@ -10,13 +11,16 @@ from llm_parity.checkpoints.inspection.conversion import Distance, distances
 from llm_parity.checkpoints.layout import Layout, in_any_layer
 from llm_parity.checkpoints.skeleton import load_config
 from llm_parity.checkpoints.weights import FileWeights, Weights
-from llm_parity.checks.limits import CALIBRATED_BLOCK, is_within
+from llm_parity.checks.limits import CALIBRATED_BLOCK, CALIBRATED_USUAL, is_within
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.finding import Finding, listing
 from llm_parity.reference.comparing.calibrated import block_scores
+from llm_parity.reference.models.merged import MergedWeights
 from llm_parity.reference.models.reference import computing
 from llm_parity.reference.spec import ReferenceSpec
 from llm_parity.reference.tokenizer import ReferenceTokenizer
+from llm_parity.runner.measure import merging
+from llm_parity.runner.measure.merging import Comparison
 from llm_parity.runner.measure.reference_plan import ReferencePlan
 from llm_parity.runner.planning.files import CaseFiles
 from llm_parity.workloads.passages import sample_texts
@@ -26,37 +30,27 @@ _TOKENS = 512
 _STANDS_OUT = 2
 
 
-def compare_in_case(files: CaseFiles, plan: ReferencePlan) -> list[Finding]:
-    sources, copy = files.sources, files.engine_model
-    merged = sources.reference_adapter is not None and not sources.adapters
-    is_copy = merged or sources.original.fingerprint != sources.model.fingerprint
-    is_copy = is_copy and bool(copy.weight_files)  # GGUF is inspected apart, and a model in memory is no copy.
-    if not is_copy or copy.unknown_quantisation or files.reference_has_adapter_merged or plan.bases_differ:
-        return []
+def compare_in_case(files: CaseFiles, plan: ReferencePlan) -> Comparison:
+    sources, copy, original = files.sources, files.engine_model, plan.original
+    adapter = None if sources.adapters else sources.reference_adapter
+    is_copy = adapter is not None or sources.original.fingerprint != sources.model.fingerprint
+    is_in_memory = not copy.weight_files and not copy.gguf
+    if not is_copy or is_in_memory or copy.unknown_quantisation or files.reference_has_adapter_merged:
+        return Comparison()
     weights = FileWeights(copy) if copy.declared else plan.truth.engine_weights
-    if merged and sources.reference_adapter and _is_only_the_base(weights, plan.original):
-        text = (
-            f"Nothing was merged: {copy.source} has the weights of the base, {sources.original.source}, and none of "
-            "the adapter's changes. Merge the adapter again."
-        )
-        again = (sources.reference_adapter.source, "--merge", "--base", sources.original.source)
-        return [found("nothing-merged", text).but(mend=again)]
-    return _compare(copy, weights, plan.original, files.tokenizer)
-
-
-def _is_only_the_base(copy: Weights, merged: ReferenceSpec) -> bool:
-    """The copy is the base as far as its type shows, and the adapter would have changed what it shows."""
-    base = FileWeights(merged.model)
     with computing():
-        if any(one.is_moved or not one.is_explained for one in distances(copy, base, merged.model)):
-            return False
-        for name in merged.model.expected:
-            own, before, after = copy.get(name), base.get(name), merged.weights.get(name)
-            if own is None or before is None or after is None or own.shape != after.shape:
-                return own is not None and after is not None and own.shape != after.shape
-            if not before.float().equal(after.float()) and not after.to(own.dtype).equal(before.to(own.dtype)):
-                return bool((own.float() - before).norm() < (own.float() - after).norm())
-    return False
+        # GGUF is inspected apart.
+        every = [] if copy.gguf or plan.bases_differ else list(distances(weights, original.weights, original.model))
+        update = Comparison()
+        if adapter and isinstance(original.weights, MergedWeights):
+            base = original.weights.unmerged
+            if _is_calibrated(copy, every, original):
+                update = merging.in_outputs(copy, weights, original, base, _texts(original, files.tokenizer))
+            else:
+                update = merging.in_weights(copy, weights, original, base, adapter.source)
+        if not every or update.findings:
+            return update
+        return replace(update, findings=_compare(copy, weights, every, original, files.tokenizer))
 
 
 def against_original(path: str, base: str, revision: str | None, inspected: list[Finding]) -> list[Finding]:
@@ -79,26 +73,38 @@ def against_original(path: str, base: str, revision: str | None, inspected: list
 def _compare_files(copy: Checkpoint, original: Checkpoint) -> list[Finding]:
     weights = FileWeights(original)
     spec = ReferenceSpec(original, weights, weights, "bfloat16", "")
-    return _compare(copy, FileWeights(copy), spec, ReferenceTokenizer(original, None, False))
+    with computing():
+        every = list(distances(FileWeights(copy), weights, original))
+        return _compare(copy, FileWeights(copy), every, spec, ReferenceTokenizer(original, None, False))
 
 
 def _compare(
-    copy: Checkpoint, weights: Weights, original: ReferenceSpec, tokenizer: ReferenceTokenizer
+    copy: Checkpoint, weights: Weights, every: list[Distance], original: ReferenceSpec, tokenizer: ReferenceTokenizer
 ) -> list[Finding]:
-    with computing():
-        every, layout = list(distances(weights, original.weights, original.model)), original.layout
-        if layout and copy.declared and _is_calibrated(every, layout):
-            texts = sample_texts([], tokenizer.encode, _TOKENS, original.model.context)
-            findings = _by_block(block_scores(original, weights, texts), every, layout)
-        else:
-            findings = [one.finding() for one in every if not one.is_explained]
+    if original.layout and _is_calibrated(copy, every, original):
+        scores = block_scores(original, weights, _texts(original, tokenizer))
+        findings = [*_untouched_by_calibration(every, original), *_by_block(scores, every, original.layout)]
+    else:
+        findings = [one.finding() for one in every if not one.is_explained]
     return [*abridged(findings), *_config_differences(copy, original)]
 
 
-def _is_calibrated(every: list[Distance], layout: Layout) -> bool:
-    """Calibration moves weights in every layer. Damage to a few tensors does not."""
-    moved = {layout.layer_of(one.tensor) for one in every if one.is_moved} - {None}
-    return 2 * len(moved) > layout.depth and not any(one.problem for one in every)
+def _texts(original: ReferenceSpec, tokenizer: ReferenceTokenizer) -> list[list[int]]:
+    return sample_texts([], tokenizer.encode, _TOKENS, original.model.context)
+
+
+def _is_calibrated(copy: Checkpoint, every: list[Distance], original: ReferenceSpec) -> bool:
+    """Whether to compare by block. Damage to a few tensors is named better by tensor."""
+    if not copy.declared or original.layout is None:
+        return False
+    moved = {original.layout.layer_of(one.tensor) for one in every if one.is_moved} - {None}
+    return 2 * len(moved) > original.layout.depth and not any(one.problem for one in every)
+
+
+def _untouched_by_calibration(every: list[Distance], original: ReferenceSpec) -> list[Finding]:
+    """Calibration explains a moved tensor only where the blocks' comparison runs it."""
+    layout = original.layout
+    return [one.finding() for one in every if layout and layout.is_in_tower(one.tensor) and not one.is_explained]
 
 
 def _by_block(scores: dict[str, float], every: list[Distance], layout: Layout) -> list[Finding]:
@@ -111,16 +117,21 @@ def _by_block(scores: dict[str, float], every: list[Distance], layout: Layout) -
         usual = median([other.value for other in alike[in_any_layer(one.tensor)] if other is not one] or [0])
         return not is_within(one.value, _STANDS_OUT * max(usual, one.limit))
 
+    def limit_of(block: str) -> float:
+        """Calibration lowers the error of rounding. It does not explain a block that is worse in most layers."""
+        same = [score for name, score in scores.items() if in_any_layer(name) == in_any_layer(block)]
+        return CALIBRATED_BLOCK if len(same) < 2 or is_within(median(same), CALIBRATED_USUAL) else CALIBRATED_USUAL
+
     findings = []
     for block, score in scores.items():
-        if not is_within(score, CALIBRATED_BLOCK):
+        if not is_within(score, limit := limit_of(block)):
             layer = layout.layer_of(block)
             near = [one for one in every if layout.layer_of(one.tensor) == layer and not layout.is_in_tower(one.tensor)]
             others = {*layout.main_blocks, layout.embedding} - {block}
             odd = [one.tensor for one in near if layout.block_of(one.tensor) not in others and stands_out(one)]
             text = (
                 f"{block} computes something else than the original's: its error is {score:.1f} times that of rounding "
-                f"to nearest (limit {CALIBRATED_BLOCK:g}). "
+                f"to nearest (limit {limit:g}). "
             )
             text += f"Unusually far off: {listing(odd)}. " if odd else ""
             findings.append(found("conversion-tensor", f"{text}Quantise it again.", odd[0] if len(odd) == 1 else block))

@@ -3,19 +3,19 @@
 from dataclasses import dataclass, replace
 
 from llm_parity.checkpoints.layout import Layout
-from llm_parity.checks.adapters import requests_in_doubt
+from llm_parity.checks.adapters import lost_to_rounding
 from llm_parity.errors import SetupError, describe
 from llm_parity.records import internals as stored_internals
 from llm_parity.records.capture import Answers, Capture
 from llm_parity.records.case import Workload
-from llm_parity.records.coverage import Gap
+from llm_parity.records.coverage import Gap, Plan
 from llm_parity.records.finding import Finding, info, listing
 from llm_parity.records.internals import Internals
 from llm_parity.records.measurements import Cost, Measurements
 from llm_parity.records.trace import Completion, Steps, Trace, ranks_in
 from llm_parity.reference.comparing.measure import measure
 from llm_parity.reference.comparing.recovering import with_token_ids
-from llm_parity.reference.models.reference import Reference, computing
+from llm_parity.reference.models.reference import computing
 from llm_parity.runner.measure import copies, quantising, shortfalls, values
 from llm_parity.runner.measure.references import References
 from llm_parity.runner.planning.files import CaseFiles, unmodelled_arithmetic
@@ -29,8 +29,6 @@ class Measured:
     """All that judging needs beside the capture."""
 
     numbers: Measurements
-    on_base: Measurements | None
-    """Requests for an adapter, against the base model. Only where no block was replayed, and they are in doubt."""
     workload: Workload
     """With the prompts as the engine read them. The text check says if those are the wrong ones."""
     completions: list[Completion]
@@ -72,15 +70,21 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
     def compare() -> Measurements:
         say("Replaying on the reference")
         with computing():
-            return measure(reference, workload, trace, [*plan.taps], internals, lens=plan.explain and plan.lens)
+            lens, effects = plan.explain and plan.lens, not files.reference_has_adapter_merged
+            return _as_planned(
+                measure(reference, workload, trace, [*plan.taps], internals, lens=lens, effects=effects), plan
+            )
 
     # Formats with equal weights give equal traces, and then the reference's work is done already.
     numbers = references.remembered(compare, "numbers", workload, trace.completions, plan, capture.files)
     unmodelled = unmodelled_arithmetic(capture.case, files.engine_model, plan.kernels)
     inspection, gaps = [*files.findings, *values.made_up_or_skipped(files, workload, reference)], [*numbers.gaps]
-    inspection += references.remembered(
+    copy = references.remembered(
         lambda: copies.compare_in_case(files, references.plan), "copy", files.engine_model.fingerprint
     )
+    inspection, gaps = [*inspection, *copy.findings], [*gaps, *copy.gaps]
+    if _is_all_lora(files):
+        inspection += lost_to_rounding(numbers, capture.case.dtype)
     inspection += quantising.notes_on(plan.kernels or ())
     if numbers.gaps or not all(position.truth_finite for position in numbers.positions):
         inspection += values.not_finite_tensors(files)
@@ -92,7 +96,6 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
     gaps += shortfalls.of_probes(plan, numbers, ranks, capture.case.ranks, original, has_internals=bool(internals))
     return Measured(
         numbers=numbers,
-        on_base=None if numbers.blocks else _on_base(reference, workload, trace, numbers),
         workload=workload,
         completions=completions,
         untold=untold,
@@ -110,13 +113,18 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
     )
 
 
-def _on_base(reference: Reference, workload: Workload, trace: Trace, numbers: Measurements) -> Measurements | None:
-    size = reference.spec.model.vocab_size  # The base has no answer to a prompt with an adapter's new token.
-    chosen = [at for at in requests_in_doubt(numbers, workload) if max(workload.requests[at].token_ids) < size]
-    if not chosen:
-        return None
-    bare = workload.but(requests=tuple(request.but(adapter=None) for request in workload.requests))
-    return measure(reference, bare, trace, only=chosen)
+def _as_planned(numbers: Measurements, plan: Plan) -> Measurements:
+    """Add what the engine showed of its blocks before it ran."""
+    blocks, kernels = numbers.blocks, plan.truncating_blocks
+    if kernels is not None:
+        blocks = [replace(block, may_truncate=block.name in kernels) for block in blocks]
+    return replace(numbers, blocks=blocks, uncalled_blocks=[*plan.uncalled_blocks, *numbers.uncalled_blocks])
+
+
+def _is_all_lora(files: CaseFiles) -> bool:
+    """Whether a finished fine-tune lies in its LoRA matrices alone. One that is still in training may be weak yet."""
+    others = ("adapter-extra-changed", "adapter-extra-unchecked", "adapter-vocabulary-larger", "adapter-zero")
+    return bool(files.engine_model.weight_files) and not any(finding.code in others for finding in files.findings)
 
 
 def _missing(files: CaseFiles) -> list[str]:

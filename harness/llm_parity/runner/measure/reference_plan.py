@@ -58,7 +58,7 @@ def decide(
     if has_own_kernels(case, given):
         truth = replace(truth, caches=caches_of(given, kernels))
 
-    if quantised and not case.reference_format:
+    if quantised and (not case.reference_format or (merging and wanted.quantises)):
         # The engine is judged on the weights that it was given, and on the original's config. What quantising the
         # weights cost is a figure apart.
         truth = replace(truth, weights=engine_weights)

@@ -1,6 +1,6 @@
 """Gets a case's files and requests ready. It starts no engine, and loads no reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
@@ -21,29 +21,47 @@ class ReadyCase:
     case: Case
     files: CaseFiles
     workload: Workload
+    context: int
+    """The longest sequence that the model and the engine both take."""
     conversation: Conversation | None = None
     """Where the prompts of later turns are not yet known."""
     earlier_weights: Checkpoint | None = None
     """What the engine starts on, where it is to reload."""
 
 
-def prepare(case: Case, say: Say) -> ReadyCase:
+def within_context(ready: ReadyCase, published: int | None, say: Say) -> ReadyCase:
+    """Return the case with requests that fit the limit which a server publishes."""
+    if published is None or published >= ready.context:
+        return ready
+    if ready.workload.longest <= published:
+        return replace(ready, context=published)
+    try:
+        fitted = prepare(ready.case, say, published)
+        for request in fitted.workload.requests:  # A stored workload stays as it is.
+            require_fit([len(request.token_ids)], request.max_tokens, published)
+    except InputError as error:
+        raise InputError(f"The server takes at most {published:,} tokens in a request. {error}") from None
+    return fitted
+
+
+def prepare(case: Case, say: Say, context: int | None = None) -> ReadyCase:
     sources, traits = resolve(case), traits_of(case)
+    context = context or context_of(case, sources)
     tokenizer = reference_tokenizer(sources, case.trust_remote_code)
     engine_model = formats.derive(case.format, sources.model, say)
     adapters = _adapters(case, sources, say)
     if adapters and traits.gguf_only:
         raise InputError(f"{traits.name} does not read PEFT adapters. Merge it first, with `parity repair --merge`.")
     has_own = bool(sources.adapters) or formats.FORMATS[case.format].seeded_adapter
-    workload = case.workload or SCENARIOS[case.scenario].build(material(case, sources, tokenizer, has_own))
+    workload = case.workload or SCENARIOS[case.scenario].build(material(case, sources, tokenizer, has_own, context))
     if max(workload.adapters, default=-1) >= len(adapters):
         raise InputError("The stored workload asks for an adapter that the case does not have. Run `parity check`.")
     files, conversation = CaseFiles.inspected(sources, engine_model, adapters, tokenizer), None
     if not case.workload and any(request.turn for request in workload.requests):
         conversation = Conversation(tokenizer, next(iter(case.prompts), None))
-        workload = _opened_with(workload, conversation.first_prompt(), context_of(case, sources))
+        workload = _opened_with(workload, conversation.first_prompt(), context)
     earlier = formats.earlier_weights(engine_model, say) if workload.reloaded else None
-    return ReadyCase(case, files, workload, conversation, earlier)
+    return ReadyCase(case, files, workload, context, conversation, earlier)
 
 
 def _opened_with(workload: Workload, prompt: list[int], context: int) -> Workload:
@@ -62,8 +80,7 @@ def _adapters(case: Case, sources: Sources, say: Say) -> tuple[Checkpoint, ...]:
     return (*sources.adapters, *(formats.seeded_adapter(sources.model, seed, say) for seed in seeds))
 
 
-def material(case: Case, sources: Sources, tokenizer: ReferenceTokenizer, with_adapter: bool) -> Material:
-    context = context_of(case, sources)
+def material(case: Case, sources: Sources, tokenizer: ReferenceTokenizer, with_adapter: bool, context: int) -> Material:
 
     def encode(prompt: Prompt) -> tuple[int, ...]:
         if prompt.messages:
@@ -89,7 +106,7 @@ def material(case: Case, sources: Sources, tokenizer: ReferenceTokenizer, with_a
     rope = sources.original.rope
     scaled = rope.get("rope_type") not in (None, "default")
     return Material(
-        prompts=prompts or [encode(prompt)[: context - case.max_tokens] for prompt in DEFAULT_PROMPTS],
+        prompts=prompts or [encode(prompt)[: max(1, context - case.max_tokens)] for prompt in DEFAULT_PROMPTS],
         chats=chats,
         filler=encode(Prompt(prompt=PASSAGE)),
         max_tokens=case.max_tokens,

@@ -14,6 +14,7 @@ from llm_parity.records.report import Provenance
 from llm_parity.report.next_step import repair_command
 
 _PIECE, _MOST_CHARACTERS = 2**17, 64
+_LEAST_CONTEXT = 512
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,15 @@ def context_of(case: Case, sources: Sources) -> int:
 
 def require_prompts_fit(case: Case, sources: Sources) -> None:
     """By tokenizer.json alone, which needs no slow import. Preparing checks again, exactly."""
-    context, model = context_of(case, sources), sources.original
-    if case.max_tokens >= context:
-        raise InputError(f"--max-tokens {case.max_tokens:,} leaves no room in the context of {context:,}. Lower it.")
+    model = sources.original
     lengths = [len(prompt.token_ids or ()) for prompt in case.prompts]
     texts = [p.prompt or "".join(str(said.get("content")) for said in p.messages or ()) for p in case.prompts]
+    most = max([0, *lengths, *(len(text.encode()) for text in texts)]) + case.max_tokens
+    if "max_model_len" not in case.engine_args and most < (model.stated_context or _LEAST_CONTEXT):
+        return
+    context = context_of(case, sources)
+    if case.max_tokens >= context:
+        raise InputError(f"--max-tokens {case.max_tokens:,} leaves no room in the context of {context:,}. Lower it.")
     has_file = "tokenizer.json" in model.files and model.token_count
     if has_file and any(len(text.encode()) + case.max_tokens > context for text in texts):
         from tokenizers import Tokenizer

@@ -1,13 +1,16 @@
 """A case as a run folder keeps it, ready to run again."""
 
 from llm_parity.checkpoints.find import absolute
+from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.engines.registry import traits_of
-from llm_parity.records.case import Case
+from llm_parity.errors import InputError
+from llm_parity.records.case import DTYPES, Case
 from llm_parity.records.finding import Finding, listing, warning
 from llm_parity.records.identity import files_that_differ, settings_digest
 from llm_parity.records.report import CaseResult
 from llm_parity.runner.planning.naming import with_secrets
 from llm_parity.runner.planning.sources import resolve
+from llm_parity.workloads.scenarios import SCENARIOS
 
 
 def stored_case(result: CaseResult, engine: str | None = None, engine_python: str | None = None) -> Case:
@@ -17,8 +20,21 @@ def stored_case(result: CaseResult, engine: str | None = None, engine_python: st
         python = engine_python and absolute(engine_python)
         case = case.but(engine=engine or "vllm", engine_python=python, launch=None)
     case = with_secrets(case)
+    _require_known_names(case)
     traits_of(case)
     return case
+
+
+def _require_known_names(case: Case) -> None:
+    named = (
+        ("format", case.format, FORMATS),
+        ("reference format", case.reference_format, FORMATS),
+        ("dtype", case.dtype, DTYPES),
+        ("scenario", case.scenario, SCENARIOS),
+    )
+    for kind, name, known in named:
+        if name is not None and name not in known:
+            raise InputError(f"The run folder has the {kind} {name!r}, which this release lacks. Upgrade llm-parity.")
 
 
 def what_has_changed(result: CaseResult, case: Case) -> list[Finding]:

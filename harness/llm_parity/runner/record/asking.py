@@ -4,11 +4,10 @@ from llm_parity.engines.protocol import Deployment
 from llm_parity.records.trace import TextQuery
 from llm_parity.runner.planning.files import has_own_kernels, quantises_inflight
 from llm_parity.runner.planning.prepare import ReadyCase
-from llm_parity.runner.planning.sources import context_of
 from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, TOKENIZER_PROBES
 
 _LEAST_LENGTH = 1024  # One length for most workloads, so that they can share an engine.
-_MOST_TEXTS = 32
+_ADDED_IN_ONE_TEXT = 64
 
 
 def deployment_for(ready: ReadyCase, gpus: tuple[str, ...] = ()) -> Deployment:
@@ -22,7 +21,7 @@ def deployment_for(ready: ReadyCase, gpus: tuple[str, ...] = ()) -> Deployment:
         dtype=case.dtype or "bfloat16",
         has_own_kernels=has_own_kernels(case, model),
         quantise_inflight=quantises_inflight(case, model),
-        max_length=min(context_of(case, ready.files.sources), length),
+        max_length=min(ready.context, length),
         least_length=workload.longest,
         total_tokens=sum(len(request.token_ids) + request.max_tokens for request in workload.requests),
         adapters_at_once=1 if workload.one_adapter_name else workload.adapter_slots or len(workload.adapters) or 1,
@@ -37,20 +36,24 @@ def deployment_for(ready: ReadyCase, gpus: tuple[str, ...] = ()) -> Deployment:
 
 
 def text_query_for(ready: ReadyCase) -> TextQuery:
-    prompts, tokenizer = (ready.case.prompts or DEFAULT_PROMPTS)[:_MOST_TEXTS], ready.files.tokenizer
+    """Every prompt and every added token, in texts that leave the engine room for one token."""
+    prompts, tokenizer = ready.case.prompts or DEFAULT_PROMPTS, ready.files.tokenizer
+    room = deployment_for(ready).max_length
     texts = [*(prompt.prompt for prompt in prompts if prompt.prompt), *TOKENIZER_PROBES]
-    if added := list(tokenizer.added_tokens.values()):
-        texts.append("a".join(["", *dict.fromkeys(added[:16] + added[-48:]), ""]))
-    room = deployment_for(ready).max_length - 16
-    chats = (
-        [prompt for prompt in prompts if prompt.messages] or list(DEFAULT_CHATS) if tokenizer.has_chat_template else []
-    )
+    texts += _joined(list(tokenizer.added_tokens.values()), max(1, min(_ADDED_IN_ONE_TEXT, room // 8)))
+    chats = [prompt for prompt in prompts if prompt.messages] or list(DEFAULT_CHATS)
     chats = [
-        chat for chat in chats if len(tokenizer.encode_chat(list(chat.messages or ()), **chat.chat_options)) < room
+        chat
+        for chat in (chats if tokenizer.has_chat_template else ())
+        if len(tokenizer.encode_chat(list(chat.messages or ()), **chat.chat_options)) < room
     ]
     return TextQuery(
-        [text for text in texts if len(tokenizer.encode(text)) < room],
+        [text for text in dict.fromkeys(texts) if len(tokenizer.encode(text)) < room],
         [list(chat.messages or ()) for chat in chats],
         tokenizer.stop_candidates,
         [chat.chat_options for chat in chats],
     )
+
+
+def _joined(tokens: list[str], count: int) -> list[str]:
+    return ["a".join(["", *tokens[start : start + count], ""]) for start in range(0, len(tokens), count)]

@@ -1,17 +1,17 @@
 """Decides, before a case runs, what it will compare."""
 
-from llm_parity.checkpoints.layout import Layout, in_any_layer
-from llm_parity.engines.probed.pairing import tensors_to_pair
-from llm_parity.engines.protocol import Fit, LoadedEngine, ProbeFailure, Traits
+from llm_parity.checkpoints.layout import Layout
+from llm_parity.engines.protocol import Audit, Fit, LoadedEngine, ProbeFailure, Traits
+from llm_parity.engines.vllm.settings import NGRAM_DRAFTS
 from llm_parity.records.coverage import Gap, Kernel, Plan
 from llm_parity.records.finding import listing
-from llm_parity.records.internals import Internals
 from llm_parity.records.trace import Tap
 from llm_parity.reference.spec import are_plain_lora, streamed_layout
 from llm_parity.runner.planning.files import has_own_kernels, unmodelled_arithmetic
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.planning.scope import Scope
 from llm_parity.runner.record.asking import deployment_for
+from llm_parity.runner.record.kernel_arithmetic import kernels_of
 
 MOST_TRACE_BYTES = 32 * 2**30
 NOT_ASKED = "this run did not ask for it"
@@ -38,20 +38,25 @@ def plan_for(
     except ProbeFailure as failure:
         gaps += [] if unsure else [Gap(check="layers", reason=f"the probes failed: {failure}", way_out=_SEE_LOG)]
     taps, why_no_layers = fit.taps, why_no_layers or fit.why_not
+    if fit.unpaired_layers and not unsure:
+        reason = f"nothing in the engine pairs with {listing(fit.unpaired_layers, 2)}"
+        gaps.append(Gap(check="layers", reason=reason, way_out="Try --engine-arg model_impl=transformers."))
     every = range(len(ready.workload.requests) if taps else 0)
     bounded, fitting = (_requests_that_fit(ready, taps, room) for room in (MOST_TRACE_BYTES, free_bytes // 2))
-    replayed = bounded
-    if free_bytes // 2 < MOST_TRACE_BYTES and fitting != bounded:
-        replayed = fitting
-        reason = f"the disk has no room for the rows of requests {listing(sorted({*every} - {*fitting}))}"
-        gaps.append(Gap(check="layers", reason=reason, way_out="Free some space, or set PARITY_CACHE to another disk."))
+    recorded = bounded
+    if traits.taps and free_bytes // 2 < MOST_TRACE_BYTES and fitting != bounded:
+        recorded = fitting
+        reason = f"the disk has no room for the rows of requests {listing(sorted({*bounded} - {*fitting}))}"
+        way_out = "Free some space, or set PARITY_CACHE to another disk."
+        gaps.append(Gap(check="layers" if taps else "logits", reason=reason, way_out=way_out))
     if len(bounded) < len(every):
         why_no_layers = f"the rows of only {len(bounded)} of {len(every)} requests fit in {MOST_TRACE_BYTES >> 30} GB"
     why_no_layers = why_no_layers or unsure
     plan = Plan(
         level="outputs" if why_no_layers else "layers" if _has_unpaired_blocks(ready, taps) else "blocks",
         taps=tuple(taps),
-        replayed=tuple(replayed),
+        replayed=tuple(recorded if taps else ()),
+        without_logits=tuple(sorted({*range(len(ready.workload.requests))} - {*recorded})),
         probes=traits.taps and not unsure,
         weights=not why_no_weights,
         text=scope.text,
@@ -62,6 +67,8 @@ def plan_for(
         lens=_has_lens(ready),
         rotary=fit.has_rotary,
         unaudited=(),
+        uncalled_blocks=tuple(fit.uncalled_blocks),
+        truncating_blocks=fit.truncating_blocks,
         kernels=kernels,
     )
     return plan, gaps
@@ -72,7 +79,7 @@ def _kernels(ready: ReadyCase, engine: LoadedEngine, traits: Traits) -> tuple[tu
     if not traits.taps or not has_own_kernels(ready.case, model) or not streamed_layout(model):
         return None, []
     try:
-        return engine.kernels(), []
+        return kernels_of(ready, engine), []
     except ProbeFailure as failure:
         return None, [Gap(check="logits", reason=f"the engine's kernels are not known: {failure}", way_out=_SEE_LOG)]
 
@@ -112,14 +119,17 @@ def _why_probes_may_not_fit(ready: ReadyCase) -> str | None:
 
 
 def _requests_that_fit(ready: ReadyCase, taps: list[Tap], room: int) -> list[int]:
-    """Every request's logits are kept, and rows take what room is left."""
-    model, requests = ready.files.sources.original, ready.workload.requests
+    """Those whose rows and logits are recorded."""
+    model, workload = ready.files.sources.original, ready.workload
     number = 4 if ready.case.dtype == "float32" else 2
     row = sum(_width(model.layout, tap) for tap in taps if model.layout) * ready.case.ranks * number
-    room -= sum(request.max_tokens for request in requests) * model.vocab_size * number
+    drafts = ready.case.engine_args.get("speculative_config") or (NGRAM_DRAFTS if workload.speculative else {})
+    count = drafts.get("num_speculative_tokens") if isinstance(drafts, dict) else None
+    tries = 1 + (count if isinstance(count, int) else 0)  # A rejected draft is recorded too.
     chosen = []
-    for index, request in enumerate(requests if taps else ()):
-        if (size := row * (len(request.token_ids) + request.max_tokens)) <= room:
+    for index, request in enumerate(workload.requests):
+        size = row * len(request.token_ids) + (row + model.vocab_size * number) * request.max_tokens * tries
+        if size <= room:
             room -= size
             chosen.append(index)
     return chosen
@@ -131,18 +141,13 @@ def _width(layout: Layout, tap: Tap) -> int:
     return shape[tap.part == "input"] if len(shape) == 2 else layout.width
 
 
-def held_in_own_form(layout: Layout | None, shown: Internals, ranks: int) -> tuple[str, ...]:
-    """Tensors that the engine shows in no layer. One that it shows in some layers, it must show in all.
+def excused_from_audit(layout: Layout | None, audit: Audit, is_replayed: bool) -> tuple[str, ...]:
+    """Return the tensors that the audit need not show. Any other that it lacks is a gap.
 
-    Where that is most of them, the probes do not fit, and none is excused.
+    One that the engine has under no known name is left to block replay, unless it is a matrix, which any engine holds.
     """
     if layout is None:
         return ()
-    by_rank = [{probe.tensor for probe in shown.weights if probe.rank == rank} for rank in range(ranks)]
-    seen = {*map(in_any_layer, set.intersection(*by_rank))}
-    banks = {probe.module for probe in shown.experts}
-    paired = tensors_to_pair(layout)
-    if 2 * sum(in_any_layer(name) in seen for name in paired) < len(paired):
-        return ()
-    experts = {*layout.text_tensors} - {*paired} if banks else ()
-    return tuple(name for name in layout.text_tensors if in_any_layer(name) not in seen and name not in experts)
+    matrices = {*layout.projections, layout.embedding_tensor, layout.head_tensor}
+    excused = audit.unreadable | (audit.unpaired - matrices if is_replayed else set())
+    return tuple(name for name in layout.text_tensors if name in excused)

@@ -15,11 +15,12 @@ from llm_parity.records.trace import Remedies
 from llm_parity.runner.planning.prepare import ReadyCase
 from llm_parity.runner.planning.scope import Scope
 from llm_parity.runner.record.asking import text_query_for
-from llm_parity.runner.record.coverage_plan import held_in_own_form, plan_for
+from llm_parity.runner.record.coverage_plan import excused_from_audit, plan_for
 from llm_parity.system import cache, secrets
 from llm_parity.system.progress import Say
 
 _ROTARY_POSITIONS = 64
+_SEE_LOG = "The engine's log has more."
 
 
 def record(ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope, folder: Path, say: Say) -> Answers:
@@ -27,7 +28,8 @@ def record(ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope,
     workload, tokenizer = ready.workload, ready.files.tokenizer
     plan, gaps = plan_for(ready, engine, traits, scope, shutil.disk_usage(folder).free)
     say(f"Generating for {len(workload.requests)} requests")
-    completions = engine.generate(workload, TraceRequest(folder, [*plan.taps], [*plan.replayed]), tokenizer).completions
+    probes = TraceRequest(folder, [*plan.taps], [*plan.replayed], [*plan.without_logits])
+    completions = engine.generate(workload, probes, tokenizer).completions
     if not any(engine.habits.gives_logprobs(request.temperature) for request in workload.requests):
         plan = plan.but(level="text")
     query = text_query_for(ready) if plan.text else None
@@ -38,13 +40,20 @@ def record(ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope,
         lengths = [len(workload.requests[at].token_ids) + len(completions[at].token_ids) for at in plan.replayed]
         positions = np.linspace(0, max([2, *lengths]) - 2, _ROTARY_POSITIONS).astype(int)
         try:
-            shown = engine.internals(np.unique(positions).tolist())
-            internals.save(shown, folder)
-            plan = plan.but(unaudited=held_in_own_form(ready.files.engine_model.layout, shown, ready.case.ranks))
+            audit = engine.internals(np.unique(positions).tolist())
+            internals.save(audit.internals, folder)
+            plan = plan.but(unaudited=excused_from_audit(ready.files.engine_model.layout, audit, plan.has_layers))
+            for failure_text in audit.failures[:1]:
+                reason = secrets.scrub_engine_output(failure_text).rstrip(".")
+                gaps.append(Gap(check="weights" if plan.weights else "layers", reason=reason, way_out=_SEE_LOG))
         except (ProbeFailure, EngineFailure) as failure:  # It ran the case, so our probe is what ended it.
             reason = f"the probe of the weights failed: {secrets.scrub_engine_output(str(failure)).rstrip('.')}"
-            gaps.append(Gap(check="weights", reason=reason, way_out="The engine's log has more."))
+            gaps.append(Gap(check="weights", reason=reason, way_out=_SEE_LOG))
     notes = list(engine.notes)
+    if plan.probes and plan.without_logits:
+        notes.append(
+            f"The logits of {len(plan.without_logits)} requests had no room, so their top tokens were compared."
+        )
     if not traits.sets_dtype and not traits.dtype:
         notes.insert(0, f"A server does not tell its dtype, so {ready.case.dtype} was assumed. Set it with --dtype.")
     values = {"folder": tokenizer.owner.source, "stops": sorted(tokenizer.stop_tokens)}

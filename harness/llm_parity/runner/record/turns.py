@@ -5,7 +5,7 @@ from dataclasses import replace
 from llm_parity.engines.protocol import LoadedEngine, TraceRequest
 from llm_parity.records.case import Request
 from llm_parity.runner.planning.prepare import ReadyCase
-from llm_parity.runner.planning.sources import context_of, require_fit
+from llm_parity.runner.planning.sources import require_fit
 from llm_parity.system import cache
 
 
@@ -18,11 +18,9 @@ def with_later_turns(ready: ReadyCase, engine: LoadedEngine) -> ReadyCase:
     for planned in ready.workload.requests[1:]:
         with cache.scratch() as folder:
             asked = ready.workload.but(requests=tuple(turns))
-            reply = engine.generate(asked, TraceRequest(folder, requests=[]), tokenizer).completions[-1]
+            reply = engine.generate(asked, TraceRequest.of_nothing(folder, asked), tokenizer).completions[-1]
         known = [token for token in reply.token_ids if token < tokenizer.size]
         text = tokenizer.decode_after(list(turns[-1].token_ids), known, True) if known else reply.text or ""
         turns.append(planned.but(token_ids=tuple(conversation.next_prompt(text, planned.turn))))
-        require_fit(
-            [len(turn.token_ids) for turn in turns], planned.max_tokens, context_of(ready.case, ready.files.sources)
-        )
+        require_fit([len(turn.token_ids) for turn in turns], planned.max_tokens, ready.context)
     return replace(ready, workload=ready.workload.but(requests=tuple(turns)), conversation=None)

@@ -1,0 +1,178 @@
+"""A replayed block's scores: over all its rows, over each request's, and over those of each place in the batch."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample, is_within
+from llm_parity.records.measurements import Block, Rows
+from llm_parity.records.trace import OPERANDS
+
+_ALL_STEPS = "all"
+_ROUND_IN_KERNELS = ("attention", "mlp", "mixer", "layer", "norm", *OPERANDS)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Some of a block's rows: those of prefill steps, of decode steps, or of all steps."""
+
+    name: str
+    score: float
+    limit: float
+    gain: float
+    gain_unit: float
+    gain_limit: float
+    request: int | None = None
+    slot: int | None = None
+    """A place in the batch. -1 is the last."""
+
+    @property
+    def gain_score(self) -> float:
+        return abs(self.gain) / self.gain_unit
+
+    @property
+    def has_error(self) -> bool:
+        return not is_within(self.score, self.limit)
+
+    @property
+    def has_gain(self) -> bool:
+        return not is_within(self.gain_score, self.gain_limit)
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.has_error or self.has_gain
+
+
+@dataclass(frozen=True)
+class Scored:
+    block: Block
+    rows: np.ndarray
+    phases: list[Phase]
+    """Over all requests."""
+    row_limit: float
+    faulty_groups: list[Phase]
+    """Over one request, or one place in the batch. A fault in few rows is lost among all of them."""
+    faulty_requests: list[int]
+    bias: float
+
+    @property
+    def pooled(self) -> list[Phase]:
+        return [phase for phase in self.phases if phase.has_error]
+
+    @property
+    def scaled(self) -> list[Phase]:
+        return [phase for phase in self.phases if phase.has_gain]
+
+    @property
+    def is_faulty(self) -> bool:
+        return bool(self.pooled or self.scaled or self.faulty_groups or not is_within(self.rows.max(), self.row_limit))
+
+
+def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
+    """An operand in an unknown form counts only where its block's output is wrong, which shows that it is no form."""
+    biases = _truncation(blocks)
+    scored = [_score_block(block, biases.get(_kind_of(block), 0.0) * block.unit, limits) for block in blocks]
+    wrong = {
+        name
+        for item in scored
+        if item.is_faulty and item.block.kind not in OPERANDS
+        for name in (item.block.name, *item.block.spans)
+    }
+    return [item for item in scored if not item.block.is_unrelated or item.block.name in wrong]
+
+
+def _truncation(blocks: list[Block]) -> dict[tuple[object, ...], float]:
+    """A kernel that cuts bits off shrinks every layer alike, so a change of scale is measured from the others'."""
+    gains = defaultdict(list)
+    for block in blocks:
+        if block.may_truncate and (block.step or block.kind in _ROUND_IN_KERNELS):
+            gains[_kind_of(block)].append(float(np.median(block.gain)) / block.unit)
+    return {kind: float(np.clip(np.median(own), -MOST_TRUNCATION, 0)) for kind, own in gains.items()}
+
+
+def _kind_of(block: Block) -> tuple[object, ...]:
+    """Equal for the same step of two layers."""
+    return block.kind, (block.step or "").removeprefix(block.name), block.may_truncate
+
+
+def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
+    request = block.rows.request
+    rows, phases = _score_rows(block, np.arange(len(request)), bias, limits)
+    groups: list[Phase] = []
+    faulty = set(request[~(rows <= limits.row)].tolist())
+    requests = dict(_split_by(request))
+    each = limits.for_groups(len(requests) or 1)
+    for number, chosen in requests.items():
+        own_rows, own_phases = _score_rows(block, chosen, bias, each, request=number)
+        if wrong := [phase for phase in own_phases if phase.is_faulty]:
+            groups += wrong
+            faulty.add(number)
+        if not is_within(own_rows.max(), each.row):  # The other requests' floors must not hide a row.
+            rows[chosen] = np.fmax(rows[chosen], own_rows)
+            faulty.add(number)
+    for slot, chosen in list(_slots(block.rows, requests, faulty)):
+        if wrong := [phase for phase in _score_rows(block, chosen, bias, each, slot=slot)[1] if phase.is_faulty]:
+            groups += wrong
+            faulty.update(request[chosen].tolist())
+    rest = np.flatnonzero(~np.isin(request, list(faulty)))
+    if len(rest) and any(
+        phase.is_faulty for phase in (_score_rows(block, rest, bias, limits)[1] if faulty else phases)
+    ):
+        faulty.update(request.tolist())
+    return Scored(block, rows, phases, limits.row, groups, sorted(faulty - {-1}), bias)
+
+
+def request_phases(item: Scored, limits: Limits) -> list[Phase]:
+    requests = dict(_split_by(item.block.rows.request))
+    each = limits.for_groups(len(requests) or 1)
+    scored = (_score_rows(item.block, chosen, item.bias, each, request=number) for number, chosen in requests.items())
+    return [phase for _, phases in scored for phase in phases]
+
+
+def _slots(rows: Rows, requests: dict[int, np.ndarray], faulty: set[int]) -> Iterator[tuple[int, np.ndarray]]:
+    """The rows of each place in the batch. A faulty request would spoil the others that had its place."""
+    sound = ~np.isin(rows.request, list(faulty))
+    for slot, chosen in (*_split_by(np.where(sound, rows.slot, -1)), (-1, np.flatnonzero(rows.is_last & sound))):
+        if len(chosen) and not np.array_equal(chosen, requests.get(int(rows.request[chosen[0]]), ())):
+            yield slot, chosen
+
+
+def _split_by(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    order = labels.argsort(kind="stable")
+    values, starts = np.unique(labels[order], return_index=True)
+    return (
+        (label, rows) for label, rows in zip(values.tolist(), np.split(order, starts[1:]), strict=True) if label >= 0
+    )
+
+
+def _score_rows(
+    block: Block, chosen: np.ndarray, bias: float, limits: Limits, request: int | None = None, slot: int | None = None
+) -> tuple[np.ndarray, list[Phase]]:
+    """Score these rows as if there were no others."""
+    floors, gains, decode = block.floor[chosen], block.gain[chosen], block.rows.decode[chosen]
+    # The twin's error in one row is a single draw, so it counts only where it is above the typical one.
+    finite = floors[np.isfinite(floors)]
+    typical = max(_median(finite) if len(finite) else 0, block.unit)
+    rows = block.error[chosen] / np.maximum(floors, typical)
+    parts = {"prefill": ~decode, "decode": decode}
+    if (request, slot) != (None, None) and decode.any() and not decode.all():
+        parts[_ALL_STEPS] = np.ones_like(decode)  # A short request may have too few rows in either.
+    phases = []
+    for name, part in parts.items():
+        if count := int(part.sum()):
+            gain = _median(gains[part]) - bias if count >= LEAST_FOR_GAIN else 0.0
+            score = float(np.linalg.norm(rows[part].astype(float))) / count**0.5
+            limit, gain_limit = (
+                for_sample(limits.block, limits.row, count),
+                for_sample(limits.gain, limits.row / 2, count),
+            )
+            phases.append(Phase(name, score, limit, gain, max(block.unit, typical / 3), gain_limit, request, slot))
+    return rows, phases
+
+
+def _median(values: np.ndarray) -> float:
+    """Ten times as quick as numpy's on a few values, and there is a call for each request of each block."""
+    ordered = np.sort(values)
+    return float(ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2

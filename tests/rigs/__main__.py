@@ -1,0 +1,5 @@
+import sys
+
+from tests.rigs import python_of
+
+print(python_of(sys.argv[1]))
