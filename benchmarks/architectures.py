@@ -20,7 +20,7 @@ from suites.architectures.obstacles import NOT_CHECKED, WORKAROUNDS
 from suites.architectures.seeded import seeded
 from suites.architectures.shared import is_multimodal, shared_architectures
 from tests.planted import ENVIRONMENT, fault
-from tests.planted.site.planted_faults import SHARED_EXPERT
+from tests.planted.site.planted_names import SHARED_EXPERT
 
 _KNOWN = Path(__file__).parents[1] / "suites" / "known-faults.toml"
 _PROMPTS = ["Bread rises in a warm kitchen because", "def median(values):", "The ferry leaves at 7:45 and", "Hi"]

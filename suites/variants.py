@@ -11,6 +11,7 @@ from llm_parity.checkpoints.writer import copy_small_files, stored_tensors, writ
 from llm_parity.system import cache
 
 SMOL, INSTRUCT, GPT2 = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def built(name, build, *parts):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors.torch import load_file, save_file
 
 from llm_parity.checkpoints.find import find
@@ -65,6 +66,30 @@ class Copy:
             if (tap == "logits") == logits:
                 self.write_rows(tap, self.rows_of(tap)[chosen])
         self.index[name] = [row for row, is_kept in zip(self.index[name], chosen, strict=True) if is_kept]
+
+    def scale_rows(self, tap, request, by):
+        rows = torch.from_numpy(self.rows_of(tap).view(np.int16)).view(torch.bfloat16)
+        own = torch.tensor([row[0] == request for row in self.index["logit_rows" if tap == "logits" else "rows"]])
+        rows[own] = (rows[own].float() * by).bfloat16()
+        self.write_rows(tap, rows.view(torch.int16).numpy())
+
+    def with_requests(self, sources):
+        """Make it a batch of these requests, in which any may come many times."""
+        for name in ("rows", "logit_rows"):
+            stored = self.index[name]
+            chosen = [(new, at) for new, old in enumerate(sources) for at, row in enumerate(stored) if row[0] == old]
+            for tap in self.index["taps"]:
+                if (tap == "logits") == (name == "logit_rows"):
+                    self.write_rows(tap, self.rows_of(tap)[[at for _, at in chosen]])
+            self.index[name] = [[new, *stored[at][1:]] for new, at in chosen]
+        self.index["steps"] = [
+            [[new, *rest] for new, old in enumerate(sources) for request, *rest in step if request == old]
+            for step in self.index["steps"]
+        ]
+        workload, outcome = self.capture.workload, self.capture.outcome
+        self.capture = self.capture.but(workload=workload.but(requests=[workload.requests[old] for old in sources]))
+        plan = outcome.plan.but(replayed=range(len(sources)))
+        self.answer(completions=[outcome.completions[old] for old in sources], plan=plan)
 
     def put_nan(self, tap, row, column):
         rows = self.rows_of(tap)

@@ -1,5 +1,7 @@
 """Inspecting, mending and the reference need no code for an architecture."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
@@ -11,6 +13,7 @@ from llm_parity.repair.copy import repair
 from suites.architectures.seeded import seeded
 from suites.architectures.shared import is_multimodal
 from suites.variants import rewrite
+from tests import tiny
 from tests.reference.test_streaming import intended, logits, ours
 
 SOME = ["deepseek_v3", "gemma3", "gpt_neox", "qwen3_next"]
@@ -43,3 +46,13 @@ def test_a_wrappers_prefix_is_taken_off(name, tmp_path):
 def test_a_model_whose_tokens_see_later_ones_is_not_judged():
     with pytest.raises(SetupError, match="only causal models"):
         ours(intended(seeded("paligemma")))
+
+
+@pytest.mark.parametrize(("model_type", "context"), [("gemma3_text", 131_072), ("llama", 8 * 131_072)])
+def test_the_context_is_as_transformers_reads_the_older_rope_scaling(tmp_path, model_type, context):
+    """Gemma 3 scales its global layers alone, and its config names the length after the scaling."""
+    path = tiny.write(model_type, tmp_path, max_position_embeddings=131_072) / "config.json"
+    config = json.loads(path.read_text())
+    del config["rope_parameters"]
+    path.write_text(json.dumps(config | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 1e6}))
+    assert find(str(tmp_path)).context == context

@@ -153,3 +153,15 @@ def test_a_servers_pass_exits_0_and_shows_its_level(cli, server, model, tmp_path
     assert ran.code == 0
     assert "pass (level: outputs)" in ran.text
     assert llm_parity.load_report(tmp_path).cases[0].coverage.level == "outputs"
+
+
+def test_requests_fit_the_context_that_a_server_publishes(served, server):
+    def within_limit(body):
+        assert len(body["prompt"]) + body["max_tokens"] <= 100
+        return body
+
+    routes = server.routes(asked=within_limit)
+    routes["/v1/models"] = lambda body: {"data": [{"id": "served", "max_model_len": 100}]}
+    result = served(routes, scenario="long", prompts=[])
+    assert (result.verdict, 80 < result.workload.longest <= 100) == ("pass", True), result.findings
+    assert "at most 100 tokens" in said(served(routes, prompts=["word " * 40]), "inconclusive")

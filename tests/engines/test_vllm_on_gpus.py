@@ -66,6 +66,15 @@ def test_a_missing_tool_is_named_with_its_remedy_where_it_is_needed(gpus, lacks,
     assert bool(toolchain.problems(found, True, {"VLLM_USE_FLASHINFER_SAMPLER": "0"})) == in_eager_mode
 
 
+@pytest.mark.parametrize(
+    ("release", "variables", "is_refused"),
+    [("0.32.0", {}, True), ("0.36.0", {}, False), ("0.36.0", {"VLLM_USE_FLASHINFER_SAMPLER": "1"}, True)],
+)
+def test_later_releases_sample_without_nvcc(gpus, release, variables, is_refused):
+    found = READY.model_copy(update={"nvcc": False, "vllm": release})
+    assert bool(toolchain.problems(found, True, variables)) == is_refused
+
+
 def test_the_toolchain_is_looked_for_as_the_engine_would(tmp_path):
     bare = toolchain.of_interpreter(sys.executable, {"PATH": str(tmp_path), "CUDA_HOME": str(tmp_path), "CC": ""})
     assert (bare.compiler, bare.nvcc) == (False, False)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import llm_parity
 from llm_parity.engines.vllm import settings
 from llm_parity.system import hardware, processes
+from tests import tiny
 
 slow, engine = pytest.mark.slow, pytest.mark.engine
 
@@ -50,6 +51,14 @@ def test_an_adapter_served_apart_or_merged(run, small):
         seen
     )
     assert (seen["stale"]["first"], seen["not merged"]["first"]) == ("model.layers.1.mlp", "model.layers.0.self_attn")
+
+
+@slow
+@engine
+def test_experts_that_are_not_synced_are_named_after_one_small_step(run, tmp_path):
+    seen = run("experts", tiny.write("mixtral", tmp_path, head_dim=32))
+    assert (seen["synced"]["verdict"], seen["stale"]["verdict"]) == ("pass", "diverged")
+    assert seen["stale"]["errors"] == [["weight-unequal", f"model.layers.{layer}.mlp.experts"] for layer in (0, 1)]
 
 
 @slow

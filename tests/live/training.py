@@ -67,7 +67,7 @@ def adapter():
         model.save_pretrained(folder)
         request = LoRARequest("policy", 7, folder)
         results["served"] = seen(llm_parity.check_live(model, llm, lora_request=request))
-        model.base_model.model.model.layers[1].mlp.down_proj.lora_B["default"].weight.data *= 1.1
+        one_step(model, [model.base_model.model.model.layers[1].mlp.down_proj.lora_B["default"].weight], lr=1e-5)
         results["stale"] = seen(llm_parity.check_live(model, llm, lora_request=request))
     results["not merged"] = seen(llm_parity.check_live(model, llm))
     model.merge_adapter()
@@ -77,6 +77,23 @@ def adapter():
     results["while merged"] = seen(llm_parity.check_live(model, llm))
     model.unmerge_adapter()
     return results | {"merged": seen(llm_parity.check_live(model, llm))}
+
+
+def experts():
+    """One step of AdamW at 1e-5, which moves an expert by less than its rounding."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    example.NAME = sys.argv[2]
+    llm = example.start_engine(worker_extension_cls="")
+    model = AutoModelForCausalLM.from_pretrained(example.NAME, dtype=torch.float32)
+    results = {"synced": seen(llm_parity.check_live(model, llm))}
+    one_step(model, [values for name, values in model.named_parameters() if ".experts." in name], lr=1e-5)
+    return results | {"stale": seen(llm_parity.check_live(model, llm))}
+
+
+def one_step(model, trained, lr):
+    optimiser, tokens = torch.optim.AdamW(trained, lr=lr), torch.arange(5, 100)[None]
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    optimiser.step()
 
 
 def no_extension():

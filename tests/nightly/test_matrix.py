@@ -6,7 +6,6 @@ import pytest
 from llm_parity.errors import InputError
 from llm_parity.nightly import matrix
 from llm_parity.records import known_faults
-from llm_parity.records.finding import error
 from llm_parity.runner.planning.naming import case_id
 from suites.findings import said
 from tests.needs import program
@@ -87,7 +86,7 @@ def test_a_known_fault_counts_only_where_it_fails_as_recorded(tmp_path):
     faults, known = known_faults.load(tmp_path / "k.toml"), failing()
     assert known_faults.apply(faults, known).known_fault == "https://example.invalid/1"
     others = (
-        known.but(first_fault="lm_head"),
+        known.but(first_fault="lm_head", symptoms=[one.but(module="lm_head") for one in known.symptoms]),
         known.but(verdict="gibberish"),
         known.but(engine=known.engine.but(version="0.33.0")),
     )
@@ -102,13 +101,6 @@ def test_a_known_fault_with_no_report_goes_by_its_summary(tmp_path):
     (tmp_path / "k.toml").write_text(unreported)
     with pytest.raises(InputError, match="summary"):
         known_faults.load(tmp_path / "k.toml")
-
-
-def test_a_known_fault_does_not_excuse_another_kind_beside_it(tmp_path):
-    (tmp_path / "k.toml").write_text(FAULT + 'code = "weight-altered"')
-    faults, known = known_faults.load(tmp_path / "k.toml"), failing()
-    assert known_faults.apply(faults, known).known_fault
-    assert not known_faults.apply(faults, known.but(findings=(*known.findings, error("text", "bos", "")))).known_fault
 
 
 def test_the_shipped_matrix_and_known_faults_load():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from llm_parity.checkpoints import formats
@@ -91,3 +92,31 @@ def test_batches_are_bounded_however_many_prompts_there_are():
     batches = list(batches_of([Sequence(at, [1] * 100, 1) for at in range(100)]))
     assert max(batch.starts[-1] for batch in batches) <= MOST_ROWS
     assert sum(len(batch.sequences) for batch in batches) == 100
+
+
+class LargestTensor(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.count = max(self.count, result.untyped_storage().nbytes())
+        return result
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "gemma2", "gemma3_text"])
+def test_with_a_window_or_a_soft_cap_a_long_sequence_is_right_and_needs_no_square(tmp_path, model_type):
+    folder = tiny.write(model_type, tmp_path, max_position_embeddings=8192, sliding_window=700)
+    tokens = torch.randint(258, (8000,), generator=torch.Generator().manual_seed(0))
+
+    def run(length):
+        batch = Batch([Sequence(0, tokens[:length].tolist(), 1)])
+        with computing(), LargestTensor() as largest:
+            truth = Reference(intended(folder), (), twin=False).variant(None).run(batch, twin=False)
+            return truth(np.arange(length))[0], largest.count
+
+    (truth, short), (_, long) = run(2000), run(8000)
+    with torch.no_grad():
+        torch.testing.assert_close(truth, whole(folder)(tokens[None, :2000]).logits[0], atol=1e-3, rtol=1e-3)
+    assert long <= 4.5 * short
+    assert long < 8000**2

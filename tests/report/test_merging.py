@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from llm_parity.records.identity import settings_digest
+from llm_parity.report.changes import with_changes
 from llm_parity.report.headline import headline
 from llm_parity.report.merging import merge
-from tests.stored import night, passing
+from tests.stored import failing, night, passing
 
 GOOD = passing()
 BAD = GOOD.but(verdict="diverged", first_fault="model.layers.1.mlp")
@@ -55,3 +56,13 @@ def test_a_later_pass_of_the_same_case_is_a_fix(later):
 
 def test_a_later_run_that_judged_nothing_does_not_turn_a_failure_green():
     assert headline(merged(BAD, GOOD.but(verdict="inconclusive")))[0] != "pass"
+
+
+def test_of_two_nights_the_later_is_judged_and_the_earlier_is_its_baseline():
+    gone, before = GOOD.but(id="gone/as-is/vllm/bfloat16/plain"), failing()
+    now = with_options(before, engine_args={"max_num_seqs": 4}).but(command="parity check tonight")
+    nights = [with_changes(night(1, gone, before), []), with_changes(night(2, now), [])]
+    report, _ = merge([(Path(one.id), one) for one in nights])
+    assert [case.command for case in report.cases] == ["parity check tonight"]
+    assert (gone.id, "missing") in [(change.case, change.kind) for change in report.changes]
+    assert report.baseline == "night1"

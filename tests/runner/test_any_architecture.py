@@ -5,6 +5,7 @@ import pytest
 from suites.architectures.obstacles import LATENT_EPSILON, NO_ROTARY_KERNEL
 from suites.architectures.seeded import seeded
 from suites.findings import said
+from suites.variants import VISION
 from tests.own_code import with_own_code
 from tests.planted import fault, planted
 from tests.runner.test_healthy import passes
@@ -108,6 +109,6 @@ def test_over_two_ranks(check, name):
 
 @slow
 def test_a_trained_multimodal_model_gets_every_check_and_its_tower_none(check):
-    result = passes(check("HuggingFaceTB/SmolVLM-256M-Instruct", require="all"))
+    result = passes(check(VISION, require="all"))
     assert result.coverage.level == "blocks"
     assert "vision_model" in said(result, "tower-not-checked")

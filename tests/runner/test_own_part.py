@@ -84,3 +84,17 @@ def test_a_run_folder_that_fills_up_does_not_hide_a_failure(cli, tmp_path, monke
     ran = cli("judge", SAMPLES / capture, "--model", MODEL, "--out", tmp_path)
     assert (ran.code, "No space left" in ran.text) == (code, True)
     assert llm_parity.load_report(tmp_path).verdict != "pass"
+
+
+@pytest.mark.parametrize(
+    ("line", "verdict"),
+    [
+        ("RuntimeError: CUDA error: invalid argument", "load-failed"),
+        ("vllm: error: unrecognized arguments: --no-such-flag", "inconclusive"),
+        ("error: invalid argument: --no-such-flag", "inconclusive"),
+        ("RuntimeError: vLLM on x86 requires Triton (triton-cpu)", "inconclusive"),
+    ],
+)
+def test_a_server_that_dies_is_blamed_only_where_it_was_started_rightly(check, tiny_model, tmp_path, line, verdict):
+    (tmp_path / "log").write_text(line)
+    assert check(tiny_model, launch=f"sh -c 'cat {tmp_path / 'log'}; exit 1' {{model}} {{port}}").verdict == verdict

@@ -12,7 +12,7 @@ from suites.findings import said
 from suites.variants import rewrite
 from tests import quantised
 from tests.calibrating import calibrated
-from tests.planted import ENVIRONMENT, fault
+from tests.planted import ENVIRONMENT, fault, planted
 from tests.runner.test_healthy import passes
 
 pytestmark = pytest.mark.engine
@@ -131,9 +131,8 @@ def test_the_engine_transformers_is_not_blamed_for_rounding_activations(check, s
     passes(check(from_the_library(small, tmp_path, quantised.group("W8A8")), engine="transformers", **SHORT))
 
 
-@slow
-def test_a_kernel_that_is_not_known_names_itself(check, small, monkeypatch):
-    monkeypatch.setattr("llm_parity.engines.probed.kernels._ARITHMETIC", {})
-    result = check(small, format="w8a8", **SHORT)
-    assert (result.verdict, result.checks["layers"]) == ("inconclusive", "not-run")
-    assert all("ScaledMMLinearKernel" in found.reason for found in result.findings if found.reason)
+@pytest.mark.parametrize("format_", ["w8a8", pytest.param("fp8", marks=slow)])
+def test_a_kernel_is_judged_alike_under_a_name_that_no_release_has(check, small, format_):
+    usual = check(small, format=format_, **SHORT)
+    renamed = check(small, format=format_, **SHORT, **planted(fault("kernels_renamed")))
+    assert ("Unheard" in said(renamed, "kernels"), passes(renamed).metrics) == (True, usual.metrics)

@@ -12,7 +12,7 @@ from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
 from suites.findings import said
 from suites.layouts import in_layout
-from suites.variants import edit_json, rewrite, train_adapter
+from suites.variants import SMOL, edit_json, rewrite, train_adapter
 from tests import tiny
 from tests.planted import fault, planted
 
@@ -107,3 +107,46 @@ def test_a_case_that_never_hit_the_prefix_cache_is_no_pass_when_it_is_repeated(c
     assert cli("check", small, *options, "--out", tmp_path / "first").code == 125
     assert cli("rerun", tmp_path / "first", "--out", tmp_path / "again").code == 125
     assert llm_parity.load_report(tmp_path / "again").cases[0].checks["scenario"] == "not-run"
+
+
+@pytest.mark.parametrize("layers", [[1], pytest.param([0, 1], marks=slow)], ids=["one layer", "every layer"])
+def test_a_probe_of_experts_that_raises_is_no_pass(check, tmp_path, layers):
+    model = tiny.write("mixtral", tmp_path, head_dim=32, max_position_embeddings=1024)
+    broken = [fault("experts_need_a_step", module=f"model.layers.{layer}") for layer in layers]
+    result = check(model, prompts=["The cat sat on"], **planted(*broken))
+    assert (result.verdict, result.checks["weights"]) == ("inconclusive", "not-run")
+    assert "AttributeError: planted: no such method" in said(result, "not-compared")
+
+
+@slow
+@pytest.mark.parametrize("count", [1, 3])
+def test_layers_that_do_not_pair_are_a_gap(check, small, count):
+    names = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
+    hidden = [
+        fault("renamed", module=f"model.layers.{layer}.{name}", name=f"part{at}")
+        for layer in range(1, 1 + count)
+        for at, name in enumerate(names)
+    ]
+    result = check(small, **planted(*hidden))
+    assert (result.verdict, result.checks["layers"]) == ("inconclusive", "not-run")
+
+
+def test_an_error_in_our_own_code_is_not_the_engines(check, small, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import transformers\ntransformers.GenerationMixin.generate = None")
+    result = check(small, engine="transformers", engine_env={"PYTHONPATH": str(tmp_path)})
+    assert (result.verdict, "llm-parity's own code" in said(result, "inconclusive")) == ("inconclusive", True)
+
+
+@slow
+def test_two_positions_do_not_show_that_a_dtype_ruins_a_model(check):
+    result = check(SMOL, prompts=["Hello"], max_tokens=2)
+    assert (result.verdict, [finding.code for finding in result.findings if "ruins" in finding.code]) == ("pass", [])
+
+
+def test_a_derived_adapter_follows_its_base_to_another_folder(cli, tmp_path):
+    model = tiny.write("llama", tmp_path / "before" / "model", head_dim=32, max_position_embeddings=1024)
+    assert cli("record", model, "--format", "lora", "--max-tokens", 2, "--out", tmp_path / "capture").code == 0
+    moved = (tmp_path / "before").rename(tmp_path / "after") / "model"
+    assert cli("judge", tmp_path / "capture", "--model", moved, "--out", tmp_path / "judged").code == 0
+    assert cli("check", moved, "--format", "lora", "--max-tokens", 2, "--out", tmp_path / "run").code == 0
+    assert formats.seeded_adapter(find(str(moved)), 0, str).config["base_model_name_or_path"] == str(moved)

@@ -33,6 +33,15 @@ ARGUMENTS = [
     "--weights https://example.invalid/w?X-Amz-Signature={}",
     """--config '{{"store": {{"accessKey": "{}"}}}}'""",
     "-c 'serve --api-key {}'",
+    "&& bash -euc 'serve --api-key {}'",
+    "&& ssh host 'serve --api-key {}'",
+    """&& ssh host "sh -c 'serve --api-key={}'" """,
+    "&& ssh host 'HF_TOKEN={} serve'",
+    "--api-key -{}",
+    """--config '[{{"api_key":"{}"}}]'""",
+    """--config '{{"inner": "{{\\"password\\": \\"{}\\"}}"}}'""",
+    "--options host=a,password={}",
+    "--extra-args '--api-key {}'",
 ]
 VARIABLES = [
     {"HF_TOKEN_READ": "{}"},
@@ -41,6 +50,8 @@ VARIABLES = [
     {"VLLM_API_KEY": "{}"},
     {"A_NAME_THAT_NO_LIST_HAS": "{}"},
     {"CACHE": "redis://:{}@localhost"},
+    {"VLLM_KV_CONFIG": '{{"password":"{}"}}'},
+    {"VLLM_KV_CONFIG": "{{'password': '{}'}}"},
     {"VLLM_STORE": "redis://:{}@localhost"},
 ]
 ENGINE_ARGUMENTS = [
@@ -48,6 +59,7 @@ ENGINE_ARGUMENTS = [
     '{{"hf_token": "{}"}}',
     '{{"kv_transfer_config": {{"extra": {{"password": "{}"}}}}}}',
     '{{"kv_transfer_config": {{"url": "redis://:{}@localhost"}}}}',
+    '{{"extra": ["--api-key", "{}"]}}',
     '{{"ray_runtime_env": {{"env_vars": {{"ANY_NAME": "{}"}}}}}}',
 ]
 WHEELS = [

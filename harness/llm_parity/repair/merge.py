@@ -11,6 +11,7 @@ from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
 from llm_parity.checkpoints.schemes.parts import FLOATS
 from llm_parity.checkpoints.writer import write_json, write_tensors
+from llm_parity.checks.limits import LEAST_SHARE
 from llm_parity.reference.models.merged import MergedWeights
 from llm_parity.reference.models.whole import WholeReference
 from llm_parity.reference.spec import ReferenceSpec
@@ -24,6 +25,9 @@ def write_merged(base: ReferenceSpec, adapter: Checkpoint, folder: Path) -> list
     model, changes = base.model, []
     dtype = next((i.dtype for i in model.tensors.values() if len(i.shape) == 2 and i.dtype in FLOATS), "bfloat16")
     copy_settings(model, folder)
+    if base.layout and (kept := _kept_by_rounding(base, adapter, getattr(torch, dtype))) < LEAST_SHARE:
+        changes.append(f"Wrote it in float32, since {dtype} would keep {kept:.0%} of the update. Serve it in float32.")
+        dtype = "float32"
     if base.layout is None:
         WholeReference(base, adapter, twin=False).merged().to(getattr(torch, dtype)).save_pretrained(folder)
     else:
@@ -43,6 +47,19 @@ def write_merged(base: ReferenceSpec, adapter: Checkpoint, folder: Path) -> list
     return changes
 
 
+def _kept_by_rounding(base: ReferenceSpec, adapter: Checkpoint, dtype: torch.dtype) -> float:
+    """Return the share of the update that the merged weights hold once they are rounded to `dtype`."""
+    merged, kept, intended = MergedWeights(base, adapter), 0.0, 0.0
+    adapted = {key.module for key in adapter_keys.keys_of(adapter) if key.kind == "B"}
+    for name in (name for name in base.model.expected if name.removesuffix(".weight") in adapted):
+        before, after = base.weights.get(name), merged.get(name)
+        if before is not None and after is not None and before.shape == after.shape:
+            update = after.float() - before.float()
+            kept += float(((after.to(dtype).float() - before.float()) * update).sum())
+            intended += float(update.square().sum())
+    return kept / intended if intended else 1.0
+
+
 def _write_weights(base: ReferenceSpec, adapter: Checkpoint, folder: Path, dtype: torch.dtype) -> list[str]:
     model, merged = base.model, MergedWeights(base, adapter)
     embedding, head = adapter_keys.vocabulary_tensors(model)
@@ -60,6 +77,8 @@ def _write_weights(base: ReferenceSpec, adapter: Checkpoint, folder: Path, dtype
     write_tensors(folder, tensors())
     size = adapter_keys.vocabulary_size(adapter, model)
     config = {key: item for key, item in model.config.items() if key != "quantization_config"}
+    if dtype == torch.float32:
+        config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
     untied = {"tie_word_embeddings": False} if untie else {}
     if "text_config" in config:
         config["text_config"] = config["text_config"] | {"vocab_size": size} | untied

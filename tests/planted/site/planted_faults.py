@@ -14,11 +14,12 @@ import sys
 import time
 from pathlib import Path
 
+from planted_backend import OnTransformersBackend, is_transformers_backend
 from planted_kernels import offer_triton_kernels
+from planted_names import SHARED_EXPERT
 from planted_paths import ON_PATHS, plant_on_paths
 
 DEFAULT = []
-SHARED_EXPERT = r"(^|\.)shared_(experts?|mlp)$"
 
 
 def register():
@@ -37,6 +38,8 @@ def register():
             _watch_steps(first.GPUModelRunner, "_prepare_inputs", _rows_of_first_runner)
         if second := sys.modules.get("vllm.v1.worker.gpu.model_runner"):
             _watch_steps(second.GPUModelRunner, "prepare_inputs", _rows_of_second_runner)
+        if standalone := sys.modules.get("vllm.v1.worker.cpu.standalone_model_runner"):
+            _watch_steps(standalone.StandaloneCPUModelRunner, "prepare_inputs", _rows_of_second_runner)
         plant_on_paths({fault["kind"]: fault for fault in _asked(vllm_config)})
         return load(loader, vllm_config, *args, **options)
 
@@ -69,7 +72,7 @@ def _watch_steps(runner_class, name, rows_of):
     def prepare_inputs(runner, scheduled, *args, **options):
         prepared = prepare(runner, scheduled, *args, **options)
         if not hasattr(runner, "plants"):
-            runner.plants = Plants(runner)
+            runner.plants = (BackendPlants if is_transformers_backend(runner.get_model()) else Plants)(runner)
         runner.plants.begin_step(rows_of(runner, scheduled, prepared))
         return prepared
 
@@ -139,8 +142,11 @@ class Plants:
             chosen &= self.position == fault["position"]
         return chosen
 
-    def module(self, fault, inner=""):
-        return self.model.get_submodule(fault["module"] + inner)
+    def module(self, fault):
+        return self.model.get_submodule(fault["module"])
+
+    def kernel_of(self, fault):
+        return self.module(fault).attn
 
     def put(self, owner, name, value):
         if name in vars(owner) or not callable(value):
@@ -206,7 +212,7 @@ class Plants:
         self.put(layer, "forward", forward)
 
     def attention_scale(self, fault):
-        attention = self.module(fault, ".attn").impl
+        attention = self.kernel_of(fault).impl
         self.put(attention, "scale", attention.scale * fault["by"])
 
     def zero_query_head(self, fault):
@@ -215,7 +221,7 @@ class Plants:
         def change(query, *rest):
             query[:, fault["head"] * size : (fault["head"] + 1) * size] = 0
 
-        self.before(self.module(fault, ".attn"), change)
+        self.before(self.kernel_of(fault), change)
 
     def activation(self, fault):
         import torch.nn.functional as functional
@@ -251,7 +257,7 @@ class Plants:
         """A prompt's rows see only a window, or see the future."""
         import torch
 
-        attention, held = self.module(fault, ".attn"), []
+        attention, held = self.kernel_of(fault), []
 
         def change(output):
             query, key, value = (part.float().unflatten(1, (-1, attention.head_size)).transpose(0, 1) for part in held)
@@ -275,13 +281,13 @@ class Plants:
             for part in (key, value):
                 part.copy_(part.to(getattr(torch, fault["dtype"])).to(part.dtype))
 
-        self.before(self.module(fault, ".attn"), change)
+        self.before(self.kernel_of(fault), change)
 
     def cache_write_lost(self, fault):
         def change(query, key, value):
             value[self.rows(fault)] = 0
 
-        self.before(self.module(fault, ".attn"), change)
+        self.before(self.kernel_of(fault), change)
 
     def residual_scale(self, fault):
         def change(hidden, residual):
@@ -435,7 +441,7 @@ class Plants:
 
     def cache_scale(self, fault):
         """Keys are read with another scale than they were stored with."""
-        attention = self.module(fault, ".attn")
+        attention = self.kernel_of(fault)
         attend, reader = attention.impl.forward, copy.copy(attention)
         vars(reader)["_k_scale"] = attention._k_scale * fault["by"]
         self.put(attention.impl, "forward", lambda layer, *args, **options: attend(reader, *args, **options))
@@ -477,6 +483,25 @@ class Plants:
         delattr(layer, name)
         setattr(layer, fault["name"], module)
         vars(layer)[name] = module.forward
+
+    def kernels_renamed(self, fault):
+        for layer in self.linears():
+            for kernel in (one for one in vars(layer.scheme).values() if hasattr(one, "apply_weights")):
+                kernel.__class__ = type("Unheard", (type(kernel),), {})
+
+    def experts_need_a_step(self, fault):
+        """A refactoring, after which experts cannot be called as a probe calls them."""
+        from vllm.forward_context import is_forward_context_available
+
+        experts = self.inner(fault, "routed_experts").routed_experts
+        forward = experts.forward_modular
+
+        def only_in_a_step(*args, **options):
+            if not is_forward_context_available():
+                raise AttributeError("planted: no such method")
+            return forward(*args, **options)
+
+        self.put(experts, "forward_modular", only_in_a_step)
 
     def hooks_passed_by(self, fault):
         """A fast path for decode steps, which no probe sees."""
@@ -539,3 +564,7 @@ class Plants:
                 self.put(module, "forward", lambda x: (silu(x.float().chunk(2, -1)[0]) * x.chunk(2, -1)[1]).to(x.dtype))
             elif type(module).__name__ == "NewGELU":
                 self.put(module, "forward", lambda x: gelu(x.float(), approximate="tanh").to(x.dtype))
+
+
+class BackendPlants(OnTransformersBackend, Plants):
+    pass

@@ -191,7 +191,7 @@ class Loaded(Model):
         # Each candidate is forced, to see whether the engine stops at it.
         size = min(self._llm.llm_engine.model_config.get_vocab_size(), len(self._llm.get_tokenizer()))
         known = [token for token in stop_candidates if token < size]
-        forcing = [SamplingParams(temperature=0, max_tokens=2, allowed_token_ids=[token]) for token in known]
+        forcing = [SamplingParams(temperature=0, max_tokens=2, **self._forcing(token)) for token in known]
         prompts = [{"prompt_token_ids": SHORT_PROMPT}] * len(known)
         outputs = self._llm.generate(prompts, forcing, use_tqdm=False) if known else []
         stopped = [output.outputs[0].finish_reason == "stop" for output in outputs]
@@ -203,6 +203,12 @@ class Loaded(Model):
             "stop_tokens": list(itertools.compress(known, stopped)),
             "sampling_defaults": self._llm.llm_engine.model_config.get_diff_sampling_param(),
         }
+
+    def _forcing(self, token: int) -> dict[str, Any]:
+        """Old releases widen the logits for adapters' tokens, and then crash on `allowed_token_ids`."""
+        if getattr(self._llm.llm_engine.vllm_config.lora_config, "lora_extra_vocab_size", 0):
+            return {"logit_bias": {token: 100.0}}
+        return {"allowed_token_ids": [token]}
 
     def _tokenise(self, entry_point: Callable[..., Any], prompt: Any) -> list[int] | str:
         """Takes the prompt down the path that a user's would take, and stops it just before the scheduler."""

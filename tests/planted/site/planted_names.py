@@ -1,0 +1,1 @@
+SHARED_EXPERT = r"(^|\.)shared_(experts?|mlp)$"
