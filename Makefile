@@ -21,7 +21,7 @@ FOR_CPU := --overrides requirements/cpu-overrides.txt $(addprefix --find-links ,
 ENGINE_OPTIONS = $(if $(ENGINE),--engine "$(ENGINE)") $(if $(ENGINE_PYTHON),--engine-python "$(ENGINE_PYTHON)") \
 	$(addprefix --engine-arg ,$(ENGINE_ARG)) $(addprefix --engine-env ,$(ENGINE_ENV))
 
-.PHONY: setup machine pins demo test test-unit test-slow tools lint nightly bench
+.PHONY: setup machine pins demo test test-unit test-slow test-internals tools lint nightly bench
 
 setup: $(READY)
 
@@ -74,6 +74,10 @@ test-unit: setup
 
 test-slow: setup tools
 	$(BIN)/pytest tests -m slow
+
+# RELEASE is a version of vLLM, or `newest`. By default, those that requirements/ pins.
+test-internals: setup
+	VLLM_RELEASE="$(RELEASE)" $(BIN)/pytest tests/engines/test_vllm_internals.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -26,3 +26,12 @@ jobs:
         uses: ./.github/actions/keep-results
         with:
           artifact: history-cpu
+  newest-vllm:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-internals VLLM=none RELEASE=newest

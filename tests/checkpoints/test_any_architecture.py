@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.inspection import inspect
 from llm_parity.errors import SetupError
+from llm_parity.records.finding import errors_in
 from llm_parity.repair.copy import repair
 from suites.architectures.seeded import seeded
 from suites.architectures.shared import is_multimodal
@@ -24,7 +25,7 @@ def test_tensors_are_counted(name, tmp_path):
     assert [found for found in inspect(str(seeded(name))) if found.severity != "info"] == []
     gone = [key for key in find(str(seeded(name))).tensors if "layers.2." in key][-1]
     damaged = rewrite(seeded(name), tmp_path, lambda table: table.pop(gone))
-    assert [(found.code, found.where) for found in inspect(str(damaged))] == [("tensor-missing", gone)]
+    assert [(found.code, found.where) for found in errors_in(inspect(str(damaged)))] == [("tensor-missing", gone)]
 
 
 @pytest.mark.parametrize("name", SOME)

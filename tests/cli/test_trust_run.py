@@ -38,8 +38,8 @@ def program(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "shown"),
     [
-        ({"launch": "{program} {{model}} {{port}}"}, "run the command"),
-        ({"engine_python": "{program}"}, "run the program"),
+        ({"launch": "PROGRAM {model} {port}"}, "run the command"),
+        ({"engine_python": "PROGRAM"}, "run the program"),
         ({"engine": "vllm@https://example.invalid/vllm.whl"}, "example.invalid/vllm.whl"),
         ({"engine_env": {"LD_PRELOAD": "/nowhere/lib.so"}}, "LD_PRELOAD"),
         ({"engine_args": {"worker_cls": "theirs.Worker"}}, "theirs.Worker"),
@@ -48,9 +48,7 @@ def program(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_would_run_is_shown_and_not_run(cli, mailed, program, tmp_path, command, fields, shown):
-    fields = {
-        name: value.format(program=program) if isinstance(value, str) else value for name, value in fields.items()
-    }
+    fields = json.loads(json.dumps(fields).replace("PROGRAM", str(program)))
     ran = cli(command, mailed(**fields), "--out", tmp_path / "out")
     assert (ran.code, shown in ran.text, "--trust-run" in ran.text) == (2, True, True)
     assert not (tmp_path / "ran").exists()

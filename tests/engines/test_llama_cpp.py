@@ -40,7 +40,7 @@ def test_and_the_real_server_takes_them(check, small):
     "message",
     [
         "Failed to parse input at pos 0",
-        "The model produced output that does not match the expected Content-only format",
+        "The output does not match the expected Content-only format",
     ],
 )
 def test_its_refusal_of_its_own_invalid_text_is_no_broken_server(message):

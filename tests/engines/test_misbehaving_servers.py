@@ -162,6 +162,6 @@ def test_requests_fit_the_context_that_a_server_publishes(served, server):
 
     routes = server.routes(asked=within_limit)
     routes["/v1/models"] = lambda body: {"data": [{"id": "served", "max_model_len": 100}]}
-    result = served(routes, scenario="long", prompts=[])
+    result = served(routes, scenario="long")
     assert (result.verdict, 80 < result.workload.longest <= 100) == ("pass", True), result.findings
     assert "at most 100 tokens" in said(served(routes, prompts=["word " * 40]), "inconclusive")

@@ -17,6 +17,8 @@ from tests.runner.test_healthy import passes
 pytestmark = pytest.mark.engine
 slow = pytest.mark.slow
 NEWEST, OLD = DEFAULT_VERSIONS["vllm"], ["0.11.2", "0.19.1"]
+OTHER_FORMATS = ["lora", "bnb-nf4", "fp8", "w8a8"]
+NORM = "model.layers.0.input_layernorm"
 SHORT = {"prompts": ["Bread rises in a warm kitchen because", "def median(values):"]}
 ATTENTION, MLP = "model.layers.2.self_attn", "model.layers.2.mlp"
 
@@ -35,9 +37,7 @@ def on_newest(check, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(
-    "format_", ["as-is", *(pytest.param(f, marks=slow) for f in ("lora", "bnb-nf4", "fp8", "w8a8"))]
-)
+@pytest.mark.parametrize("format_", ["as-is", *(pytest.param(name, marks=slow) for name in OTHER_FORMATS)])
 def test_the_newest_release_passes_every_check(on_newest, small, format_):
     passes(on_newest(small, format=format_))
 
@@ -55,10 +55,7 @@ def test_the_newest_release_passes_every_check(on_newest, small, format_):
         (fault("rope_shift", module=ATTENTION, by=1, phase="decode"), ATTENTION),
         (fault("rope_base", base=10_000), "model.layers.0.self_attn"),
         (fault("attention_never_called", module="model.layers.2"), ATTENTION),
-        (
-            fault("norm_epsilon", module="model.layers.0.input_layernorm", epsilon=1e-2),
-            "model.layers.0.input_layernorm",
-        ),
+        (fault("norm_epsilon", module=NORM, epsilon=1e-2), NORM),
         (fault("logits_scale", by=1.05), "lm_head"),
     ],
     ids=lambda value: value["kind"] if isinstance(value, dict) else "",

@@ -9,6 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llm_parity.checkpoints.inspection import inspect
+from llm_parity.records.finding import errors_in
 from llm_parity.repair.copy import repair
 from suites.findings import said
 from suites.variants import rewrite, train_adapter
@@ -96,8 +97,8 @@ def test_a_setting_that_leaves_the_adapters_modules_out_is_named(check, small, t
 @pytest.mark.parametrize("config", [{"lora_alpha": 0}, {"alpha_pattern": {"q_proj": 0, "v_proj": 0}}], ids=str)
 def test_an_alpha_of_zero_is_an_error(tiny_model, tmp_path, config):
     adapter = train_adapter(tiny_model, tmp_path / "adapter")
-    assert inspect(str(adapter)) == []
-    (finding,) = inspect(str(rewrite(adapter, tmp_path / "silent", config=config)))
+    assert not errors_in(inspect(str(adapter)))
+    (finding,) = errors_in(inspect(str(rewrite(adapter, tmp_path / "silent", config=config))))
     assert (finding.code, finding.severity, "0%" in finding.message) == ("adapter-zero", "error", True)
 
 

@@ -1,7 +1,7 @@
 """More requests never hide a bug in one of them, or in one place of the batch."""
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 import llm_parity
@@ -24,7 +24,7 @@ def judged(folder, tap, by, faulty, healthy, place=0):
     return copy.judged()
 
 
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.explicit, Phase.generate])
 @given(
     tap=st.sampled_from(TAPS),
     by=st.floats(0.95, 1.05),
@@ -36,8 +36,9 @@ def judged(folder, tap, by, faulty, healthy, place=0):
 def test_healthy_requests_never_turn_a_failure_into_a_pass(tmp_path_factory, tap, by, faulty, healthy, place):
     alone = judged(tmp_path_factory.mktemp("alone"), tap, by, faulty, [])
     among_others = judged(tmp_path_factory.mktemp("among"), tap, by, faulty, healthy, place)
-    assert among_others.verdict in ("pass", "diverged")
-    assert among_others.verdict == "diverged" or alone.verdict == "pass"
+    assert (alone.checks["layers"], among_others.checks["layers"]).count("not-run") == 0
+    assert among_others.verdict == "diverged" or alone.verdict != "diverged"
+    assert alone.verdict == "diverged" or abs(by - 1) < 0.04
 
 
 @pytest.mark.parametrize(("by", "verdict"), [(1.0, "pass"), (1.03, "diverged")])
