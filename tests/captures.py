@@ -88,7 +88,7 @@ class Copy:
         ]
         workload, outcome = self.capture.workload, self.capture.outcome
         self.capture = self.capture.but(workload=workload.but(requests=[workload.requests[old] for old in sources]))
-        plan = outcome.plan.but(replayed=range(len(sources)))
+        plan = outcome.plan.but(replayed=range(len(sources)), rotary=False)  # Its probe is of other lengths.
         self.answer(completions=[outcome.completions[old] for old in sources], plan=plan)
 
     def put_nan(self, tap, row, column):

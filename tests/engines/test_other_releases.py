@@ -1,15 +1,13 @@
 """Releases of vLLM other than the installed one, each in its rig. docs/engines.md lists those that have run."""
 
 import json
-import shutil
 
 import pytest
 
-from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm.environments import DEFAULT_VERSIONS
 from suites.architectures.seeded import seeded
 from suites.findings import said
-from suites.variants import SMOL, VISION, edit_json, with_files
+from suites.variants import VISION, edit_json, with_files
 from tests.planted import ENVIRONMENT, fault
 from tests.rigs import python_of
 from tests.runner.test_healthy import passes
@@ -89,8 +87,8 @@ def test_an_old_release_passes_every_check_in_bounded_memory(check, small, versi
 @pytest.mark.parametrize("version", OLD)
 def test_its_experts_pass_too(check, tmp_path, version):
     model = with_files(seeded("qwen3_moe"), tmp_path / "model")
-    for path in find(SMOL).folder.glob("tokenizer*"):  # transformers 4 reads neither of these as 5 saves them.
-        shutil.copyfile(path, model / path.name)
+    # transformers 4 reads neither the tokenizer's class nor RoPE's base as 5 saves them.
+    edit_json(model / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     config = json.loads((model / "config.json").read_text())
     edit_json(model / "config.json", rope_theta=config["rope_parameters"]["rope_theta"])
     result = check(model, engine_python=python_of(version), engine_env={}, **SHORT)

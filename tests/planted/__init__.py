@@ -12,7 +12,7 @@ SECOND_RUNNER = {
 }
 """The runner that GPUs use. It is slow for each token of the vocabulary, so it suits tiny models."""
 TRITON_KERNELS = SECOND_RUNNER | {"PLANTED_KERNELS": "1"}
-"""And the kernels of GPUs for 4-bit weights and an FP8 KV cache. The interpreter multiplies no bfloat16."""
+"""And the kernels of GPUs for 4-bit weights and FP8. The interpreter multiplies no bfloat16."""
 
 
 def fault(kind, **settings):

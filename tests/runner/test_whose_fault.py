@@ -37,8 +37,8 @@ def test_probes_that_fail_are_no_pass_and_no_fault(check, small):
 
 @slow
 def test_blocks_that_no_probe_sees_are_judged_with_their_layers(check, small):
-    renamings = [fault("renamed", module=f"model.layers.{layer}.mlp", name="feed_forward") for layer in range(4)]
-    result = check(small, **planted(*renamings))
+    hidden = [fault("called_directly", module=f"model.layers.{layer}.mlp") for layer in range(4)]
+    result = check(small, **planted(*hidden))
     assert (result.verdict, result.coverage.level) == ("pass", "layers")
 
 
@@ -123,9 +123,9 @@ def test_a_probe_of_experts_that_raises_is_no_pass(check, tmp_path, layers):
 def test_layers_that_do_not_pair_are_a_gap(check, small, count):
     names = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
     hidden = [
-        fault("renamed", module=f"model.layers.{layer}.{name}", name=f"part{at}")
+        fault("called_directly", module=f"model.layers.{layer}.{name}")
         for layer in range(1, 1 + count)
-        for at, name in enumerate(names)
+        for name in names
     ]
     result = check(small, **planted(*hidden))
     assert (result.verdict, result.checks["layers"]) == ("inconclusive", "not-run")

@@ -179,4 +179,4 @@ def _unexplained(result: CaseResult, explained: list[Symptom]) -> list[Symptom]:
         parts = [part for part in explained if part.but(requests=symptom.requests) == symptom]
         rest = symptom.without(number for part in parts for number in part.requests) if parts else symptom
         left += [rest] if rest else []
-    return not_caused_by(explained, left)
+    return sorted(not_caused_by(explained, left), key=lambda symptom: symptom.is_of_outputs)

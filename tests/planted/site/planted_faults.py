@@ -13,6 +13,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from planted_backend import OnTransformersBackend, is_transformers_backend
 from planted_kernels import offer_triton_kernels
@@ -228,7 +229,7 @@ class Plants:
 
         function, mlp = getattr(functional, fault["name"]), self.module(fault)
         if hasattr(mlp, "act_fn"):
-            self.put(mlp.act_fn, "forward", lambda x: function(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
+            self.put(mlp.act_fn, "forward", lambda x, *rest: function(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
         else:
             shared, mlp.act = mlp.act, copy.copy(mlp.act)  # vLLM gives every layer the same one.
             mlp.act.forward = function
@@ -432,6 +433,10 @@ class Plants:
     def layer_scale(self, fault):
         self.edit(_scales_of(self.module(fault)), lambda values: values.mul_(fault["by"]))
 
+    def expert_scales(self, fault):
+        experts = self.inner(fault, "routed_experts").routed_experts
+        self.edit(experts.w2_weight_scale, lambda values: values[fault["expert"]].mul_(fault["by"]))
+
     def zero_point(self, fault):
         """Each word holds eight of them."""
         self.edit(self.module(fault).qzeros, lambda words: words.add_(0x11111111))
@@ -476,13 +481,17 @@ class Plants:
 
         return [module for module in self.model.modules() if isinstance(module, LinearBase)]
 
-    def renamed(self, fault):
-        """A refactoring, after which the module is not where a probe looks for it."""
+    def called_directly(self, fault):
+        """A refactoring, after which the layer calls the module's `forward`, and no hook sees that."""
         path, _, name = fault["module"].rpartition(".")
         layer, module = self.model.get_submodule(path), self.module(fault)
-        delattr(layer, name)
-        setattr(layer, fault["name"], module)
-        vars(layer)[name] = module.forward
+        forward = layer.forward
+
+        def without_hooks(*args, **options):
+            with mock.patch.dict(vars(layer), {name: module.forward}):
+                return forward(*args, **options)
+
+        self.put(layer, "forward", without_hooks)
 
     def kernels_renamed(self, fault):
         for layer in self.linears():

@@ -1,6 +1,6 @@
-"""Lets vLLM's CPU build choose two of its kernels for GPUs, which then run in Triton's interpreter.
+"""Lets vLLM's CPU build choose some of its kernels for GPUs, which then run in Triton's interpreter.
 
-Its own kernels for 4-bit weights and for an FP8 KV cache need AVX-512, and these run on any CPU.
+Its own kernels for 4-bit weights and for FP8 need AVX-512, and these run on any CPU.
 """
 
 from unittest import mock
@@ -9,6 +9,8 @@ from unittest import mock
 def offer_triton_kernels():
     _for_4_bits()
     _for_fp8_caches()
+    _for_fp8_experts()
+    _for_fp8_blocks()
     _convert_fp8_as_gpus_do()
 
 
@@ -38,6 +40,51 @@ def _for_fp8_caches():
     platform.get_attn_backend_cls = classmethod(backend)
     triton_reshape_and_cache_flash._is_supported_kv_cache_dtype = lambda dtype: True
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
+
+
+def _for_fp8_experts():
+    """The products are Triton's. The small CUDA operators around them are written in torch."""
+    import torch
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.model_executor.layers.fused_moe.oracle import fp8
+
+    def quantise(rows, scale=None, use_per_token_if_dynamic=False, **unused):
+        if scale is None:
+            largest = rows.float().abs().amax(1, keepdim=True).clamp_min(1e-10)
+            scale = (largest if use_per_token_if_dynamic else largest.max().view(1)) / 448
+        return (rows.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+    def activate_and_quantise(rows, group_size, **unused):
+        gate, up = rows.float().chunk(2, 1)
+        codes, scales = quantise((torch.nn.functional.silu(gate) * up).view(-1, group_size), None, True)
+        return codes.view(gate.shape), scales.view(len(rows), -1)
+
+    def sort_into_blocks(chosen, count, block_size, sorted_rows, experts, total, *unused):
+        end = 0
+        sorted_rows.fill_(chosen.numel())
+        for expert in range(count):
+            rows = (chosen.flatten() == expert).nonzero()[:, 0]
+            sorted_rows[end : end + len(rows)] = rows
+            start, end = end, end + -(-len(rows) // block_size) * block_size
+            experts[start // block_size : end // block_size] = expert
+        total.fill_(end)
+
+    ops.scaled_fp8_quant, ops.moe_align_block_size = quantise, sort_into_blocks
+    ops.silu_and_mul_per_block_quant = activate_and_quantise
+    ops.moe_sum = lambda rows, output, *unused: output.copy_(rows.float().sum(1))
+    TritonExperts._supports_current_device = staticmethod(lambda: True)
+    TritonExperts._supports_quant_scheme = staticmethod(lambda weights, activations: True)
+    fp8._get_priority_backends = lambda *config: sorted(fp8.Fp8MoeBackend, key=lambda kind: kind.name != "TRITON")
+
+
+def _for_fp8_blocks():
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.kernels.linear.scaled_mm.triton import TritonFp8BlockScaledMMKernel
+    from vllm.platforms import current_platform
+
+    TritonFp8BlockScaledMMKernel.is_supported = classmethod(lambda cls, capability=None: (True, None))
+    linear._POSSIBLE_FP8_BLOCK_KERNELS[current_platform._enum] = [TritonFp8BlockScaledMMKernel]
 
 
 def _convert_fp8_as_gpus_do():

@@ -108,6 +108,30 @@ def mends_tied_head(fault):
     _around_reload(repacking)
 
 
+# No faults either: as GPUs do it, for the kernels of `planted_kernels`.
+
+
+def queries_in_fp8(fault):
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+
+    TritonAttentionImpl.supports_quant_query_input = property(lambda kernel: True, lambda kernel, value: None)
+
+
+def scales_in_powers_of_two(fault):
+    """As for DeepGEMM, by vLLM's own functions."""
+    from vllm.model_executor.kernels.linear.scaled_mm.triton import TritonFp8BlockScaledMMKernel
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
+
+    process = TritonFp8BlockScaledMMKernel.process_weights_after_loading
+
+    def requantise(kernel, layer):
+        process(kernel, layer)
+        kernel.quant_fp8.use_ue8m0 = True
+        requant_weight_ue8m0_inplace(layer.weight.data, layer.weight_scale.data)
+
+    TritonFp8BlockScaledMMKernel.process_weights_after_loading = requantise
+
+
 ON_PATHS = {
     plant.__name__: plant
     for plant in (
@@ -118,6 +142,8 @@ ON_PATHS = {
         reset_keeps_prefixes,
         mends_draft_temperature,
         mends_tied_head,
+        queries_in_fp8,
+        scales_in_powers_of_two,
     )
 }
 

@@ -105,7 +105,7 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         gaps=gaps,
         layout=original.layout,
         missing_tensors=_missing(files) if plan.weights else [],
-        unprobed_tensors=shortfalls.unprobed(numbers, original),
+        unprobed_tensors=shortfalls.left_to_replay(plan, numbers, original),
         unmodelled=unmodelled,
         unquantised_source=None if original.quantisation else original.source,
         cost=quantising.cost_of(files, workload, references, numbers, unmodelled) if plan.explain else None,

@@ -48,16 +48,25 @@ def _of_layers(plan: Plan, numbers: Measurements, ranks: int, count: int) -> str
     return None
 
 
-def unprobed(numbers: Measurements, model: Checkpoint, rank: int | None = None) -> list[str]:
+def _unprobed(numbers: Measurements, model: Checkpoint, rank: int | None = None) -> list[str]:
     shown = (weight for weight in numbers.weights if rank in (None, weight.rank) or weight.is_expert)
     probed = {name for weight in shown for name in weight.covers}
     return [name for name in (model.layout.text_tensors if model.layout else ()) if name not in probed]
 
 
-def _of_weights(plan: Plan, numbers: Measurements, count: int, model: Checkpoint) -> str | None:
+def _excused(plan: Plan, model: Checkpoint) -> set[str]:
     experts = (name for name in model.expected if ".experts." in name)
-    excused = set(experts if plan.unaudited is None else plan.unaudited)
+    return set(experts if plan.unaudited is None else plan.unaudited)
+
+
+def left_to_replay(plan: Plan, numbers: Measurements, model: Checkpoint) -> list[str]:
+    excused = _excused(plan, model)
+    return [name for name in _unprobed(numbers, model) if name in excused]
+
+
+def _of_weights(plan: Plan, numbers: Measurements, count: int, model: Checkpoint) -> str | None:
+    excused = _excused(plan, model)
     for rank in range(count) if count > 1 else [None]:
-        if absent := [name for name in unprobed(numbers, model, rank) if name not in excused]:
+        if absent := [name for name in _unprobed(numbers, model, rank) if name not in excused]:
             return f"{'the engine' if rank is None else f'rank {rank}'} did not show {listing(absent, 2)}"
     return None
