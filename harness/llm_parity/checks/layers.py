@@ -10,6 +10,7 @@ from llm_parity.records.measurements import NOT_FINITE, Measurements
 from llm_parity.records.symptoms import Symptom, in_requests
 from llm_parity.records.trace import OPERANDS
 
+_ROTATED = ("queries", "keys")
 _MOST_FINDINGS = 6
 _WHAT = {"sum": "the residual sum's error", "rotary": "its rotary embedding's error", "router": "the router's error"}
 _WHAT["layer"] = "the error of what the layer adds"
@@ -52,14 +53,24 @@ def check_layers(measured: Measurements, limits: Limits) -> CheckResult:
 
 
 def _symptoms(faulty: list[Scored], measured: Measurements) -> list[Symptom]:
-    """Layers with equal settings share a rotary embedding, which is probed in the first of them only."""
-    has_wrong_rotary = any(item.block.kind == "rotary" for item in faulty)
     symptoms = []
     for item in faulty:
         finding = _skipped(item, measured) or _finding(item)
-        code = "rotary-error" if has_wrong_rotary and _is_right_at_first_position(item) else finding.code
+        code = "rotary-error" if _follows_from_rotary(item, faulty) else finding.code
         symptoms.append(in_requests("layers", code, item.faulty_requests, finding.where))
     return symptoms
+
+
+def _follows_from_rotary(item: Scored, faulty: list[Scored]) -> bool:
+    """Layers with equal settings share a rotary embedding, which is probed in the first of them only."""
+    rotary = next((other for other in faulty if other.block.kind == "rotary"), None)
+    if rotary is None:
+        return False
+    if item.block.kind in _ROTATED:
+        return _is_right_at_first_position(item) or not _is_right_at_first_position(rotary)
+    # The reference cannot go on from such queries or keys, so the block's output has their error.
+    own = (other.block for other in faulty if other.block.name == item.block.name)
+    return item.block.kind == "attention" and any(block.is_unrelated and block.kind in _ROTATED for block in own)
 
 
 def _skipped(item: Scored, measured: Measurements) -> Finding | None:
@@ -130,10 +141,11 @@ def _in_groups(item: Scored, what: str, subject: str) -> str:
 
 def _is_right_at_first_position(item: Scored) -> bool:
     first, limit = item.block.rows.position == 0, min(phase.limit for phase in item.phases)
-    return item.block.kind in ("queries", "keys") and bool(first.any() and item.rows[first].max() < limit)
+    return bool(first.any() and item.rows[first].max() < limit)
 
 
 def _is_wrongly_rotated(item: Scored) -> bool:
     """Nothing else that makes queries and keys depends on the position, but for a scale in a few models."""
     later = item.rows[item.block.rows.position > 0]
-    return bool(item.pooled and _is_right_at_first_position(item) and later.max(initial=0) > item.row_limit)
+    is_wrong_later = bool(item.pooled) and later.max(initial=0) > item.row_limit
+    return bool(item.block.kind in _ROTATED and is_wrong_later and _is_right_at_first_position(item))

@@ -44,7 +44,7 @@ def about_weights(pairing: Pairing) -> Iterator[Question]:
     for tensor, place in sorted(pairing.places.items(), key=lambda item: item[1].piece or 0):
         joined[place.module, place.leaf].append(tensor)
     for (module, leaf), tensors in joined.items():
-        shapes = {name: layout.expected.get(name) or layout.expected[layout.embedding_tensor] for name in tensors}
+        shapes = {name: layout.expected.get(name, layout.expected[layout.embedding_tensor]) for name in tensors}
         pieces = [pairing.places[name].piece for name in tensors]
         if pieces != [None] and (None in pieces or pieces[0] != 0 or len({*pieces}) < len(pieces)):
             continue  # Where each of them lies is not known.
