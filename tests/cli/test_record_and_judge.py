@@ -52,6 +52,12 @@ def test_a_stored_capture_with_rejected_drafts_after_a_reload_gets_every_check(j
     assert (case.coverage.level, set(case.checks.values())) == ("blocks", {"passed"})
 
 
+def test_a_stored_capture_with_an_adapter_gets_every_check_and_the_share_of_its_update(judge, tmp_path):
+    assert judge(SAMPLES.with_name("capture-v4") / "adapter", SAMPLES.with_name("capture-v3") / "model").code == 0
+    (case,) = llm_parity.load_report(tmp_path / "run").cases
+    assert (set(case.checks.values()), case.metrics["update_share"]) == ({"passed"}, pytest.approx(1, abs=0.1))
+
+
 def test_a_checkpoint_with_other_hashes_is_refused(judge, tmp_path):
     other = shutil.copytree(MODEL, tmp_path / "other")
     edit_json(other / "config.json", rms_norm_eps=1e-3)

@@ -45,8 +45,8 @@ def test_history_known_faults_and_matrix_open():
     assert len(matrix.load(SAMPLES / "matrix.toml", {}).cases) == 3
 
 
-def test_a_history_of_both_versions_opens_whole(tmp_path):
-    folders = (SAMPLES / "history", SAMPLES.with_name("history-v2"))
+def test_a_history_of_every_version_opens_whole(tmp_path):
+    folders = (SAMPLES / "history", SAMPLES.with_name("history-v2"), SAMPLES.with_name("history-v3"))
     paths = [shutil.copy(path, tmp_path) for folder in folders for path in sorted(folder.iterdir())]
     frame = llm_parity.history(tmp_path)
     for stored in map(pandas.read_parquet, paths):
@@ -55,7 +55,9 @@ def test_a_history_of_both_versions_opens_whole(tmp_path):
     assert set(frame.level) == {"blocks"}
 
 
-@pytest.mark.parametrize("name", ["capture-v1/healthy", "capture-v1/faulty", "capture-v2/experts", "capture-v3/drafts"])
+@pytest.mark.parametrize(
+    "name", ["capture-v1/healthy", "capture-v1/faulty", "capture-v2/experts", "capture-v3/drafts", "capture-v4/adapter"]
+)
 def test_a_capture_opens_whole(name):
     (path,) = (SAMPLES.parent / name).glob("cases/*/case.json")
     capture = capture_folder.read_case(path.parents[2], path.parent.name)
