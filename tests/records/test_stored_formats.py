@@ -55,11 +55,9 @@ def test_a_history_of_every_version_opens_whole(tmp_path):
     assert set(frame.level) == {"blocks"}
 
 
-@pytest.mark.parametrize(
-    "name", ["capture-v1/healthy", "capture-v1/faulty", "capture-v2/experts", "capture-v3/drafts", "capture-v4/adapter"]
-)
+@pytest.mark.parametrize("name", ["v1/healthy", "v1/faulty", "v2/experts", "v3/drafts", "v4/adapter"])
 def test_a_capture_opens_whole(name):
-    (path,) = (SAMPLES.parent / name).glob("cases/*/case.json")
+    (path,) = (SAMPLES.parent / f"capture-{name}").glob("cases/*/case.json")
     capture = capture_folder.read_case(path.parents[2], path.parent.name)
     assert within(json.loads(path.read_text()), json.loads(json.dumps(capture.model_dump(), default=sorted)))
 

@@ -493,11 +493,6 @@ class Plants:
 
         self.put(layer, "forward", without_hooks)
 
-    def kernels_renamed(self, fault):
-        for layer in self.linears():
-            for kernel in (one for one in vars(layer.scheme).values() if hasattr(one, "apply_weights")):
-                kernel.__class__ = type("Unheard", (type(kernel),), {})
-
     def experts_need_a_step(self, fault):
         """A refactoring, after which experts cannot be called as a probe calls them."""
         from vllm.forward_context import is_forward_context_available

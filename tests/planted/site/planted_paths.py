@@ -132,6 +132,13 @@ def scales_in_powers_of_two(fault):
     TritonFp8BlockScaledMMKernel.process_weights_after_loading = requantise
 
 
+def kernels_renamed(fault):
+    from vllm.model_executor.kernels import linear
+
+    for kernel in (value for value in vars(linear).values() if hasattr(value, "apply_weights")):
+        kernel.__name__ = "Unheard"
+
+
 ON_PATHS = {
     plant.__name__: plant
     for plant in (
@@ -143,6 +150,7 @@ ON_PATHS = {
         mends_draft_temperature,
         mends_tied_head,
         queries_in_fp8,
+        kernels_renamed,
         scales_in_powers_of_two,
     )
 }
