@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from compressed_tensors.quantization import ActivationOrdering
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from llm_parity.checkpoints import formats
@@ -45,6 +46,8 @@ def derived(kind, model):
 
 @pytest.mark.parametrize("name", GROUPS)
 def test_compressed_tensors_is_decoded_as_its_library_does(tiny_model, tmp_path, cli, name):
+    if "act-order" in name and "group" not in {order.value for order in ActivationOrdering}:
+        pytest.skip("this release of compressed-tensors no longer writes act-order")
     folder, theirs = quantised.write(tiny_model, tmp_path / "copy", *GROUPS[name])
     weights = FileWeights(find(str(folder)))
     assert len(theirs) == 14

@@ -38,6 +38,7 @@ def test_a_file_that_an_argument_names_counts_at_any_depth(tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_a_patch_and_an_inherited_variable_count(tiny_model, tmp_path, monkeypatch):
     def identity():
         settings = {"engine_args": {"patch": "mine:apply"}, "engine_env": {"PYTHONPATH": str(tmp_path)}}

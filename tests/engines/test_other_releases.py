@@ -102,6 +102,7 @@ def test_a_feature_that_an_old_release_lacks_is_unsupported(check, small):
 
 
 @slow
-def test_transformers_4_is_an_engine_too(check, small):
-    result = passes(check(small, engine="transformers", engine_python=python_of(OLD[1]), **SHORT))
-    assert result.engine.version.startswith("4.57")
+@pytest.mark.parametrize(("rig", "version"), [(OLD[1], "4.57"), (NEWEST, "5.")])
+def test_the_transformers_of_each_is_an_engine_too(check, small, rig, version):
+    result = passes(check(small, engine="transformers", engine_python=python_of(rig), **SHORT))
+    assert result.engine.version.startswith(version)

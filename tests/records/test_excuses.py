@@ -105,7 +105,11 @@ def test_a_failure_that_grows_in_its_own_place_is_a_change(tmp_path):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("file", [SHIPPED, SAMPLES / "known-faults.toml"], ids=["shipped", "of the first release"])
+@pytest.mark.parametrize(
+    "file",
+    [pytest.param(SHIPPED, marks=pytest.mark.slow), SAMPLES / "known-faults.toml"],
+    ids=["shipped", "of the first release"],
+)
 def test_the_adapter_leak_does_not_hide_a_wrong_mlp(check, small, file):
     faults, options = known_faults.load(file), {"format": "lora", "scenario": "mixed-adapters"}
     leaking = check(small, **options)

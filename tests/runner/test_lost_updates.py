@@ -44,6 +44,7 @@ def share_in(text):
 
 
 @engine
+@slow
 def test_a_whole_update_passes_served_apart_or_merged(check, small, adapter, tmp_path):
     apart = check(adapter, **SHORT)
     assert (apart.verdict, apart.metrics["update_share"]) == ("pass", pytest.approx(1, abs=0.1))

@@ -62,12 +62,14 @@ def test_a_bug_in_the_first_request_of_each_step_shows_among_32(check, small):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_a_bug_in_every_layer_is_no_design(check, small):
     wrong = [fault("output_scale", module=f"model.layers.{layer}.mlp", by=0.985) for layer in range(4)]
     assert "too small" in said(check(small, **planted(*wrong)), "mlp-error")
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_logits_count_toward_the_bound_on_what_is_recorded(cli, small, tmp_path, monkeypatch):
     monkeypatch.setattr(coverage_plan, "MOST_TRACE_BYTES", 2**22)
     (tmp_path / "prompts.txt").write_text("\n".join(many_prompts(24)))

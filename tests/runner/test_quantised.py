@@ -131,7 +131,8 @@ def test_the_engine_transformers_is_not_blamed_for_rounding_activations(check, s
     passes(check(from_the_library(small, tmp_path, quantised.group("W8A8")), engine="transformers", **SHORT))
 
 
-@pytest.mark.parametrize("format_", ["w8a8", pytest.param("fp8", marks=slow)])
+@slow
+@pytest.mark.parametrize("format_", ["w8a8", "fp8"])
 def test_a_kernel_is_judged_alike_under_a_name_that_no_release_has(check, small, format_):
     usual = check(small, format=format_, **SHORT)
     renamed = check(small, format=format_, **SHORT, **planted(fault("kernels_renamed")))

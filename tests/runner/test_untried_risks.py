@@ -29,6 +29,7 @@ def test_a_token_without_a_row_fails_though_no_prompt_has_it(check, tmp_path):
 
 
 @engine
+@slow
 def test_every_added_token_and_every_prompt_is_tokenised(check, tmp_path):
     reserved = [f"<|reserved_{number}|>" for number in range(256)]
     base = with_tokens(tmp_path / "base", reserved, rows=256)

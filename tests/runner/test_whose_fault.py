@@ -143,6 +143,7 @@ def test_two_positions_do_not_show_that_a_dtype_ruins_a_model(check):
     assert (result.verdict, [finding.code for finding in result.findings if "ruins" in finding.code]) == ("pass", [])
 
 
+@slow
 def test_a_derived_adapter_follows_its_base_to_another_folder(cli, tmp_path):
     model = tiny.write("llama", tmp_path / "before" / "model", head_dim=32, max_position_embeddings=1024)
     assert cli("record", model, "--format", "lora", "--max-tokens", 2, "--out", tmp_path / "capture").code == 0

@@ -1,6 +1,7 @@
 """The known-faults file. A failure is expected only where it fails just as recorded."""
 
 import glob
+import math
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -179,4 +180,5 @@ def _unexplained(result: CaseResult, explained: list[Symptom]) -> list[Symptom]:
         parts = [part for part in explained if part.but(requests=symptom.requests) == symptom]
         rest = symptom.without(number for part in parts for number in part.requests) if parts else symptom
         left += [rest] if rest else []
-    return sorted(not_caused_by(explained, left), key=lambda symptom: symptom.is_of_outputs)
+    # A new bug first: the known one leaves symptoms too, in the requests that the two share.
+    return sorted(not_caused_by(explained, left), key=lambda s: (s.is_of_outputs, -len(s.requests) or -math.inf))
