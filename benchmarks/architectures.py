@@ -10,12 +10,12 @@ from typing import Any
 
 from benchmarks.measuring import hardware, table
 from llm_parity.checkpoints.layout import Layout, is_within
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.session import Session
 from llm_parity.records import known_faults
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.session import Session
 from suites.architectures.obstacles import NOT_CHECKED, WORKAROUNDS
 from suites.architectures.seeded import seeded
 from suites.architectures.shared import is_multimodal, shared_architectures

@@ -9,10 +9,10 @@ from benchmarks.measuring import PARITY, ROUNDS, Cost, hardware, measure, spread
 from benchmarks.states import EIGHT_PROMPTS
 from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm import settings
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.planning.prepare import prepare
-from llm_parity.runner.record.asking import deployment_for
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.planning.prepare import prepare
+from llm_parity.pipeline.record.asking import deployment_for
 from llm_parity.system import cache
 from llm_parity.system import hardware as machine
 from suites.variants import SMOL

@@ -14,15 +14,15 @@ from benchmarks.peers import PEERS, Pair
 from benchmarks.states import SETUPS, State
 from llm_parity.checkpoints.layout import is_within
 from llm_parity.checks.limits import Limits
+from llm_parity.measure import traces as measure
+from llm_parity.pipeline.calibration import METRICS
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.planning.scope import Scope
+from llm_parity.pipeline.session import Session
 from llm_parity.records.case import Case
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import CaseResult
-from llm_parity.reference.comparing import measure
-from llm_parity.runner.judge.calibration import METRICS
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.planning.scope import Scope
-from llm_parity.runner.session import Session
 from llm_parity.system import cache
 
 OURS = "llm-parity"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from llm_parity.runner.machine import this_machine
+from llm_parity.pipeline.machine import this_machine
 from llm_parity.system.processes import Child
 
 PARITY = (sys.executable, "-m", "llm_parity")

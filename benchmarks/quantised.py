@@ -10,11 +10,11 @@ from benchmarks.measuring import hardware, table
 from benchmarks.states import EIGHT_PROMPTS
 from llm_parity.checkpoints.formats.quantised import IN_4_BITS, KINDS
 from llm_parity.checks.limits import Limits
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.planning.scope import Scope
+from llm_parity.pipeline.session import Session
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.planning.scope import Scope
-from llm_parity.runner.session import Session
 from llm_parity.system.hardware import has_gpu_or_avx512
 from llm_parity.workloads.default_prompts import PASSAGE, TOKENIZER_PROBES
 from suites.variants import SMOL

@@ -11,10 +11,10 @@ from benchmarks.measuring import hardware, table, target
 from benchmarks.peers import PEERS
 from benchmarks.real.listing import FAULTS, RealFault, switched_off, switched_on
 from llm_parity.checks.limits import Limits
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.planning.scope import Scope
-from llm_parity.runner.session import Session
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.planning.scope import Scope
+from llm_parity.pipeline.session import Session
 
 _CONFIRMED = Path(__file__).with_name("real") / "confirmed.json"
 

@@ -9,12 +9,12 @@ from benchmarks import breadth_states
 from benchmarks.measuring import hardware, table
 from llm_parity.engines.vllm.environments import DEFAULT_VERSIONS, distribution, releases
 from llm_parity.fuzz.campaign import Campaign
+from llm_parity.pipeline.in_turn import run_in_turn
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.session import Session
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.in_turn import run_in_turn
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.session import Session
 from llm_parity.workloads.scenarios import SCENARIOS
 from suites.architectures.obstacles import SHORTER_WINDOW, WORKAROUNDS
 from suites.architectures.seeded import seeded

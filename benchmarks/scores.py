@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llm_parity.runner.machine import this_machine
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.session import Session
+from llm_parity.pipeline.machine import this_machine
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.session import Session
 from suites.layouts import LAYOUTS, in_layout
 from suites.variants import GPT2, SMOL, shallow
+from tests.pipeline.test_planted_faults import FAULTS, QUICK
 from tests.planted import ENVIRONMENT, fault
-from tests.runner.test_planted_faults import FAULTS, QUICK
 
 STORED = Path(__file__).with_name("scores.json")
 

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llm_parity.checkpoints.find import find
+from llm_parity.pipeline.judge_folder import CaptureJudge
+from llm_parity.pipeline.planning.locating import files_of
 from llm_parity.records import capture_folder, internals
-from llm_parity.runner.judge_folder import CaptureJudge
-from llm_parity.runner.measure.locating import files_of
 
 SAMPLES = Path(__file__).parent / "samples" / "capture-v1"
 MODEL = SAMPLES / "model"

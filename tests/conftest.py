@@ -9,10 +9,10 @@ import pytest
 
 from llm_parity.cli.main import main
 from llm_parity.engines import registry
-from llm_parity.runner.machine import this_machine
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.session import Session
+from llm_parity.pipeline.machine import this_machine
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.session import Session
 from tests import tiny
 from tests.kept_engines import KeptEngines
 from tests.planted import ENVIRONMENT

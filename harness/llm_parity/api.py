@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_parity.errors import InputError, did_you_mean
+from llm_parity.pipeline.planning.options import Location, Options
 from llm_parity.records import run_folder
 from llm_parity.records.report import Report
-from llm_parity.runner.planning.options import Location, Options
 
 if TYPE_CHECKING:
     import pandas
@@ -20,11 +20,11 @@ def check(model: Location, *, out: Location | None = None, **options: Any) -> Re
 
     A run folder is written only where `out` names one. Bad input raises InputError; all else is a verdict.
     """
-    from llm_parity.runner.planning.cases import plan
-    from llm_parity.runner.planning.naming import model_name
-    from llm_parity.runner.run import run_cases
-    from llm_parity.runner.run_writer import new_report
-    from llm_parity.runner.session import Session
+    from llm_parity.pipeline.planning.cases import plan
+    from llm_parity.pipeline.planning.naming import model_name
+    from llm_parity.pipeline.run import run_cases
+    from llm_parity.pipeline.run_writer import new_report
+    from llm_parity.pipeline.session import Session
 
     for name in options.keys() - Options.__dataclass_fields__.keys():
         raise InputError(f"check has no option {name!r}.{did_you_mean(name, Options.__dataclass_fields__)}")
@@ -49,7 +49,7 @@ def check_live(
     The model, the engine's weights and the random state stay as they are.
     """
     from llm_parity.live import checking
-    from llm_parity.runner.run_writer import RunWriter, new_report, require_writable
+    from llm_parity.pipeline.run_writer import RunWriter, new_report, require_writable
 
     folder = None if out is None else Path(out)
     if folder:

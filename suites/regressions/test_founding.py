@@ -7,10 +7,10 @@ from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.formats import bnb
 from llm_parity.errors import InputError
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
 from llm_parity.repair.copy import repair
 from llm_parity.repair.outcome import RefusedError
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
 from suites.findings import said
 from suites.variants import SMOL, add_consolidated, edit_json, rewrite, train_adapter, with_files
 

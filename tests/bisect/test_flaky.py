@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from llm_parity.bisect import investigation
 from llm_parity.checks.limits import Limits
 from llm_parity.fuzz.campaign import Campaign
+from llm_parity.pipeline.session import Finished, Session
 from llm_parity.records.case import Case, Request, Workload
-from llm_parity.runner.session import Finished, Session
 from suites.findings import said
 from tests.stored import failing, passing
 

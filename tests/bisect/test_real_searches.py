@@ -13,10 +13,10 @@ from llm_parity.bisect.screening import screened
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm.environments import python_for
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
 from llm_parity.records import bisection
 from llm_parity.records.case import Case
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
 from suites.findings import said
 from suites.variants import train_adapter
 from tests.planted import ENVIRONMENT, fault, planted

@@ -9,9 +9,9 @@ from llm_parity.checkpoints.formats import gguf_file
 from llm_parity.checkpoints.inspection import inspect
 from llm_parity.checkpoints.weights import FileWeights, InflightWeights, _scales_as_on_cuda
 from llm_parity.errors import InputError
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
 from llm_parity.records.finding import errors_in
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
 from suites.variants import GPT2, SMOL
 
 TENSOR = "model.layers.1.mlp.down_proj.weight"

@@ -5,10 +5,10 @@ from llm_parity.checkpoints import hub
 from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm import settings
 from llm_parity.errors import InputError
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.planning.prepare import prepare
-from llm_parity.runner.record.asking import deployment_for
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.planning.prepare import prepare
+from llm_parity.pipeline.record.asking import deployment_for
 from suites.findings import said
 from tests.checkpoints.local_hub import REPO, LocalHub
 

@@ -14,11 +14,11 @@ from llm_parity.checks.logits import check_logits, is_wrong_throughout
 from llm_parity.checks.result import percent
 from llm_parity.checks.tokens import check_tokens
 from llm_parity.checks.weights import check_weights
+from llm_parity.measure.positions import compare_positions
+from llm_parity.measure.scoring import compare_rows
 from llm_parity.records.case import Request
 from llm_parity.records.measurements import Block, Depth, Measurements, Rows, Weight
 from llm_parity.records.trace import Completion
-from llm_parity.reference.comparing.positions import compare_positions
-from llm_parity.reference.comparing.scoring import compare_rows
 from suites.findings import said
 
 UNIT, LIMITS = 2**-8, Limits()

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import llm_parity
-from llm_parity.runner.judge import calibration
+from llm_parity.pipeline import calibration
 from suites.findings import said
 from suites.variants import edit_json
 from tests.captures import FAULTY_MODULE, MODEL, SAMPLES, Copy

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from llm_parity.engines.worker import parity_identity
+from llm_parity.pipeline.session import Session
 from llm_parity.records.case import Case
-from llm_parity.runner.session import Session
 
 
 def overwrite(path, data):

@@ -8,9 +8,9 @@ from llm_parity.engines.vllm.environments import DEFAULT_VERSIONS
 from suites.architectures.seeded import seeded
 from suites.findings import said
 from suites.variants import VISION, edit_json, with_files
+from tests.pipeline.test_healthy import passes
 from tests.planted import ENVIRONMENT, fault
 from tests.rigs import python_of
-from tests.runner.test_healthy import passes
 
 pytestmark = pytest.mark.engine
 slow = pytest.mark.slow

@@ -13,9 +13,9 @@ from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.formats import gguf_file
 from llm_parity.engines.registry import create
 from llm_parity.engines.servers.client import Client
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.record.asking import deployment_for
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.record.asking import deployment_for
 from llm_parity.system.processes import Child
 from suites.findings import said
 from suites.variants import INSTRUCT, SMOL, edit_json, rewrite, train_adapter, with_files

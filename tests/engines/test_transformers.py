@@ -6,8 +6,8 @@ import llm_parity
 from suites.architectures.seeded import seeded
 from suites.findings import said
 from tests.own_code import with_own_code
+from tests.pipeline.test_healthy import passes
 from tests.planted import ENVIRONMENT
-from tests.runner.test_healthy import passes
 
 pytestmark = pytest.mark.engine
 slow = pytest.mark.slow

@@ -11,9 +11,9 @@ import pytest
 
 from llm_parity.engines.protocol import EngineFailure, all_errors_in_log
 from llm_parity.engines.vllm import environments, settings, toolchain
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
-from llm_parity.runner.session import Session
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.session import Session
 from suites.findings import said
 from tests.needs import program
 

@@ -5,8 +5,8 @@ import pytest
 
 from llm_parity.errors import InputError
 from llm_parity.nightly import matrix
+from llm_parity.pipeline.planning.naming import case_id
 from llm_parity.records import known_faults
-from llm_parity.runner.planning.naming import case_id
 from suites.findings import said
 from tests.needs import program
 from tests.stored import failing, passing

@@ -6,12 +6,12 @@ import pytest
 
 from llm_parity.nightly import matrix
 from llm_parity.nightly.job import Job
+from llm_parity.pipeline.machine import this_machine
+from llm_parity.pipeline.planning.naming import case_id
+from llm_parity.pipeline.planning.sources import resolve
+from llm_parity.pipeline.run_writer import RunWriter, new_report
+from llm_parity.pipeline.session import Session
 from llm_parity.records.identity import settings_digest
-from llm_parity.runner.machine import this_machine
-from llm_parity.runner.planning.naming import case_id
-from llm_parity.runner.planning.sources import resolve
-from llm_parity.runner.run_writer import RunWriter, new_report
-from llm_parity.runner.session import Session
 from suites.variants import edit_json
 from tests.stored import passing
 

@@ -8,9 +8,9 @@ import torch
 from llm_parity.bisect.layers import prove
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
 from llm_parity.reference import device
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Options
 from suites.layouts import in_layout
 from suites.variants import train_adapter
 from tests import tiny

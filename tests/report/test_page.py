@@ -2,6 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.checks.verdict import unjudged
 from llm_parity.records import run_folder
 from llm_parity.records.capture import Failure
 from llm_parity.records.evidence import BlockPair, CaseComparison
@@ -9,7 +10,6 @@ from llm_parity.records.finding import warning
 from llm_parity.report.changes import with_changes
 from llm_parity.report.history import rows_of
 from llm_parity.report.html import anchor, write_page
-from llm_parity.runner.judge.verdict import unjudged
 from tests.browser import chromium
 from tests.report.hostile import hostile_run
 from tests.stored import SAMPLES, failing, night, passing, sample_report

@@ -7,9 +7,9 @@ import shlex
 import pytest
 
 from llm_parity.errors import InputError
+from llm_parity.pipeline.planning.naming import command_for, with_secrets, without_secrets
 from llm_parity.records.case import Case
 from llm_parity.records.identity import settings_digest
-from llm_parity.runner.planning.naming import command_for, with_secrets, without_secrets
 from llm_parity.system import secrets
 
 KEY = "Zq7plumVx91tiger4Kd0"

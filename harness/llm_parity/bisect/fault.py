@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from llm_parity.pipeline.planning.scope import Scope
 from llm_parity.records.bisection import TrialOutcome
 from llm_parity.records.finding import UNJUDGED
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.planning.scope import Scope
 
 _NUMERIC = ("tokens", "logits", "layer-logits", "layers", "weights", "gibberish")
 _ENGINE = ("load-failed", "crashed", "unsupported")

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from llm_parity.bisect.history import Commits, Versions
 from llm_parity.errors import InputError
+from llm_parity.pipeline.planning.stored import stored_case
+from llm_parity.pipeline.run_writer import RunWriter, file_name, require_outside
+from llm_parity.pipeline.session import Session
 from llm_parity.records import bisection, run_folder
 from llm_parity.records.bisection import Bisection
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.planning.stored import stored_case
-from llm_parity.runner.run_writer import RunWriter, file_name, require_outside
-from llm_parity.runner.session import Session
 
 
 def choose(run_dir: Path, result: CaseResult, out: Path | None) -> Path:

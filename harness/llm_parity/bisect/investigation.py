@@ -12,13 +12,13 @@ from llm_parity.bisect.workload import Shrinker
 from llm_parity.engines.protocol import EngineFailure, ProbeFailure
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import SetupError
+from llm_parity.pipeline.planning.naming import without_secrets
+from llm_parity.pipeline.planning.stored import stored_case, what_has_changed
+from llm_parity.pipeline.session import Session
 from llm_parity.records import bisection
 from llm_parity.records.bisection import Bisection, Boundary
 from llm_parity.records.case import Case, Workload
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.planning.naming import without_secrets
-from llm_parity.runner.planning.stored import stored_case, what_has_changed
-from llm_parity.runner.session import Session
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone
 

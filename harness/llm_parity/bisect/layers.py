@@ -6,15 +6,15 @@ from dataclasses import replace
 from llm_parity.checks.block_scores import score_blocks
 from llm_parity.checks.logits import check_logits
 from llm_parity.engines.protocol import TraceRequest
+from llm_parity.measure.outputs import write_outputs
+from llm_parity.measure.traces import measure
+from llm_parity.pipeline.explain.within_block import narrow
+from llm_parity.pipeline.record.kernel_arithmetic import kernels_of
+from llm_parity.pipeline.session import Session
 from llm_parity.records.bisection import Blame
 from llm_parity.records.case import Case
 from llm_parity.records.trace import Trace
-from llm_parity.reference.comparing.measure import measure
-from llm_parity.reference.comparing.outputs import write_outputs
-from llm_parity.runner.look_inside import narrow
-from llm_parity.runner.planning.files import has_own_kernels
-from llm_parity.runner.record.kernel_arithmetic import kernels_of
-from llm_parity.runner.session import Session
+from llm_parity.reference.case_files import has_own_kernels
 from llm_parity.system import cache
 from llm_parity.system.progress import Milestone
 

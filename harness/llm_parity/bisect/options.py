@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from llm_parity.checkpoints.formats import FORMATS
+from llm_parity.pipeline.planning.sources import resolve
 from llm_parity.records.case import Case, Workload
-from llm_parity.runner.planning.sources import resolve
 
 Move = Callable[[Case], Case]
 

@@ -18,12 +18,12 @@ from llm_parity.checks.limits import Limits, for_sample
 from llm_parity.engines.registry import traits_of
 from llm_parity.engines.vllm import environments, settings
 from llm_parity.errors import SetupError, choose
+from llm_parity.pipeline.planning.naming import command_for, without_secrets
+from llm_parity.pipeline.planning.prepare import ReadyCase
+from llm_parity.pipeline.record.asking import deployment_for, text_query_for
 from llm_parity.records.bisection import Blame
 from llm_parity.records.case import DTYPES, Case, Request
-from llm_parity.runner.planning.files import rounds_cache, scheme_in_flight
-from llm_parity.runner.planning.naming import command_for, without_secrets
-from llm_parity.runner.planning.prepare import ReadyCase
-from llm_parity.runner.record.asking import deployment_for, text_query_for
+from llm_parity.reference.case_files import rounds_cache, scheme_in_flight
 from llm_parity.system import cache, hardware, processes, secrets
 
 _TEMPLATE = Path(__file__).with_name("repro.py.jinja")

@@ -5,13 +5,13 @@ import contextlib
 from llm_parity.bisect.fault import Fault
 from llm_parity.checks.block_scores import score_blocks
 from llm_parity.errors import InputError, SetupError
+from llm_parity.measure.first_layers import replay_through
+from llm_parity.pipeline.planning.prepare import ReadyCase
+from llm_parity.pipeline.session import Session
 from llm_parity.records.capture import Answers, Capture
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
 from llm_parity.records.trace import Trace, ranks_in
-from llm_parity.reference.comparing.first_layers import replay_through
-from llm_parity.runner.planning.prepare import ReadyCase
-from llm_parity.runner.session import Session
 from llm_parity.system import cache
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from llm_parity import __version__
 from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.screening import screened
+from llm_parity.pipeline.session import Session
 from llm_parity.records.bisection import Trial, TrialOutcome
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.session import Session
 from llm_parity.system import cache
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone

@@ -27,10 +27,10 @@ def bisect(
     Writes bisect.json, issue.md and repro.py. Exits 0 where the search finished, and 125 where it did not.
     """
     from llm_parity.bisect import folders, history
+    from llm_parity.pipeline.planning.trust import require_own
+    from llm_parity.pipeline.session import Session
     from llm_parity.records import run_folder
     from llm_parity.report import bisect_summary, terminal
-    from llm_parity.runner.planning.trust import require_own
-    from llm_parity.runner.session import Session
 
     if (versions and git) or bool(git) != bool(good) or bool(git) != bool(bad) or (build and not git):
         raise InputError("Give --versions A..B, or --git REPO with --good and --bad (and --build), or neither.")

@@ -19,13 +19,13 @@ def calibrate(
     """Measure the healthy margin on this hardware, and store it for later runs. Exits 1 on a faulty engine."""
     arguments = o.given(shared)
     from llm_parity.checks.limits import Limits
+    from llm_parity.pipeline import calibration
+    from llm_parity.pipeline.planning.cases import plan
+    from llm_parity.pipeline.planning.options import Options
+    from llm_parity.pipeline.run import run_cases
+    from llm_parity.pipeline.run_writer import new_report
+    from llm_parity.pipeline.session import Session
     from llm_parity.report import diagnosis, terminal
-    from llm_parity.runner.judge import calibration
-    from llm_parity.runner.planning.cases import plan
-    from llm_parity.runner.planning.options import Options
-    from llm_parity.runner.run import run_cases
-    from llm_parity.runner.run_writer import new_report
-    from llm_parity.runner.session import Session
 
     if reset:
         calibration.path().unlink(missing_ok=True)

@@ -44,18 +44,18 @@ def check(
     Exits 0 on a pass, 1 on a failure, 2 on bad input, and 125 where there is no judgement.
     """
     arguments = o.given(locals())
-    from llm_parity.runner.planning.cases import plan
-    from llm_parity.runner.planning.options import Options
+    from llm_parity.pipeline.planning.cases import plan
+    from llm_parity.pipeline.planning.options import Options
 
     raise typer.Exit(run_and_show(plan(model, Options(**arguments)), out).exit_code)
 
 
 def run_and_show(cases: "list[Case]", out: Path | None, notes: "tuple[Finding, ...]" = ()) -> "Report":
+    from llm_parity.pipeline.planning.naming import model_name
+    from llm_parity.pipeline.run import run_cases
+    from llm_parity.pipeline.run_writer import default_folder, new_report
+    from llm_parity.pipeline.session import Session
     from llm_parity.report import terminal
-    from llm_parity.runner.planning.naming import model_name
-    from llm_parity.runner.run import run_cases
-    from llm_parity.runner.run_writer import default_folder, new_report
-    from llm_parity.runner.session import Session
 
     report = new_report(model_name(cases[0]), [])
     folder = out or default_folder(report)

@@ -25,12 +25,12 @@ def compare(
     Exits 1 where either fails or the second is worse beyond noise, 2 on bad input, and 125 where there is no judgement.
     """
     arguments = o.given(shared)
+    from llm_parity.pipeline.compare.pairs import OtherEngine, plan_pairs
+    from llm_parity.pipeline.planning.naming import model_name
+    from llm_parity.pipeline.planning.options import Options
+    from llm_parity.pipeline.run_writer import default_folder, new_report
+    from llm_parity.pipeline.session import Session
     from llm_parity.report import terminal
-    from llm_parity.runner.compare.pairs import OtherEngine, plan_pairs
-    from llm_parity.runner.planning.naming import model_name
-    from llm_parity.runner.planning.options import Options
-    from llm_parity.runner.run_writer import default_folder, new_report
-    from llm_parity.runner.session import Session
 
     other = OtherEngine(other_engine, other_engine_python, other_engine_arg or (), other_engine_env or ())
     pairs = plan_pairs(model, Options(**arguments), other, bitwise)
@@ -42,7 +42,7 @@ def compare(
         Session(progress.say) as session,
     ):
         session.warm_up(pairs[0].first)
-        from llm_parity.runner.compare.running import run_pairs
+        from llm_parity.pipeline.compare.running import run_pairs
 
         report = run_pairs(session, pairs, report, folder, progress.result)
     terminal.show_report(report, folder)

@@ -20,11 +20,11 @@ def fuzz(
     """Look for faults that no fixed prompt shows. A failure is shrunk, and written as an ordinary run folder."""
     arguments = o.given(shared)
     from llm_parity.fuzz.run import fuzz_cases
+    from llm_parity.pipeline.planning.cases import plan
+    from llm_parity.pipeline.planning.options import Options, names
+    from llm_parity.pipeline.run_writer import default_folder, new_report
+    from llm_parity.pipeline.session import Session
     from llm_parity.report import terminal
-    from llm_parity.runner.planning.cases import plan
-    from llm_parity.runner.planning.options import Options, names
-    from llm_parity.runner.run_writer import default_folder, new_report
-    from llm_parity.runner.session import Session
 
     if set(names(shared["scenario"] or ())) - {"plain", "compiled"}:
         raise InputError("fuzz draws its own workloads, so --scenario takes only plain or compiled.")

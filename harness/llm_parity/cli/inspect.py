@@ -17,14 +17,14 @@ def inspect(
     import json
 
     from llm_parity.checkpoints import inspection
+    from llm_parity.pipeline.inspect_text import text_findings
     from llm_parity.records.finding import errors_in
     from llm_parity.report import terminal
-    from llm_parity.runner.inspect_text import text_findings
 
     findings = inspection.inspect(path, base, revision)
     findings += text_findings(path, base, revision, findings)
     if base:
-        from llm_parity.runner.measure.copies import against_original
+        from llm_parity.measure.copies import against_original
 
         findings += against_original(path, base, revision, findings)
     errors = errors_in(findings)

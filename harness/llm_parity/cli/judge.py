@@ -23,9 +23,9 @@ def judge(
     from llm_parity.records import capture_folder
 
     capture_folder.read_index(capture)  # A wrong folder is told before the slow imports.
+    from llm_parity.pipeline.judge_folder import CaptureJudge
+    from llm_parity.pipeline.run_writer import default_folder, new_report
     from llm_parity.report import terminal
-    from llm_parity.runner.judge_folder import CaptureJudge
-    from llm_parity.runner.run_writer import default_folder, new_report
 
     report = new_report("", [])
     folder = out or default_folder(report)

@@ -78,7 +78,7 @@ def with_options_of(source: Command, *only: str) -> Callable[[Command], Command]
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
     """Those of a command's arguments that are options of `check`, and were set."""
-    from llm_parity.runner.planning.options import Options
+    from llm_parity.pipeline.planning.options import Options
 
     return {
         name: value

@@ -27,13 +27,13 @@ def record(
     arguments = o.given(shared)
     if out is None:
         raise InputError("Name the folder for the capture with --out.")
+    from llm_parity.pipeline.planning.cases import plan
+    from llm_parity.pipeline.planning.naming import case_id
+    from llm_parity.pipeline.planning.options import Options
+    from llm_parity.pipeline.record.to_folder import record_cases
+    from llm_parity.pipeline.session import Session
     from llm_parity.records.capture import Failure
     from llm_parity.report import terminal
-    from llm_parity.runner.planning.cases import plan
-    from llm_parity.runner.planning.naming import case_id
-    from llm_parity.runner.planning.options import Options
-    from llm_parity.runner.record.to_folder import record_cases
-    from llm_parity.runner.session import Session
 
     cases = plan(model, Options(**arguments))
     captures: list[Capture] = []

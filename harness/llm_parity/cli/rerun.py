@@ -16,9 +16,9 @@ def rerun(
     out: o.Out = None,
 ) -> None:
     """Repeat a case from its run folder, on the same engine or another. The exit codes suit `git bisect run`."""
+    from llm_parity.pipeline.planning.stored import stored_case, what_has_changed
+    from llm_parity.pipeline.planning.trust import require_own
     from llm_parity.records import run_folder
-    from llm_parity.runner.planning.stored import stored_case, what_has_changed
-    from llm_parity.runner.planning.trust import require_own
 
     if out is not None and out.resolve() == run_dir.resolve():
         raise InputError("--out is the run folder itself, whose other results would be lost. Give another folder.")

@@ -36,11 +36,11 @@ def run(
     from llm_parity.nightly import cluster
     from llm_parity.nightly import matrix as matrices
     from llm_parity.nightly.job import Job
+    from llm_parity.pipeline.planning.naming import case_id
+    from llm_parity.pipeline.run_writer import default_folder, new_report
+    from llm_parity.pipeline.session import Session
     from llm_parity.records import known_faults as faults
     from llm_parity.report import terminal
-    from llm_parity.runner.planning.naming import case_id
-    from llm_parity.runner.run_writer import default_folder, new_report
-    from llm_parity.runner.session import Session
     from llm_parity.system import hardware
 
     wanted = fail_on and choose("--fail-on", fail_on, ("any", "changes"))

@@ -10,13 +10,13 @@ from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.workload import Shrinker
 from llm_parity.engines.registry import traits_of
 from llm_parity.fuzz.strategies import workloads
+from llm_parity.pipeline.planning.prepare import ReadyCase
+from llm_parity.pipeline.planning.scope import Scope
+from llm_parity.pipeline.planning.sources import context_of
+from llm_parity.pipeline.session import Finished, Session
 from llm_parity.records.case import Case, Workload
 from llm_parity.records.finding import FAILURES, warning
 from llm_parity.records.report import CaseResult
-from llm_parity.runner.planning.prepare import ReadyCase
-from llm_parity.runner.planning.scope import Scope
-from llm_parity.runner.planning.sources import context_of
-from llm_parity.runner.session import Finished, Session
 from llm_parity.system import cache
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone

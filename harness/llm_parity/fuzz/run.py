@@ -3,13 +3,13 @@
 from functools import partial
 from pathlib import Path
 
+from llm_parity.pipeline.planning.naming import case_id
+from llm_parity.pipeline.run_writer import RunWriter, file_name, require_writable
+from llm_parity.pipeline.session import Session
 from llm_parity.records import run_folder
 from llm_parity.records.case import Case
 from llm_parity.records.finding import info
 from llm_parity.records.report import Report
-from llm_parity.runner.planning.naming import case_id
-from llm_parity.runner.run_writer import RunWriter, file_name, require_writable
-from llm_parity.runner.session import Session
 from llm_parity.system.files import write_whole
 
 

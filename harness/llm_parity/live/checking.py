@@ -11,31 +11,32 @@ from typing import Any
 import numpy as np
 import torch
 
+from llm_parity.checkpoints.sources import Sources
 from llm_parity.engines.probed.loaded import ProbedModel
 from llm_parity.engines.protocol import EngineFailure
 from llm_parity.engines.vllm.engine import VllmEngine
 from llm_parity.errors import InputError
 from llm_parity.live import engine as live_engine
 from llm_parity.live import trainer
+from llm_parity.measure.reference_plan import decide
+from llm_parity.measure.references import References, references_for
+from llm_parity.pipeline import calibration
+from llm_parity.pipeline.concluding import conclude
+from llm_parity.pipeline.planning.cases import first_case
+from llm_parity.pipeline.planning.options import Location, Options
+from llm_parity.pipeline.planning.prepare import ReadyCase, material
+from llm_parity.pipeline.planning.scope import Scope
+from llm_parity.pipeline.planning.sources import context_of
+from llm_parity.pipeline.record import recording
+from llm_parity.pipeline.record.asking import deployment_for
+from llm_parity.pipeline.session import capture_of
 from llm_parity.records.capture import Answers, Capture, Failure
 from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import did_not_run, info
 from llm_parity.records.report import CaseResult
+from llm_parity.reference.case_files import CaseFiles
 from llm_parity.reference.spec import streamed_layout
 from llm_parity.reference.tokenizer import ReferenceTokenizer
-from llm_parity.runner.concluding import conclude
-from llm_parity.runner.judge import calibration
-from llm_parity.runner.measure.reference_plan import decide
-from llm_parity.runner.measure.references import References, references_for
-from llm_parity.runner.planning.cases import first_case
-from llm_parity.runner.planning.files import CaseFiles
-from llm_parity.runner.planning.options import Location, Options
-from llm_parity.runner.planning.prepare import ReadyCase, material
-from llm_parity.runner.planning.scope import Scope
-from llm_parity.runner.planning.sources import Sources, context_of
-from llm_parity.runner.record import recording
-from llm_parity.runner.record.asking import deployment_for
-from llm_parity.runner.session import capture_of
 from llm_parity.system import cache
 from llm_parity.system.progress import notices_only
 from llm_parity.workloads import scenarios

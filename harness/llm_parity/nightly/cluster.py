@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.sources import Sources
 from llm_parity.engines.servers.client import KEY_VARIABLE
 from llm_parity.errors import InputError, SetupError, describe
+from llm_parity.pipeline.planning import naming
+from llm_parity.pipeline.planning.sources import resolve
+from llm_parity.pipeline.session import Finished, Session, refused
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
-from llm_parity.runner.planning import naming
-from llm_parity.runner.planning.sources import Sources, resolve
-from llm_parity.runner.session import Finished, Session, refused
 from llm_parity.system import cache
 
 _CHUNK = 64 * 2**20

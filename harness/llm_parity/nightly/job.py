@@ -11,6 +11,13 @@ from llm_parity.bisect.history import Commits, Versions
 from llm_parity.errors import InputError, SetupError
 from llm_parity.nightly import cluster, local
 from llm_parity.nightly.matrix import Matrix
+from llm_parity.pipeline.in_turn import run_in_turn
+from llm_parity.pipeline.machine import this_machine
+from llm_parity.pipeline.planning import naming, preflight
+from llm_parity.pipeline.planning.sources import resolve
+from llm_parity.pipeline.planning.trust import remember_as_own
+from llm_parity.pipeline.run_writer import RunWriter, file_name, new_report, require_writable
+from llm_parity.pipeline.session import Finished, Session
 from llm_parity.records import bisection, known_faults, run_folder
 from llm_parity.records.case import Case
 from llm_parity.records.finding import FAILURES, warning
@@ -21,13 +28,6 @@ from llm_parity.report.changes import with_changes
 from llm_parity.report.history import Row
 from llm_parity.report.junit import junit
 from llm_parity.report.markdown import summary
-from llm_parity.runner.in_turn import run_in_turn
-from llm_parity.runner.machine import this_machine
-from llm_parity.runner.planning import naming, preflight
-from llm_parity.runner.planning.sources import resolve
-from llm_parity.runner.planning.trust import remember_as_own
-from llm_parity.runner.run_writer import RunWriter, file_name, new_report, require_writable
-from llm_parity.runner.session import Finished, Session
 from llm_parity.system import processes
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone

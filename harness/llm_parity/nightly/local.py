@@ -7,8 +7,8 @@ from collections.abc import Generator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 
+from llm_parity.pipeline.session import Finished, Session, refused
 from llm_parity.records.case import Case
-from llm_parity.runner.session import Finished, Session, refused
 
 _sessions: list[Session] = []
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from llm_parity.checkpoints.formats import CHOICES, FORMATS, GROUPS
 from llm_parity.errors import InputError, UnsuitedError, choose
+from llm_parity.pipeline.planning import naming, preflight
+from llm_parity.pipeline.planning.cases import distinct, dtype_name, first_case, plan
+from llm_parity.pipeline.planning.options import Options, engine_arguments, engine_environment
 from llm_parity.records.case import Case
 from llm_parity.records.report import LeftOut
 from llm_parity.records.settings_file import TEXTS, Kinds, SettingsFile, as_list
-from llm_parity.runner.planning import naming, preflight
-from llm_parity.runner.planning.cases import distinct, dtype_name, first_case, plan
-from llm_parity.runner.planning.options import Options, engine_arguments, engine_environment
 from llm_parity.workloads.scenarios import SCENARIOS
 
 _VERSION = 1

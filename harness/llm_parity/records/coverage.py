@@ -9,6 +9,7 @@ Level = Literal["none", "text", "outputs", "layers", "blocks"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 """From the least to the most."""
 _LEVEL_OF_CHECK: dict[str, Level] = {"layers": "blocks", "logits": "outputs", "tokens": "text"}
+NOT_ASKED = "this run did not ask for it"
 
 
 def level_of(checks_run: list[str], has_unpaired_blocks: bool = False) -> Level:

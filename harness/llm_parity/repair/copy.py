@@ -14,6 +14,7 @@ from llm_parity.checkpoints.inspection.files import inspect_encoding
 from llm_parity.checkpoints.inspection.saving import ungathered
 from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.errors import InputError, choose
+from llm_parity.pipeline.run_writer import require_outside
 from llm_parity.records.finding import errors_in
 from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.reference.spec import ReferenceSpec
@@ -26,7 +27,6 @@ from llm_parity.repair.outcome import RefusedError, Repaired
 from llm_parity.repair.peft_state import split_state
 from llm_parity.repair.text import mend_text
 from llm_parity.repair.verify import verify
-from llm_parity.runner.run_writer import require_outside
 from llm_parity.system import cache
 from llm_parity.system.processes import temporary_folder
 from llm_parity.system.progress import Say

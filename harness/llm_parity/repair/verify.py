@@ -4,7 +4,7 @@ import numpy as np
 
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.result import times
-from llm_parity.reference.comparing.scoring import TOP, rms_error
+from llm_parity.measure.scoring import TOP, rms_error
 from llm_parity.reference.models.batch import Batch, Sequence
 from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.reference.tokenizer import ReferenceTokenizer

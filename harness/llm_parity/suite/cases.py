@@ -10,8 +10,8 @@ from llm_parity.checkpoints.find import find, short_name
 from llm_parity.checkpoints.formats import ungrouped
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError, did_you_mean
+from llm_parity.pipeline.planning.options import Options, engine_arguments, engine_environment, locations, names
 from llm_parity.records.case import Case
-from llm_parity.runner.planning.options import Options, engine_arguments, engine_environment, locations, names
 from llm_parity.system import hardware
 from llm_parity.workloads.scenarios import SCENARIOS
 

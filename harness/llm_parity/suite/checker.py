@@ -8,16 +8,16 @@ from typing import Any, Self
 import pytest
 
 from llm_parity.errors import InputError, UnsuitedError
+from llm_parity.pipeline.planning import naming, preflight
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Location, Names, Options, names
+from llm_parity.pipeline.planning.sources import resolve
+from llm_parity.pipeline.session import Finished, Session
 from llm_parity.records import known_faults
 from llm_parity.records.case import Case
 from llm_parity.records.report import PLANTED, CaseResult
 from llm_parity.report.diagnosis import diagnosis
 from llm_parity.report.plain_text import printable
-from llm_parity.runner.planning import naming, preflight
-from llm_parity.runner.planning.cases import plan
-from llm_parity.runner.planning.options import Location, Names, Options, names
-from llm_parity.runner.planning.sources import resolve
-from llm_parity.runner.session import Finished, Session
 from llm_parity.suite.cases import Asked, with_command_line
 from llm_parity.suite.gathering import run_folder_of
 from llm_parity.system import cache, hardware

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from llm_parity.pipeline.run_writer import RunWriter, default_folder, new_report
 from llm_parity.records import run_folder
 from llm_parity.records.known_faults import NOW_PASSES
 from llm_parity.records.report import CaseResult, LeftOut
 from llm_parity.report import diagnosis
 from llm_parity.report.plain_text import one_line
-from llm_parity.runner.run_writer import RunWriter, default_folder, new_report
 
 
 def run_folder_of(config: pytest.Config) -> Path | None:

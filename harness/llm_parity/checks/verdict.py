@@ -1,0 +1,171 @@
+"""The third step: from measurements to a verdict. It needs neither the engine nor the reference's weights."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from llm_parity.checkpoints import adapter_keys
+from llm_parity.checkpoints.layout import Layout
+from llm_parity.checks.applying import apply_checks, checkpoint_result, exchanges_of, ran_past_turn, untried_risks
+from llm_parity.checks.limits import Limits
+from llm_parity.checks.result import CheckResult
+from llm_parity.checks.text import Tokenizer
+from llm_parity.measure.captures import Measured
+from llm_parity.records.capture import Answers, Capture, Failure
+from llm_parity.records.case import CHECKS, Case
+from llm_parity.records.coverage import Coverage, Gap, level_of
+from llm_parity.records.finding import FAILURES, CheckState, Finding, Verdict, did_not_run, error, errors_in, warning
+from llm_parity.records.symptoms import NOT_COMPARED, OUTPUT_CHECKS, Symptom, in_requests, symptom_of
+
+_VERDICTS: dict[CheckState, Verdict] = {"passed": "pass", "failed": "diverged", "not-run": "inconclusive"}
+_ABOUT_A_TENSOR = {"tensor-missing", "tensor-shape", "tensor-not-finite", "conversion-tensor"}
+_ABOUT_A_TENSOR |= {"quantisation-mismatch", "quantisation-state"}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    findings: list[Finding]
+    results: list[CheckResult] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    first_fault: str | None = None
+    symptoms: list[Symptom] = field(default_factory=list)
+
+    @property
+    def checks(self) -> dict[str, CheckState]:
+        states = {result.check: result.state for result in self.results}
+        return {name: states.get(name, "not-run") for name in CHECKS}
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        every = {name: value for result in self.results for name, value in result.metrics.items()}
+        return {name: float(f"{value:.4g}") for name, value in every.items() if math.isfinite(value)}
+
+
+def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tokenizer, limits: Limits) -> Judgement:
+    exchanges = exchanges_of(answers, measured, tokenizer)
+    results, gaps = apply_checks(capture, answers, measured, exchanges, tokenizer, limits)
+    gaps = [*answers.gaps, *measured.gaps, *gaps, *untried_risks(measured.inspection, results)]
+    asked = sum(exchange.positions_asked for exchange in exchanges)
+    compared = len(measured.numbers.positions)
+    if compared < asked:  # Whatever the cause, and also one that nothing above knows of.
+        gaps.append(Gap(check="tokens", reason=f"only {compared} of {asked} positions could be compared"))
+    results = [_short_of(result, gaps) for result in results]
+    required = _planned_checks(answers) | _required_checks(capture.case, answers)
+    is_untried = any(gap.check == "checkpoint" for gap in gaps)
+    state = _state_of(results, required)
+    state = "not-run" if is_untried and state == "passed" else state
+    files = checkpoint_result(measured.inspection, state, ran_past_turn(exchanges, tokenizer))
+    results.insert(0, _short_of(files, gaps))
+    verdict = _VERDICTS[_state_of(results, required)]
+    if any(result.check == "gibberish" and result.state == "failed" for result in results):
+        verdict = "gibberish"
+    findings = [finding for result in results for finding in result.findings]
+    if verdict == "inconclusive":
+        findings += _why_inconclusive(_unmet(results, required), gaps)
+    ran = [result.check for result in results if result.state != "not-run"]
+    level = level_of(ran, has_unpaired_blocks=bool(measured.numbers.unpaired_blocks))
+    order = [tap.module for tap in answers.plan.taps if tap.part == "output"]
+    coverage = Coverage(level=level, positions_asked=asked, positions_compared=compared)
+    symptoms = [_located(symptom, measured.layout) for result in results for symptom in result.symptoms]
+    if verdict in FAILURES:
+        short = {*_unmet(results, required), *(gap.check for gap in gaps if gap.check in required)}
+        symptoms += _not_compared(short, symptoms, measured)
+    first_fault = _first_faulty_module(findings, measured.layout, order)
+    return Judgement(verdict, findings, results, coverage, first_fault, symptoms)
+
+
+def _located(symptom: Symptom, layout: Layout | None) -> Symptom:
+    if not symptom.where or not (symptom.check in ("layers", "weights") or symptom.code in _ABOUT_A_TENSOR):
+        return symptom
+    place = symptom.where.removeprefix(adapter_keys.PREFIX)
+    return symptom.but(module=layout.block_of(place) if layout else place.removesuffix(".weight"))
+
+
+def _not_compared(checks: set[str], symptoms: list[Symptom], measured: Measured) -> list[Symptom]:
+    """A failure that is excused must not take a gap along, unless the gap is what that failure leaves."""
+    codes = {symptom.code for symptom in symptoms}
+    follow = {"stopped-early": ("tokens",), "block-skipped": ("layers",), "not-finite": (*OUTPUT_CHECKS, "layers")}
+    checks = checks - {check for code in codes & follow.keys() for check in follow[code]}
+    lacking = measured.numbers.unreplayed
+    return [in_requests(check, NOT_COMPARED, lacking if check.startswith("layer") else ()) for check in sorted(checks)]
+
+
+def unjudged(step: str, failure: Failure, inspection: list[Finding] | None = None, asked: int = 0) -> Judgement:
+    """The result of a case in which nothing was compared. `step` is the one that failed."""
+    results = [] if inspection is None else [checkpoint_result(inspection, "failed")]
+    skipped = [did_not_run(name, f"the {step} failed") for name in CHECKS[len(results) :]]
+    cause = error(step, failure.verdict, failure.message).but(ending=failure.ending)
+    if failure.verdict in ("inconclusive", "unsupported") and step != "reference":
+        cause = cause.but(is_cause=True)  # A mere risk in the files is then not what stopped the case.
+    # With nothing compared, a mere risk in the files was not borne out.
+    defects = [finding for finding in errors_in(inspection or ()) if finding.is_cause]
+    symptoms = list(map(symptom_of, (cause, *defects)))
+    findings = [cause, *(inspection or ()), *skipped]
+    return Judgement(failure.verdict, findings, results, Coverage(positions_asked=asked), symptoms=symptoms)
+
+
+def _unmet(results: list[CheckResult], required: set[str]) -> list[str]:
+    return [result.check for result in results if result.check in required and result.state == "not-run"]
+
+
+def _state_of(results: list[CheckResult], required: set[str]) -> CheckState:
+    if any(result.state == "failed" for result in results):
+        return "failed"
+    return "not-run" if _unmet(results, required) else "passed"
+
+
+def _short_of(result: CheckResult, gaps: list[Gap]) -> CheckResult:
+    """A check that compared less than it set out to has not run, unless that was enough to fail."""
+    gap = next((gap for gap in gaps if gap.check == result.check), None)
+    if gap is None or result.state == "failed":
+        return result
+    findings = [finding for finding in result.findings if finding.reason is None]
+    return replace(result, findings=[*findings, did_not_run(result.check, gap.reason)], ran=False)
+
+
+def _planned_checks(answers: Answers) -> set[str]:
+    plan, reply = answers.plan, answers.text_reply
+    planned = {
+        "checkpoint": True,
+        "text": plan.text and (plan.probes or reply is None or reply.texts is not None),
+        "scenario": plan.path,
+        "tokens": True,
+        "logits": plan.level != "text",
+        "layer-logits": plan.has_layers and plan.explain and plan.lens,
+        "layers": plan.has_layers,
+        "weights": plan.weights and plan.probes,
+        "gibberish": True,
+    }
+    return {name for name, is_planned in planned.items() if is_planned}
+
+
+def _required_checks(case: Case, answers: Answers) -> set[str]:
+    """A search is not held to those that it leaves out."""
+    if not answers.plan.explain:
+        return set()
+    required = set(case.require)
+    if "all" in required:  # All that there are in this mode: compiled code cannot be probed.
+        required |= set(CHECKS) - ({"layers", "layer-logits"} if case.is_compiled else set())
+    return required
+
+
+def _why_inconclusive(unmet: list[str], gaps: list[Gap]) -> list[Finding]:
+    firsts = {name: next((gap for gap in gaps if gap.check == name), None) for name in unmet}
+    texts = dict.fromkeys(
+        f"Not all was compared, since {gap.reason}. {gap.way_out}".strip() for gap in firsts.values() if gap
+    )
+    if texts:
+        return [error("coverage", "not-compared", text) for text in texts]
+    return [warning(name, "required", f"The check {name} is required, and did not run.") for name in unmet]
+
+
+def _first_faulty_module(findings: list[Finding], layout: Layout | None, order: list[str]) -> str | None:
+    """In the order that the data passes through them."""
+    places = [
+        finding.where.removeprefix(adapter_keys.PREFIX)
+        for finding in errors_in(findings)
+        if finding.where and (finding.check in ("layers", "weights") or finding.code in _ABOUT_A_TENSOR)
+    ]
+    if layout is None:
+        return next((place.removesuffix(".weight") for place in places), None)
+    return next(iter(layout.in_order(map(layout.block_of, places), order)), None)

@@ -1,0 +1,1 @@
+"""A capture and the references in, measurements out. Verdicts are made in `checks`."""

@@ -1,0 +1,83 @@
+"""How much of an adapter's effect reaches the engine's logits, and how much of it survives rounding at all."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from llm_parity.measure.scoring import TOP, log_probabilities
+from llm_parity.records.measurements import Effect, Position
+from llm_parity.records.trace import Completion
+from llm_parity.reference.models.passes import wrapped
+from llm_parity.reference.models.reference import Variant
+from llm_parity.reference.models.streamed import StreamedReference
+
+_ROWS_OF_A_CALL = 32
+
+
+def with_effects(
+    positions: list[Position],
+    completions: list[Completion],
+    adapted: torch.Tensor,
+    base: torch.Tensor,
+    engine: torch.Tensor | None,
+) -> list[Position]:
+    """The tensors are logits, with a row for each position. Without the engine's, its API's top tokens serve."""
+    truth = adapted.nan_to_num(0, 1e4, -1e4).log_softmax(-1)
+    before, served = log_probabilities(base, truth), None if engine is None else log_probabilities(engine, truth)
+    width, measured = min(truth.shape[1], base.shape[1]), []
+    likeliest = truth[:, :width].topk(min(TOP, width)).indices
+    for row, position in enumerate(positions):
+        if served is not None:
+            tokens, given = likeliest[row], served[row, likeliest[row]]
+        else:
+            top = completions[position.request].top[position.index : position.index + 1]
+            reported = {token: value for step in top for token, value in step.items() if 0 <= token < width}
+            tokens, given = likeliest.new_tensor(list(reported)), truth.new_tensor(list(reported.values()))
+        has_numbers = len(tokens) and position.finite
+        effect = effect_of(truth[row, tokens], before[row, tokens], given.clamp_min(-1e4)) if has_numbers else None
+        measured.append(replace(position, effect=effect))
+    return measured
+
+
+def effect_of(adapted: torch.Tensor, base: torch.Tensor, served: torch.Tensor) -> Effect:
+    intended, change = (adapted - base).double(), (served - base).double()
+    return Effect(float(intended.square().mean()), float(change.square().mean()), float((intended * change).mean()))
+
+
+class RoundingOfUpdate:
+    """An adapter's term is added to an output that is rounded already, so a very small one is rounded away."""
+
+    def __init__(self) -> None:
+        self._kept = self._intended = 0.0
+
+    @property
+    def kept(self) -> float | None:
+        """The slope of what was added on what should have been."""
+        return self._kept / self._intended if self._intended > 0 else None
+
+    @contextlib.contextmanager
+    def watching(self, variant: Variant) -> Iterator[None]:
+        """Measure it on the rows that the twin's projections get meanwhile."""
+        with contextlib.ExitStack() as stack:
+            if isinstance(variant, StreamedReference) and len(variant.sides) == 2:
+                for name, module in variant.sides[1].model.named_modules():
+                    if "default" in getattr(module, "lora_A", ()) and not getattr(module, "lora_variant", None):
+                        see = partial(self._see, variant.truth.module(name))
+                        stack.enter_context(wrapped(module.base_layer, see))
+            yield
+
+    def _see(self, exact: Any, forward: Callable[..., Any], given: torch.Tensor, /, *args: Any, **options: Any) -> Any:
+        output = forward(given, *args, **options)
+        step = max(1, given[..., 0].numel() // _ROWS_OF_A_CALL)
+        rows, plain = (values.flatten(0, -2)[::step] for values in (given, output))
+        down, up = (part["default"].weight for part in (exact.lora_A, exact.lora_B))
+        term = rows.to(down.dtype) @ down.T @ up.T * exact.scaling["default"]
+        added = (plain + term.to(plain.dtype)).double() - plain.double()
+        size = plain.double().square().sum(1).clamp_min(1e-30)  # So that no few large rows decide it.
+        self._kept += float(((added * term).sum(1) / size).nan_to_num(0, 0, 0).sum())
+        self._intended += float((term.double().square().sum(1) / size).nan_to_num(0, 0, 0).sum())
+        return output

@@ -1,0 +1,35 @@
+"""Block replay of the first layers alone, for a search that knows where its fault lies."""
+
+from dataclasses import replace
+
+from llm_parity.measure.alignment import Alignment
+from llm_parity.measure.ledger import Ledger
+from llm_parity.measure.replay import Replay
+from llm_parity.measure.traces import floor_spread, joined_blocks
+from llm_parity.records.case import Workload
+from llm_parity.records.measurements import Block
+from llm_parity.records.trace import Tap, Trace
+from llm_parity.reference.models.as_served import known_exactly
+from llm_parity.reference.models.batch import sequences_of
+from llm_parity.reference.models.passes import Pass
+from llm_parity.reference.models.reference import Reference, computing
+from llm_parity.reference.models.streamed import StreamedReference, walk
+
+
+def replay_through(reference: Reference, workload: Workload, trace: Trace, taps: list[Tap], layer: int) -> list[Block]:
+    """Empty unless every request can be replayed."""
+    sequences = sequences_of(workload, trace.completions)
+    alignment = Alignment(trace.ranks, taps, workload, sequences)
+    if not all(map(alignment.covers, sequences)):
+        return []
+    blocks = []
+    with computing():
+        for adapter, batch in reference.batches(workload, sequences):
+            variant = reference.variant(adapter)
+            assert isinstance(variant, StreamedReference)
+            replay = Replay(variant.layout, taps, Ledger(batch, alignment), [], None)
+            rounds = known_exactly(variant.truth, taps)
+            passes = [Pass(side, lane, True, rounds) for lane in variant.lanes(batch) for side in variant.sides]
+            walk([variant], passes, replay, layer)
+            blocks += replay.blocks
+    return [replace(block, floor=block.floor * floor_spread(reference.spec)) for block in joined_blocks(blocks)]

@@ -1,0 +1,59 @@
+"""Logits per layer: each layer's hidden state goes through the final norm and the head."""
+
+import numpy as np
+import torch
+
+from llm_parity.checkpoints.layout import Layout
+from llm_parity.measure.ledger import Ledger
+from llm_parity.measure.scoring import TOP, kl_divergence, log_probabilities, rms_error
+from llm_parity.measure.streams import layers_that_made
+from llm_parity.records.measurements import Depth
+from llm_parity.records.trace import Tap
+from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.passes import Pass
+from llm_parity.reference.models.streamed import Outcome
+
+_ROWS = 8  # A row through the head, at every layer, costs several times its pass through the whole model.
+_LAYERS_AT_ONCE = 4
+
+
+class Lens:
+    def __init__(self, layout: Layout, taps: list[Tap], ledger: Ledger) -> None:
+        outputs = ledger.batch.outputs
+        self._rows = outputs[np.linspace(0, len(outputs) - 1, min(_ROWS, len(outputs))).astype(int)]
+        self._layout, self._ledger = layout, ledger
+        ends = {layer: tap for tap, layer in layers_that_made(layout, taps).items() if layer >= 0}
+        self._layers = {tap: layer for layer, tap in ends.items()}
+        self._states: dict[Tap, torch.Tensor] = {}
+        """The truth's rows and the twin's."""
+
+    def see(self, free: Pass, tap: Tap, own: torch.Tensor) -> None:
+        if tap in self._layers:
+            empty = own.new_zeros(2, len(self._rows), own.shape[1])
+            _, among_mine, in_lane = np.intersect1d(self._rows, free.lane.rows, return_indices=True)
+            states = self._states.setdefault(tap, empty)
+            states[int(free.side.is_twin), among_mine] = own[in_lane].to(states.dtype)
+
+    def depths(self, truth: LayerwiseModel, outcome: Outcome) -> list[Depth]:
+        assert self._layout.final_norm is not None
+        taps, depths = list(self._states), []
+        for start in range(0, len(taps), _LAYERS_AT_ONCE):
+            chosen = taps[start : start + _LAYERS_AT_ONCE]
+            states = torch.stack([self._with_engine(tap) for tap in chosen])
+            normed = truth.module(self._layout.final_norm)(states.flatten(0, 2))
+            for tap, logits in zip(chosen, outcome.head(normed).unflatten(0, states.shape[:3]), strict=True):
+                depths.append(_depth(self._layout.layer(self._layers[tap]), logits))
+        return depths
+
+    def _with_engine(self, tap: Tap) -> torch.Tensor:
+        states = self._states[tap]
+        return torch.cat([states, self._ledger.read(tap, self._rows, states.device)[0].to(states.dtype)[None]])
+
+
+def _depth(name: str, logits: torch.Tensor) -> Depth:
+    truth = logits[0].log_softmax(-1)
+    twin, engine = (log_probabilities(other, truth) for other in logits[1:])
+    top, probabilities = truth.topk(TOP).indices, truth.exp()
+    kl, kl_floor = (float(kl_divergence(truth, other, probabilities).mean()) for other in (engine, twin))
+    error, floor = (float(rms_error(truth, other, top).mean()) for other in (engine, twin))
+    return Depth(name, kl, kl_floor, error, floor, agreement=float((engine.argmax(1) == top[:, 0]).float().mean()))

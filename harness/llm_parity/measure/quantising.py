@@ -1,0 +1,65 @@
+"""What a reader is told about a quantised case, beside its verdict."""
+
+import numpy as np
+
+from llm_parity.measure.cost import measure_cost
+from llm_parity.measure.references import References
+from llm_parity.records.case import Workload
+from llm_parity.records.coverage import Kernel
+from llm_parity.records.finding import Finding, info, listing, warning
+from llm_parity.records.measurements import Cost, Measurements
+from llm_parity.reference.case_files import CaseFiles
+from llm_parity.reference.models.reference import Reference, computing
+from llm_parity.reference.models.streamed import StreamedReference
+from llm_parity.reference.spec import ReferenceSpec
+from llm_parity.workloads.passages import sample_texts
+
+_TOKENS_OF_A_COPY, _TOKENS_OF_A_FORMAT = 2048, 512
+"""A user's own copy may be shipped. A derived format only tests the engine."""
+_SATURATES = (
+    "This CPU lacks VNNI, so the engine's int8 kernel sums pairs of products in 16 bits and cuts off what does not "
+    "fit. That adds about as much error as quantising the activations does. It counts as a cost, not as a fault."
+)
+_TRUNCATES = (
+    "The engine cuts keys and values off as it stores them in FP8, and does not round them to nearest. So they are too "
+    "small on average, by about 4% in e4m3. It counts as a cost, not as a fault."
+)
+_WARNINGS = {"saturating": ("kernel-saturates", _SATURATES), "truncating": ("kernel-truncates", _TRUNCATES)}
+
+
+def notes_on(kernels: tuple[Kernel, ...]) -> list[Finding]:
+    names = dict.fromkeys(kernel.name for kernel in kernels)
+    notes = [info("engine", "kernels", f"The engine chose these kernels: {listing(names)}.")] if names else []
+    kinds = {kernel.arithmetic for kernel in kernels}
+    return notes + [warning("engine", *words) for kind, words in _WARNINGS.items() if kind in kinds]
+
+
+def rounds_activations(spec: ReferenceSpec) -> bool:
+    schemes = filter(None, map(spec.engine_weights.quantisation, spec.model.expected))
+    return bool(spec.caches) or any(scheme.grid and scheme.activations for scheme in schemes)
+
+
+def cost_of(
+    files: CaseFiles, workload: Workload, references: References, numbers: Measurements, unmodelled: str | None
+) -> Cost | None:
+    original = references.unquantised
+    if unmodelled and (original is None or not files.engine_model.declared):
+        # The truth is the unquantised model here, so only the engine's own outputs show the cost.
+        positions = [position for position in numbers.positions if position.kl is not None]
+        kl, agrees = np.array([(one.kl, one.margin == 0) for one in positions]).reshape(-1, 2).T
+        return Cost(kl, agrees) if positions else None
+    if original is None or original.spec.layout is None:
+        return None
+    count = _TOKENS_OF_A_COPY if files.sources.reference_model else _TOKENS_OF_A_FORMAT
+    prompts = [request.token_ids for request in workload.requests]
+    texts = sample_texts(prompts, files.tokenizer.encode, count, original.spec.model.context)
+    adapter = min(workload.adapters, default=None)
+
+    def streamed(reference: Reference) -> StreamedReference:
+        variant = reference.variant(adapter)
+        return variant if isinstance(variant, StreamedReference) else StreamedReference(reference.spec, None, False)
+
+    with computing():
+        return references.remembered(
+            lambda: measure_cost(streamed(original), streamed(references.truth), texts), "cost", texts, adapter
+        )

@@ -1,0 +1,83 @@
+"""Decides what the truth is for a case: which weights, which adapters, and what they are compared with."""
+
+from dataclasses import dataclass, replace
+
+from llm_parity.checkpoints import adapter_keys, formats
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.gguf_weights import GgufWeights
+from llm_parity.checkpoints.schemes.as_run import KernelWeights, caches_of
+from llm_parity.checkpoints.weights import FileWeights, InflightWeights, Weights
+from llm_parity.records.case import Case
+from llm_parity.records.coverage import Kernel
+from llm_parity.reference.case_files import CaseFiles, has_own_kernels, quantises_inflight, scheme_in_flight
+from llm_parity.reference.models.merged import MergedWeights
+from llm_parity.reference.spec import ReferenceSpec
+from llm_parity.system import cache
+from llm_parity.system.progress import Say
+
+
+@dataclass(frozen=True)
+class ReferencePlan:
+    truth: ReferenceSpec
+    adapters: tuple[Checkpoint | None, ...]
+    """In place of each of the engine's."""
+    original: ReferenceSpec
+    """With the weights before any quantising that the engine's copy went through."""
+    unquantised: ReferenceSpec | None
+    """What the cost of quantising is measured against."""
+    bases_differ: bool
+
+
+def decide(
+    case: Case, files: CaseFiles, engine_on_gpu: bool, say: Say, kernels: tuple[Kernel, ...] | None = None
+) -> ReferencePlan:
+    sources, given = files.sources, files.engine_model
+    model, inflight = sources.original, quantises_inflight(case, given)
+    engine_weights: Weights = InflightWeights(given, case.ranks, engine_on_gpu) if inflight else FileWeights(given)
+    if given.gguf:
+        engine_weights = GgufWeights(given, model)
+        quantised = any(map(engine_weights.quantisation, model.expected))
+    elif has_own_kernels(case, given) and not inflight and not given.unknown_quantisation:
+        engine_weights, quantised = KernelWeights(given, kernels or (), scheme_in_flight(case, given)), True
+    else:
+        quantised = inflight or bool(given.bnb_bits)
+
+    weights: Weights = FileWeights(model)
+    wanted = formats.FORMATS[case.reference_format or "as-is"]
+    if wanted.quantises and not model.quantisation:
+        source = formats.derive(case.reference_format or "", model, say)
+        weights = InflightWeights(model, 1) if wanted.inflight else FileWeights(source)
+    merging = sources.reference_adapter if not sources.adapters else None
+    trust, dtype = case.trust_remote_code, case.dtype or "bfloat16"
+    parts: list[object] = [model.fingerprint, case.reference_format, merging and merging.fingerprint, trust, dtype]
+    truth = ReferenceSpec(model, weights, engine_weights, dtype, "", trust_remote_code=trust)
+    if merging:
+        size = adapter_keys.vocabulary_size(merging, model)
+        truth = replace(truth, weights=MergedWeights(truth, merging), vocab_size=size, is_merged=True)
+    original = replace(truth, key=cache.digest("original", *parts))
+    if has_own_kernels(case, given):
+        truth = replace(truth, caches=caches_of(given, kernels))
+
+    if quantised and (not case.reference_format or (merging and wanted.quantises)):
+        # The engine is judged on the weights that it was given, and on the original's config. What quantising the
+        # weights cost is a figure apart.
+        truth = replace(truth, weights=engine_weights)
+    elif sources.reference_model or case.reference_format:
+        truth = replace(truth, stored_dtype=None if given.gguf else _storage(given))
+    lossless = not quantised and not truth.stored_dtype
+    parts += [None if lossless else given.fingerprint, inflight and (case.ranks, engine_on_gpu)]
+    parts += [kernels, scheme_in_flight(case, given)]
+
+    costed = quantised and not case.reference_format and not model.quantisation
+    return ReferencePlan(
+        truth=replace(truth, key=cache.digest(*parts)),
+        adapters=files.reference_adapters,
+        original=original,
+        unquantised=original if costed else None,
+        bases_differ=bool(case.reference_format) and (wanted.quantises or bool(model.quantisation)) != quantised,
+    )
+
+
+def _storage(model: Checkpoint) -> str | None:
+    matrices = (info.dtype for info in model.tensors.values() if len(info.shape) == 2)
+    return next((dtype for dtype in matrices if dtype in ("bfloat16", "float16")), "float32")

@@ -1,0 +1,190 @@
+"""Block replay. At each tap the engine's rows are scored against the reference's, and then take their place.
+
+So errors do not pile up, and whatever a model does between its blocks is tested by its own forward.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from llm_parity.checkpoints.layout import Layout
+from llm_parity.measure import operands
+from llm_parity.measure.experts import Routing
+from llm_parity.measure.ledger import Ledger
+from llm_parity.measure.lens import Lens
+from llm_parity.measure.rotary import Angles, angles_in, replay_rotary
+from llm_parity.measure.sensitivity import sensitivity
+from llm_parity.measure.streams import layers_that_made, maker_name
+from llm_parity.records.internals import RotaryProbe
+from llm_parity.records.measurements import Block, BlockKind
+from llm_parity.records.trace import OPERANDS, Tap
+from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.passes import Pass, current_pass, wrapped
+from llm_parity.reference.models.taps import watching
+
+
+@dataclass
+class _Trail:
+    """What a pass has met since the stream was last tapped."""
+
+    stream: torch.Tensor | None = None
+    output: torch.Tensor | None = None
+    unpaired: list[str] = field(default_factory=list)
+    least_floor: np.ndarray | None = None
+
+
+class Replay:
+    feeds = True
+
+    def __init__(
+        self, layout: Layout, taps: list[Tap], ledger: Ledger, rotary: list[RotaryProbe], lens: Lens | None
+    ) -> None:
+        self._layout, self._taps, self._ledger, self._lens = layout, set(taps), ledger, lens
+        self._makers, self._routers = layers_that_made(layout, taps), {one.router for one in layout.mixtures.values()}
+        self._rotary = {probe.module: probe for probe in rotary}
+        self._angles: dict[str, list[Angles]] = defaultdict(list)
+        self._trails: dict[Pass, _Trail] = defaultdict(_Trail)
+        self._forms: dict[Tap, operands.Form | None] = {}
+        self.routing = Routing(ledger, self._taps)
+        self.unpaired: dict[str, None] = {}
+        self.has_angles = False
+
+    @contextlib.contextmanager
+    def watch(self, side: LayerwiseModel) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.routing.watch(side))
+            for name, kind in self._layout.blocks.items():
+                if kind == "attention":
+                    stack.enter_context(wrapped(side.module(name), partial(self._note_angles, name)))
+                if kind == "mixer" and not side.is_twin:
+                    stack.enter_context(wrapped(side.module(name), self._note_sensitivity))
+                if Tap(name) not in self._taps and name not in self._routers:
+                    stack.enter_context(wrapped(side.module(name), partial(self._note_unpaired, name)))
+            stack.enter_context(
+                watching(side, [tap for tap in self._taps if tap.module not in self._routers], self._see)
+            )
+            yield
+
+    def _see(self, one: Pass, tap: Tap, own: torch.Tensor) -> torch.Tensor | None:
+        if not one.is_fed:
+            if self._lens:
+                self._lens.see(one, tap, own)
+            return None
+        if tap.part in OPERANDS:
+            return self._operand(one, tap, own)
+        recorded = self._ledger.recorded(one, tap)
+        if recorded[0].shape != own.shape:
+            return None
+        self._ledger.reached.add(tap)
+        if tap.part == "stream":
+            self._stream(one, tap, recorded, own)
+        elif tap.part == "input" or self._layout.block_of(tap.module) != tap.module:
+            self._step(one, tap, recorded, own)
+        else:
+            self._output(one, tap, recorded, own)
+        return recorded[0]
+
+    def _note_unpaired(self, name: str, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        self._trails[current_pass()].unpaired.append(name)
+        if self._layout.blocks[name] in ("attention", "mlp", "mixer"):
+            self.unpaired[name] = None
+        return forward(*args, **options)
+
+    def _note_sensitivity(self, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        one, output = current_pass(), forward(*args, **options)
+        if one.is_fed:
+            self._trails[one].least_floor = sensitivity(one, forward, args, options, output)
+        return output
+
+    def _output(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
+        trail, layer = self._trails[one], self._layout.layer_of(tap.module)
+        name = tap.module
+        kind: BlockKind = self._layout.blocks.get(name, "norm")
+        trail.unpaired = [block for block in trail.unpaired if self._layout.blocks[block] != "norm"]
+        if trail.unpaired and kind == "norm" and layer is not None:
+            name, kind = self._layout.layer(layer), "layer"
+        self._ledger.score(
+            one,
+            name,
+            self._layout.depth if layer is None else layer,
+            kind,
+            recorded,
+            own,
+            trail.least_floor,
+            spans=tuple(trail.unpaired) if kind == "layer" else (),
+        )
+        trail.output, trail.least_floor = recorded[0], None
+
+    def _step(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
+        """A quantised projection is judged by itself, since the rounding of its input would drown any other error."""
+        block, layer = self._layout.block_of(tap.module), self._layout.layer_of(tap.module) or 0
+        kind: BlockKind = "projection" if tap.part == "output" else self._layout.blocks.get(block, "layer")
+        self._ledger.score(one, block, layer, kind, recorded, own, step=tap.module)
+
+    def _stream(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
+        trail, layer = self._trails[one], self._makers[tap]
+        score = partial(self._ledger.score, one, maker_name(self._layout, layer), layer)
+        if trail.stream is None:
+            score("embedding", recorded, own)
+        elif trail.unpaired:
+            # What the layer added, since the stream itself would hide its error.
+            before = trail.stream.to(torch.promote_types(own.dtype, torch.float32))
+            score("layer", [rows - before for rows in recorded], own - before, spans=tuple(trail.unpaired))
+        elif one.side.is_twin:
+            score("sum", recorded, own)
+        else:
+            # Element by element, since a few huge elements would hide any error in the rest.
+            added = (own - trail.stream).abs()
+            added = added if trail.output is None else added.maximum(trail.output.abs())
+            score("sum", recorded, own, scale=trail.stream.abs() + added + torch.finfo(recorded[0].dtype).tiny)
+        self._trails[one] = _Trail(recorded[0])
+
+    def _operand(self, one: Pass, operand: Tap, own: torch.Tensor) -> torch.Tensor | None:
+        """Judges the engine's queries, keys or values, then gives them to the kernel.
+
+        The softmax magnifies their rounding, and every row attends to the same few keys. So taken as one step, a block
+        would have a large error that does not average out.
+        """
+        if (tap := operands.tap_for(operand, self._taps)) is None:
+            return None
+        self._ledger.reached.add(tap)
+        if (pair := operands.comparable(tap, self._ledger.recorded(one, tap), own)) is None:
+            return None
+        if operand not in self._forms:
+            first = self._ledger.batch.rows.position[one.lane.rows] == 0
+            self._forms[operand] = operands.fitting_form(pair[0][first], pair[1][first], one.side.config)
+        form, layer = self._forms[operand], self._layout.layer_of(tap.module)
+        engine = (form or operands.AS_IT_IS).apply(pair[0])
+        assert layer is not None and operand.part in OPERANDS
+        self._ledger.score(
+            one, tap.module, layer, operand.part, [engine.flatten(1)], pair[1].flatten(1), is_unrelated=form is None
+        )
+        return operands.in_place_of(own, engine) if form else None
+
+    def _note_angles(self, name: str, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        one, probe = current_pass(), self._rotary.get(name)
+        is_wanted = one.is_fed and (probe is not None or not self.has_angles)
+        tables = options.get("position_embeddings", args[1] if len(args) > 1 else None)
+        if is_wanted and (angles := angles_in(tables)):
+            self.has_angles = True
+            if probe and probe.positions.max() < len(angles[0]):
+                self._angles[name].append(angles)
+            if probe and len(self._angles[name]) == 2:
+                layer, unit = self._layout.layer_of(name) or 0, one.side.unit("")
+                block = replay_rotary(self._rotary.pop(name), layer, self._angles.pop(name), one.side.dtype, unit)
+                self._ledger.blocks += [block] if block else []
+        return forward(*args, **options)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self._ledger.blocks
+
+    @property
+    def unreached(self) -> list[str]:
+        return sorted(tap.key for tap in self._taps - self._ledger.reached)

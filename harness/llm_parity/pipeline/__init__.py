@@ -1,0 +1,1 @@
+"""The steps of a case: plan, record, measure, judge and explain."""

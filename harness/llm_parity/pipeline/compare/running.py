@@ -1,0 +1,103 @@
+"""Runs each pair of cases. Both are checked as usual, and then the second is held against the first."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llm_parity.engines.protocol import EngineFailure, TraceRequest
+from llm_parity.engines.registry import traits_of
+from llm_parity.errors import InputError, SetupError
+from llm_parity.measure.captures import measure_capture
+from llm_parity.measure.traces import measure
+from llm_parity.pipeline.compare.outcome import Shown, with_comparison
+from llm_parity.pipeline.compare.pairs import Pair
+from llm_parity.pipeline.concluding import conclude
+from llm_parity.pipeline.planning.naming import case_id
+from llm_parity.pipeline.planning.prepare import ReadyCase
+from llm_parity.pipeline.run import prepare_all
+from llm_parity.pipeline.run_writer import RunWriter, require_writable
+from llm_parity.pipeline.session import Finished, Session, refused
+from llm_parity.records.capture import Answers
+from llm_parity.records.evidence import Comparison
+from llm_parity.records.report import CaseResult, Report
+from llm_parity.system import cache
+from llm_parity.system.progress import Milestone
+
+
+@dataclass(frozen=True)
+class _Side:
+    done: Finished
+    shown: Shown | None = None
+    """None where it gave nothing to compare."""
+
+
+def run_pairs(
+    session: Session, pairs: list[Pair], report: Report, out: Path, on_result: Callable[[CaseResult], None]
+) -> Report:
+    cases = [case for pair in pairs for case in (pair.first, pair.second)]
+    require_writable(out, cases)
+    prepared = prepare_all(session, cases)
+    writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out, say=session.say)
+    try:
+        for pair, first, second in zip(pairs, prepared[::2], prepared[1::2], strict=True):
+            with cache.scratch() as one, cache.scratch() as other, cache.scratch() as forced:
+                session.say(Milestone(f"[first] {case_id(pair.first)}"))
+                before = (
+                    _Side(refused(pair.first, first)) if isinstance(first, Exception) else _run(session, first, one)
+                )
+                on_result(writer.add(before.done.result, before.done.log))
+                session.say(Milestone(f"[second] {case_id(pair.second)}"))
+                if isinstance(second, Exception):
+                    after, on_same_tokens = _Side(refused(pair.second, second)), None
+                else:
+                    if workload := before.done.result.workload:
+                        second = replace(second, workload=workload, conversation=None)
+                    after = _run(session, second, other)
+                    on_same_tokens = _forced(session, second, before.shown, after.shown, forced)
+                sides = before.shown, after.shown, on_same_tokens
+                result = with_comparison(after.done.result, pair, *sides, session.limits)
+            on_result(writer.add(result, after.done.log))
+            writer.update(comparison=_overall(writer.report))
+    finally:
+        writer.finish()
+    return writer.report
+
+
+def _run(session: Session, ready: ReadyCase, folder: Path) -> _Side:
+    try:
+        capture = session.record(ready, folder, fresh=True)
+        references = session.references(ready, capture.kernels)
+        done = Finished(conclude(capture, ready.files, references, session.limits, session.say), capture.log)
+    except (InputError, SetupError, OSError) as error:
+        return _Side(refused(ready.case, error))
+    if isinstance(capture.outcome, Answers) and done.result.coverage.positions_compared:
+        with contextlib.suppress(InputError, SetupError):
+            measured = measure_capture(capture, capture.outcome, ready.files, references, lambda text: None)
+            plan = capture.outcome.plan
+            return _Side(done, Shown(measured.workload, measured.trace, measured.numbers, plan, measured.layout))
+    return _Side(done)
+
+
+def _forced(session: Session, ready: ReadyCase, first: Shown | None, own: Shown | None, folder: Path) -> Shown | None:
+    """The second engine on the first's tokens. Where it chose those by itself, or cannot be forced, its own run."""
+    if not first or not own or first.trace.tokens == own.trace.tokens or not traits_of(ready.case).forced_tokens:
+        return own
+    if not all(first.trace.tokens) or max(map(max, first.trace.tokens)) >= ready.files.sources.original.vocab_size:
+        return own
+    session.say("Forcing the second engine onto the first's tokens")
+    try:
+        probes = TraceRequest(
+            folder, [*own.plan.taps], [*own.plan.replayed], [*own.plan.without_logits], forced_tokens=first.trace.tokens
+        )
+        trace = session.load(ready).generate(ready.workload, probes, ready.files.tokenizer)
+        reference = session.references(ready, own.plan.kernels).truth
+        return replace(own, trace=trace, numbers=measure(reference, ready.workload, trace, probes.taps, lens=False))
+    except (EngineFailure, InputError, SetupError):
+        return None
+
+
+def _overall(report: Report) -> Comparison:
+    each = [case.evidence.comparison for case in report.cases if case.evidence.comparison]
+    first = next((one.first_difference for one in each if one.first_difference), None)
+    return Comparison(identical=not report.pending and all(one.identical for one in each), first_difference=first)

@@ -1,0 +1,1 @@
+"""After the verdict: likely causes, and what a report shows of the measurements."""

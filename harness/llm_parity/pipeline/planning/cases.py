@@ -1,0 +1,210 @@
+"""From options to cases."""
+
+import os
+from collections.abc import Iterator
+from itertools import product, zip_longest
+from os import PathLike, fspath
+from pathlib import Path
+
+from llm_parity.checkpoints import formats
+from llm_parity.checkpoints.find import absolute
+from llm_parity.checkpoints.gguf_weights import GgufWeights
+from llm_parity.checkpoints.sources import Sources
+from llm_parity.engines.protocol import Traits
+from llm_parity.engines.registry import traits_of
+from llm_parity.errors import InputError, UnsuitedError, choose
+from llm_parity.pipeline.planning import options as given
+from llm_parity.pipeline.planning.naming import case_id, model_name, without_secrets
+from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.planning.sources import require_prompts_fit, resolve
+from llm_parity.records.case import CHECKS, DTYPES, Case, Prompt
+from llm_parity.system import cache, hardware
+from llm_parity.system.files import safe_name
+from llm_parity.workloads.prompt_file import read_with_notes
+from llm_parity.workloads.scenarios import SCENARIOS
+
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+
+
+def dtype_name(name: str) -> str | None:
+    """None leaves the choice to the checkpoint."""
+    wanted = name.strip().lower()
+    return None if wanted == "auto" else choose("dtype", _DTYPE_ALIASES.get(wanted, name), DTYPES)
+
+
+def first_case(model: given.Location, options: Options) -> Case:
+    """The options that all of a run's cases share, checked as far as that needs no checkpoint."""
+    if options.max_tokens < 1 or not options.timeout > 0:
+        raise InputError("--max-tokens and --timeout must be above zero.")
+    required = [choose("check", name, [*CHECKS, "all"]) for name in given.names(options.require)]
+    prompts, prompt_notes, prompts_file = _prompts(options)
+    trainable = {name: kind for name, kind in formats.FORMATS.items() if name not in formats.GROUPS["quantised"]}
+    reference_formats = [name for name, kind in trainable.items() if not kind.gguf and not kind.seeded_adapter]
+    python = options.engine_python and fspath(options.engine_python)
+    engine = options.engine.strip()
+    return Case(
+        model=absolute(fspath(model)),
+        revision=options.revision,
+        trust_remote_code=options.trust_remote_code,
+        adapters=tuple(dict.fromkeys(map(absolute, given.locations(options.adapter)))),
+        base=absolute(fspath(options.base)) if options.base else None,
+        reference=absolute(fspath(options.reference)) if options.reference else None,
+        reference_format=options.reference_format
+        and choose("reference format", options.reference_format, reference_formats),
+        reference_device=options.reference_device,
+        engine=f"vllm@{absolute(engine[5:])}" if engine.lower().startswith("vllm@") else engine,
+        engine_python=(absolute(python) if os.sep in python else python) if python else None,
+        engine_args=given.engine_arguments(options.engine_arg),
+        engine_env=given.engine_environment(options.engine_env),
+        served_model=options.served_model,
+        launch=options.launch,
+        prompts=prompts,
+        prompts_file=prompts_file,
+        prompt_notes=prompt_notes,
+        max_tokens=options.max_tokens,
+        require=tuple(required),
+        no_install=options.no_install,
+        timeout=options.timeout,
+    )
+
+
+def _prompts(options: Options) -> tuple[tuple[Prompt, ...], tuple[str, ...], str | None]:
+    """The prompts, notes on how they were read, and their file."""
+    if options.prompts is None:
+        return (), (), None
+    if isinstance(options.prompts, (str, PathLike)):
+        return *read_with_notes(Path(options.prompts).expanduser()), absolute(fspath(options.prompts))
+    texts = list(options.prompts)
+    if not texts or not all(isinstance(text, str) and text for text in texts):
+        raise InputError("prompts must be a file, or a list of texts that are not empty.")
+    return tuple(Prompt(prompt=text) for text in texts), (), None
+
+
+def plan(
+    model: given.Location,
+    options: Options,
+    name: str | None = None,
+    mix_adapters: bool = False,
+    on_gpu: bool | None = None,
+) -> list[Case]:
+    """Every case that the options ask for. Bad input is refused here, before any weights are downloaded.
+
+    `on_gpu` is for cases that will run on another machine.
+    """
+    wanted_formats = [choose("format", item, formats.CHOICES) for item in given.names(options.format)]
+    wanted_scenarios = [choose("scenario", item, [*SCENARIOS, "all"]) for item in given.names(options.scenario or ())]
+    dtypes = [dtype_name(item) for item in given.names(options.dtype or "auto")]
+    if not wanted_formats or not dtypes:
+        raise InputError("--format and --dtype each need at least one name.")
+    shared = first_case(model, options).but(name=name)
+    without_secrets(shared)  # So that no message from here on can show one.
+    traits, sources = traits_of(shared), resolve(shared, download=False)
+    require_prompts_fit(shared, sources)
+    if not wanted_scenarios:
+        # Production on a GPU runs compiled, so a pass there should cover that too.
+        eager = shared.engine_args.get("enforce_eager") is not None
+        on_gpu = bool(hardware.gpus()) if on_gpu is None else on_gpu
+        wanted_scenarios = ["plain", "compiled"] if on_gpu and traits.scheduler and not eager else ["plain"]
+    axes = product(_formats(wanted_formats, traits, sources), dtypes, _scenarios(wanted_scenarios, traits, sources))
+    if traits.dtype and "float32" in dtypes:
+        raise UnsuitedError(f"{traits.name} computes in 16 bits, whatever the file holds. Leave --dtype out.")
+    usual = _default_dtype(traits, sources)
+    cases = [shared.but(format=kind, dtype=dtype or usual, scenario=scenario) for kind, dtype, scenario in axes]
+    if not mix_adapters:
+        cases = [one for case in cases for one in _by_adapter(case, sources)]
+    for case in cases:
+        traits_of(case)
+        formats.require_derivable(case.format, sources.model)
+    return distinct(cases)
+
+
+def distinct(cases: list[Case]) -> list[Case]:
+    """Without repeats. A case whose id is taken gets a mark in its name, made of what tells the two apart."""
+    by_id: dict[str, Case] = {}
+    for case in cases:
+        named = case
+        while (other := by_id.setdefault(case_id(named), named)) != named:
+            named = named.but(name=f"{model_name(named)}~{_mark(named, other)}")
+    return list(by_id.values())
+
+
+def _mark(case: Case, other: Case) -> str:
+    """It stays as it is when an option that both share is changed."""
+    for mine, theirs in zip((case.model, *case.adapters), (other.model, *other.adapters), strict=False):
+        for folder, other_folder in zip_longest(reversed(Path(mine).parts), reversed(Path(theirs).parts)):
+            if folder and folder != other_folder:
+                return safe_name(folder)
+    stored, others = without_secrets(case).model_dump(), without_secrets(other).model_dump()
+    differences: dict[str, object] = {}
+    for name, value in stored.items():
+        if isinstance(value, dict):
+            value = {key: item for key, item in value.items() if others[name].get(key) != item}
+        if stored[name] != others[name]:
+            differences[name] = value
+    return cache.digest(differences)[:6]
+
+
+def _default_dtype(traits: Traits, sources: Sources) -> str:
+    """As engines choose: the checkpoint's own if that has 16 bits."""
+    if sources.model.gguf:  # llama.cpp rounds its activations to the type of the matrix.
+        stored = GgufWeights(sources.model, sources.original)
+        return "bfloat16" if any(stored.type_of(name) == "BF16" for name in stored.names) else "float16"
+    return traits.dtype or ("float16" if sources.original.dtype == "float16" else "bfloat16")
+
+
+def _formats(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[str]:
+    for name in formats.ungrouped(wanted):
+        if name == "all":
+            yield from [item for item in traits.formats if not formats.obstacle(item, sources.model)] or ["as-is"]
+        elif name == "as-is" and traits.gguf_only and not sources.model.gguf:
+            yield "gguf"
+        elif name not in (*traits.formats, *traits.on_request):
+            choices = ", ".join(dict.fromkeys(traits.formats + traits.on_request))
+            text = f"The format {name} does not suit this engine. Choose from: {choices}."
+            if not traits.starts_it:
+                text += " To try other formats on a server, give the command that starts it with --launch."
+            raise UnsuitedError(text)
+        elif sources.model.gguf and not traits.reads_gguf:
+            raise InputError("Check a GGUF file with --engine llama.cpp, or with the URL of a server that has it.")
+        else:
+            yield name
+
+
+def scenario_obstacle(name: str, traits: Traits, sources: Sources) -> str | None:
+    if SCENARIOS[name].needs_control and not traits.scheduler:
+        return "it sets or watches the engine's scheduler, which this engine does not allow. Use --engine vllm"
+    if SCENARIOS[name].needs_concurrency and traits.one_at_a_time:
+        return "this engine takes one request at a time. Use --engine vllm, or a server"
+    owners = filter(None, (sources.original, *sources.adapters, sources.reference_adapter))
+    if SCENARIOS[name].needs_chat and not any(
+        "chat_template.jinja" in owner.files or owner.json("tokenizer_config.json").get("chat_template")
+        for owner in owners
+    ):
+        return f"{sources.original.source} has no chat template. Use a chat model, or another scenario"
+    return None
+
+
+def _scenarios(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[str]:
+    for name in wanted:
+        if name == "all":
+            suited = (item for item in SCENARIOS if not scenario_obstacle(item, traits, sources))
+            yield from (item for item in suited if SCENARIOS[item].in_all)
+        elif reason := scenario_obstacle(name, traits, sources):
+            raise UnsuitedError(f"The scenario {name} cannot run: {reason}.")
+        else:
+            yield name
+
+
+def _by_adapter(case: Case, sources: Sources) -> Iterator[Case]:
+    """Each of the user's adapters gets a case of its own, unless the scenario mixes them."""
+    if len(sources.adapters) <= max(1, SCENARIOS[case.scenario].adapters):
+        yield case
+    elif SCENARIOS[case.scenario].adapters:
+        for start in range(0, len(case.adapters), 1 if sources.named_an_adapter else 2):
+            yield case.but(adapters=case.adapters[start : start + (1 if sources.named_an_adapter else 2)])
+    elif sources.named_an_adapter:
+        yield case.but(adapters=())
+        others = case.but(adapters=(), base=sources.model.source, revision=None, reference=None)
+        yield from (others.but(model=adapter) for adapter in case.adapters)
+    else:
+        yield from (case.but(adapters=(adapter,)) for adapter in case.adapters)

@@ -1,0 +1,85 @@
+"""What a case needs of the machine. All of it is known from headers, before the first large download."""
+
+import math
+import shutil
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from llm_parity.checkpoints import formats
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.engines.lacking import NO_4_BIT_KERNEL
+from llm_parity.engines.registry import traits_of
+from llm_parity.errors import InputError
+from llm_parity.pipeline.planning.sources import resolve
+from llm_parity.records.case import Case
+from llm_parity.system import cache, hardware
+from llm_parity.system.hardware import GpuNeed
+
+_BESIDE_WEIGHTS = 2**30  # The CUDA context and the smallest KV cache.
+# With these the engine holds less than the file does, by an amount that only it knows.
+_SHRINKING = ("cpu_offload_gb", "offload_group_size", "quantization", "hf_overrides")
+
+
+def gpu_need(case: Case) -> GpuNeed | None:
+    """None where the case takes no GPU of this machine. The memory is the least that could do."""
+    traits = traits_of(case)
+    if not hardware.gpus() or not traits.starts_it:
+        return None
+    named = case.engine_env.get("CUDA_VISIBLE_DEVICES")
+    among = None if named is None else tuple(filter(None, map(str.strip, named.split(","))))
+    if among == ():
+        return None
+    if traits.free_gpu_share is None:
+        return GpuNeed(case.gpu_count, among=among)
+    share = case.engine_args.get("gpu_memory_utilization")
+    weights = 0 if case.engine_args.keys() & set(_SHRINKING) else _loaded_bytes(case)
+    return GpuNeed(
+        case.gpu_count,
+        bytes_each=weights // case.gpu_count + _BESIDE_WEIGHTS,
+        share=share if isinstance(share, float) else traits.free_gpu_share,
+        among=among,
+    )
+
+
+def _loaded_bytes(case: Case) -> int:
+    model = resolve(case, download=False).model
+    if model.quantisation:
+        return model.weight_bytes
+    parameters = sum(math.prod(shape) for shape in [t.shape for t in model.stored.values()] or model.expected.values())
+    bits = formats.FORMATS[case.format].bits or (32 if case.dtype == "float32" else 16)
+    return int(parameters * bits / 8)
+
+
+def beyond_this_machine(case: Case) -> str | None:
+    """Why a suite or a matrix leaves the case out: it needs more GPUs, or larger ones, or a CPU with other kernels."""
+    if need := gpu_need(case):
+        return hardware.too_few_gpus(need)
+    if case.format in traits_of(case).needs_avx512 and not hardware.has_gpu_or_avx512():
+        return NO_4_BIT_KERNEL
+    return None
+
+
+def require_disk(cases: Iterable[Case]) -> None:
+    """Room for all that the cases will download and derive. The two caches may share a disk."""
+    downloads: dict[Path, int] = {}
+    derived: dict[tuple[str, str], int] = {}
+    for case in cases:
+        sources = resolve(case, download=False)
+        downloads |= {found.folder: sum(found.remote_sizes.values()) for found in sources.all}
+        wanted: list[tuple[Checkpoint, str]] = [(sources.model, case.format)]
+        if case.reference_format and not sources.original.quantisation:
+            wanted.append((sources.original, case.reference_format))
+        derived |= {(model.source, name): formats.bytes_to_derive(name, model) for model, name in wanted}
+    needs = {**downloads, cache.area("checkpoints"): sum(derived.values())}
+    by_disk: Counter[int] = Counter()
+    for folder, size in needs.items():
+        by_disk[folder.stat().st_dev] += size
+    for folder in needs:
+        needed, free = by_disk[folder.stat().st_dev], shutil.disk_usage(folder).free
+        if needed > free:
+            raise InputError(
+                f"The downloads and derived formats need {needed / 1e9:.1f} GB, and the disk of {folder} has "
+                f"{free / 1e9:.1f} GB free. Free some space (`parity cache prune`), ask for fewer formats, or use "
+                "another disk (HF_HOME for downloads, PARITY_CACHE for derived formats)."
+            )

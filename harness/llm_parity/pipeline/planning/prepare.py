@@ -1,0 +1,119 @@
+"""Gets a case's files and requests ready. It starts no engine, and loads no reference."""
+
+from dataclasses import dataclass, replace
+
+from llm_parity.checkpoints import formats
+from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.sources import Sources
+from llm_parity.engines.registry import traits_of
+from llm_parity.errors import InputError
+from llm_parity.pipeline.planning.sources import context_of, require_fit, resolve
+from llm_parity.records.case import Case, Prompt, Workload
+from llm_parity.reference.case_files import CaseFiles, reference_tokenizer
+from llm_parity.reference.tokenizer import ReferenceTokenizer
+from llm_parity.system.progress import Say
+from llm_parity.workloads.conversation import Conversation
+from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, PASSAGE
+from llm_parity.workloads.scenarios import SCENARIOS, Material
+
+
+@dataclass(frozen=True)
+class ReadyCase:
+    case: Case
+    files: CaseFiles
+    workload: Workload
+    context: int
+    """The longest sequence that the model and the engine both take."""
+    conversation: Conversation | None = None
+    """Where the prompts of later turns are not yet known."""
+    earlier_weights: Checkpoint | None = None
+    """What the engine starts on, where it is to reload."""
+
+
+def within_context(ready: ReadyCase, published: int | None, say: Say) -> ReadyCase:
+    """Return the case with requests that fit the limit which a server publishes."""
+    if published is None or published >= ready.context:
+        return ready
+    if ready.workload.longest <= published:
+        return replace(ready, context=published)
+    try:
+        fitted = prepare(ready.case, say, published)
+        for request in fitted.workload.requests:  # A stored workload stays as it is.
+            require_fit([len(request.token_ids)], request.max_tokens, published)
+    except InputError as error:
+        raise InputError(f"The server takes at most {published:,} tokens in a request. {error}") from None
+    return fitted
+
+
+def prepare(case: Case, say: Say, context: int | None = None) -> ReadyCase:
+    sources, traits = resolve(case), traits_of(case)
+    context = context or context_of(case, sources)
+    tokenizer = reference_tokenizer(sources, case.trust_remote_code)
+    engine_model = formats.derive(case.format, sources.model, say)
+    adapters = _adapters(case, sources, say)
+    if adapters and traits.gguf_only:
+        raise InputError(f"{traits.name} does not read PEFT adapters. Merge it first, with `parity repair --merge`.")
+    has_own = bool(sources.adapters) or formats.FORMATS[case.format].seeded_adapter
+    workload = case.workload or SCENARIOS[case.scenario].build(material(case, sources, tokenizer, has_own, context))
+    if max(workload.adapters, default=-1) >= len(adapters):
+        raise InputError("The stored workload asks for an adapter that the case does not have. Run `parity check`.")
+    files, conversation = CaseFiles.inspected(sources, engine_model, adapters, tokenizer), None
+    if not case.workload and any(request.turn for request in workload.requests):
+        conversation = Conversation(tokenizer, next(iter(case.prompts), None))
+        workload = _opened_with(workload, conversation.first_prompt(), context)
+    earlier = formats.earlier_weights(engine_model, say) if workload.reloaded else None
+    return ReadyCase(case, files, workload, context, conversation, earlier)
+
+
+def _opened_with(workload: Workload, prompt: list[int], context: int) -> Workload:
+    """The later turns hold as much more room as this prompt takes."""
+    first, *later = workload.requests
+    require_fit([len(prompt)], first.max_tokens, context)
+    later = [turn.but(token_ids=(*prompt, *turn.token_ids)[: context - turn.max_tokens]) for turn in later]
+    return workload.but(requests=(first.but(token_ids=tuple(prompt)), *later))
+
+
+def _adapters(case: Case, sources: Sources, say: Say) -> tuple[Checkpoint, ...]:
+    """The user's, then seeded ones, as many as the format and the workload need."""
+    wanted = max(case.workload.adapters, default=-1) + 1 if case.workload else SCENARIOS[case.scenario].adapters
+    wanted = max(wanted, int(formats.FORMATS[case.format].seeded_adapter))
+    seeds = range(len(sources.adapters), wanted)
+    return (*sources.adapters, *(formats.seeded_adapter(sources.model, seed, say) for seed in seeds))
+
+
+def material(case: Case, sources: Sources, tokenizer: ReferenceTokenizer, with_adapter: bool, context: int) -> Material:
+
+    def encode(prompt: Prompt) -> tuple[int, ...]:
+        if prompt.messages:
+            return tuple(tokenizer.encode_chat(list(prompt.messages), **prompt.chat_options))
+        return prompt.token_ids or tuple(tokenizer.encode(prompt.prompt or ""))
+
+    prompts = [encode(prompt) for prompt in case.prompts]
+    require_fit([len(ids) for ids in prompts], case.max_tokens, context)
+    size = max(sources.original.vocab_size, tokenizer.size)
+    for number, ids in enumerate(prompts, 1):
+        if not ids or max(ids) >= size:
+            problem = f"has token {max(ids)}, and the model has {size:,} tokens" if ids else "gives no tokens"
+            raise InputError(f"Prompt {number} {problem}. Mend or remove it.")
+    chats = []
+    if tokenizer.has_chat_template and case.scenario in ("chat", "stop"):
+        asked = [
+            p if p.messages else Prompt(messages=({"role": "user", "content": p.prompt},))
+            for p in case.prompts
+            if not p.token_ids
+        ]
+        chats = [encode(prompt) for prompt in asked or DEFAULT_CHATS]
+        require_fit([len(ids) for ids in chats], case.max_tokens, context)
+    rope = sources.original.rope
+    scaled = rope.get("rope_type") not in (None, "default")
+    return Material(
+        prompts=prompts or [encode(prompt)[: max(1, context - case.max_tokens)] for prompt in DEFAULT_PROMPTS],
+        chats=chats,
+        filler=encode(Prompt(prompt=PASSAGE)),
+        max_tokens=case.max_tokens,
+        adapter=0 if with_adapter else None,
+        context=context,
+        original_context=(rope.get("original_max_position_embeddings") or int(context / rope.get("factor", 1)))
+        if scaled
+        else None,
+    )

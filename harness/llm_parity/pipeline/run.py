@@ -1,0 +1,60 @@
+"""Runs a list of cases into a run folder."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llm_parity.errors import SetupError
+from llm_parity.pipeline.in_turn import run_in_turn
+from llm_parity.pipeline.planning import preflight
+from llm_parity.pipeline.planning.naming import case_id
+from llm_parity.pipeline.run_writer import RunWriter, require_writable
+from llm_parity.pipeline.session import Session
+from llm_parity.records.case import Case
+from llm_parity.records.finding import Finding
+from llm_parity.records.report import CaseResult, Report
+
+if TYPE_CHECKING:
+    from llm_parity.pipeline.planning.prepare import ReadyCase
+
+
+def run_cases(
+    session: Session,
+    cases: list[Case],
+    report: Report,
+    out: Path | None,
+    on_result: Callable[[CaseResult], None] = lambda result: None,
+    notes: Iterable[Finding] = (),
+) -> Report:
+    if out is not None:
+        require_writable(out, cases)
+    prepared = prepare_all(session, cases)
+    writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out, say=session.say)
+
+    def next_ready(case: Case) -> "ReadyCase":
+        if isinstance(ready := prepared.pop(0), Exception):
+            raise ready
+        return ready
+
+    try:
+        with contextlib.closing(run_in_turn(session, cases, next_ready)) as finished:
+            for done in finished:
+                on_result(writer.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
+    finally:
+        writer.finish()
+    return writer.report
+
+
+def prepare_all(session: Session, cases: list[Case], for_reference: bool = True) -> "list[ReadyCase | Exception]":
+    """Bad input is refused here, before an engine loads anything. What the machine lacks concerns only its case."""
+    preflight.require_disk(cases)
+    session.warm_up(cases[0])
+    session.say("Reading the checkpoint")
+    prepared: list[ReadyCase | Exception] = []
+    for case in cases:
+        try:
+            prepared.append(session.prepare(case, for_reference))
+        except (SetupError, OSError) as error:
+            prepared.append(error)
+    return prepared

@@ -1,1 +1,0 @@
-"""What an engine did, beside what the truth and the twin do."""

@@ -1,1 +1,0 @@
-"""Plans cases and runs them."""
