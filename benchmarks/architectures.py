@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks.measuring import hardware, table
 from llm_parity.checkpoints.layout import Layout, is_within
+from llm_parity.pipeline.case import load_engine, prepare_case, run_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.session import Session
@@ -42,18 +43,18 @@ class Row:
 
 def _faults(layout: Layout) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each is planted in the last block of its kind."""
-    holders = [mixture.holder for mixture in layout.mixtures.values() if mixture.holder in layout.blocks]
+    holders = [mixture.moe_block for mixture in layout.mixtures.values() if mixture.moe_block in layout.blocks]
     kinds = {"experts" if name in holders else layout.blocks[name]: name for name in layout.main_blocks}
     for kind, block in kinds.items():
         yield "one block 2% too large", block, fault("output_scale", by=1.02)
         if kind == "mixer":
             yield "a recurrent state that leaks", block, fault("state_leaks")
     for mixture in list(layout.mixtures.values())[-1:]:
-        yield "a wrong router", mixture.holder, fault("router_wrong")
-        yield "two swapped experts", mixture.holder, fault("experts_swapped")
-        owners = (name.rsplit(".", 2)[0] for name in layout.parameters.values() if is_within(name, mixture.holder))
+        yield "a wrong router", mixture.moe_block, fault("router_wrong")
+        yield "two swapped experts", mixture.moe_block, fault("experts_swapped")
+        owners = (name.rsplit(".", 2)[0] for name in layout.parameters.values() if is_within(name, mixture.moe_block))
         if any(re.search(SHARED_EXPERT, name) for name in owners):
-            yield "a dropped shared expert", mixture.holder, fault("shared_expert_dropped")
+            yield "a dropped shared expert", mixture.moe_block, fault("shared_expert_dropped")
 
 
 class Sweep:
@@ -68,7 +69,7 @@ class Sweep:
 
     def _run(self, case: Case, *faults: dict[str, Any]) -> CaseResult:
         self._file.write_text(json.dumps(faults))
-        result = self._session.run(case).result
+        result = run_case(self._session, case).result
         self.version = result.engine.version
         return result
 
@@ -96,8 +97,11 @@ class Sweep:
         case = self._case(row.name, prompts=_PROMPTS, **WORKAROUNDS.get(row.name, {}))
         if self._run(case).verdict != "pass":
             row.remark += " **Unexplained:** it fails on short prompts."
-        ready = self._session.prepare(case)
-        layout, modules = ready.files.sources.original.layout, self._session.load(ready).fit().modules
+        prepared = prepare_case(self._session, case)
+        layout, modules = (
+            prepared.files.sources.original.layout,
+            load_engine(self._session, prepared).taps.pair_modules().modules,
+        )
         assert layout is not None
         for label, block, wrong in _faults(layout):
             wrong |= {"module": modules.get(block, block)}

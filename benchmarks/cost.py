@@ -12,7 +12,6 @@ from llm_parity.engines.vllm import settings
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.prepare import prepare
-from llm_parity.pipeline.record.asking import deployment_for
 from llm_parity.system import cache
 from llm_parity.system import hardware as machine
 from suites.variants import SMOL
@@ -25,14 +24,14 @@ _USUAL, _FOUR = "The usual way, four formats", "llm-parity, four formats, cold"
 
 def _baseline(folder: Path, prompts: Path, kind: str, way: str) -> Cost:
     """With the very settings, files and token ids that llm-parity gives the engine."""
-    ready = prepare(plan(SMOL, Options(format=kind, prompts=prompts, scenario="plain"))[0], print)
-    arguments = settings.arguments(deployment_for(ready))
+    prepared = prepare(plan(SMOL, Options(format=kind, prompts=prompts, scenario="plain"))[0], print)
+    arguments = settings.arguments(prepared.deployment)
     case = {
         "arguments": {name: value for name, value in arguments.items() if name != "worker_extension_cls"},
         "environment": settings.environment(False, 1, bool(machine.gpus())),
-        "prompts": [request.token_ids for request in ready.workload.requests],
-        "adapter": ready.files.engine_adapters[0].source if ready.files.engine_adapters else None,
-        "max_tokens": ready.case.max_tokens,
+        "prompts": [request.token_ids for request in prepared.workload.requests],
+        "adapter": prepared.files.engine_adapters[0].source if prepared.files.engine_adapters else None,
+        "max_tokens": prepared.case.max_tokens,
     }
     (folder / f"{kind}.json").write_text(json.dumps(case))
     return measure([sys.executable, "-m", "benchmarks.baseline", folder / f"{kind}.json", way], **_OFFLINE)

@@ -16,6 +16,7 @@ from llm_parity.checkpoints.layout import is_within
 from llm_parity.checks.limits import Limits
 from llm_parity.measure import traces as measure
 from llm_parity.pipeline.calibration import METRICS
+from llm_parity.pipeline.case import prepare_case, references_of, run_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.scope import Scope
@@ -53,15 +54,15 @@ def judge_by_all(session: Session, case: Case, scope: Scope) -> Judged:
 
     def keep_logits(places: Any, requests: Any, completions: Any, reference: Any, engine: Any) -> Any:
         for row, (request, index) in enumerate(places if engine is not None else ()):
-            if not requests[request].temperature:
+            if requests[request].sampling.is_greedy:
                 token, twin = torch.tensor(completions[request].token_ids[index]), reference[1][row].float()
                 # A search for the cause measures again, against other references.
                 rows[request].setdefault(index, (token, engine[row, : len(twin)].float(), twin))
         return compare(places, requests, completions, reference, engine)
 
-    session.references(session.prepare(case)).forget()
+    references_of(session, prepare_case(session, case)).forget()
     with mock.patch.object(measure, "compare_positions", keep_logits):
-        result = session.run(case, scope).result
+        result = run_case(session, case, scope).result
     pairs = [Pair(*map(torch.stack, zip(*request.values(), strict=True))) for request in rows.values()]
     has_ended = result.verdict in ("crashed", "load-failed")
     by_peers = {name: has_ended or (bool(pairs) and not passes(pairs)) for name, passes in PEERS.items()}
@@ -84,7 +85,7 @@ def _run(session: Session, state: State, faults_file: str) -> Run:
     environment = SETUPS[state.setup] | {"PLANTED_FILE": faults_file}
     (case,) = plan(state.model, Options(engine_env=environment, scenario="plain", **settings, **state.options))
     if any(planted["kind"] == "state_leaks" for planted in state.planted):
-        session.run(case, Scope(explain=False))  # It leaves the state that leaks.
+        run_case(session, case, Scope(explain=False))  # It leaves the state that leaks.
     judged = judge_by_all(session, case, Scope(explain=False))
     run, result = Run(judged.result, judged.flagged, state), judged.result
     is_as_expected = run.is_located if state.module else result.verdict == "pass"

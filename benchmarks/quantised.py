@@ -10,6 +10,7 @@ from benchmarks.measuring import hardware, table
 from benchmarks.states import EIGHT_PROMPTS
 from llm_parity.checkpoints.formats.quantised import IN_4_BITS, KINDS
 from llm_parity.checks.limits import Limits
+from llm_parity.pipeline.case import run_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.scope import Scope
@@ -54,7 +55,7 @@ def run() -> dict[str, str]:
             for name, setup in setups.items():
                 for workload in _workloads(draw, count):
                     (case,) = plan(model, Options(dtype=dtype, scenario="plain", **setup, **workload))
-                    result = session.run(case, Scope(explain="require" in workload)).result
+                    result = run_case(session, case, Scope(explain="require" in workload)).result
                     scores = [result.metrics.get(score) for score in _SCORES]
                     errors = [found.message for found in result.errors[:3]]
                     print(result.id, name, result.verdict, result.seconds, scores, errors, flush=True)

@@ -1,6 +1,7 @@
 """Architectures, formats, scenarios and `fuzz` on each release of vLLM that the harness supports."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -9,6 +10,7 @@ from benchmarks import breadth_states
 from benchmarks.measuring import hardware, table
 from llm_parity.engines.vllm.environments import DEFAULT_VERSIONS, distribution, releases
 from llm_parity.fuzz.campaign import Campaign
+from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.in_turn import run_in_turn
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
@@ -47,10 +49,12 @@ def _cases(engine: str) -> Iterator[tuple[str, Case]]:
 def _results(engine: str) -> Iterator[tuple[str, CaseResult]]:
     cases = dict(_cases(engine))
     with Session() as session:
-        for title, done in zip(cases, run_in_turn(session, list(cases.values()), session.prepare), strict=True):
+        for title, done in zip(
+            cases, run_in_turn(session, list(cases.values()), partial(prepare_case, session)), strict=True
+        ):
             yield title, done.result
         (case,) = plan(shallow(), Options(engine=engine, scenario="plain"))
-        campaign = Campaign(session, session.prepare(case))
+        campaign = Campaign(session, prepare_case(session, case))
         yield "`fuzz`", campaign.final_run(campaign.search(_FUZZ_SEED, _FUZZ_EXAMPLES)).result
 
 

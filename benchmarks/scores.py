@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from llm_parity.pipeline.case import run_case
 from llm_parity.pipeline.machine import this_machine
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
@@ -43,7 +44,7 @@ def main() -> int:
         for name, model, faults, options in _runs():
             Path(faults_file.name).write_text(json.dumps(faults))
             (case,) = plan(model, Options(max_tokens=8, engine_env=variables, **options))
-            result = session.run(case).result
+            result = run_case(session, case).result
             scores[name] = {"verdict": result.verdict, "first_fault": result.first_fault, **result.metrics}
     where = f"vLLM {result.engine.version} on {this_machine().kind}"
     if "--store" in sys.argv:

@@ -9,6 +9,7 @@ import pytest
 
 from llm_parity.cli.main import main
 from llm_parity.engines import registry
+from llm_parity.pipeline.case import run_case
 from llm_parity.pipeline.machine import this_machine
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
@@ -80,7 +81,7 @@ def check(session):
     def run(model, **options):
         usual = {"max_tokens": 8} | ({} if {"engine", "launch"} & options.keys() else {"engine_env": ENVIRONMENT})
         (case,) = plan(model, Options(**usual | options))
-        return session.run(case).result
+        return run_case(session, case).result
 
     return run
 
@@ -96,7 +97,7 @@ def cli(capsys, monkeypatch, session):
     """The `parity` command, in this process."""
 
     def run(*arguments):
-        session.release()
+        session.engines.release()
         monkeypatch.setattr(sys, "argv", ["parity", *map(str, arguments)])
         monkeypatch.setenv("PARITY_DEBUG", "1")
         handler = signal.getsignal(signal.SIGTERM)

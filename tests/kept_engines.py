@@ -6,7 +6,7 @@ Each load is a fork of that import, so a test still gets a clean engine. Only on
 import os
 
 from llm_parity.engines import registry
-from llm_parity.pipeline.session import engine_key
+from llm_parity.pipeline.engine_holder import engine_key
 from llm_parity.system import hardware
 
 _MOST_KEPT = 3

@@ -9,7 +9,7 @@ from llm_parity.errors import InputError
 
 if TYPE_CHECKING:
     from llm_parity.api import check, check_live, history, load_report
-    from llm_parity.live.extension import WorkerExtension
+    from llm_parity.engines.vllm.extension import WorkerExtension
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "WorkerExtension", "check", "check_live", "history", "load_report"]
@@ -21,6 +21,6 @@ def __getattr__(name: str) -> Any:
         from importlib import import_module
 
         return getattr(
-            import_module("llm_parity.live.extension" if name == "WorkerExtension" else "llm_parity.api"), name
+            import_module("llm_parity.engines.vllm.extension" if name == "WorkerExtension" else "llm_parity.api"), name
         )
     raise AttributeError(f"module 'llm_parity' has no attribute {name!r}")

@@ -5,10 +5,12 @@ import random
 from types import SimpleNamespace
 
 from llm_parity.bisect import investigation
-from llm_parity.checks.limits import Limits
 from llm_parity.fuzz.campaign import Campaign
-from llm_parity.pipeline.session import Finished, Session
-from llm_parity.records.case import Case, Request, Workload
+from llm_parity.pipeline.case import prepare_case
+from llm_parity.pipeline.outcomes import Finished
+from llm_parity.pipeline.session import Session
+from llm_parity.records.case import Case
+from llm_parity.records.workload import Request, Workload
 from suites.findings import said
 from tests.stored import failing, passing
 
@@ -22,7 +24,8 @@ def test_a_fault_that_comes_and_goes_is_retried_and_its_rate_reported(tiny_model
         reaches = max(len(request.token_ids) for request in case.workload.requests) >= 10
         return SimpleNamespace(result=result if reaches and chance.random() < 0.5 else passing())
 
-    session = SimpleNamespace(run=run, say=print, limits=Limits(), prepare=str, close=str)
+    session = Session()
+    monkeypatch.setattr("llm_parity.bisect.trials.run_case", lambda _, *arguments: run(*arguments))
     for name, value in (
         ("repro.script", ""),
         ("repro.arguments_of", {}),
@@ -46,8 +49,10 @@ def test_fuzzing_fails_with_the_rate_where_its_last_run_lacks_the_fault(tiny_mod
     def run(*arguments, **options):
         return Finished(next(results), "")
 
-    session = SimpleNamespace(run=run, run_ready=run, say=str, limits=Limits())
-    campaign = Campaign(session, Session().prepare(Case(model=str(tiny_model), dtype="float32")))
+    session = Session()
+    for step in ("run_case", "run_prepared"):
+        monkeypatch.setattr(f"llm_parity.fuzz.campaign.{step}", run)
+    campaign = Campaign(session, prepare_case(session, Case(model=str(tiny_model), dtype="float32")))
     result = campaign.final_run(campaign.search(seed=0, count=5)).result
     assert result.verdict == "diverged"
     assert "2 of 7 runs" in said(result, "comes-and-goes")

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.search import boundary, fewest, least
 from llm_parity.bisect.workload import Shrinker
-from llm_parity.records.case import Request, Workload
 from llm_parity.records.finding import error
+from llm_parity.records.workload import Request, Workload
 from tests.stored import failing, passing
 
 

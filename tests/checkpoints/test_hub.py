@@ -5,10 +5,10 @@ from llm_parity.checkpoints import hub
 from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm import settings
 from llm_parity.errors import InputError
+from llm_parity.pipeline.case import run_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.prepare import prepare
-from llm_parity.pipeline.record.asking import deployment_for
 from suites.findings import said
 from tests.checkpoints.local_hub import REPO, LocalHub
 
@@ -29,7 +29,7 @@ def local_hub(tiny_model, tmp_path, monkeypatch):
 
 
 def engines_revision():
-    return settings.arguments(deployment_for(prepare(plan(REPO, Options())[0], print)))["revision"]
+    return settings.arguments(prepare(plan(REPO, Options())[0], print).deployment)["revision"]
 
 
 def test_a_busy_hub_is_asked_again_and_not_for_ever(local_hub):
@@ -69,5 +69,5 @@ def test_a_disk_that_is_too_small_is_told_before_the_download(local_hub, cli, tm
 
 def test_a_machine_that_is_not_ready_downloads_no_weights(local_hub, gpus, session):
     gpus.set(80, driver="550.1", cuda="12.4")
-    assert "driver" in said(session.run(plan(REPO, Options(engine="vllm==0.31.0"))[0]).result, "inconclusive")
+    assert "driver" in said(run_case(session, plan(REPO, Options(engine="vllm==0.31.0"))[0]).result, "inconclusive")
     assert WEIGHTS not in [name for _, name in local_hub.fetched]

@@ -16,9 +16,9 @@ from llm_parity.checks.tokens import check_tokens
 from llm_parity.checks.weights import check_weights
 from llm_parity.measure.positions import compare_positions
 from llm_parity.measure.scoring import compare_rows
-from llm_parity.records.case import Request
 from llm_parity.records.measurements import Block, Depth, Measurements, Rows, Weight
-from llm_parity.records.trace import Completion
+from llm_parity.records.trace import Generated
+from llm_parity.records.workload import Request
 from suites.findings import said
 
 UNIT, LIMITS = 2**-8, Limits()
@@ -35,7 +35,7 @@ def positions(truth, engine, tokens=None, top_only=False, **sampling):
     top = engine.log_softmax(-1).topk(5)
     reported = [dict(zip(ids.tolist(), values.tolist(), strict=True)) for values, ids in zip(*top, strict=True)]
     request = Request(token_ids=(1,), max_tokens=len(truth), **sampling)
-    places, completion = [(0, at) for at in range(len(truth))], Completion(tokens, top=reported if top_only else [])
+    places, completion = [(0, at) for at in range(len(truth))], Generated(tokens, top=reported if top_only else [])
     found = compare_positions(places, (request,), [completion], [truth, truth.bfloat16()], None if top_only else engine)
     return Measurements(UNIT, positions=found)
 

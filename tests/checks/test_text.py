@@ -7,10 +7,10 @@ from llm_parity.checks.completions import Exchange
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.scenario import Run, check_scenario
 from llm_parity.checks.text import check_text
-from llm_parity.records.case import Request, Workload
 from llm_parity.records.finding import errors_in
 from llm_parity.records.measurements import Measurements
-from llm_parity.records.trace import Completion, Habits, Remedies, TextQuery, TextReply
+from llm_parity.records.trace import ApiBehaviour, Generated, Remedies, TextQuery, TextReply
+from llm_parity.records.workload import Request, Workload
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.workloads.scenarios import SCENARIOS
 from suites.findings import said
@@ -44,7 +44,7 @@ def answer(tokenizer):
     def run(tokens="🦀 one. Two", text="🦀 one. Two", stop=(), spare=0, stop_at_eos=True, **habits):
         ids = tokenizer.encode(tokens)
         request = Request(token_ids=(81,), max_tokens=len(ids) + spare, stop=stop, stop_at_eos=stop_at_eos)
-        exchange = Exchange(0, request, Completion(ids, text), tokenizer, Habits(**habits))
+        exchange = Exchange(0, request, Generated(ids, text), tokenizer, ApiBehaviour(**habits))
         return CheckResult("text", [*exchange.length_findings(), *exchange.text_findings()])
 
     return run
@@ -114,6 +114,6 @@ def test_where_the_engine_follows_tokenizer_json_and_transformers_does_not_it_is
 @pytest.mark.parametrize("name", [n for n in SCENARIOS if n not in ("plain", "chat")])
 def test_a_scenario_whose_path_was_not_taken_did_not_run(name):
     workload = Workload(requests=[Request(token_ids=(1,), max_tokens=1)])
-    run = Run(workload, [Completion([5], finish="length", cached_tokens=0)], [], Measurements(1), compiled=False)
+    run = Run(workload, [Generated([5], finish="length", cached_tokens=0)], [], Measurements(1), compiled=False)
     assert check_scenario(name, run).state == "not-run"
     assert check_scenario("plain", run).state == "passed"

@@ -25,7 +25,7 @@ KEY = "s3cret-value-for-the-engine"
     "stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "kill"]
 )
 def test_a_stopped_run_keeps_its_finished_cases_and_leaves_no_process(session, small, tmp_path, stop):
-    session.release()
+    session.engines.release()
     faults, marker, out = tmp_path / "faults.json", tmp_path / "hanging", tmp_path / "out"
     command = [
         sys.executable,
@@ -66,7 +66,7 @@ def test_a_stopped_run_keeps_its_finished_cases_and_leaves_no_process(session, s
 
 @pytest.mark.slow
 def test_a_hung_engine_is_a_crash_and_the_next_case_still_runs(session, small, tmp_path):
-    session.release()
+    session.engines.release()
     options = {
         "engine_env": {"PYTHONPATH": str(SITE)},
         "engine_arg": {"additional_config": {"planted": [fault("hang")]}},

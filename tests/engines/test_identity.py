@@ -43,7 +43,7 @@ def test_a_patch_and_an_inherited_variable_count(tiny_model, tmp_path, monkeypat
     def identity():
         settings = {"engine_args": {"patch": "mine:apply"}, "engine_env": {"PYTHONPATH": str(tmp_path)}}
         with Session() as session:
-            return session.identify(Case(model=str(tiny_model), engine="transformers", **settings))
+            return session.engines.identify(Case(model=str(tiny_model), engine="transformers", **settings))
 
     (tmp_path / "mine.py").write_bytes(b"apply = id ")
     first = identity()

@@ -6,7 +6,7 @@ from llm_parity.engines.llama_cpp.flags import flags_for, help_of
 from llm_parity.engines.servers.client import Client
 from llm_parity.engines.servers.dialect import Listed
 from llm_parity.engines.servers.llama_cpp import LlamaServer
-from llm_parity.records.case import Request
+from llm_parity.records.workload import Request
 from tests.engines.local_server import serving
 from tests.needs import program
 

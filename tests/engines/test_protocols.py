@@ -10,7 +10,7 @@ import pytest
 import llm_parity
 from llm_parity.engines.servers import client, tgi
 from llm_parity.engines.servers.dialect import Listed
-from llm_parity.records.case import Request
+from llm_parity.records.workload import Request
 from suites.findings import said
 from suites.variants import rewrite, train_adapter
 from tests.engines.local_server import Backend, serving

@@ -13,9 +13,9 @@ from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.formats import gguf_file
 from llm_parity.engines.registry import create
 from llm_parity.engines.servers.client import Client
+from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
-from llm_parity.pipeline.record.asking import deployment_for
 from llm_parity.system.processes import Child
 from suites.findings import said
 from suites.variants import INSTRUCT, SMOL, edit_json, rewrite, train_adapter, with_files
@@ -44,10 +44,10 @@ def url_of(session, tmp_path):
     engines = []
 
     def start(model, **options):
-        session.close()
+        session.engines.close()
         (case,) = plan(model, Options(**options))
         engines.append(create(case, tmp_path, print))
-        return engines[-1].load(deployment_for(session.prepare(case)), fresh=True).url
+        return engines[-1].load(prepare_case(session, case).deployment, fresh=True).runner.url
 
     yield start
     for engine in engines:
@@ -127,7 +127,7 @@ def test_vllm_serve_that_computes_nan_is_gibberish(check, small, tmp_path):
 @pytest.fixture
 def ollama(session, tmp_path):
     """Gives a real Ollama a checkpoint, and returns the options that check it."""
-    session.release()
+    session.engines.release()
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"
     variables = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}

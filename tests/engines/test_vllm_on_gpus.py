@@ -11,6 +11,7 @@ import pytest
 
 from llm_parity.engines.protocol import EngineFailure, all_errors_in_log
 from llm_parity.engines.vllm import environments, settings, toolchain
+from llm_parity.pipeline.case import run_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.session import Session
@@ -93,7 +94,7 @@ def test_a_machine_that_is_not_ready_is_inconclusive_and_nothing_is_installed(
     gpus.set(80, **machine)
     with Session() as session:
         case = plan(tiny_model, Options(engine="vllm==0.31.0", engine_env=variables, format="bin"))[0]
-        result = session.run(case).result
+        result = run_case(session, case).result
     assert (result.verdict, words in said(result, "inconclusive")) == ("inconclusive", True)
     assert not [*tmp_path.glob("cache/engines/*"), *tmp_path.glob("cache/checkpoints/*")]
 
@@ -101,7 +102,7 @@ def test_a_machine_that_is_not_ready_is_inconclusive_and_nothing_is_installed(
 def test_a_full_gpu_is_inconclusive(gpus, tiny_model):
     gpus.set(2)
     with Session() as session:
-        result = session.run(plan(tiny_model, Options(engine="vllm==0.31.0"))[0]).result
+        result = run_case(session, plan(tiny_model, Options(engine="vllm==0.31.0"))[0]).result
     assert (result.verdict, "have filled the GPUs" in said(result, "inconclusive")) == ("inconclusive", True)
 
 
@@ -153,5 +154,5 @@ def test_the_engine_knows_its_gpu_from_its_start(gpus, small, tmp_path):
     wrapper.chmod(0o755)
     with Session() as session:
         (case,) = plan(small, Options(engine_python=wrapper, scenario="plain", prompts=["One, two"], max_tokens=2))
-        assert session.run(case).result.verdict == "pass"
+        assert run_case(session, case).result.verdict == "pass"
     assert [line.split()[-1] for line in (tmp_path / "seen").read_text().splitlines() if "_main" in line] == ["1"]

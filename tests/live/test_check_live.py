@@ -19,7 +19,7 @@ slow, engine = pytest.mark.slow, pytest.mark.engine
 @pytest.fixture
 def run(session):
     def in_own_process(*arguments):
-        session.close()
+        session.engines.close()
         variables = settings.environment(False, 1, bool(hardware.gpus())) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         command = [sys.executable, "-m", "tests.live.training", *map(str, arguments)]
         _, output = processes.run(command, 900, env=os.environ | variables)

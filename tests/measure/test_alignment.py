@@ -3,8 +3,8 @@ import json
 import pytest
 
 from llm_parity.measure.alignment import Alignment
-from llm_parity.records.case import Request, Workload
 from llm_parity.records.trace import RankTrace
+from llm_parity.records.workload import Request, Workload
 from llm_parity.reference.models.batch import Batch, Sequence
 
 SEQUENCES = [Sequence(0, [7, 8], 2), Sequence(1, [7, 9], 2)]

@@ -6,6 +6,7 @@ import pytest
 
 from llm_parity.nightly import matrix
 from llm_parity.nightly.job import Job
+from llm_parity.pipeline.engine_holder import EngineHolder
 from llm_parity.pipeline.machine import this_machine
 from llm_parity.pipeline.planning.naming import case_id
 from llm_parity.pipeline.planning.sources import resolve
@@ -28,7 +29,7 @@ def kept(model, tmp_path, monkeypatch):
     RunWriter(new_report("m", []).but(cases=(result,), unfinished=True), tmp_path / "out").finish()
 
     def go_on(engine=ENGINE, **overrides):
-        monkeypatch.setattr(Session, "identify", lambda self, case: engine)
+        monkeypatch.setattr(EngineHolder, "identify", lambda self, case: engine)
         writer = Job(matrix.load(tmp_path / "m.toml", overrides), tmp_path / "history").open(
             Session(), tmp_path / "out"
         )

@@ -1,11 +1,13 @@
 """Several cases in a row, with the real engine working ahead of the reference."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
 
 from llm_parity.errors import SetupError
+from llm_parity.pipeline.case import prepare_case, run_case
 from llm_parity.pipeline.in_turn import run_in_turn
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
@@ -31,7 +33,7 @@ def test_each_case_keeps_its_own_verdict_also_past_one_that_cannot_start(session
     def prepare(case):
         if case is unready:
             raise SetupError("No room.")
-        return session.prepare(case)
+        return prepare_case(session, case)
 
     results = [done.result for done in run_in_turn(session, cases, prepare)]
     assert [result.verdict for result in results] == ["diverged", "inconclusive", "pass", "pass"]
@@ -44,10 +46,10 @@ def test_each_case_keeps_its_own_verdict_also_past_one_that_cannot_start(session
 def test_the_engine_works_ahead_and_is_stopped_when_the_run_is(session, tmp_path):
     marker = tmp_path / "hanging"
     cases = [case_with(), case_with(fault("hang", marker=str(marker)))]
-    with contextlib.closing(run_in_turn(session, cases, session.prepare)) as finished:
+    with contextlib.closing(run_in_turn(session, cases, partial(prepare_case, session))) as finished:
         assert next(finished).result.verdict == "pass"
         wait_until(marker.exists)
-    assert session.run(cases[0]).result.verdict == "pass"
+    assert run_case(session, cases[0]).result.verdict == "pass"
 
 
 def test_the_reference_takes_its_threads_back_once_the_engine_is_done():

@@ -12,9 +12,9 @@ from llm_parity.pipeline import calibration
 from llm_parity.pipeline.planning.naming import case_id
 from llm_parity.pipeline.session import Session
 from llm_parity.records import bisection, capture_folder, known_faults
-from llm_parity.records.case import Workload
 from llm_parity.records.finding import exit_code, worst
 from llm_parity.records.identity import settings_digest
+from llm_parity.records.workload import Workload
 from tests.stored import SAMPLES, passing
 
 

@@ -37,7 +37,7 @@ def choose(run_dir: Path, result: CaseResult, out: Path | None) -> Path:
 def bisect_into(
     session: Session, result: CaseResult, folder: Path, seconds: float, points: Versions | Commits | None
 ) -> Bisection:
-    session.warm_up(stored_case(result))
+    session.engines.warm_up(stored_case(result))
     from llm_parity.bisect.investigation import Investigation  # It imports torch, and the engine starts meanwhile.
 
     return Investigation(session, result, folder, seconds).run(points)

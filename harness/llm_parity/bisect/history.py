@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from llm_parity.bisect.search import boundary
 from llm_parity.bisect.trials import Trials
-from llm_parity.engines.vllm.environments import releases
+from llm_parity.engines.registry import at_release, releases_of
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.bisection import Boundary, TrialOutcome
 from llm_parity.records.case import Case
@@ -25,19 +25,19 @@ class Versions:
     names: list[str]
 
     @classmethod
-    def between(cls, span: str) -> "Versions":
+    def between(cls, span: str, case: Case) -> "Versions":
         try:
             first, last = sorted(Version(part.strip()) for part in span.split(".."))
         except (ValueError, InvalidVersion):
             raise InputError(f"--versions {span} is not a range. Write it as 0.27.1..0.32.0.") from None
-        found = [str(release) for release in releases() if first <= release <= last]
+        found = [str(release) for release in releases_of(case) if first <= release <= last]
         if len(found) < 2:
             raise InputError(f"The package index has {len(found)} releases from {first} to {last}. Widen the range.")
         return cls(found)
 
     @contextlib.contextmanager
     def trying(self, trials: Trials, case: Case) -> Iterator[Callable[[str], TrialOutcome]]:
-        yield lambda name: trials.run("versions", name, case.but(engine=f"vllm=={name}", engine_python=None))
+        yield lambda name: trials.run("versions", name, at_release(case, name))
 
 
 def _git(repo: Path, *arguments: str) -> str:
@@ -72,7 +72,7 @@ class Commits:
             _git(self.repo, "worktree", "add", "--detach", str(tree), self.names[0])
 
             def check_out(commit: str) -> str | None:
-                trials.session.close()  # The engine has the last commit's code imported.
+                trials.session.engines.close()  # The engine has the last commit's code imported.
                 _git(tree, "checkout", "--force", "--detach", commit)
                 if self.build is None:
                     return None
@@ -90,7 +90,7 @@ class Commits:
             try:
                 yield attempt
             finally:
-                trials.session.close()
+                trials.session.engines.close()
                 _git(self.repo, "worktree", "remove", "--force", str(tree))
 
     def _in_tree(self, case: Case, tree: Path) -> Case:

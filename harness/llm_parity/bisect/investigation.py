@@ -12,13 +12,15 @@ from llm_parity.bisect.workload import Shrinker
 from llm_parity.engines.protocol import EngineFailure, ProbeFailure
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import SetupError
+from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.planning.naming import without_secrets
 from llm_parity.pipeline.planning.stored import stored_case, what_has_changed
 from llm_parity.pipeline.session import Session
 from llm_parity.records import bisection
 from llm_parity.records.bisection import Bisection, Boundary
-from llm_parity.records.case import Case, Workload
+from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
+from llm_parity.records.workload import Workload
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone
 
@@ -88,7 +90,7 @@ class Investigation:
         if self._trials.fault.kind in ("load-failed", "unsupported") and self._case.workload:
             # No request was reached. One for each adapter keeps the deployment the same.
             firsts = {request.adapter: request for request in self._case.workload.requests}.values()
-            requests = tuple(request.but(token_ids=request.token_ids[:1], max_tokens=1) for request in firsts)
+            requests = tuple(request.with_prompt(request.token_ids[:1]).with_task(max_tokens=1) for request in firsts)
             self._case = self._case.but(workload=self._case.workload.but(requests=requests))
             return
 
@@ -174,7 +176,7 @@ class Investigation:
     def _check_repro(self) -> None:
         self._trials.require_time()
         self._write()
-        self._session.close()
+        self._session.engines.close()
         self._session.say(Milestone("[repro] Running repro.py"))
         confirmed = repro.confirm(self._out / bisection.REPRO, self._case)
         self._set(repro_confirmed=confirmed)
@@ -188,7 +190,9 @@ class Investigation:
         assert case.workload is not None
         self._set(case=case, requests=case.workload.requests, trials=tuple(self._trials.log))
         write_whole(self._out / bisection.RESULT, self.found.model_dump_json(indent=1))
-        ready = self._session.prepare(self._case)
-        script = repro.script(ready, self._trials.fault, self._session.limits, self.found.layers)
+        prepared = prepare_case(self._session, self._case)
+        script = repro.script(prepared, self._trials.fault, self._session.limits, self.found.layers)
         write_whole(self._out / bisection.REPRO, script)
-        write_whole(self._out / bisection.ISSUE, issue_text(self.found, self._last, repro.arguments_of(ready), script))
+        write_whole(
+            self._out / bisection.ISSUE, issue_text(self.found, self._last, repro.arguments_of(prepared), script)
+        )

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from llm_parity.records.bisection import Bisection
-from llm_parity.records.case import Request
 from llm_parity.records.finding import listing
 from llm_parity.records.report import CaseResult
+from llm_parity.records.workload import Request
 from llm_parity.report.bisect_summary import when_it_shows
 from llm_parity.report.diagnosis import cause_text, engine_line
 from llm_parity.report.plain_text import code_block, markdown
@@ -56,15 +56,15 @@ def _need(name: str) -> str:
 
 def _request(number: int, request: Request, batches: list[int]) -> str:
     parts = [f"prompt length {len(request.token_ids)}", f"max_tokens={request.max_tokens}"]
-    parts.append(f"temperature={request.temperature:g}")
+    parts.append(f"temperature={request.sampling.temperature:g}")
     if request.adapter is not None:
         parts.append(f"LoRA adapter {request.adapter + 1}")
-    if request.arrives_at:
-        parts.append(f"added after step {request.arrives_at}")
-    if request.aborted:
+    if request.schedule.arrives_at:
+        parts.append(f"added after step {request.schedule.arrives_at}")
+    if request.schedule.aborted:
         parts.append("aborted once it has those tokens")
     if len(batches) > 1:
-        parts.append(f"in call {batches.index(request.batch) + 1} to generate")
+        parts.append(f"in call {batches.index(request.schedule.batch) + 1} to generate")
     return f"Request {number}: {', '.join(parts)}."
 
 
@@ -86,7 +86,7 @@ def issue_text(found: Bisection, smallest: CaseResult, arguments: dict[str, Any]
     needs = list(map(_need, found.needs))
     title = f"{smallest.model} {_TITLES.get(smallest.verdict, 'differs from transformers')}"
     title += (f" in {module}" if module else "") + (f", with {' and '.join(needs[:2])}" if needs else "")
-    batches = sorted({request.batch for request in found.requests})
+    batches = sorted({request.schedule.batch for request in found.requests})
     case = [f"Model: {found.case.model}, in {found.case.dtype}."]
     case += [f"Arguments: {', '.join(f'{name}={value!r}' for name, value in arguments.items())}."] if arguments else []
     case += [_request(at, request, batches) for at, request in enumerate(found.requests[:_MOST_REQUESTS])]

@@ -8,13 +8,13 @@ from llm_parity.checks.logits import check_logits
 from llm_parity.engines.protocol import TraceRequest
 from llm_parity.measure.outputs import write_outputs
 from llm_parity.measure.traces import measure
+from llm_parity.pipeline.case import load_engine, prepare_case, references_of
 from llm_parity.pipeline.explain.within_block import narrow
 from llm_parity.pipeline.record.kernel_arithmetic import kernels_of
 from llm_parity.pipeline.session import Session
 from llm_parity.records.bisection import Blame
 from llm_parity.records.case import Case
 from llm_parity.records.trace import Trace
-from llm_parity.reference.case_files import has_own_kernels
 from llm_parity.system import cache
 from llm_parity.system.progress import Milestone
 
@@ -22,11 +22,15 @@ _ONE_BY_ONE = 4  # Of more faulty modules, the first is replaced alone and then 
 
 
 def prove(session: Session, case: Case, first: str, require_time: Callable[[], None]) -> list[Blame]:
-    ready = session.prepare(case)
-    engine = session.load(ready)
-    kernels = kernels_of(ready, engine) if has_own_kernels(case, ready.files.engine_model) else None
-    reference = session.references(ready, kernels).truth
-    workload, fit, layout = ready.workload, engine.fit(), reference.spec.layout
+    prepared = prepare_case(session, case)
+    engine = load_engine(session, prepared)
+    assert engine.taps is not None and engine.weights is not None
+    model, config, tokenizer = prepared.files.engine_model, prepared.config, prepared.files.tokenizer
+    kernels = None
+    if config.has_quantised_kernels(model):
+        kernels = kernels_of(engine.weights, model, config.inflight_scheme(model))
+    reference = references_of(session, prepared, kernels).truth
+    workload, fit, layout = prepared.workload, engine.taps.pair_modules(), reference.spec.layout
     assert layout is not None
     taps, order = fit.taps, [tap.module for tap in fit.taps if tap.part == "output"]
 
@@ -39,7 +43,7 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
                 # The engine decodes its earlier tokens again, so that the reference's rows fit them.
                 write_outputs(reference, workload, earlier.completions, taps, replaced, folder / "outputs.safetensors")
                 probes = replace(probes, forced_tokens=earlier.tokens, replacements=folder / "outputs.safetensors")
-            trace = engine.generate(workload, probes, ready.files.tokenizer)
+            trace = engine.trace(workload, probes, tokenizer)
             measured = measure(reference, workload, trace, taps, lens=False)
         faulty = {layout.block_of(s.block.name) for s in score_blocks(measured.blocks, session.limits) if s.is_faulty}
         logits = check_logits(measured, session.limits)
@@ -55,7 +59,9 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
         modules = faulty[:1] if len(blames) < singly else [name for name in faulty if name != layout.head]
         others = " and of the rest" if len(modules) > 1 else ""
         session.say(Milestone(f"[layers] Replacing the output of {modules[0]}{others}"))
-        parts = narrow(ready, engine, reference, modules[0], session.limits) if len(blames) < singly else []
+        parts = (
+            narrow(engine, reference, workload, tokenizer, modules[0], session.limits) if len(blames) < singly else []
+        )
         _, faulty, after, clean = run([*(blame.module for blame in blames), *modules], trace)
         words = tuple(part.message for part in parts)
         blames += [Blame(module=m, proved=False, parts=words, score_before=score, score_after=after) for m in modules]

@@ -6,7 +6,8 @@ from typing import Any
 
 from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.pipeline.planning.sources import resolve
-from llm_parity.records.case import Case, Workload
+from llm_parity.records.case import Case
+from llm_parity.records.workload import Request, Sampling, Workload
 
 Move = Callable[[Case], Case]
 
@@ -20,8 +21,8 @@ def _set(case: Case, **changes: Any) -> Case:
     return case.but(workload=_workload(case).but(**changes))
 
 
-def _each_request(case: Case, **changes: Any) -> Case:
-    return _set(case, requests=tuple(request.but(**changes) for request in _workload(case).requests))
+def _each_request(change: Callable[..., Request], case: Case, **changes: Any) -> Case:
+    return _set(case, requests=tuple(change(request, **changes) for request in _workload(case).requests))
 
 
 def _no_adapter(case: Case) -> Case:
@@ -31,7 +32,7 @@ def _no_adapter(case: Case) -> Case:
     if sources.adapters and sources.reference_adapter:
         case = case.but(reference=None, base=None)
     plain_format = "as-is" if FORMATS[case.format].seeded_adapter else case.format
-    return _each_request(case.but(adapters=(), format=plain_format), adapter=None)
+    return _each_request(Request.but, case.but(adapters=(), format=plain_format), adapter=None)
 
 
 def _one_adapter(case: Case) -> Case:
@@ -42,7 +43,7 @@ def _one_adapter(case: Case) -> Case:
 def _unbatched(case: Case) -> Case:
     workload = _workload(case)
     order = [workload.requests[index] for batch in workload.batches() for index in batch]
-    return _set(case, requests=tuple(request.but(batch=at) for at, request in enumerate(order)))
+    return _set(case, requests=tuple(request.with_schedule(batch=at) for at, request in enumerate(order)))
 
 
 def _without(field: str, key: str, case: Case) -> Case:
@@ -55,26 +56,26 @@ def moves(case: Case, sets_dtype: bool) -> Iterator[tuple[str, Move]]:
     """Each takes one option away, and has that option's name. Those that keep the engine loaded come first."""
     workload = _workload(case)
     requests = workload.requests
-    if any(request.aborted for request in requests):
-        yield "aborts", partial(_each_request, aborted=False)
-    if any(request.arrives_at for request in requests):
-        yield "arrivals", partial(_each_request, arrives_at=0)
+    if any(request.schedule.aborted for request in requests):
+        yield "aborts", partial(_each_request, Request.with_schedule, aborted=False)
+    if any(request.schedule.arrives_at for request in requests):
+        yield "arrivals", partial(_each_request, Request.with_schedule, arrives_at=0)
     if workload.cache_tokens:
         yield "cache pressure", partial(_set, cache_tokens=None)
     if any(len(batch) > 1 for batch in workload.batches()):
         yield "batching", _unbatched
     if workload.warm_cache:
         yield "prefix-cache", partial(_set, warm_cache=False)
-    if any(request.temperature for request in requests):
-        yield "sampling", partial(_each_request, temperature=0.0, top_p=1.0, seed=0)
-    if any(request.stop or request.stop_at_eos for request in requests):
-        yield "stopping", partial(_each_request, stop=(), stop_at_eos=False)
-    if any(request.prompt_logprobs for request in requests):
-        yield "prompt-logprobs", partial(_each_request, prompt_logprobs=False)
+    if any(request.sampling.temperature for request in requests):
+        yield "sampling", partial(_each_request, Request.with_task, sampling=Sampling())
+    if any(request.task.stop or request.task.stop_at_eos for request in requests):
+        yield "stopping", partial(_each_request, Request.with_task, stop=(), stop_at_eos=False)
+    if any(request.task.prompt_logprobs for request in requests):
+        yield "prompt-logprobs", partial(_each_request, Request.with_task, prompt_logprobs=False)
     if workload.one_adapter_name:
         yield "adapter-reload", partial(_set, one_adapter_name=False)
-    if any(request.in_place for request in requests):
-        yield "overwritten adapter", partial(_each_request, in_place=False)
+    if any(request.schedule.in_place for request in requests):
+        yield "overwritten adapter", partial(_each_request, Request.with_schedule, in_place=False)
     if workload.speculative:
         yield "speculative", partial(_set, speculative=False)
     if workload.reloaded:

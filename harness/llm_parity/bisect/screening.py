@@ -6,7 +6,8 @@ from llm_parity.bisect.fault import Fault
 from llm_parity.checks.block_scores import score_blocks
 from llm_parity.errors import InputError, SetupError
 from llm_parity.measure.first_layers import replay_through
-from llm_parity.pipeline.planning.prepare import ReadyCase
+from llm_parity.pipeline.case import conclude_case, prepare_case, record_case, references_of, run_case
+from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.pipeline.session import Session
 from llm_parity.records.capture import Answers, Capture
 from llm_parity.records.case import Case
@@ -18,22 +19,26 @@ from llm_parity.system import cache
 def screened(session: Session, case: Case, fault: Fault, fresh: bool) -> CaseResult | None:
     """None for a plain hit. Any other run is measured whole, so screening never decides that a fault is gone."""
     with contextlib.suppress(InputError, SetupError, OSError, ValueError), cache.scratch() as folder:
-        ready = session.prepare(case)
-        capture = session.record(ready, folder, fault.scope, fresh)
-        return None if _is_first_fault(session, ready, capture, fault.mark) else session.conclude(ready, capture)
-    return session.run(case, fault.scope, fresh).result  # It says what went wrong.
+        prepared = prepare_case(session, case)
+        capture = record_case(session, prepared, folder, fault.scope, fresh)
+        return (
+            None
+            if _is_first_fault(session, prepared, capture, fault.mark)
+            else conclude_case(session, prepared, capture)
+        )
+    return run_case(session, case, fault.scope, fresh).result  # It says what went wrong.
 
 
-def _is_first_fault(session: Session, ready: ReadyCase, capture: Capture, block: str) -> bool:
-    answers, layout = capture.outcome, ready.files.sources.original.layout
+def _is_first_fault(session: Session, prepared: PreparedCase, capture: Capture, block: str) -> bool:
+    answers, layout = capture.outcome, prepared.files.sources.original.layout
     if not isinstance(answers, Answers) or not answers.plan.taps or not layout or block not in layout.blocks:
         return False
     reference, trace = (
-        session.references(ready, capture.kernels).truth,
+        references_of(session, prepared, capture.kernels).truth,
         Trace(answers.completions, ranks_in(capture.folder)),
     )
     blocks = replay_through(
-        reference, capture.workload or ready.workload, trace, [*answers.plan.taps], layout.layer_of(block) or 0
+        reference, capture.workload or prepared.workload, trace, [*answers.plan.taps], layout.layer_of(block) or 0
     )
     faulty = [item for item in score_blocks(blocks, session.limits) if item.is_faulty]
     # A change of scale is judged against all the other layers, so alone it is no evidence here.

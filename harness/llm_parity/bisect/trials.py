@@ -7,6 +7,7 @@ from collections.abc import Callable
 from llm_parity import __version__
 from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.screening import screened
+from llm_parity.pipeline.case import run_case
 from llm_parity.pipeline.session import Session
 from llm_parity.records.bisection import Trial, TrialOutcome
 from llm_parity.records.case import Case
@@ -60,7 +61,7 @@ class Trials:
     def live(self, stage: str, change: str, case: Case, fresh: bool = False) -> tuple[TrialOutcome, CaseResult]:
         self.require_time()
         started = time.monotonic()
-        result = self.session.run(case, self.fault.scope, fresh or self.always_fresh).result
+        result = run_case(self.session, case, self.fault.scope, fresh or self.always_fresh).result
         return self._noted(stage, change, result, started), result
 
     def quick(self, stage: str, change: str, case: Case) -> TrialOutcome:

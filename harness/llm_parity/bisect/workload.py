@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from llm_parity.bisect.search import fewest, least
-from llm_parity.records.case import Request, Workload
+from llm_parity.records.workload import Request, Workload
 
 Fails = Callable[[str, Workload], bool]
 
@@ -40,7 +40,9 @@ class Shrinker:
         self._cap("steps", max(request.max_tokens for request in self.best.requests), _fewer_steps)
         self._cap("prompt tokens", max(len(request.token_ids) for request in self.best.requests), _start_of_prompt)
         fewest(self.best.requests, lambda kept: self._accepts(f"{len(kept)} requests", kept))
-        self._cap("steps before an arrival", max(request.arrives_at for request in self.best.requests), _sooner)
+        self._cap(
+            "steps before an arrival", max(request.schedule.arrives_at for request in self.best.requests), _sooner
+        )
         several = len(self.best.requests) > 1
         for at in range(len(self.best.requests)):
             if several:
@@ -51,16 +53,16 @@ class Shrinker:
 
 
 def _fewer_steps(request: Request, size: int) -> Request:
-    return request.but(max_tokens=min(request.max_tokens, size))
+    return request.with_task(max_tokens=min(request.max_tokens, size))
 
 
 def _sooner(request: Request, step: int) -> Request:
-    return request.but(arrives_at=min(request.arrives_at, step))
+    return request.with_schedule(arrives_at=min(request.schedule.arrives_at, step))
 
 
 def _start_of_prompt(request: Request, size: int) -> Request:
-    return request.but(token_ids=request.token_ids[:size])
+    return request.with_prompt(request.token_ids[:size])
 
 
 def _end_of_prompt(request: Request, size: int) -> Request:
-    return request.but(token_ids=request.token_ids[-size:])
+    return request.with_prompt(request.token_ids[-size:])

@@ -95,7 +95,9 @@ def _described(model: Any, stored: Shapes) -> Layout:
         head=head,
         towers=tuple(_towers(model, "", [decoder, embedding, head])) if is_multimodal else (),
         blocks=blocks,
-        opened=frozenset(name for name in blocks if any(map(calls_attention_kernel, modules[name].modules()))),
+        blocks_with_qkv_taps=frozenset(
+            name for name in blocks if any(map(calls_attention_kernel, modules[name].modules()))
+        ),
         mixtures=mixtures,
         last_projections=frozenset(_last_projections(modules, blocks, model.config.get_text_config())),
         expected={name: saved[name] for name in needed},

@@ -22,7 +22,7 @@ class Mixture(Record):
     """The experts can be called alone, with rows, each row's experts, and their weights."""
 
     @property
-    def holder(self) -> str:
+    def moe_block(self) -> str:
         """The module that calls the router and then the experts."""
         return self.router.rpartition(".")[0]
 
@@ -43,7 +43,7 @@ class Layout(Record):
     """What a multimodal model has for other input than text."""
     blocks: dict[str, Kind]
     """The modules that the layers are made of."""
-    opened: frozenset[str]
+    blocks_with_qkv_taps: frozenset[str]
     """Attention blocks that call their kernel through transformers' interface, where its operands can be seen."""
     mixtures: dict[int, Mixture]
     last_projections: frozenset[str]

@@ -2,16 +2,16 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from llm_parity.checks.limits import LEAST_SHARE, SHARE_SIGMAS, Limits
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.tokens import by_request, noise_at
-from llm_parity.records.case import Workload
 from llm_parity.records.finding import Finding, error, listing
 from llm_parity.records.measurements import Effect, Measurements, Position
 from llm_parity.records.symptoms import in_requests
+from llm_parity.records.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def share_of(effects: list[Effect], noises: list[float]) -> Share | None:
 
 
 def check_adapters(
-    measured: Measurements, workload: Workload, limits: Limits, arguments: dict[str, Any]
+    measured: Measurements, workload: Workload, limits: Limits, lora_flags: Mapping[str, object]
 ) -> CheckResult:
     """Over each adapter's requests together, and over each of them."""
     noise, by_adapter = noise_at(measured), defaultdict(list)
@@ -74,15 +74,14 @@ def check_adapters(
         return CheckResult("logits", [], metrics)
     requests = sorted({position.request for group in gone for position in group})
     where = "" if any(gone[0] is own for own in by_adapter.values()) else f" in request {gone[0][0].request}"
-    text = (
-        f"The engine ignores the adapter{where}: it serves {share_in(gone[0])} of the update.{settings_hint(arguments)}"
-    )
+    text = f"The engine ignores the adapter{where}: it serves {share_in(gone[0])} of the update."
+    text += settings_hint(lora_flags)
     finding = error("logits", "adapter-ignored", text).but(is_cause=True)
     return CheckResult("logits", [finding], metrics, symptoms=[in_requests("logits", finding.code, requests)])
 
 
-def settings_hint(arguments: dict[str, Any]) -> str:
-    settings = [f"{name}={value}" for name, value in arguments.items() if "lora" in name]
+def settings_hint(lora_flags: Mapping[str, object]) -> str:
+    settings = [f"{name}={value}" for name, value in lora_flags.items()]
     return f" Look at its setting {listing(settings)}." if settings else ""
 
 

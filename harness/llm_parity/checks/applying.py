@@ -44,10 +44,10 @@ def apply_checks(
 ) -> tuple[list[CheckResult], list[Gap]]:
     """All but `checkpoint`. The gaps are those that only judging shows."""
     numbers, plan = measured.numbers, answers.plan
-    exchanges = [one for one in every if one.number not in measured.untold]
+    exchanges = [one for one in every if one.number not in measured.requests_without_token_ids]
     run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled, answers.reload)
     (tokens, logits), gaps = _outputs(measured, tokenizer, limits)
-    logits = _joined(logits, check_adapters(numbers, measured.workload, limits, capture.case.engine_args))
+    logits = _joined(logits, check_adapters(numbers, measured.workload, limits, measured.engine_config.lora_flags))
     if measured.rounds_activations:
         ruin, too_noisy = _ruinous_rounding(measured, plan)
     else:
@@ -66,7 +66,9 @@ def apply_checks(
 
 def ran_past_turn(exchanges: list[Exchange], tokenizer: Tokenizer) -> bool:
     """A request that was to stop by itself went on after the token that ends a turn."""
-    return any(one.request.stop_at_eos and tokenizer.turn_end in one.completion.token_ids[:-1] for one in exchanges)
+    return any(
+        one.request.task.stop_at_eos and tokenizer.turn_end in one.completion.token_ids[:-1] for one in exchanges
+    )
 
 
 def checkpoint_result(findings: list[Finding], engine: CheckState, past_turn: bool = False) -> CheckResult:

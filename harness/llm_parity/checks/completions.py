@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from llm_parity.checks.text import Tokenizer
-from llm_parity.records.case import Request
 from llm_parity.records.finding import Finding, error, warning
-from llm_parity.records.trace import Completion, Habits
+from llm_parity.records.trace import ApiBehaviour, Generated
+from llm_parity.records.workload import Request
 
 _PART = "\ufffd"  # How part of a character reads.
 _LONGEST_CHARACTER = 4
@@ -18,9 +18,9 @@ _LONGEST_CHARACTER = 4
 class Exchange:
     number: int
     request: Request
-    completion: Completion
+    completion: Generated
     tokenizer: Tokenizer
-    habits: Habits
+    behaviour: ApiBehaviour
 
     @property
     def _ids(self) -> list[int]:
@@ -44,11 +44,13 @@ class Exchange:
 
     @cached_property
     def _cuts(self) -> list[str]:
-        return [whole[: whole.index(stop)] for whole in self._wholes for stop in self.request.stop if stop in whole]
+        return [
+            whole[: whole.index(stop)] for whole in self._wholes for stop in self.request.task.stop if stop in whole
+        ]
 
     @property
     def _ended_at_a_stop(self) -> bool:
-        may_end_at_token = self.request.stop_at_eos or not self.habits.runs_past_eos
+        may_end_at_token = self.request.task.stop_at_eos or not self.behaviour.runs_past_eos
         return bool(self._cuts) or (may_end_at_token and self._ends_with_stop_token)
 
     @property
@@ -74,17 +76,17 @@ class Exchange:
         if self.completion.ids_from_text and self._ended_at_a_stop:
             count = min(count, max(len(self.completion.pieces), count - _LONGEST_CHARACTER))  # A stop is not shown.
         absent = [at for at in range(count) if not any(top[at : at + 1]) and not self._is_part_of_a_character(at)]
-        if absent and self.habits.gives_logprobs(self.request.temperature):
+        if absent and self.behaviour.gives_logprobs(self.request.sampling):
             text = f"Request {self.number} asked for log-probabilities, and {len(absent)} of its tokens have none."
             yield error("logits", "logprobs-missing", text)
         given, wanted = len(self.completion.prompt_logprobs), len(self.request.token_ids) - 1
-        if self.request.prompt_logprobs and given != wanted:
+        if self.request.task.prompt_logprobs and given != wanted:
             text = f"Request {self.number} asked for its prompt's {wanted} log-probabilities, and got {given}."
             yield error("logits", "logprobs-missing", text)
 
     def text_findings(self) -> Iterator[Finding]:
         ends = [token for token in self._ids[:-1] if token in self.tokenizer.stop_tokens]
-        if self.request.stop_at_eos and ends:
+        if self.request.task.stop_at_eos and ends:
             yield error("text", "stop-token", f"Request {self.number} ran on past the stop token {ends[0]}.")
         if missed := self._missed_stop():
             yield missed
@@ -94,11 +96,13 @@ class Exchange:
     def _first_stop(self, matches: Callable[[str, str], bool]) -> tuple[int, str] | None:
         """After how many tokens the text first matches a stop string, and that string."""
         counts = range(1, len(self._ids) + 1) if self._cuts else ()
-        return next(((n, stop) for n in counts for stop in self.request.stop if matches(self._decoded(n), stop)), None)
+        return next(
+            ((n, stop) for n in counts for stop in self.request.task.stop if matches(self._decoded(n), stop)), None
+        )
 
     def _missed_stop(self) -> Finding | None:
         first = self._first_stop(str.__contains__)
-        due = self._first_stop(str.endswith) if self.habits.stops_at_token_end else first
+        due = self._first_stop(str.endswith) if self.behaviour.stops_at_token_end else first
         if due and due[0] < len(self._ids):
             return error("text", "stop-string", f"Request {self.number} ran on past its stop string {due[1]!r}.")
         if first and first != due:
@@ -112,7 +116,7 @@ class Exchange:
             return
         if self.completion.ids_from_text:  # Such servers may drop broken bytes, and may show the stop string.
             given, right = given.replace(_PART, ""), [text.replace(_PART, "") for text in right]
-            right += [cut + stop for cut in self._cuts for stop in self.request.stop]
+            right += [cut + stop for cut in self._cuts for stop in self.request.task.stop]
         if _settled(given) in map(_settled, right):
             return
         at = next((at for at, (a, b) in enumerate(zip(given, right[0], strict=False)) if a != b), len(right[0]))

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from llm_parity.checks.result import CheckResult, not_run
-from llm_parity.records.case import Workload
 from llm_parity.records.finding import info
 from llm_parity.records.measurements import Measurements
-from llm_parity.records.trace import Completion, Reload, Steps
+from llm_parity.records.trace import Generated, Reload, Steps
+from llm_parity.records.workload import Workload
 
 
 @dataclass(frozen=True)
 class Run:
     workload: Workload
-    completions: list[Completion]
+    completions: list[Generated]
     steps: Steps
     measured: Measurements
     compiled: bool | None
@@ -80,7 +80,9 @@ def _prompt_logprobs(run: Run) -> Shown:
 
 def _adapter_reload(run: Run) -> Shown:
     cached = max(completion.cached_tokens or 0 for completion in run.completions)
-    how = " and was written over its files" if any(request.in_place for request in run.workload.requests) else ""
+    how = (
+        " and was written over its files" if any(request.schedule.in_place for request in run.workload.requests) else ""
+    )
     return len(run.workload.adapters) > 1, f"an adapter took another's name{how}; {cached} tokens came from the cache"
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from llm_parity.records.case import Workload
 from llm_parity.records.finding import Finding, error, listing
-from llm_parity.records.trace import Completion, Reload
+from llm_parity.records.trace import Generated, Reload
+from llm_parity.records.workload import Workload
 
 
 def stale_tensors(reload: Reload, wrong: set[str]) -> Iterator[Finding]:
@@ -21,20 +21,18 @@ def stale_tensors(reload: Reload, wrong: set[str]) -> Iterator[Finding]:
         yield error("weights", "stale-packed-copy", text, packed[0]).but(is_cause=True)
 
 
-def stale_prefix(
-    workload: Workload, completions: list[Completion], failing: list[int]
-) -> Iterator[tuple[Finding, int]]:
+def stale_prefix(workload: Workload, completions: list[Generated], failing: list[int]) -> Iterator[tuple[Finding, int]]:
     """Each failing request that got more from the cache than any request with the same weights had put there."""
     for index in failing:
         request, cached = workload.requests[index], completions[index].cached_tokens or 0
         shared = [
             _shared_length(request.token_ids, (*other.token_ids, *completions[at].token_ids))
             for at, other in enumerate(workload.requests)
-            if at != index and other.batch <= request.batch and other.adapter == request.adapter
+            if at != index and other.schedule.batch <= request.schedule.batch and other.adapter == request.adapter
         ]
         if cached <= max(shared, default=0) or completions[index].preemptions:
             continue
-        if request.in_place:
+        if request.schedule.in_place:
             source = "the adapter whose files were overwritten. Give each version of an adapter a path of its own"
         elif workload.reloaded:
             source = "the weights from before the reload, though the cache was reset"

@@ -50,7 +50,7 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
     if compared < asked:  # Whatever the cause, and also one that nothing above knows of.
         gaps.append(Gap(check="tokens", reason=f"only {compared} of {asked} positions could be compared"))
     results = [_short_of(result, gaps) for result in results]
-    required = _planned_checks(answers) | _required_checks(capture.case, answers)
+    required = _planned_checks(answers) | _required_checks(capture.case, answers, bool(measured.engine_config.compiled))
     is_untried = any(gap.check == "checkpoint" for gap in gaps)
     state = _state_of(results, required)
     state = "not-run" if is_untried and state == "passed" else state
@@ -139,13 +139,13 @@ def _planned_checks(answers: Answers) -> set[str]:
     return {name for name, is_planned in planned.items() if is_planned}
 
 
-def _required_checks(case: Case, answers: Answers) -> set[str]:
+def _required_checks(case: Case, answers: Answers, is_compiled: bool) -> set[str]:
     """A search is not held to those that it leaves out."""
     if not answers.plan.explain:
         return set()
     required = set(case.require)
     if "all" in required:  # All that there are in this mode: compiled code cannot be probed.
-        required |= set(CHECKS) - ({"layers", "layer-logits"} if case.is_compiled else set())
+        required |= set(CHECKS) - ({"layers", "layer-logits"} if is_compiled else set())
     return required
 
 

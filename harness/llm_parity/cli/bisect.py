@@ -38,9 +38,9 @@ def bisect(
     if not trust_run:
         require_own(result.case)
     folder = folders.choose(run_dir, result, out)
-    if versions and result.engine.name != "vllm":
-        raise InputError("--versions searches vLLM's releases, and this case ran on a server. Use --git.")
-    points: history.Versions | history.Commits | None = history.Versions.between(versions) if versions else None
+    points: history.Versions | history.Commits | None = (
+        history.Versions.between(versions, result.case) if versions else None
+    )
     if git and good and bad:
         points = history.Commits.between(git, good, bad, build)
     with (

@@ -41,7 +41,7 @@ def compare(
         terminal.Progress() as progress,
         Session(progress.say) as session,
     ):
-        session.warm_up(pairs[0].first)
+        session.engines.warm_up(pairs[0].first)
         from llm_parity.pipeline.compare.running import run_pairs
 
         report = run_pairs(session, pairs, report, folder, progress.result)

@@ -1,18 +1,21 @@
 """What the runner asks of every engine."""
 
 import re
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.lacking import remedy_for
-from llm_parity.records.case import Case, Workload
+from llm_parity.records.case import Case
 from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Verdict
 from llm_parity.records.internals import Internals, WeightProbe
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.trace import Habits, Reload, Remedies, Tap, TextQuery, TextReply, Trace
+from llm_parity.records.trace import ApiBehaviour, Output, Reload, Remedies, Tap, TextQuery, TextReply, Trace, ranks_in
+from llm_parity.records.workload import Workload
 from llm_parity.system import secrets
 
 _UNSUPPORTED = re.compile(
@@ -93,8 +96,6 @@ class Traits:
     """Formats that it may take, and that `all` leaves out."""
     needs_avx512: tuple[str, ...] = ()
     """Formats for which it has no other kernel on a CPU."""
-    taps: bool = False
-    """It shows its layers and weights."""
     forced_tokens: bool = False
     """It can be made to decode given tokens, with given rows in place of its own."""
     scheduler: bool = False
@@ -107,6 +108,9 @@ class Traits:
     """It computes in the dtype that it is given."""
     scriptable: bool = False
     """repro.py can drive it without the harness."""
+    has_releases: bool = False
+    """Its releases can be installed by their version."""
+    way_out_of_unpaired_layers: str = ""
     reads_gguf: bool = True
     starts_it: bool = True
     """False for a server that is running already."""
@@ -133,6 +137,8 @@ class Deployment:
     chunk_tokens: int | None
     compiled: bool
     arguments: dict[str, Any]
+    """The user's flags, which only the engine reads."""
+    config: EngineConfig
     timeout: float
     gpus: tuple[str, ...] = ()
     has_own_kernels: bool = False
@@ -161,7 +167,7 @@ class TraceRequest:
 
 
 @dataclass(frozen=True)
-class Fit:
+class PairingResult:
     """How far a loaded engine's modules pair with transformers'."""
 
     taps: list[Tap] = field(default_factory=list)
@@ -205,29 +211,51 @@ class Vocabulary(Protocol):
     def encode(self, text: str, special: bool = True) -> list[int]: ...
 
 
-class LoadedEngine(Protocol):
-    """A loaded model. Each method raises EngineFailure where the engine does not answer."""
+class Runner(Protocol):
+    """Runs requests on a loaded model. Each method raises EngineFailure where the engine does not answer."""
 
     identity: EngineIdentity
-    habits: Habits
+    behaviour: ApiBehaviour
     notes: list[str]
     """What the harness had to assume."""
     reload: Reload | None
     context: int | None
     """The longest sequence that it takes, where that was not ours to set."""
 
-    def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace: ...
-    def fit(self) -> Fit:
-        """Only for an engine with taps, in eager mode. It may raise ProbeFailure."""
-
-    def kernels(self) -> list[ChosenKernel]:
-        """Only for an engine with taps. It may raise ProbeFailure."""
-
-    def internals(self, positions: list[int]) -> Audit:
-        """Only for an engine with taps. It may raise ProbeFailure."""
-
+    def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Output]: ...
     def text(self, query: TextQuery) -> TextReply: ...
-    def close(self) -> None: ...
+
+
+class TapSource(Protocol):
+    """Records the logits, and the activations between modules, while the runner generates."""
+
+    def pair_modules(self) -> PairingResult:
+        """Pair the engine's modules with transformers'. It needs eager mode, and may raise ProbeFailure."""
+
+    def recording(self, workload: Workload, request: TraceRequest) -> AbstractContextManager[None]:
+        """Record what the runner computes for `workload` within this context, into `request.folder`."""
+
+
+class WeightSource(Protocol):
+    """Shows the weights as the engine computes with them. Each method may raise ProbeFailure."""
+
+    def kernels(self) -> list[ChosenKernel]: ...
+    def internals(self, positions: list[int]) -> Audit: ...
+
+
+@dataclass(frozen=True)
+class LoadedEngine:
+    """A loaded model: a runner, and as much of its inside as the engine shows."""
+
+    runner: Runner
+    taps: TapSource | None = None
+    weights: WeightSource | None = None
+
+    def trace(self, workload: Workload, request: TraceRequest, vocabulary: Vocabulary) -> Trace:
+        """Generate, and record what `request` asks for where there are taps."""
+        with self.taps.recording(workload, request) if self.taps else nullcontext():
+            outputs = self.runner.generate(workload, vocabulary)
+        return Trace(outputs, ranks_in(request.folder))
 
 
 @runtime_checkable
@@ -256,7 +284,7 @@ class Engine(Protocol):
     def identity(self) -> EngineIdentity:
         """As much as is known so far."""
 
-    def identify(self, case: Case) -> EngineIdentity:
+    def identify(self, case: Case, compiled: bool) -> EngineIdentity:
         """As much as can be known without loading a model."""
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:

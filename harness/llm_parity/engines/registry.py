@@ -1,13 +1,21 @@
-"""From --engine to an engine. A new one is a folder here and a line in `_kind`."""
+"""From --engine to an engine. A new one is a folder here and an entry in `_BY_NAME`."""
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
+from packaging.version import Version
+
+from llm_parity.checkpoints.find import absolute
+from llm_parity.checkpoints.formats import FORMATS
+from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.llama_cpp.engine import LlamaCppEngine
 from llm_parity.engines.protocol import Engine, Traits
 from llm_parity.engines.servers.engine import LaunchedEngine, RunningEngine
 from llm_parity.engines.transformers.engine import TransformersEngine
+from llm_parity.engines.vllm import environments
 from llm_parity.engines.vllm.engine import VllmEngine
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.records.case import Case
@@ -15,33 +23,75 @@ from llm_parity.system import secrets
 from llm_parity.system.progress import Say
 
 Kind = type[VllmEngine] | type[TransformersEngine] | type[LlamaCppEngine] | type[LaunchedEngine] | type[RunningEngine]
+_BY_NAME: dict[str, Kind] = {kind.traits.name: kind for kind in (VllmEngine, TransformersEngine, LlamaCppEngine)}
+_WHEEL = "vllm@"
 
 
 def _kind(case: Case) -> Kind:
+    """Never raises, so that a stored case keeps its name whatever it holds. `traits_of` refuses unknown engines."""
     spec = case.engine.lower()
     if case.launch:
         return LaunchedEngine
     if spec.startswith(("http://", "https://")):
         return RunningEngine
-    if spec == "llama.cpp":
-        return LlamaCppEngine
-    if spec == "transformers":
-        return TransformersEngine
-    if spec == "vllm" or spec.startswith(("vllm==", "vllm@")):
-        return VllmEngine
-    raise InputError(
-        f"Unknown engine {secrets.scrub(case.engine)!r}.{did_you_mean(spec, ['vllm', 'transformers', 'llama.cpp'])} "
-        "Choose vllm, vllm==VERSION, vllm@WHEEL, transformers, llama.cpp, or a server's URL."
-    )
+    return _BY_NAME.get(spec, VllmEngine)
 
 
 def traits_of(case: Case) -> Traits:
-    """Also refuses engine options that cannot work, before anything starts."""
-    kind = _kind(case)
+    """Return what the case's engine can do. Engine options that cannot work are refused, before anything starts."""
+    kind, spec = _kind(case), case.engine.lower()
+    if kind is VllmEngine and spec != "vllm" and not spec.startswith(("vllm==", _WHEEL)):
+        raise InputError(
+            f"Unknown engine {secrets.scrub(case.engine)!r}.{did_you_mean(spec, _BY_NAME)} "
+            "Choose vllm, vllm==VERSION, vllm@WHEEL, transformers, llama.cpp, or a server's URL."
+        )
     if case.engine_python and not shutil.which(os.path.expanduser(case.engine_python)):
         raise InputError(f"--engine-python {case.engine_python} is not a program. Name an environment's bin/python.")
     kind.validate(case)
     return kind.traits
+
+
+def config_of(case: Case) -> EngineConfig:
+    """Return the settings that the case's engine runs with: its flags, and what the format and the workload add."""
+    config = _kind(case).read_config(case.engine_args)
+    if FORMATS.get(case.format, FORMATS["as-is"]).inflight:
+        config = replace(config, bnb_inflight=True)
+    needs_compiling = case.workload.compiled if case.workload else case.scenario == "compiled"
+    return replace(config, compiled=True) if needs_compiling else config
+
+
+def engine_name(case: Case) -> str:
+    """Return the engine's name in a case's id. It has no version, so that the id lasts from one night to the next."""
+    if case.engine_name:
+        return case.engine_name
+    kind = _kind(case)
+    return f"server-{urlsplit(case.engine).netloc}" if kind is RunningEngine else kind.traits.name
+
+
+def wheel_in(spec: str) -> str | None:
+    """Return the path or URL of the wheel that an --engine value names."""
+    return spec[len(_WHEEL) :] if spec.lower().startswith(_WHEEL) else None
+
+
+def with_absolute_path(spec: str) -> str:
+    wheel = wheel_in(spec)
+    return spec if wheel is None else f"{_WHEEL}{absolute(wheel)}"
+
+
+def without_build(spec: str) -> str:
+    """Return an --engine value without its version or wheel."""
+    return "vllm" if spec.lower().startswith("vllm") else spec
+
+
+def releases_of(case: Case) -> list[Version]:
+    """Return the releases of the case's engine that can be installed here, oldest first."""
+    if not _kind(case).traits.has_releases:
+        raise InputError("--versions searches vLLM's releases, and this case ran on a server. Use --git.")
+    return environments.releases()
+
+
+def at_release(case: Case, version: str) -> Case:
+    return case.but(engine=f"{_kind(case).traits.name}=={version}", engine_python=None)
 
 
 def create(case: Case, scratch: Path, say: Say) -> Engine:

@@ -10,13 +10,16 @@ from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.workload import Shrinker
 from llm_parity.engines.registry import traits_of
 from llm_parity.fuzz.strategies import workloads
-from llm_parity.pipeline.planning.prepare import ReadyCase
+from llm_parity.pipeline.case import run_case, run_prepared
+from llm_parity.pipeline.outcomes import Finished
+from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.pipeline.planning.scope import Scope
 from llm_parity.pipeline.planning.sources import context_of
-from llm_parity.pipeline.session import Finished, Session
-from llm_parity.records.case import Case, Workload
+from llm_parity.pipeline.session import Session
+from llm_parity.records.case import Case
 from llm_parity.records.finding import FAILURES, warning
 from llm_parity.records.report import CaseResult
+from llm_parity.records.workload import Workload
 from llm_parity.system import cache
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone
@@ -35,7 +38,7 @@ class Campaign:
     engine shows it too."""
 
     session: Session
-    ready: ReadyCase
+    prepared: PreparedCase
     examples: list[Workload] = field(default_factory=list)
     unconfirmed: int = 0
     last: Finished | None = None
@@ -45,19 +48,19 @@ class Campaign:
     @property
     def _store(self) -> Path:
         """Failing examples are kept, and tried first the next time."""
-        checkpoints = (self.ready.files.engine_model, *self.ready.files.engine_adapters)
+        checkpoints = (self.prepared.files.engine_model, *self.prepared.files.engine_adapters)
         return cache.area("examples") / f"v1-{cache.digest([checkpoint.fingerprint for checkpoint in checkpoints])}"
 
     def _run(self, workload: Workload, fresh: bool = False) -> CaseResult:
-        case = self.ready.case.but(workload=workload)
-        self.last = self.session.run_ready(
-            replace(self.ready, case=case, workload=workload, conversation=None), _QUICK, fresh
+        case = self.prepared.case.but(workload=workload)
+        self.last = run_prepared(
+            self.session, replace(self.prepared, case=case, workload=workload, conversation=None), _QUICK, fresh
         )
         return self.last.result
 
     def _try(self, workload: Workload, total: int) -> None:
         # The same settings for every example, so that one engine serves them all.
-        own, slots = self.ready.workload, len(self.ready.files.engine_adapters)
+        own, slots = self.prepared.workload, len(self.prepared.files.engine_adapters)
         workload = workload.but(adapter_slots=slots, compiled=own.compiled, speculative=own.speculative)
         self.examples.append(workload)
         progress = f"example {len(self.examples)} of {total}"
@@ -75,14 +78,17 @@ class Campaign:
 
     def search(self, seed: int, count: int) -> Case:
         """The smallest failing case; or, where none fails, the last example."""
-        ready, usual = self.ready, self.session.limits
-        scheduler = traits_of(ready.case).scheduler
-        own = list(range(len(ready.files.engine_adapters)))
+        prepared, usual = self.prepared, self.session.limits
+        scheduler = traits_of(prepared.case).scheduler
+        own = list(range(len(prepared.files.engine_adapters)))
         adapters: list[int | None] = [*own, None] if scheduler else [*own[:1]] or [None]
-        size, context = ready.files.sources.original.vocab_size, min(1024, context_of(ready.case, ready.files.sources))
-        own_prompts = [request.token_ids for request in ready.workload.requests]
+        size, context = (
+            prepared.files.sources.original.vocab_size,
+            min(1024, context_of(prepared.case, prepared.files.sources)),
+        )
+        own_prompts = [request.token_ids for request in prepared.workload.requests]
         strategy = workloads(
-            ready.files.tokenizer, own_prompts, size, context, ready.case.max_tokens, adapters, scheduler
+            prepared.files.tokenizer, own_prompts, size, context, prepared.case.max_tokens, adapters, scheduler
         )
 
         @hypothesis.seed(seed)
@@ -104,14 +110,14 @@ class Campaign:
                 for path in sorted(self._store.glob("*.json")):
                     self._try(Workload.model_validate_json(path.read_bytes()), count)
                 explore()
-                return ready.case.but(workload=self.examples[-1])
-            return ready.case.but(workload=self._shrunk())
+                return prepared.case.but(workload=self.examples[-1])
+            return prepared.case.but(workload=self._shrunk())
         finally:
             self.session.limits = usual
 
     def final_run(self, case: Case) -> Finished:
         """With every check. What the search found stands, also where this run does not show it."""
-        done = self.session.run(case, Scope(path=False), fresh=True)
+        done = run_case(self.session, case, Scope(path=False), fresh=True)
         if self.found is None or done.result.verdict in FAILURES:
             return done
         result = self.found.result

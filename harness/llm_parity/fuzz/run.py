@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.planning.naming import case_id
 from llm_parity.pipeline.run_writer import RunWriter, file_name, require_writable
 from llm_parity.pipeline.session import Session
@@ -15,10 +16,10 @@ from llm_parity.system.files import write_whole
 
 def fuzz_cases(session: Session, cases: list[Case], seed: int, count: int, report: Report, out: Path) -> Report:
     require_writable(out, cases)
-    session.warm_up(cases[0])
+    session.engines.warm_up(cases[0])
     from llm_parity.fuzz.campaign import Campaign  # It imports torch, and the engine starts meanwhile.
 
-    campaigns = [Campaign(session, session.prepare(case)) for case in cases]
+    campaigns = [Campaign(session, prepare_case(session, case)) for case in cases]
     writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out, say=session.say)
     try:
         for campaign in campaigns:

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from llm_parity.records.case import Request, Workload
+from llm_parity.records.workload import Generate, Request, Schedule, Tokens, Workload
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 
 CHUNK = 64
@@ -51,10 +51,12 @@ def workloads(
             if sum(len(request.token_ids) for request in requests) < _MOST_TOKENS // 2:
                 requests.append(
                     Request(
-                        token_ids=draw(prompt(list(requests))),
-                        max_tokens=draw(st.integers(1, steps)),
+                        input=Tokens(token_ids=draw(prompt(list(requests)))),
+                        task=Generate(max_tokens=draw(st.integers(1, steps))),
                         adapter=draw(st.sampled_from(adapters)),
-                        batch=(requests[-1].batch + draw(st.sampled_from((0, 0, 1)))) if requests else 0,
+                        schedule=Schedule(
+                            batch=(requests[-1].schedule.batch + draw(st.sampled_from((0, 0, 1)))) if requests else 0
+                        ),
                     )
                 )
         return Workload(requests=tuple(requests), warm_cache=True, chunk_tokens=CHUNK if chunked else None)
@@ -65,11 +67,12 @@ def workloads(
         firsts = list(dict.fromkeys(prose))[: draw(st.integers(2, _MOST_REQUESTS))]
         requests = [
             Request(
-                token_ids=(first, *draw(prompt([]))[1:]),
-                max_tokens=draw(st.integers(1, steps)),
+                input=Tokens(token_ids=(first, *draw(prompt([]))[1:])),
+                task=Generate(max_tokens=draw(st.integers(1, steps))),
                 adapter=draw(st.sampled_from(adapters)),
-                arrives_at=draw(st.integers(0, steps)),
-                aborted=draw(st.sampled_from((False, False, True))),
+                schedule=Schedule(
+                    arrives_at=draw(st.integers(0, steps)), aborted=draw(st.sampled_from((False, False, True)))
+                ),
             )
             for first in firsts
         ]

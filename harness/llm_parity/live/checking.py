@@ -12,26 +12,22 @@ import numpy as np
 import torch
 
 from llm_parity.checkpoints.sources import Sources
-from llm_parity.engines.probed.loaded import ProbedModel
 from llm_parity.engines.protocol import EngineFailure
-from llm_parity.engines.vllm.engine import VllmEngine
+from llm_parity.engines.registry import traits_of
+from llm_parity.engines.vllm import attached
 from llm_parity.errors import InputError
-from llm_parity.live import engine as live_engine
 from llm_parity.live import trainer
-from llm_parity.measure.reference_plan import decide
-from llm_parity.measure.references import References, references_for
 from llm_parity.pipeline import calibration
 from llm_parity.pipeline.concluding import conclude
+from llm_parity.pipeline.outcomes import capture_of
 from llm_parity.pipeline.planning.cases import first_case
 from llm_parity.pipeline.planning.options import Location, Options
-from llm_parity.pipeline.planning.prepare import ReadyCase, material
+from llm_parity.pipeline.planning.prepare import PreparedCase, material
 from llm_parity.pipeline.planning.scope import Scope
 from llm_parity.pipeline.planning.sources import context_of
 from llm_parity.pipeline.record import recording
-from llm_parity.pipeline.record.asking import deployment_for
-from llm_parity.pipeline.session import capture_of
+from llm_parity.pipeline.reference_holder import ReferenceHolder
 from llm_parity.records.capture import Answers, Capture, Failure
-from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import did_not_run, info
 from llm_parity.records.report import CaseResult
 from llm_parity.reference.case_files import CaseFiles
@@ -42,7 +38,6 @@ from llm_parity.system.progress import notices_only
 from llm_parity.workloads import scenarios
 from llm_parity.workloads.default_prompts import DEFAULT_PROMPTS
 
-_PICKED_COLUMNS = 24
 _USUAL_PROMPTS, _USUAL_TOKENS = 4, 16
 
 
@@ -56,23 +51,20 @@ def check(
     explain: bool,
 ) -> CaseResult:
     started, model = time.monotonic(), trainer.unwrapped(model)
-    live_engine.require_idle(llm)
+    attached.require_idle(llm)
     options = Options(prompts=prompts, max_tokens=_USUAL_TOKENS if max_tokens is None else max_tokens)
     with _random_state_kept(), torch.no_grad(), cache.scratch() as files, cache.scratch() as folder:
-        ready = _ready(model, llm, tokenizer or llm.get_tokenizer(), options, lora_request, files)
-        references = _references(ready, llm, None, None)
+        prepared = _prepare(model, llm, tokenizer or llm.get_tokenizer(), options, lora_request, files)
+        holder, on_gpu = ReferenceHolder(notices_only), attached.identity_of(llm).device == "cuda"
+        on_cpu = prepared.case.but(reference_device="cpu")  # The GPU's memory is the trainer's and the engine's.
+        references = holder.get(on_cpu, prepared.files, None, on_gpu)
         with ThreadPoolExecutor(1) as meanwhile:
-            if not live_engine.is_in_this_process(llm):  # Building changes torch's default dtype for a moment.
-                meanwhile.submit(references.truth.variant, ready.workload.requests[0].adapter)
-            capture = _record(ready, llm, lora_request, Scope(text=False, explain=explain), folder)
-        references = _references(ready, llm, capture.kernels, references)
-        result = conclude(capture, ready.files, references, calibration.limits_of(capture.calibration), notices_only)
+            if not attached.is_in_this_process(llm):  # Building changes torch's default dtype for a moment.
+                meanwhile.submit(references.truth.variant, prepared.workload.requests[0].adapter)
+            capture = _record(prepared, llm, lora_request, Scope(text=False, explain=explain), folder)
+        references = holder.get(on_cpu, prepared.files, capture.kernels, on_gpu)
+        result = conclude(capture, prepared.files, references, calibration.limits_of(capture.calibration), notices_only)
     return _without_files(_with_gap(result)).but(seconds=round(time.monotonic() - started, 1), command="", next_step="")
-
-
-def _references(ready: ReadyCase, llm: Any, kernels: tuple[Kernel, ...] | None, last: References | None) -> References:
-    plan = decide(ready.case, ready.files, live_engine.identity_of(llm).device == "cuda", notices_only, kernels)
-    return references_for(plan, "cpu", (), last)  # The GPU's memory is the trainer's and the engine's.
 
 
 @contextlib.contextmanager
@@ -87,7 +79,7 @@ def _random_state_kept() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _ready(model: Any, llm: Any, tokenizer: Any, options: Options, lora_request: Any, folder: Path) -> ReadyCase:
+def _prepare(model: Any, llm: Any, tokenizer: Any, options: Options, lora_request: Any, folder: Path) -> PreparedCase:
     base, adapter = trainer.checkpoint_of(model, folder), trainer.adapter_of(model, folder / "adapter")
     if streamed_layout(base) is None:
         raise InputError(f"{base.source} cannot be run a layer at a time. Save it, and use `parity check`.")
@@ -99,26 +91,28 @@ def _ready(model: Any, llm: Any, tokenizer: Any, options: Options, lora_request:
     sources = Sources(base, served, False, None, None if served else adapter)
     case = first_case(base.source, options).but(
         dtype=str(llm.llm_engine.model_config.dtype).removeprefix("torch."),
-        engine_args=live_engine.arguments_of(llm),
+        engine_args=attached.arguments_of(llm),
         engine_name="live-vllm",
     )
     case = case.but(prompts=case.prompts or DEFAULT_PROMPTS[:_USUAL_PROMPTS])
     text = ReferenceTokenizer(base, None, False, loaded=tokenizer)
     context = context_of(case, sources)
     workload = scenarios.plain(material(case, sources, text, bool(served), context))
-    return ReadyCase(case, CaseFiles(sources, base, served, text, ()), workload, context)
+    return PreparedCase(case, CaseFiles(sources, base, served, text, ()), workload, context)
 
 
-def _record(ready: ReadyCase, llm: Any, lora_request: Any, scope: Scope, folder: Path) -> Capture:
-    identity, worker = live_engine.identity_of(llm), live_engine.AttachedWorker(llm, lora_request)
-    engine = ProbedModel(worker, identity, deployment_for(ready), _PICKED_COLUMNS)
+def _record(prepared: PreparedCase, llm: Any, lora_request: Any, scope: Scope, folder: Path) -> Capture:
+    engine = attached.attach(llm, lora_request, prepared.deployment)
     outcome: Answers | Failure
     try:
-        outcome = recording.record(ready, engine, VllmEngine.traits, scope, folder, notices_only)
+        outcome = recording.record(prepared, engine, traits_of(prepared.case), scope, folder, notices_only)
     except EngineFailure as error:
         outcome = recording.failure_of(error)
-    return capture_of(ready.case, outcome).but(
-        engine=identity, calibration=calibration.of_this_machine(), workload=ready.workload, folder=folder
+    return capture_of(prepared.case, outcome).but(
+        engine=engine.runner.identity,
+        calibration=calibration.of_this_machine(),
+        workload=prepared.workload,
+        folder=folder,
     )
 
 

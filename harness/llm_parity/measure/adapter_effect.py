@@ -10,7 +10,7 @@ import torch
 
 from llm_parity.measure.scoring import TOP, log_probabilities
 from llm_parity.records.measurements import Effect, Position
-from llm_parity.records.trace import Completion
+from llm_parity.records.trace import Generated
 from llm_parity.reference.models.passes import wrapped
 from llm_parity.reference.models.reference import Variant
 from llm_parity.reference.models.streamed import StreamedReference
@@ -20,7 +20,7 @@ _ROWS_OF_A_CALL = 32
 
 def with_effects(
     positions: list[Position],
-    completions: list[Completion],
+    completions: list[Generated],
     adapted: torch.Tensor,
     base: torch.Tensor,
     engine: torch.Tensor | None,

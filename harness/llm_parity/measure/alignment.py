@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from llm_parity.checkpoints.layout import Layout
-from llm_parity.records.case import Workload
 from llm_parity.records.trace import RankTrace, Tap
+from llm_parity.records.workload import Workload
 from llm_parity.reference.models.batch import Batch, Sequence
 
 
@@ -47,9 +47,15 @@ class Alignment:
         traced = [sequence for sequence in sequences if sequence.request in self._rows]
         for sequence in traced:
             rows, request = self._rows[sequence.request], workload.requests[sequence.request]
-            for donor in sorted(traced, key=lambda s: workload.requests[s.request].batch) if (rows < 0).any() else ():
+            for donor in (
+                sorted(traced, key=lambda s: workload.requests[s.request].schedule.batch) if (rows < 0).any() else ()
+            ):
                 other = workload.requests[donor.request]
-                visible = other.batch <= request.batch if workload.warm_cache else other.batch == request.batch
+                visible = (
+                    other.schedule.batch <= request.schedule.batch
+                    if workload.warm_cache
+                    else other.schedule.batch == request.schedule.batch
+                )
                 if visible and other.adapter == request.adapter:
                     length = min(len(rows), len(donor.tokens))
                     same = np.cumprod(np.equal(sequence.tokens[:length], donor.tokens[:length])).astype(bool)

@@ -7,8 +7,8 @@ import torch
 
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.measure.alignment import Alignment
-from llm_parity.records.case import Workload
 from llm_parity.records.trace import LOGITS, RankTrace, Tap, Trace
+from llm_parity.records.workload import Workload
 from llm_parity.reference.models.batch import Batch, sequences_of
 
 Depth = Literal["blocks", "logits", "outputs"]

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.checks.adapters import lost_to_rounding
+from llm_parity.engines.config import EngineConfig
+from llm_parity.engines.registry import config_of
 from llm_parity.errors import SetupError, describe
 from llm_parity.measure import copies, quantising, shortfalls, values
 from llm_parity.measure.recovering import with_token_ids
@@ -11,13 +13,13 @@ from llm_parity.measure.references import References
 from llm_parity.measure.traces import measure
 from llm_parity.records import internals as stored_internals
 from llm_parity.records.capture import Answers, Capture
-from llm_parity.records.case import Workload
 from llm_parity.records.coverage import Gap, Plan
 from llm_parity.records.finding import Finding, info, listing
 from llm_parity.records.internals import Internals
 from llm_parity.records.measurements import Cost, Measurements
-from llm_parity.records.trace import Completion, Steps, Trace, ranks_in
-from llm_parity.reference.case_files import CaseFiles, unmodelled_arithmetic
+from llm_parity.records.trace import Generated, Steps, Trace, ranks_in
+from llm_parity.records.workload import Workload
+from llm_parity.reference.case_files import CaseFiles
 from llm_parity.reference.models.reference import computing
 from llm_parity.system.progress import Say
 
@@ -29,11 +31,12 @@ class Measured:
     """All that judging needs beside the capture."""
 
     numbers: Measurements
+    engine_config: EngineConfig
     workload: Workload
     """With the prompts as the engine read them. The text check says if those are the wrong ones."""
-    completions: list[Completion]
+    completions: list[Generated]
     """With token ids, also where the engine gave only text."""
-    untold: list[int]
+    requests_without_token_ids: list[int]
     """The requests whose tokens could not be told from their text."""
     trace: Trace
     """With no more tokens than were asked for."""
@@ -63,7 +66,7 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         raise SetupError("The engine ran requests that the capture does not have. Record it again.")
     if internals and not plan.weights:
         internals = Internals([], internals.rotary)
-    completions, untold = with_token_ids(reference, workload, given, files.tokenizer)
+    completions, requests_without_token_ids = with_token_ids(reference, workload, given, files.tokenizer)
     asked = zip(workload.requests, completions, strict=True)
     trace = Trace([replace(one, token_ids=one.token_ids[: request.max_tokens]) for request, one in asked], ranks)
 
@@ -77,7 +80,8 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
 
     # Formats with equal weights give equal traces, and then the reference's work is done already.
     numbers = references.remembered(compare, "numbers", workload, trace.completions, plan, capture.files)
-    unmodelled = unmodelled_arithmetic(capture.case, files.engine_model, plan.kernels)
+    config = config_of(capture.case)
+    unmodelled = config.unmodelled_arithmetic(files.engine_model, plan.kernels)
     inspection, gaps = [*files.findings, *values.made_up_or_skipped(files, workload, reference)], [*numbers.gaps]
     copy = references.remembered(
         lambda: copies.compare_in_case(files, references.plan), "copy", files.engine_model.fingerprint
@@ -90,15 +94,17 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         inspection += values.not_finite_tensors(files)
     if original.layout and original.layout.towers:
         inspection.append(info("checkpoint", "tower-not-checked", _TOWER.format(listing(original.layout.towers))))
-    if untold:
-        reason = f"the server's text does not tell which tokens it generated for requests {listing(untold)}"
+    if requests_without_token_ids:
+        numbered = listing(requests_without_token_ids)
+        reason = f"the server's text does not tell which tokens it generated for requests {numbered}"
         gaps.append(Gap(check="tokens", reason=reason, way_out="Let it give log-probabilities, or use other prompts."))
-    gaps += shortfalls.of_probes(plan, numbers, ranks, capture.case.ranks, original, has_internals=bool(internals))
+    gaps += shortfalls.of_probes(plan, numbers, ranks, config.ranks, original, has_internals=bool(internals))
     return Measured(
         numbers=numbers,
+        engine_config=config,
         workload=workload,
         completions=completions,
-        untold=untold,
+        requests_without_token_ids=requests_without_token_ids,
         trace=trace,
         steps=steps,
         inspection=inspection,
@@ -132,13 +138,13 @@ def _missing(files: CaseFiles) -> list[str]:
     return [name for name in (model.layout.text_tensors if model.layout else ()) if name not in model.tensors]
 
 
-def _as_the_engine_read_it(capture: Capture, answers: Answers, adapters: int) -> tuple[Workload, list[Completion]]:
+def _as_the_engine_read_it(capture: Capture, answers: Answers, adapters: int) -> tuple[Workload, list[Generated]]:
     """A request that has no answer gets an empty one."""
     requests = capture.workload.requests if capture.workload else ()
     if not capture.workload or not requests or len(answers.completions) > len(requests):
         raise SetupError("The capture has answers to requests that it does not have. Record it again.")
-    given = [*answers.completions, *[Completion([])] * (len(requests) - len(answers.completions))]
-    read = [r.but(token_ids=tuple(c.prompt_ids)) if c.prompt_ids else r for r, c in zip(requests, given, strict=True)]
+    given = [*answers.completions, *[Generated([])] * (len(requests) - len(answers.completions))]
+    read = [r.with_prompt(tuple(c.prompt_ids)) if c.prompt_ids else r for r, c in zip(requests, given, strict=True)]
     ids = [token for r, c in zip(read, given, strict=True) for token in (*r.token_ids, *c.token_ids)]
     sound = all(r.token_ids and r.max_tokens > 0 and 0 <= (r.adapter or 0) < max(adapters, 1) for r in read)
     if not sound or not all(0 <= token < 2**31 for token in ids):

@@ -18,7 +18,7 @@ from llm_parity.measure.ledger import Ledger
 from llm_parity.records.trace import Tap
 from llm_parity.reference.models.arithmetic import is_projection
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import Lane, Pass, current_pass, first_tensor, wrapped
+from llm_parity.reference.models.passes import PaddedBatch, Pass, current_pass, first_tensor, wrapped
 
 _PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _TOP = (torch.topk, torch.Tensor.topk)
@@ -30,7 +30,9 @@ _HUGE = 1e6
 class _Router(TorchFunctionMode):
     """Follows one call of a mixture. Routers differ in all but this: a product gives logits, and top-k chooses."""
 
-    def __init__(self, lane: Lane, count: int, see: Callable[[torch.Tensor], Any], chosen: torch.Tensor | None) -> None:
+    def __init__(
+        self, lane: PaddedBatch, count: int, see: Callable[[torch.Tensor], Any], chosen: torch.Tensor | None
+    ) -> None:
         super().__init__()
         self._lane, self._count, self._see, self._chosen = lane, count, see, chosen
         self.awaits_logits = self.is_choosing = False
@@ -85,7 +87,7 @@ def _margin(scores: torch.Tensor, taken: torch.Tensor) -> torch.Tensor:
 class Routing:
     def __init__(self, ledger: Ledger, taps: set[Tap]) -> None:
         self._ledger, self._taps = ledger, taps
-        self._choices: dict[Lane, torch.Tensor | None] = {}
+        self._choices: dict[PaddedBatch, torch.Tensor | None] = {}
         """In the layer at hand. The truth's fed pass finds them, and the others follow."""
         self._margin = torch.zeros(0)
         self.is_followed = True
@@ -94,7 +96,7 @@ class Routing:
     def watch(self, side: LayerwiseModel) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for layer, mixture in side.layout.mixtures.items():
-                stack.enter_context(wrapped(side.module(mixture.holder), partial(self._mix, layer, mixture)))
+                stack.enter_context(wrapped(side.module(mixture.moe_block), partial(self._mix, layer, mixture)))
             yield
 
     def _mix(self, layer: int, mixture: Mixture, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -152,7 +154,7 @@ class Routing:
         if Tap(mixture.router, "choice") in self._taps:
             told = self._ledger.recorded(one, Tap(mixture.router, "choice"))[0]
             return told.nan_to_num(0).clamp(0, mixture.count - 1).long()
-        if Tap(mixture.holder) not in self._taps:
+        if Tap(mixture.moe_block) not in self._taps:
             self.is_followed = False
             return None
         return self._choice_from_output(one, mixture, call)
@@ -166,7 +168,7 @@ class Routing:
         router = self._call(one, mixture, call, None, see)[1]
         if router.scores is None:
             return None
-        output = self._ledger.recorded(one, Tap(mixture.holder))[0]
+        output = self._ledger.recorded(one, Tap(mixture.moe_block))[0]
         slack = torch.finfo(output.dtype).eps / 2 * (1 if Tap(mixture.router) in self._taps else _UNSEEN_LOGITS)
         ranked, sure = router.scores.sort(descending=True), max(0, router.top - 2)
         options, misses = [], []

@@ -6,9 +6,9 @@ from llm_parity.measure.alignment import Alignment
 from llm_parity.measure.ledger import Ledger
 from llm_parity.measure.replay import Replay
 from llm_parity.measure.traces import floor_spread, joined_blocks
-from llm_parity.records.case import Workload
 from llm_parity.records.measurements import Block
 from llm_parity.records.trace import Tap, Trace
+from llm_parity.records.workload import Workload
 from llm_parity.reference.models.as_served import known_exactly
 from llm_parity.reference.models.batch import sequences_of
 from llm_parity.reference.models.passes import Pass

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from llm_parity.measure.streams import layers_that_made, maker_name
-from llm_parity.records.case import Workload
-from llm_parity.records.trace import Completion, Tap
+from llm_parity.records.trace import Generated, Tap
+from llm_parity.records.workload import Workload
 from llm_parity.reference.models.batch import sequences_of
 from llm_parity.reference.models.layerwise import LayerwiseModel
 from llm_parity.reference.models.passes import Pass
@@ -42,7 +42,7 @@ class _Collector:
 def write_outputs(
     reference: Reference,
     workload: Workload,
-    completions: list[Completion],
+    completions: list[Generated],
     taps: list[Tap],
     modules: list[str],
     path: Path,

@@ -26,7 +26,7 @@ def taps_within(layout: Layout, block: str, planned: list[Tap]) -> list[Tap]:
     tensors = (name for name in layout.expected if name in layout.projections and name not in layout.converted)
     inner = [module for name in tensors if is_within(module := layout.module_name(name).removesuffix(".weight"), block)]
     last = [name for name in inner if name in layout.last_projections]
-    is_mixture = any(mixture.holder == block for mixture in layout.mixtures.values())
+    is_mixture = any(mixture.moe_block == block for mixture in layout.mixtures.values())
     if layout.blocks.get(block) not in ("attention", "mlp") or is_mixture or len(last) != 1:
         return []
     opened = [tap for tap in planned if tap.module == block and tap.part in OPERANDS]

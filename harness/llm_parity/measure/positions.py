@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from llm_parity.measure.scoring import TOP, kl_divergence, log_probabilities, rms_error
-from llm_parity.records.case import Request
 from llm_parity.records.measurements import Draw, Position, Top
-from llm_parity.records.trace import Completion
+from llm_parity.records.trace import Generated
+from llm_parity.records.workload import Request
 
 _SHOWN = 5
 _SAME_NUMBER = 1e-2
@@ -17,7 +17,7 @@ _SAME_NUMBER = 1e-2
 def compare_positions(
     places: list[tuple[int, int]],
     requests: tuple[Request, ...],
-    completions: list[Completion],
+    completions: list[Generated],
     reference: list[torch.Tensor],
     engine: torch.Tensor | None,
 ) -> list[Position]:
@@ -47,7 +47,7 @@ def compare_positions(
             twin_finite=twin_finite[row],
             truth_logprob=logprob,
             truth_top=_pairs(top, row),
-            draw=_draw(truth[row], token, requests[request]) if requests[request].temperature else None,
+            draw=_draw(truth[row], token, requests[request]) if requests[request].sampling.temperature else None,
         )
         reported = completion.top[index] if index < len(completion.top) else {}
         known = {key: value for key, value in reported.items() if 0 <= key < truth.shape[1]}
@@ -97,16 +97,16 @@ def _from_api(position: Position, truth: torch.Tensor, twin: torch.Tensor, repor
 
 
 def _draw(truth: torch.Tensor, token: int, request: Request) -> Draw:
-    tempered = (truth / request.temperature).log_softmax(0)
+    tempered = (truth / request.sampling.temperature).log_softmax(0)
     ranked = tempered.sort(descending=True).values
     mass = ranked.exp()
-    kept = mass.cumsum(0) - mass < request.top_p
+    kept = mass.cumsum(0) - mass < request.sampling.top_p
     values, weights = ranked[kept], mass[kept] / mass[kept].sum()
     mean = (weights * values).sum()
     drawn = tempered[token] if token < len(tempered) else ranked[-1]
     return Draw(
-        excess_mass=float(mass[ranked > drawn].sum()) - request.top_p,
+        excess_mass=float(mass[ranked > drawn].sum()) - request.sampling.top_p,
         deviation=float(drawn - mean),
         variance=float((weights * (values - mean) ** 2).sum()),
-        below_edge=max(0.0, float(values[-1] - drawn)) * request.temperature,
+        below_edge=max(0.0, float(values[-1] - drawn)) * request.sampling.temperature,
     )

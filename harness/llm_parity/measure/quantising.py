@@ -4,10 +4,10 @@ import numpy as np
 
 from llm_parity.measure.cost import measure_cost
 from llm_parity.measure.references import References
-from llm_parity.records.case import Workload
 from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Finding, info, listing, warning
 from llm_parity.records.measurements import Cost, Measurements
+from llm_parity.records.workload import Workload
 from llm_parity.reference.case_files import CaseFiles
 from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.reference.models.streamed import StreamedReference

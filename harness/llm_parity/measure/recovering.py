@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from llm_parity.measure.scoring import TOP
-from llm_parity.records.case import Request, Workload
-from llm_parity.records.trace import Completion, Piece
+from llm_parity.records.trace import Generated, Piece
+from llm_parity.records.workload import Request, Workload
 from llm_parity.reference.models.batch import Sequence
 from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.reference.tokenizer import ReferenceTokenizer
@@ -24,13 +24,13 @@ _PART = "\ufffd"  # How part of a character reads.
 
 
 def with_token_ids(
-    reference: Reference, workload: Workload, completions: list[Completion], tokenizer: ReferenceTokenizer
-) -> tuple[list[Completion], list[int]]:
+    reference: Reference, workload: Workload, completions: list[Generated], tokenizer: ReferenceTokenizer
+) -> tuple[list[Generated], list[int]]:
     """Also gives the requests whose tokens could not be told. Their completions stay empty."""
     asked = {at: (workload.requests[at], one) for at, one in enumerate(completions) if one.ids_from_text}
     # Likelihood does not tell how a sampled text was split.
     searches = {
-        at: _Search(*pair, tokenizer) for at, pair in asked.items() if pair[1].pieces or not pair[0].temperature
+        at: _Search(*pair, tokenizer) for at, pair in asked.items() if pair[1].pieces or pair[0].sampling.is_greedy
     }
     with computing():
         while sequences := [sequence for at, search in searches.items() if (sequence := search.next_sequence(at))]:
@@ -61,7 +61,7 @@ class _Split:
 class _Search:
     """Best first. One pass of the truth follows a split for as long as it is the one that was guessed."""
 
-    def __init__(self, request: Request, completion: Completion, tokenizer: ReferenceTokenizer) -> None:
+    def __init__(self, request: Request, completion: Generated, tokenizer: ReferenceTokenizer) -> None:
         self._request, self._pieces, self._tokenizer = request, completion.pieces, tokenizer
         self._prompt, self._text = list(request.token_ids), (completion.text or "").replace(_PART, "")
         self._open, self._current = [_Split()], _Split()
@@ -124,9 +124,11 @@ class _Search:
             return True
         if ids and ids[-1] in {*self._tokenizer.stop_tokens, self._tokenizer.eos} and self._is_all(ids):
             return True
-        if self._is_all(ids) and any(self._text.endswith(stop) for stop in self._request.stop):
+        if self._is_all(ids) and any(self._text.endswith(stop) for stop in self._request.task.stop):
             return any(reading == self._text for reading in self._readings(ids))
-        return any(text.startswith(self._text + stop) for text in self._readings(ids) for stop in self._request.stop)
+        return any(
+            text.startswith(self._text + stop) for text in self._readings(ids) for stop in self._request.task.stop
+        )
 
     def _readings(self, ids: list[int]) -> set[str]:
         """Servers differ in whether they show special tokens, a first space, and parts of characters."""
@@ -137,7 +139,7 @@ class _Search:
         return any(text.rstrip(" ") == self._text.rstrip(" ") for text in self._readings(ids))
 
     def _fits(self, ids: list[int]) -> bool:
-        stopped = [self._text + stop for stop in self._request.stop]
+        stopped = [self._text + stop for stop in self._request.task.stop]
         return self._is_all(ids) or any(
             self._text.startswith(text) or any(whole.startswith(text) or text.startswith(whole) for whole in stopped)
             for text in self._readings(ids)
@@ -159,13 +161,13 @@ class _Search:
 
     def _ends_a_stop(self, ids: list[int]) -> bool:
         """A server may cut the last piece's name where the stop string begins."""
-        return bool(self._request.stop) and len(ids) == len(self._pieces) - 1
+        return bool(self._request.task.stop) and len(ids) == len(self._pieces) - 1
 
     def _logprobs(self, ids: list[int], token: int, row: torch.Tensor) -> dict[int, float]:
         piece = self._piece(ids)
         if piece is None or piece.logprob is None:
             return {}
-        if self._request.temperature:  # Some servers give them after the temperature.
+        if self._request.sampling.temperature:  # Some servers give them after the temperature.
             return {}
         top = {}
         for name, value in () if self._within_character(ids) else piece.top.items():

@@ -7,9 +7,10 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.gguf_weights import GgufWeights
 from llm_parity.checkpoints.schemes.as_run import KernelWeights, caches_of
 from llm_parity.checkpoints.weights import FileWeights, InflightWeights, Weights
+from llm_parity.engines.registry import config_of
 from llm_parity.records.case import Case
 from llm_parity.records.coverage import Kernel
-from llm_parity.reference.case_files import CaseFiles, has_own_kernels, quantises_inflight, scheme_in_flight
+from llm_parity.reference.case_files import CaseFiles
 from llm_parity.reference.models.merged import MergedWeights
 from llm_parity.reference.spec import ReferenceSpec
 from llm_parity.system import cache
@@ -31,14 +32,14 @@ class ReferencePlan:
 def decide(
     case: Case, files: CaseFiles, engine_on_gpu: bool, say: Say, kernels: tuple[Kernel, ...] | None = None
 ) -> ReferencePlan:
-    sources, given = files.sources, files.engine_model
-    model, inflight = sources.original, quantises_inflight(case, given)
-    engine_weights: Weights = InflightWeights(given, case.ranks, engine_on_gpu) if inflight else FileWeights(given)
+    sources, given, config = files.sources, files.engine_model, config_of(case)
+    model, inflight = sources.original, config.quantises_with_bnb(given)
+    engine_weights: Weights = InflightWeights(given, config.ranks, engine_on_gpu) if inflight else FileWeights(given)
     if given.gguf:
         engine_weights = GgufWeights(given, model)
         quantised = any(map(engine_weights.quantisation, model.expected))
-    elif has_own_kernels(case, given) and not inflight and not given.unknown_quantisation:
-        engine_weights, quantised = KernelWeights(given, kernels or (), scheme_in_flight(case, given)), True
+    elif config.has_quantised_kernels(given) and not inflight and not given.unknown_quantisation:
+        engine_weights, quantised = KernelWeights(given, kernels or (), config.inflight_scheme(given)), True
     else:
         quantised = inflight or bool(given.bnb_bits)
 
@@ -55,7 +56,7 @@ def decide(
         size = adapter_keys.vocabulary_size(merging, model)
         truth = replace(truth, weights=MergedWeights(truth, merging), vocab_size=size, is_merged=True)
     original = replace(truth, key=cache.digest("original", *parts))
-    if has_own_kernels(case, given):
+    if config.has_quantised_kernels(given):
         truth = replace(truth, caches=caches_of(given, kernels))
 
     if quantised and (not case.reference_format or (merging and wanted.quantises)):
@@ -65,8 +66,8 @@ def decide(
     elif sources.reference_model or case.reference_format:
         truth = replace(truth, stored_dtype=None if given.gguf else _storage(given))
     lossless = not quantised and not truth.stored_dtype
-    parts += [None if lossless else given.fingerprint, inflight and (case.ranks, engine_on_gpu)]
-    parts += [kernels, scheme_in_flight(case, given)]
+    parts += [None if lossless else given.fingerprint, inflight and (config.ranks, engine_on_gpu)]
+    parts += [kernels, config.inflight_scheme(given)]
 
     costed = quantised and not case.reference_format and not model.quantisation
     return ReferencePlan(

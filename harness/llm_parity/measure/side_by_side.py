@@ -8,7 +8,7 @@ import torch
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.records.trace import Tap
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import Lane, Pass
+from llm_parity.reference.models.passes import PaddedBatch, Pass
 from llm_parity.reference.models.taps import watching
 
 
@@ -21,7 +21,7 @@ class SideBySide:
         """A copy with a rotation has the original's stream times that."""
         self._original, self._rotations = original, rotations or {}
         self._layout: Layout = original.layout
-        self._led: dict[tuple[Lane, str], torch.Tensor] = {}
+        self._led: dict[tuple[PaddedBatch, str], torch.Tensor] = {}
         self._misses: dict[tuple[LayerwiseModel, str], list[torch.Tensor]] = defaultdict(list)
         self._sizes: dict[Tap, list[torch.Tensor]] = defaultdict(list)
 

@@ -18,11 +18,11 @@ from llm_parity.measure.positions import compare_positions
 from llm_parity.measure.replay import Replay
 from llm_parity.measure.scoring import compare_rows
 from llm_parity.measure.weight_audit import audit_adapter, audit_weights
-from llm_parity.records.case import Workload
 from llm_parity.records.coverage import Gap
 from llm_parity.records.internals import Internals, RotaryProbe
 from llm_parity.records.measurements import Block, Measurements, PromptError, Rows
 from llm_parity.records.trace import LOGITS, Tap, Trace
+from llm_parity.records.workload import Workload
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.as_served import known_exactly
 from llm_parity.reference.models.batch import Batch, sequences_of

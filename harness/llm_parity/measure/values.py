@@ -2,8 +2,8 @@
 
 from llm_parity.checkpoints.inspection.codes import found
 from llm_parity.checkpoints.inspection.tensors import inspect_finiteness
-from llm_parity.records.case import Workload
 from llm_parity.records.finding import Finding
+from llm_parity.records.workload import Workload
 from llm_parity.reference.case_files import CaseFiles
 from llm_parity.reference.models.reference import Reference, computing
 

@@ -8,11 +8,14 @@ from typing import Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.sources import Sources
+from llm_parity.engines.registry import config_of
 from llm_parity.engines.servers.client import KEY_VARIABLE
 from llm_parity.errors import InputError, SetupError, describe
+from llm_parity.pipeline.case import run_case
+from llm_parity.pipeline.outcomes import Finished, not_started
 from llm_parity.pipeline.planning import naming
 from llm_parity.pipeline.planning.sources import resolve
-from llm_parity.pipeline.session import Finished, Session, refused
+from llm_parity.pipeline.session import Session
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.system import cache
@@ -69,13 +72,13 @@ def on_cluster(address: str, cases: list[Case]) -> Generator[Finished, None, Non
                 try:
                     yield _as_asked(ray.get(reference), case)
                 except ray.exceptions.RayError as error:
-                    yield refused(case, f"The cluster could not run it: {describe(error)}")
+                    yield not_started(case, f"The cluster could not run it: {describe(error)}")
             nodes = [*_running_nodes(ray), *on_demand]
             for reference, (case, needs) in list(running.items()):
                 if not any(all(node.get(name, 0) >= count for name, count in needs.items()) for node in nodes):
                     ray.cancel(reference)
                     del running[reference]
-                    yield refused(case, f"No node of the cluster has what the case needs: {needs}.")
+                    yield not_started(case, f"No node of the cluster has what the case needs: {needs}.")
 
 
 def identities(address: str, cases: list[Case]) -> list[EngineIdentity]:
@@ -96,7 +99,7 @@ def identities(address: str, cases: list[Case]) -> list[EngineIdentity]:
 
 def _identify_on_node(case: Case) -> EngineIdentity:
     with Session() as session:
-        return session.identify(case)
+        return session.engines.identify(case)
 
 
 def _running_nodes(ray: Any) -> list[Resources]:
@@ -121,7 +124,7 @@ def _nodes_on_demand(ray: Any) -> list[Resources]:
 def _needs(case: Case, nodes: list[Resources]) -> Resources:
     """On CPUs an engine uses all of a node."""
     if any(node.get("GPU") for node in nodes):
-        return {"GPU": case.gpu_count}
+        return {"GPU": config_of(case).gpu_count}
     return {"CPU": min((node["CPU"] for node in nodes if node.get("CPU")), default=1)}
 
 
@@ -174,7 +177,7 @@ def _run_on_node(case: Case, parcels: dict[str, Parcel], credentials: dict[str, 
     paths = {name: getattr(case, name) for name in ("model", "base", "reference")}
     moved: dict[str, Any] = {name: here.get(path, path) for name, path in paths.items()}
     with Session() as session:
-        done = session.run(case.but(**moved, adapters=tuple(here.get(path, path) for path in case.adapters)))
+        done = run_case(session, case.but(**moved, adapters=tuple(here.get(path, path) for path in case.adapters)))
     there = {path: source for source, path in here.items()}
     checkpoints = tuple(found.but(source=there.get(found.source, found.source)) for found in done.result.checkpoints)
     return Finished(done.result.but(checkpoints=checkpoints), done.log)

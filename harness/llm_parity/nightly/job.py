@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from llm_parity.bisect import folders
@@ -11,13 +12,15 @@ from llm_parity.bisect.history import Commits, Versions
 from llm_parity.errors import InputError, SetupError
 from llm_parity.nightly import cluster, local
 from llm_parity.nightly.matrix import Matrix
+from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.in_turn import run_in_turn
 from llm_parity.pipeline.machine import this_machine
+from llm_parity.pipeline.outcomes import Finished
 from llm_parity.pipeline.planning import naming, preflight
 from llm_parity.pipeline.planning.sources import resolve
 from llm_parity.pipeline.planning.trust import remember_as_own
 from llm_parity.pipeline.run_writer import RunWriter, file_name, new_report, require_writable
-from llm_parity.pipeline.session import Finished, Session
+from llm_parity.pipeline.session import Session
 from llm_parity.records import bisection, known_faults, run_folder
 from llm_parity.records.case import Case
 from llm_parity.records.finding import FAILURES, warning
@@ -65,7 +68,7 @@ class Job:
     ) -> tuple[CaseResult, ...]:
         same = [result for result in results if result.id in planned and _is_of(result, planned[result.id])]
         cases = [planned[result.id] for result in same]
-        engines = cluster.identities(self.ray, cases) if self.ray and cases else map(session.identify, cases)
+        engines = cluster.identities(self.ray, cases) if self.ray and cases else map(session.engines.identify, cases)
         kept = []
         for result, case, engine in zip(same, cases, engines, strict=True):
             now = self._with_commit(result.but(engine=engine)).engine
@@ -110,7 +113,11 @@ class Job:
             for case in cases:
                 remember_as_own(case)  # The nodes would remember it for their own user only.
             return cluster.on_cluster(self.ray, cases)
-        return local.side_by_side(cases, self.jobs) if self.jobs > 1 else run_in_turn(session, cases, session.prepare)
+        return (
+            local.side_by_side(cases, self.jobs)
+            if self.jobs > 1
+            else run_in_turn(session, cases, partial(prepare_case, session))
+        )
 
     def _named_baseline(self) -> list[Row] | None:
         frame = history.read(self.history)  # Also so that a damaged history is refused before the night's work.
@@ -156,11 +163,13 @@ class Job:
         checkout, engine = self.matrix.checkouts.get(result.id), result.engine
         if checkout and good.engine_commit and engine.commit and engine.commit != good.engine_commit:
             return Commits.between(checkout.repo, good.engine_commit, engine.commit, checkout.build)
-        if engine.name == "vllm" and engine.version != good.engine_version:
+        if engine.version != good.engine_version:
             try:
-                return Versions.between(f"{good.engine_version}..{engine.version}")
+                return Versions.between(f"{good.engine_version}..{engine.version}", result.case)
             except (InputError, SetupError):
-                return None  # Builds between releases: the options and the workload are still worth finding.
+                return (
+                    None  # A server, or builds between releases: the options and the workload are still worth finding.
+                )
         return None
 
 

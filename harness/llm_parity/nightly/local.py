@@ -7,7 +7,9 @@ from collections.abc import Generator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 
-from llm_parity.pipeline.session import Finished, Session, refused
+from llm_parity.pipeline.case import run_case
+from llm_parity.pipeline.outcomes import Finished, not_started
+from llm_parity.pipeline.session import Session
 from llm_parity.records.case import Case
 
 _sessions: list[Session] = []
@@ -21,7 +23,7 @@ def side_by_side(cases: list[Case], jobs: int) -> Generator[Finished, None, None
             try:
                 yield future.result()
             except BrokenProcessPool:
-                yield refused(
+                yield not_started(
                     futures[future], "A process of the harness died, perhaps for lack of memory. Lower --jobs."
                 )
     finally:
@@ -44,6 +46,6 @@ def _start_worker() -> None:
 
 def _run_in_worker(case: Case) -> Finished:
     try:
-        return _sessions[0].run(case)
+        return run_case(_sessions[0], case)
     finally:
-        _sessions[0].release()
+        _sessions[0].engines.release()

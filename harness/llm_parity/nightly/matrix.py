@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_parity.checkpoints.formats import CHOICES, FORMATS, GROUPS
+from llm_parity.engines.registry import config_of, without_build
 from llm_parity.errors import InputError, UnsuitedError, choose
 from llm_parity.pipeline.planning import naming, preflight
 from llm_parity.pipeline.planning.cases import distinct, dtype_name, first_case, plan
@@ -142,7 +143,9 @@ def _add(
         options[name] = parse(engine.get(name, ())) | parse(overrides.get(name, ()))
     options["engine_arg"] |= {"tensor_parallel_size": ranks} if ranks > 1 else {}
     spec = engine.get("engine", "")
-    label = engine.get("name") or (spec if several_engines and spec.lower().startswith("vllm==") else None)
+    label = engine.get("name") or (
+        spec if several_engines and spec.startswith("==", len(without_build(spec))) else None
+    )
     on_gpu = None if matrix.cluster_gpus is None else matrix.cluster_gpus > 0
     try:
         cases = plan(model["model"], Options(**options), model.get("name"), on_gpu=on_gpu)
@@ -181,8 +184,8 @@ def _as_asked(model: dict[str, Any], options: dict[str, Any]) -> Case:
 def _beyond_the_hardware(case: Case, cluster_gpus: int | None) -> str | None:
     if cluster_gpus is None:
         return preflight.beyond_this_machine(case)
-    if 0 < cluster_gpus < case.gpu_count:
-        return f"It needs {case.gpu_count} GPUs, and no node of the cluster has more than {cluster_gpus}."
+    if 0 < cluster_gpus < config_of(case).gpu_count:
+        return f"It needs {config_of(case).gpu_count} GPUs, and no node of the cluster has more than {cluster_gpus}."
     return None
 
 

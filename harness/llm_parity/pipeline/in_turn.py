@@ -12,26 +12,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_parity.engines.protocol import SharesCores
-from llm_parity.errors import InputError, SetupError
+from llm_parity.pipeline.case import conclude_case, preload_references, record_case, run_prepared
+from llm_parity.pipeline.engine_holder import engine_key
+from llm_parity.pipeline.outcomes import CASE_ERRORS, Finished, not_started
 from llm_parity.pipeline.planning.naming import case_id
-from llm_parity.pipeline.session import Finished, Session, engine_key, refused
+from llm_parity.pipeline.session import Session
 from llm_parity.records.capture import Capture
 from llm_parity.records.case import Case
 from llm_parity.system import cache
 from llm_parity.system.progress import Milestone, Notice
 
 if TYPE_CHECKING:
-    from llm_parity.pipeline.planning.prepare import ReadyCase
+    from llm_parity.pipeline.planning.prepare import PreparedCase
 
-Prepare = Callable[[Case], "ReadyCase"]
-_OF_ONE_CASE = (InputError, SetupError, OSError)
+Prepare = Callable[[Case], "PreparedCase"]
 
 
 def run_in_turn(session: Session, cases: list[Case], prepare: Prepare) -> Generator[Finished, None, None]:
     """Each case is prepared once, in order. Close the iterator where it is not read to its end."""
     for _, places in groupby(range(len(cases)), lambda at: engine_key(cases[at])):
         turns = [_Turn(session, cases, at) for at in places]
-        if (engine := _started_engine(session, turns[0].case)) and len(turns) > 1:
+        if (engine := _engine_beside_reference(session, turns[0].case)) and len(turns) > 1:
             yield from _overlapped(turns, prepare, engine)
             continue
         while turns:
@@ -41,11 +42,11 @@ def run_in_turn(session: Session, cases: list[Case], prepare: Prepare) -> Genera
             yield turn.run()
 
 
-def _started_engine(session: Session, case: Case) -> SharesCores | None:
-    """It is given only where it leaves the reference a core."""
-    with contextlib.suppress(*_OF_ONE_CASE):  # The case reports it.
-        session.warm_up(case)
-        if isinstance(engine := session.engine_for(case), SharesCores) and engine.leaves_a_core():
+def _engine_beside_reference(session: Session, case: Case) -> SharesCores | None:
+    """Start the engine, and return it if it can run beside the reference, else None."""
+    with contextlib.suppress(*CASE_ERRORS):  # The case reports it.
+        session.engines.warm_up(case)
+        if isinstance(engine := session.engines.get(case), SharesCores) and engine.leaves_a_core():
             return engine
     return None
 
@@ -70,7 +71,7 @@ class _Turn:
         self._session, self._at, self.case = session, at, cases[at]
         self._heading = Milestone(f"[{at + 1}/{len(cases)}] {case_id(self.case)}")
         self._is_announced = threading.Event()
-        self._ready: ReadyCase | Exception
+        self._prepared: PreparedCase | Exception
         self.recording: Future[Capture] | None = None
 
     def announce(self) -> None:
@@ -84,36 +85,40 @@ class _Turn:
 
     def prepare(self, prepare: Prepare) -> None:
         try:
-            self._ready = prepare(self.case)
-        except _OF_ONE_CASE as error:
-            self._ready = error
+            self._prepared = prepare(self.case)
+        except CASE_ERRORS as error:
+            self._prepared = error
 
     def run(self) -> Finished:
-        ready = self._ready
-        return refused(self.case, ready) if isinstance(ready, Exception) else self._session.run_ready(ready)
+        prepared = self._prepared
+        return (
+            not_started(self.case, prepared)
+            if isinstance(prepared, Exception)
+            else run_prepared(self._session, prepared)
+        )
 
     def begin_recording(self, prepare: Prepare, thread: ThreadPoolExecutor, scratch: Path) -> None:
         self.prepare(prepare)
-        if not isinstance(self._ready, Exception):
-            self.recording = thread.submit(self._record, self._ready, scratch / str(self._at))
+        if not isinstance(self._prepared, Exception):
+            self.recording = thread.submit(self._record, self._prepared, scratch / str(self._at))
 
-    def _record(self, ready: ReadyCase, folder: Path) -> Capture:
+    def _record(self, prepared: PreparedCase, folder: Path) -> Capture:
         folder.mkdir()
-        return self._session.record(ready, folder, say=self._say)
+        return record_case(self._session, prepared, folder, say=self._say)
 
     def finish(self, beside: Future[Capture] | None) -> Finished:
         from llm_parity.reference.threads import on_one_core_until
 
-        if self.recording is None or isinstance(self._ready, Exception):
+        if self.recording is None or isinstance(self._prepared, Exception):
             return self.run()
         try:
-            with on_one_core_until(self.recording.done), contextlib.suppress(*_OF_ONE_CASE):
-                self._session.build_references(self._ready)
+            with on_one_core_until(self.recording.done), contextlib.suppress(*CASE_ERRORS):
+                preload_references(self._session, self._prepared)
             capture = self.recording.result()
             with on_one_core_until(lambda: beside is None or beside.done()):
-                result = self._session.conclude(self._ready, capture)
-        except _OF_ONE_CASE as error:
-            return refused(self.case, error)
+                result = conclude_case(self._session, self._prepared, capture)
+        except CASE_ERRORS as error:
+            return not_started(self.case, error)
         shutil.rmtree(capture.folder)
         return Finished(result, capture.log)
 

@@ -6,14 +6,13 @@ from pathlib import Path
 
 from llm_parity.checkpoints.find import find, require_weights
 from llm_parity.errors import InputError, SetupError
-from llm_parity.measure.reference_plan import decide
-from llm_parity.measure.references import References, references_for
 from llm_parity.pipeline import calibration
 from llm_parity.pipeline.concluding import conclude, result_of, without_reference
+from llm_parity.pipeline.outcomes import result_of_unstarted
 from llm_parity.pipeline.planning import locating
 from llm_parity.pipeline.planning.naming import case_id
+from llm_parity.pipeline.reference_holder import ReferenceHolder
 from llm_parity.pipeline.run_writer import RunWriter, require_outside
-from llm_parity.pipeline.session import result_of_unstarted
 from llm_parity.records import capture_folder, run_folder
 from llm_parity.records.capture import Capture, Failure
 from llm_parity.records.evidence import Evidence
@@ -29,7 +28,9 @@ class CaptureJudge:
     say: Say
     device: str | None = None
     trust_remote_code: bool = False
-    _references: References | None = None
+
+    def __post_init__(self) -> None:
+        self._references = ReferenceHolder(self.say)
 
     def judge_folder(
         self, folder: Path, models: list[str], report: Report, out: Path, on_result: Callable[[CaseResult], None]
@@ -56,7 +57,7 @@ class CaptureJudge:
         try:
             for number, (capture, its_files) in enumerate(zip(captures, files, strict=True), 1):
                 self.say(Milestone(f"[{number}/{len(captures)}] {case_id(capture.case)}"))
-                result = self.judge(capture, its_files) if its_files else result_of_unstarted(capture).result
+                result = self.judge(capture, its_files) if its_files else result_of_unstarted(capture)
                 on_result(writer.add(result, capture.log))
         finally:
             writer.finish()
@@ -64,13 +65,14 @@ class CaptureJudge:
 
     def judge(self, capture: Capture, files: CaseFiles) -> CaseResult:
         """With the limits of the hardware that made the capture. Trust is this user's to give, not the capture's."""
-        case = capture.case.but(trust_remote_code=capture.case.trust_remote_code and self.trust_remote_code)
+        trusted = capture.case.trust_remote_code and self.trust_remote_code
+        case = capture.case.but(trust_remote_code=trusted, reference_device=self.device)
+        engine_on_gpu = capture.engine.device == "cuda"
         try:
-            plan = decide(case, files, capture.engine.device == "cuda", self.say, capture.kernels)
+            references = self._references.get(case, files, capture.kernels, engine_on_gpu, tuple(hardware.gpus()))
         except SetupError as error:
             return result_of(capture, without_reference(capture, files, str(error)), Evidence())
-        self._references = references_for(plan, self.device, tuple(hardware.gpus()), self._references)
-        return conclude(capture, files, self._references, calibration.limits_of(capture.calibration), self.say)
+        return conclude(capture, files, references, calibration.limits_of(capture.calibration), self.say)
 
 
 def _never_started(capture: Capture) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_parity.errors import SetupError
+from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.in_turn import run_in_turn
 from llm_parity.pipeline.planning import preflight
 from llm_parity.pipeline.planning.naming import case_id
@@ -16,7 +17,7 @@ from llm_parity.records.finding import Finding
 from llm_parity.records.report import CaseResult, Report
 
 if TYPE_CHECKING:
-    from llm_parity.pipeline.planning.prepare import ReadyCase
+    from llm_parity.pipeline.planning.prepare import PreparedCase
 
 
 def run_cases(
@@ -29,16 +30,17 @@ def run_cases(
 ) -> Report:
     if out is not None:
         require_writable(out, cases)
-    prepared = prepare_all(session, cases)
+    waiting = prepare_all(session, cases)
     writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out, say=session.say)
 
-    def next_ready(case: Case) -> "ReadyCase":
-        if isinstance(ready := prepared.pop(0), Exception):
-            raise ready
-        return ready
+    def take_prepared(case: Case) -> "PreparedCase":
+        prepared = waiting.pop(case_id(case))
+        if isinstance(prepared, Exception):
+            raise prepared
+        return prepared
 
     try:
-        with contextlib.closing(run_in_turn(session, cases, next_ready)) as finished:
+        with contextlib.closing(run_in_turn(session, cases, take_prepared)) as finished:
             for done in finished:
                 on_result(writer.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
     finally:
@@ -46,15 +48,17 @@ def run_cases(
     return writer.report
 
 
-def prepare_all(session: Session, cases: list[Case], for_reference: bool = True) -> "list[ReadyCase | Exception]":
-    """Bad input is refused here, before an engine loads anything. What the machine lacks concerns only its case."""
+def prepare_all(
+    session: Session, cases: list[Case], needs_reference: bool = True
+) -> "dict[str, PreparedCase | Exception]":
+    """Prepare each case, by its id. Bad input is raised before an engine loads; what the machine lacks is returned."""
     preflight.require_disk(cases)
-    session.warm_up(cases[0])
+    session.engines.warm_up(cases[0])
     session.say("Reading the checkpoint")
-    prepared: list[ReadyCase | Exception] = []
+    prepared: dict[str, PreparedCase | Exception] = {}
     for case in cases:
         try:
-            prepared.append(session.prepare(case, for_reference))
+            prepared[case_id(case)] = prepare_case(session, case, needs_reference)
         except (SetupError, OSError) as error:
-            prepared.append(error)
+            prepared[case_id(case)] = error
     return prepared

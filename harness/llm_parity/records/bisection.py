@@ -6,8 +6,9 @@ from typing import Literal
 from pydantic import Field
 
 from llm_parity.records.base import Record, parse, require_version
-from llm_parity.records.case import Case, Request
+from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding, Verdict
+from llm_parity.records.workload import Request
 from llm_parity.system.files import read_json
 
 SCHEMA = 1

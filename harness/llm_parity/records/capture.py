@@ -6,11 +6,12 @@ from pydantic import Field
 
 from llm_parity.records.base import Record
 from llm_parity.records.calibration import Calibration
-from llm_parity.records.case import Case, Workload
+from llm_parity.records.case import Case
 from llm_parity.records.coverage import Gap, Kernel, Plan
 from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity, Hardware, Provenance
-from llm_parity.records.trace import Completion, Habits, Reload, Remedies, TextQuery, TextReply
+from llm_parity.records.trace import ApiBehaviour, Generated, Reload, Remedies, TextQuery, TextReply
+from llm_parity.records.workload import Workload
 
 SCHEMA = 4
 """Older versions are read as they are: they have fewer kinds of taps, probes and requests."""
@@ -28,9 +29,9 @@ class Answers(Record):
     """What a loaded engine gave, beside its rows and weight probes."""
 
     plan: Plan
-    habits: Habits
+    habits: ApiBehaviour
     remedies: Remedies
-    completions: list[Completion]
+    completions: list[Generated]
     text_query: TextQuery | None = None
     text_reply: TextReply | None = None
     gaps: tuple[Gap, ...] = ()

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from llm_parity.records.case import Case, Workload
+from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult, EngineIdentity, Provenance
+from llm_parity.records.workload import Workload
 from llm_parity.system import cache, secrets
 
 
@@ -49,7 +50,7 @@ def settings_digest(case: Case) -> str:
 
 def _requests_digest(workload: Workload) -> str:
     """Later turns are left out: they hold the engine's replies, which may change from one run to the next."""
-    return cache.digest(workload.but(requests=tuple(r for r in workload.requests if not r.turn)).model_dump())
+    return cache.digest(workload.but(requests=tuple(r for r in workload.requests if not r.schedule.turn)).model_dump())
 
 
 def key_of(result: CaseResult) -> CaseKey:

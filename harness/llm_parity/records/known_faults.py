@@ -11,6 +11,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from llm_parity.errors import InputError, choose, did_you_mean
+from llm_parity.records.case import DEFAULT_ENGINE
 from llm_parity.records.codes import EVERY_CODE
 from llm_parity.records.finding import FAILURES, Finding, listing, warning
 from llm_parity.records.report import CaseResult
@@ -36,7 +37,7 @@ class KnownFault:
     verdict: str
     report: str = ""
     summary: str = ""
-    engine: str = "vllm"
+    engine: str = DEFAULT_ENGINE
     device: str | None = None
     code: str | None = None
     first_fault: str | None = None
@@ -106,8 +107,8 @@ class KnownFault:
         if self.requests or not any(symptom.requests for symptom in symptoms):
             return symptoms
         requests = result.workload.requests
-        batch = min(requests[number].batch for symptom in symptoms for number in symptom.requests)
-        others = [number for number, request in enumerate(requests) if request.batch != batch]
+        batch = min(requests[number].schedule.batch for symptom in symptoms for number in symptom.requests)
+        others = [number for number, request in enumerate(requests) if request.schedule.batch != batch]
         return [part for symptom in symptoms if (part := symptom.without(others) if symptom.requests else symptom)]
 
     def _in_own_requests(self, symptom: Symptom) -> Symptom | None:

@@ -5,11 +5,12 @@ from typing import Any, Literal
 from pydantic import Field, computed_field
 
 from llm_parity.records.base import Record, stored_only_if_set
-from llm_parity.records.case import Case, Workload
+from llm_parity.records.case import Case
 from llm_parity.records.coverage import Coverage
 from llm_parity.records.evidence import Comparison, Evidence
 from llm_parity.records.finding import CheckState, Finding, Verdict, by_importance, errors_in, exit_code, worst
 from llm_parity.records.symptoms import Symptom
+from llm_parity.records.workload import Workload
 
 SCHEMA = 1
 PLANTED = "The test plants this failure, and expects it."

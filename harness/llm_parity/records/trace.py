@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
+from llm_parity.records.workload import Sampling
+
 if TYPE_CHECKING:
     import torch
 
@@ -50,7 +52,9 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Completion:
+class Generated:
+    """What an engine answers to the task `Generate`."""
+
     token_ids: list[int]
     text: str | None = None
     top: list[dict[int, float]] = field(default_factory=list)
@@ -69,6 +73,10 @@ class Completion:
     """How many requests a server had from us as this one was sent, with itself."""
 
 
+Output = Generated
+"""What an engine answers to a request. Each kind of task has a variant."""
+
+
 @dataclass(frozen=True)
 class Reload:
     """What became of the engine's tensors when it was given other weights."""
@@ -81,7 +89,7 @@ class Reload:
 
 
 @dataclass(frozen=True)
-class Habits:
+class ApiBehaviour:
     """What a healthy engine of this kind does with a request."""
 
     logprobs: Literal["always", "greedy", "never"] = "always"
@@ -91,8 +99,8 @@ class Habits:
     stops_at_token_end: bool = False
     """It sees a stop string only where that ends a token."""
 
-    def gives_logprobs(self, temperature: float) -> bool:
-        return self.logprobs == "always" or (self.logprobs == "greedy" and not temperature)
+    def gives_logprobs(self, sampling: Sampling) -> bool:
+        return self.logprobs == "always" or (self.logprobs == "greedy" and sampling.is_greedy)
 
 
 class RankTrace:
@@ -155,7 +163,7 @@ def ranks_in(folder: Path) -> list[RankTrace]:
 
 @dataclass(frozen=True)
 class Trace:
-    completions: list[Completion]
+    completions: list[Generated]
     ranks: list[RankTrace] = field(default_factory=list)
 
     @property

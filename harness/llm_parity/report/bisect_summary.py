@@ -28,7 +28,8 @@ def summary(found: Bisection) -> list[str]:
         lines.append(f"The smallest case runs {found.case.format} in {found.case.dtype}.")
         lines += [
             f"Its request {at}: a prompt of length {len(request.token_ids)}, {request.max_tokens} to generate, "
-            f"{'no adapter' if request.adapter is None else f'adapter {request.adapter}'}, batch {request.batch}."
+            f"{'no adapter' if request.adapter is None else f'adapter {request.adapter}'}, "
+            f"batch {request.schedule.batch}."
             for at, request in enumerate(found.requests[:8])
         ]
     if found.layers:

@@ -11,7 +11,7 @@ from llm_parity.checkpoints.formats import ungrouped
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.pipeline.planning.options import Options, engine_arguments, engine_environment, locations, names
-from llm_parity.records.case import Case
+from llm_parity.records.case import DEFAULT_ENGINE, Case
 from llm_parity.system import hardware
 from llm_parity.workloads.scenarios import SCENARIOS
 
@@ -69,7 +69,7 @@ def _cases(config: pytest.Config, model: str, settings: dict[str, Any]) -> list[
     optional = bool(other) or "all" in (*formats, *scenarios)
     formats = ungrouped(formats)
     if "all" in formats:
-        engine = Case(model=model, engine=options.get("engine", "vllm"), launch=options.get("launch"))
+        engine = Case(model=model, engine=options.get("engine", DEFAULT_ENGINE), launch=options.get("launch"))
         formats = list(traits_of(engine).formats)
     if "all" in scenarios:
         scenarios = [name for name, scenario in SCENARIOS.items() if scenario.in_all]

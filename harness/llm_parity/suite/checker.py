@@ -7,12 +7,15 @@ from typing import Any, Self
 
 import pytest
 
+from llm_parity.engines.registry import config_of
 from llm_parity.errors import InputError, UnsuitedError
+from llm_parity.pipeline.case import run_case
+from llm_parity.pipeline.outcomes import Finished
 from llm_parity.pipeline.planning import naming, preflight
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Location, Names, Options, names
 from llm_parity.pipeline.planning.sources import resolve
-from llm_parity.pipeline.session import Finished, Session
+from llm_parity.pipeline.session import Session
 from llm_parity.records import known_faults
 from llm_parity.records.case import Case
 from llm_parity.records.report import PLANTED, CaseResult
@@ -44,15 +47,15 @@ class Runner:
         return self
 
     def __exit__(self, *details: object) -> None:
-        self._session.close()
+        self._session.engines.close()
 
     def run(self, case: Case) -> Finished:
         """One model that stands in for several runs each case once."""
         key = cache.digest(case.but(stand_in_for=None).model_dump())
         if not case.stand_in_for or key not in self._stand_ins:
-            done = self._session.run(case)
+            done = run_case(self._session, case)
             if hardware.gpus():
-                self._session.release()  # Another xdist worker may be waiting for the GPU.
+                self._session.engines.release()  # Another xdist worker may be waiting for the GPU.
             if case.stand_in_for:
                 self._stand_ins[key] = done
             return done
@@ -114,9 +117,10 @@ class Checker:
 
 
 def _require_heads_to_split(case: Case) -> None:
-    if case.ranks == 1:
+    ranks = config_of(case).ranks
+    if ranks == 1:
         return
     config = resolve(case, download=False).original.config
-    heads = config.get("num_attention_heads") or config.get("n_head") or case.ranks
-    if heads % case.ranks:
-        raise UnsuitedError(f"The model's {heads} heads cannot be split over {case.ranks} ranks.")
+    heads = config.get("num_attention_heads") or config.get("n_head") or ranks
+    if heads % ranks:
+        raise UnsuitedError(f"The model's {heads} heads cannot be split over {ranks} ranks.")

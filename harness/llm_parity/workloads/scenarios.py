@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-from llm_parity.records.case import Request, Workload
+from llm_parity.records.workload import Generate, Request, Sampling, Tokens, Workload
 
 Ids = tuple[int, ...]
 _LONG = 1536
@@ -30,8 +30,10 @@ class Material:
     original_context: int | None
     """Where RoPE is scaled: the length that the model had before."""
 
-    def request(self, token_ids: Ids, **changes: Any) -> Request:
-        return Request(**{"token_ids": token_ids, "max_tokens": self.max_tokens, "adapter": self.adapter, **changes})
+    def request(self, token_ids: Ids, **task: Any) -> Request:
+        """Return a request with the case's adapter. `task` has the fields of `Generate` that are not the usual."""
+        generate = Generate(max_tokens=self.max_tokens).but(**task)
+        return Request(input=Tokens(token_ids=token_ids), task=generate, adapter=self.adapter)
 
     def fill(self, length: int, spare: int = 0, start: int = 0) -> Ids:
         length = max(1, min(length, self.context - self.max_tokens - spare))
@@ -77,16 +79,22 @@ def stop(material: Material) -> Workload:
 def batch(material: Material) -> Workload:
     prompts = material.prompts if len(material.prompts) > 1 else [*material.prompts, material.fill(24)]
     steps = min(material.max_tokens, 8)
-    alone = [material.request(ids, batch=number, max_tokens=steps) for number, ids in enumerate(prompts[:8], 1)]
+    alone = [
+        material.request(ids, max_tokens=steps).with_schedule(batch=number) for number, ids in enumerate(prompts[:8], 1)
+    ]
     return _of([material.request(ids) for ids in prompts] + alone)
 
 
 def prefix_cache(material: Material) -> Workload:
     prefix = material.fill(_SHARED_PREFIX, spare=16)
     first, second = (prefix + ids[-16:] for ids in material.short(2))
-    requests = [material.request(first), material.request(first, batch=1), material.request(second, batch=1)]
+    requests = [
+        material.request(first),
+        material.request(first).with_schedule(batch=1),
+        material.request(second).with_schedule(batch=1),
+    ]
     if material.adapter is not None:
-        requests.append(material.request(first, batch=2, adapter=None))
+        requests.append(material.request(first).but(adapter=None).with_schedule(batch=2))
     return _of(requests, warm_cache=True)
 
 
@@ -100,7 +108,9 @@ def chunked_prefill(material: Material) -> Workload:
 def mixed_adapters(material: Material) -> Workload:
     orders = enumerate([(None, 0, 1), (1, None, 0)])
     pairs = [(number, pair) for number, order in orders for pair in zip(material.short(3), order, strict=True)]
-    return _of([material.request(ids, adapter=adapter, batch=number) for number, (ids, adapter) in pairs])
+    return _of(
+        [material.request(ids).but(adapter=adapter).with_schedule(batch=number) for number, (ids, adapter) in pairs]
+    )
 
 
 def _draws_needed(material: Material) -> int:
@@ -109,7 +119,10 @@ def _draws_needed(material: Material) -> int:
 
 
 def _sampled(material: Material, prompts: Iterable[Ids]) -> list[Request]:
-    return [material.request(ids, temperature=0.8, top_p=0.95, seed=seed) for seed, ids in enumerate(prompts)]
+    return [
+        material.request(ids, sampling=Sampling(temperature=0.8, top_p=0.95, seed=seed))
+        for seed, ids in enumerate(prompts)
+    ]
 
 
 def sampled(material: Material) -> Workload:
@@ -132,8 +145,10 @@ def prompt_logprobs(material: Material) -> Workload:
 
 def adapter_reload(material: Material) -> Workload:
     prompt, other = material.unlike([_SHARED_PREFIX] * 2)
-    requests = [material.request(prompt, adapter=number, batch=number) for number in (0, 1)]
-    requests += [material.request(other, adapter=number, batch=2 + number, in_place=True) for number in (0, 1)]
+    requests = [material.request(prompt).but(adapter=number).with_schedule(batch=number) for number in (0, 1)]
+    requests += [
+        material.request(other).but(adapter=number).with_schedule(batch=2 + number, in_place=True) for number in (0, 1)
+    ]
     return _of(requests, warm_cache=True, one_adapter_name=True)
 
 
@@ -143,7 +158,7 @@ def speculative(material: Material) -> Workload:
     refrain = (phrase * 5)[: len(prose)]
     greedy = [material.request(ids) for ids in (refrain, prose, *material.short(2))]
     sampling = islice(cycle([refrain[: 2 * len(phrase) + 2], *material.short(3)]), _draws_needed(material))
-    mixed = [request.but(batch=1) for request in (greedy[0], *_sampled(material, sampling))]
+    mixed = [request.with_schedule(batch=1) for request in (greedy[0], *_sampled(material, sampling))]
     return _of(greedy + mixed, speculative=True)
 
 
@@ -154,23 +169,27 @@ def pressure(material: Material) -> Workload:
     lengths = [CACHE_BLOCK - gap, 2 * CACHE_BLOCK - gap - 1, CACHE_BLOCK - gap - 2, 5, 40, CACHE_BLOCK - gap, 17, 1]
     arrivals = [0, 0, 0, 1, 2, steps // 2 + 2, steps, steps + 3]
     requests = [
-        material.request(ids, arrives_at=at) for ids, at in zip(material.unlike(lengths), arrivals, strict=True)
+        material.request(ids).with_schedule(arrives_at=at)
+        for ids, at in zip(material.unlike(lengths), arrivals, strict=True)
     ]
     for index in (4, 6):
-        requests[index] = requests[index].but(aborted=True, max_tokens=max(1, steps // 2))
+        requests[index] = requests[index].with_schedule(aborted=True).with_task(max_tokens=max(1, steps // 2))
     return _of(requests, cache_tokens=4 * CACHE_BLOCK)
 
 
 def multi_turn(material: Material) -> Workload:
     """The later turns only hold room. They get their prompts once the engine has replied."""
     lengths = [CACHE_BLOCK + turn * (material.max_tokens + 48) for turn in range(_TURNS)]
-    turns = [material.request(material.fill(length), batch=turn, turn=turn) for turn, length in enumerate(lengths)]
+    turns = [
+        material.request(material.fill(length)).with_schedule(batch=turn, turn=turn)
+        for turn, length in enumerate(lengths)
+    ]
     return _of(turns, warm_cache=True)
 
 
 def weight_reload(material: Material) -> Workload:
     """The long prompt comes first and alone, so whatever the cache has of it is from before the reload."""
-    later = [material.request(ids, batch=1) for ids in material.short(3)]
+    later = [material.request(ids).with_schedule(batch=1) for ids in material.short(3)]
     return _of([material.request(material.fill(_SHARED_PREFIX)), *later], warm_cache=True, reloaded=True)
 
 

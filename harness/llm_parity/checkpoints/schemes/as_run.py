@@ -118,7 +118,7 @@ def caches_of(model: Checkpoint, kernels: tuple[Kernel, ...] | None) -> Caches:
         for block in kernel.tensors
     }
     if kernels is None and model.declared and model.declared.cache:
-        grids = dict.fromkeys(model.layout.opened, replace(model.declared.cache, truncates=True))
+        grids = dict.fromkeys(model.layout.blocks_with_qkv_taps, replace(model.declared.cache, truncates=True))
 
     rough = {
         block for kernel in kernels or () if kernel.cache and kernel.arithmetic == "roughly" for block in kernel.tensors

@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from llm_parity.engines.llama_cpp.flags import flags_for, help_of
+from llm_parity.engines.llama_cpp.flags import flags_for, help_of, read_config
 from llm_parity.engines.protocol import Deployment, Traits
 from llm_parity.engines.servers.engine import LaunchedEngine
 from llm_parity.errors import InputError
@@ -32,6 +32,8 @@ class LlamaCppEngine(LaunchedEngine):
         gguf_only=True,
         dtype="float16",  # Of its KV cache, and of its activations where they meet a matrix.
     )
+
+    read_config = staticmethod(read_config)
 
     @staticmethod
     def validate(case: Case) -> None:

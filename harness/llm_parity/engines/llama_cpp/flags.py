@@ -5,7 +5,15 @@ import json
 import re
 from typing import Any
 
+from llm_parity.engines.config import EngineConfig
 from llm_parity.system import processes
+
+_UNQUANTISED_CACHES = ("f16", "f32")
+
+
+def read_config(arguments: dict[str, Any]) -> EngineConfig:
+    cache_types = (arguments.get(name, "f16") for name in ("cache_type_k", "cache_type_v"))
+    return EngineConfig(quantised_kv_dtype=next((str(t) for t in cache_types if t not in _UNQUANTISED_CACHES), None))
 
 
 @functools.cache

@@ -58,13 +58,13 @@ def about_weights(pairing: Pairing) -> Iterator[Question]:
             sizes = {name: math.prod(shape) for name, shape in shapes.items()}
             yield Question("values", module, sizes, {"leaf": leaf, "count": sum(sizes.values())})
     for mixture in layout.mixtures.values():
-        if mixture.takes_choice and (holder := pairing.module(mixture.holder)):
+        if mixture.takes_choice and (holder := pairing.module(mixture.moe_block)):
             yield Question("experts", holder, {mixture.experts: 0}, {"count": mixture.count, "width": layout.width})
 
 
 def about_expert_values(pairing: Pairing) -> Iterator[Question]:
     for mixture in pairing.layout.mixtures.values():
-        if holder := pairing.module(mixture.holder):
+        if holder := pairing.module(mixture.moe_block):
             yield Question("histogram", holder, {mixture.experts: 0})
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.probed.loaded import ProbedModel
 from llm_parity.engines.probed.worker_process import WorkerProcess
-from llm_parity.engines.protocol import Deployment, Traits
+from llm_parity.engines.protocol import Deployment, LoadedEngine, Traits
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
@@ -24,6 +25,7 @@ class ProbedEngine:
 
     def __init__(self, case: Case, scratch: Path, say: Say) -> None:
         self._case, self._say = case, say
+        self._config = self.read_config(case.engine_args)
         self.log = scratch / "engine.log"
         self.log.touch()
         self._worker: WorkerProcess | None = None
@@ -52,6 +54,10 @@ class ProbedEngine:
     def identity_of(self, greeting: dict[str, Any]) -> EngineIdentity:
         return EngineIdentity(name=self.traits.name, **greeting)
 
+    @staticmethod
+    def read_config(arguments: dict[str, Any]) -> EngineConfig:
+        return EngineConfig()
+
     @classmethod
     def validate(cls, case: Case) -> None:
         for name, option in _OWN_OPTIONS.items():
@@ -64,8 +70,8 @@ class ProbedEngine:
     def identity(self) -> EngineIdentity:
         return self._identity
 
-    def identify(self, case: Case) -> EngineIdentity:
-        worker = self._start(self.python(), case.is_compiled, tuple(hardware.gpus()))
+    def identify(self, case: Case, compiled: bool) -> EngineIdentity:
+        worker = self._start(self.python(), compiled, tuple(hardware.gpus()))
         return self._identity_with(worker, case.engine_args, case.timeout)
 
     def _identity_with(self, worker: WorkerProcess, arguments: dict[str, Any], timeout: float) -> EngineIdentity:
@@ -75,7 +81,7 @@ class ProbedEngine:
         return identity.but(inherited=secrets.comparable_variables(inherited), argument_hashes=hashes)
 
     def warm_up(self, compiled: bool) -> None:
-        if len(hardware.gpus()) > self._case.gpu_count:
+        if len(hardware.gpus()) > self._config.gpu_count:
             return  # Which of them the case gets is not known yet.
         if self._worker is None and (python := self.existing_python()):
             with contextlib.suppress(SetupError):  # Loading reports it.
@@ -90,7 +96,7 @@ class ProbedEngine:
             self._variables = variables
         return self._worker
 
-    def load(self, deployment: Deployment, fresh: bool) -> ProbedModel:
+    def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         earlier, served_first = deployment.before_reload or (None, None)
         arguments = self.arguments(replace(deployment, model=earlier, revision=None) if earlier else deployment)
         content = [checkpoint.fingerprint for checkpoint in (deployment.model, *deployment.adapters)]
@@ -98,7 +104,7 @@ class ProbedEngine:
         if self._loaded is not None:
             if self._loaded.is_open and key == self._loaded_key and not fresh:
                 self._loaded.timeout = deployment.timeout
-                return self._loaded
+                return self._loaded.as_engine()
             self.unload()
         if self._used:
             self.log.write_bytes(b"")
@@ -125,7 +131,7 @@ class ProbedEngine:
         if served_first:
             self._say("Reloading the engine's weights")
             self._loaded.serve_then_reload(served_first)
-        return self._loaded
+        return self._loaded.as_engine()
 
     def unload(self) -> None:
         if self._loaded is not None:

@@ -13,10 +13,10 @@ def kernels_in(pairing: Pairing) -> dict[str, Kernel]:
     held: dict[str, list[str]] = defaultdict(list)
     for tensor, place in pairing.places.items():
         held[place.module] += [tensor] if place.leaf == "weight" else []
-    for block in pairing.layout.opened:
+    for block in pairing.layout.blocks_with_qkv_taps:
         for name, inner in pairing.within(pairing.module(block) or "?").items():
             held[name] += [block] if inner.cache else []
-    banks = {pairing.module(mixture.holder): mixture.experts for mixture in pairing.layout.mixtures.values()}
+    banks = {pairing.module(mixture.moe_block): mixture.experts for mixture in pairing.layout.mixtures.values()}
     kernels = {}
     for name, module in pairing.tree.modules.items():
         if not module.kernel:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -18,16 +19,17 @@ from llm_parity.engines.protocol import (
     ChosenKernel,
     Deployment,
     EngineFailure,
-    Fit,
+    LoadedEngine,
+    PairingResult,
     ProbeFailure,
     TraceRequest,
     Vocabulary,
 )
-from llm_parity.records.case import Workload
 from llm_parity.records.finding import Verdict
 from llm_parity.records.internals import Internals
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.trace import Completion, Habits, Reload, Tap, TextQuery, TextReply, Trace, ranks_in
+from llm_parity.records.trace import ApiBehaviour, Generated, Reload, Tap, TextQuery, TextReply
+from llm_parity.records.workload import Workload
 from llm_parity.system import cache
 
 
@@ -39,7 +41,7 @@ class Worker(Protocol):
 
 
 class ProbedModel:
-    habits = Habits(runs_past_eos=True)
+    behaviour = ApiBehaviour(runs_past_eos=True)
     context: int | None = None
 
     def __init__(self, worker: Worker, identity: EngineIdentity, deployment: Deployment, picked: int = 0) -> None:
@@ -49,7 +51,8 @@ class ProbedModel:
         self.identity, self.timeout = identity, deployment.timeout
         self.notes: list[str] = []
         self._open = True
-        self._fit: Fit | None = None
+        self._recording: TraceRequest | None = None
+        self._fit: PairingResult | None = None
         self._points: dict[Tap, Point] = {}
         self._rotaries: list[Question] = []
 
@@ -91,22 +94,22 @@ class ProbedModel:
     def _projection_points(self) -> dict[Tap, Point]:
         """Over several ranks each has a share of a projection, so they are replayed with their blocks."""
         deployment = self._deployment
-        if not deployment.has_own_kernels or deployment.arguments.get("tensor_parallel_size", 1) > 1:
+        if not deployment.has_own_kernels or deployment.config.ranks > 1:
             return {}
         return tapping.of_projections(
             self._pairing, [name for kernel in kernels_in(self._pairing).values() for name in kernel.tensors]
         )
 
-    def fit(self) -> Fit:
+    def pair_modules(self) -> PairingResult:
         self._fit = self._fit or self._survey()
         return self._fit
 
-    def _survey(self) -> Fit:
+    def _survey(self) -> PairingResult:
         deployment, pairing = self._deployment, self._pairing
         if self.identity.name == "vllm" and (
             why := exceptions.why_streams_differ(deployment.model.config, deployment.dtype)
         ):
-            return Fit(why_not=why)
+            return PairingResult(why_not=why)
         points, rotaries = self._projection_points() | tapping.candidates(pairing), auditing.rotaries(pairing)
         # A layer may have a rotary embedding that it does not use.
         calls = {Tap(block, "input"): Point(module, "input") for block, module in rotaries.items()}
@@ -125,7 +128,7 @@ class ProbedModel:
         begun = {layout.layer_of(tap.module) for tap in self._points if tap.part == "stream"}
         if not begun - {None}:
             raise ProbeFailure("the engine's layers are built otherwise than transformers', and do not pair")
-        return Fit(
+        return PairingResult(
             list(self._points),
             {tap.module: point.module for tap, point in self._points.items() if tap.part == "output"},
             has_rotary=bool(self._rotaries),
@@ -137,11 +140,28 @@ class ProbedModel:
     def _for_worker(self, taps: list[Tap]) -> list[dict[str, Any]]:
         """One that the engine does not have is left out, and so gets no rows."""
         if taps:
-            self.fit()
+            self.pair_modules()
         points = {tap: self._points.get(tap) or tapping.inner_point(self._pairing, tap) for tap in taps}
         return [point.for_worker(tap) for tap, point in points.items() if point]
 
-    def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary | None) -> Trace:
+    def as_engine(self) -> LoadedEngine:
+        return LoadedEngine(self, self, self)
+
+    @contextlib.contextmanager
+    def recording(self, workload: Workload, request: TraceRequest) -> Iterator[None]:
+        self._recording = request
+        try:
+            yield
+        finally:
+            self._recording = None
+
+    def generate(self, workload: Workload, vocabulary: Vocabulary | None) -> list[Generated]:
+        if self._recording:
+            return self._generate(workload, self._recording)
+        with cache.scratch() as folder:
+            return self._generate(workload, TraceRequest.of_nothing(folder, workload))
+
+    def _generate(self, workload: Workload, probes: TraceRequest) -> list[Generated]:
         recording = {
             "folder": str(probes.folder),
             "taps": self._for_worker(probes.taps),
@@ -152,8 +172,7 @@ class ProbedModel:
             "replacements": probes.replacements and str(probes.replacements),
         }
         replies = self._call("generate", "generating", workload=workload.model_dump(), recording=recording)
-        completions = [Completion(**{**reply, "top": [dict(step) for step in reply["top"]]}) for reply in replies]
-        return Trace(completions, ranks_in(probes.folder))
+        return [Generated(**{**reply, "top": [dict(step) for step in reply["top"]]}) for reply in replies]
 
     def internals(self, positions: list[int]) -> Audit:
         pairing, weights = self._pairing, list(auditing.about_weights(self._pairing))
@@ -171,8 +190,7 @@ class ProbedModel:
 
     def serve_then_reload(self, workload: Workload) -> None:
         """Serving first fills whatever the engine caches or packs at first use."""
-        with cache.scratch() as folder:
-            self.generate(workload, TraceRequest.of_nothing(folder, workload), None)
+        self.generate(workload, None)
         before = self._weight_marks()
         self._call("reload", "reloading its weights", folder=str(self._deployment.model.folder))
         after = self._weight_marks()
@@ -198,7 +216,7 @@ class ProbedModel:
 
         with cache.scratch() as folder:
             asked = {"questions": [question.for_worker() for question in questions], "positions": positions}
-            asked["ranks"] = self._deployment.arguments.get("tensor_parallel_size", 1)
+            asked["ranks"] = self._deployment.config.ranks
             replies = self._call("internals", "probing its weights", folder=str(folder), adapter=adapter, **asked)
             problems, indexes = [reply["problem"] for reply in replies if reply], sorted(folder.glob("internals*.json"))
             if problems or not indexes:

@@ -46,10 +46,10 @@ def candidates(pairing: Pairing) -> dict[Tap, Point]:
         is_summed = any(one.mixes for one in inner) or not any(one.is_partial for one in inner)
         if is_summed and all(is_within(holder, module) for holder in pairing.holders(name)):
             points[Tap(name)] = Point(module, "output")
-        for part in _OF_KERNELS if name in layout.opened else ():
+        for part in _OF_KERNELS if name in layout.blocks_with_qkv_taps else ():
             points[Tap(name, part)] = Point(module, part)  # type: ignore[arg-type]
     for mixture in layout.mixtures.values():
-        if holder := pairing.module(mixture.holder):
+        if holder := pairing.module(mixture.moe_block):
             points[Tap(mixture.router, "choice")] = Point(holder, "choice")
         if scorer := pairing.places.get(layout.tensor_of(mixture.scores)):
             points[Tap(mixture.router)] = Point(scorer.module, "logits")

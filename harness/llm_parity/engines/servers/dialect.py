@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client
-from llm_parity.records.case import Request
-from llm_parity.records.trace import Completion, Habits
+from llm_parity.records.trace import ApiBehaviour, Generated
+from llm_parity.records.workload import Request
 
 Chat = dict[str, Any]
 """Its messages, and any tools and arguments for the template."""
@@ -26,7 +26,7 @@ class Dialect:
     name: ClassVar[str]
     takes_unlisted_adapters: ClassVar[bool] = False
     """Its list of models may leave adapters out."""
-    habits: ClassVar[Habits] = Habits()
+    behaviour: ClassVar[ApiBehaviour] = ApiBehaviour()
     may_wrap_prompts: ClassVar[bool] = False
     """Some servers of this kind put every prompt into a chat template."""
 
@@ -43,7 +43,7 @@ class Dialect:
     def detect(cls, client: Client) -> Self | None:
         raise NotImplementedError
 
-    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
+    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
         raise NotImplementedError
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:

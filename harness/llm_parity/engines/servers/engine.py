@@ -7,10 +7,20 @@ import socket
 import subprocess
 import time
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from llm_parity.checkpoints.formats.quantised import KINDS
-from llm_parity.engines.protocol import Deployment, EngineFailure, Traits, all_errors_in_log, end_of_log, errors_in_log
+from llm_parity.engines.config import EngineConfig
+from llm_parity.engines.protocol import (
+    Deployment,
+    EngineFailure,
+    LoadedEngine,
+    Traits,
+    all_errors_in_log,
+    end_of_log,
+    errors_in_log,
+)
 from llm_parity.engines.servers.client import KEY_VARIABLE, Client
 from llm_parity.engines.servers.loaded import LoadedServer
 from llm_parity.errors import InputError
@@ -50,6 +60,10 @@ class RunningEngine:
         self._loaded: LoadedServer | None = None
 
     @staticmethod
+    def read_config(arguments: dict[str, Any]) -> EngineConfig:
+        return EngineConfig()
+
+    @staticmethod
     def validate(case: Case) -> None:
         try:
             url = urlsplit(case.engine)
@@ -72,13 +86,13 @@ class RunningEngine:
     def identity(self) -> EngineIdentity:
         return self._loaded.identity if self._loaded else EngineIdentity(name=self.traits.name)
 
-    def identify(self, case: Case) -> EngineIdentity:
+    def identify(self, case: Case, compiled: bool) -> EngineIdentity:
         return EngineIdentity(name=self.traits.name)
 
-    def load(self, deployment: Deployment, fresh: bool) -> LoadedServer:
+    def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         self.close()
         self._loaded = LoadedServer(self._case.engine, deployment, self._case.served_model, {"url": self._case.engine})
-        return self._loaded
+        return LoadedEngine(self._loaded)
 
     def close(self) -> None:
         self.unload()
@@ -119,7 +133,7 @@ class LaunchedEngine(RunningEngine):
             words = [word.replace(name, value) for word in words]
         return words
 
-    def load(self, deployment: Deployment, fresh: bool) -> LoadedServer:
+    def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         self.close()
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
@@ -142,7 +156,7 @@ class LaunchedEngine(RunningEngine):
         except BaseException:
             child.stop()
             raise
-        return self._loaded
+        return LoadedEngine(self._loaded)
 
     def _wait(self, child: Child, url: str, timeout: float) -> None:
         client, deadline = Client(url, timeout), time.monotonic() + timeout

@@ -6,8 +6,8 @@ from typing import Self
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
 from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, text_of, token_ids
-from llm_parity.records.case import Request
-from llm_parity.records.trace import Completion
+from llm_parity.records.trace import Generated
+from llm_parity.records.workload import Request
 
 _BROKEN_TEXT = re.compile(rb"Failed to parse input|does not match the expected [\w -]+ format")
 _NO_ANSWER = "llama.cpp gives no answer where its own text is not valid UTF-8"
@@ -26,49 +26,50 @@ class LlamaServer(Dialect):
             client, props.get("build_info"), props.get("model_path"), props["default_generation_settings"].get("n_ctx")
         )
 
-    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
+    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
         """llama.cpp gives no answer where its own text is not valid UTF-8. Such a request is asked in another way."""
         if completion := self._ask(request, model):
             return completion
-        if not request.temperature:
+        if request.sampling.is_greedy:
             self.notes.add(f"{_NO_ANSWER}, so some requests were run a token at a time.")
             return self._token_by_token(request, model, vocabulary)
         self.notes.add(f"{_NO_ANSWER}, so some requests were drawn again with another seed.")
         for retry in range(1, _SEEDS):
-            if completion := self._ask(request.but(seed=request.seed + 1000 * retry), model):
+            reseeded = request.sampling.but(seed=request.sampling.seed + 1000 * retry)
+            if completion := self._ask(request.with_task(sampling=reseeded), model):
                 return completion
         raise EngineFailure("inconclusive", f"{_NO_ANSWER}, as it was with {_SEEDS} seeds. Use other prompts.")
 
-    def _token_by_token(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
+    def _token_by_token(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
         """Where the next token is half a character, a letter is forced, and the probabilities still show the token."""
         letter = [[vocabulary.encode("a", special=False)[-1], 1000]]
         ids: list[int] = []
         top: list[dict[int, float]] = []
         while len(ids) < request.max_tokens:
-            step = request.but(token_ids=(*request.token_ids, *ids), max_tokens=1, stop=())
+            step = request.with_prompt((*request.token_ids, *ids)).with_task(max_tokens=1, stop=())
             given = self._ask(step, model)
             if given is not None and given.finish == "stop":
-                return Completion([*ids, *given.token_ids], None, [*top, *given.top], "stop")
+                return Generated([*ids, *given.token_ids], None, [*top, *given.top], "stop")
             if given is None or not given.top[0]:
                 given = self._ask(step, model, logit_bias=letter)
             if given is None:
                 raise EngineFailure("inconclusive", f"{_NO_ANSWER}, even with a letter forced. Use other prompts.")
             top.append(given.top[0])
             ids.append(max(top[-1], key=top[-1].__getitem__))
-            if any(stop in vocabulary.decode(ids) for stop in request.stop):
-                return Completion(ids, None, top, "stop")
-        return Completion(ids, None, top, "length")
+            if any(stop in vocabulary.decode(ids) for stop in request.task.stop):
+                return Generated(ids, None, top, "stop")
+        return Generated(ids, None, top, "length")
 
-    def _ask(self, request: Request, model: Listed, **more: object) -> Completion | None:
+    def _ask(self, request: Request, model: Listed, **more: object) -> Generated | None:
         body = {
             "model": model.name,
             "prompt": list(request.token_ids),
             "n_predict": request.max_tokens,
             "samplers": ["temperature", "top_p"],  # Its own order cuts the nucleus before the temperature applies.
-            "temperature": request.temperature,
-            "top_p": request.top_p,
-            "seed": request.seed,
-            "stop": list(request.stop),
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "seed": request.sampling.seed,
+            "stop": list(request.task.stop),
             "n_probs": 20,
             "return_tokens": True,
             "cache_prompt": False,
@@ -87,7 +88,7 @@ class LlamaServer(Dialect):
             given = steps.pop(0)["top_logprobs"] if steps and steps[0]["id"] == token else []
             top.append(logprobs((item["id"], item["logprob"]) for item in given))
         finish = "length" if reply.get("stop_type") == "limit" else "stop"
-        return Completion(ids, text_of(reply["content"]), top, finish)
+        return Generated(ids, text_of(reply["content"]), top, finish)
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:
         body = {"model": model.name, "content": text, "add_special": True}

@@ -12,13 +12,8 @@ from typing import Any
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.find import short_name
 from llm_parity.engines.protocol import (
-    Audit,
-    ChosenKernel,
     Deployment,
     EngineFailure,
-    Fit,
-    ProbeFailure,
-    TraceRequest,
     Vocabulary,
 )
 from llm_parity.engines.servers.client import Client, Forbidden, Refused
@@ -30,10 +25,10 @@ from llm_parity.engines.servers.sglang import Sglang
 from llm_parity.engines.servers.tgi import Tgi
 from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.errors import describe
-from llm_parity.records.case import Workload
 from llm_parity.records.finding import listing
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.trace import Completion, Reload, TextQuery, TextReply, Trace
+from llm_parity.records.trace import Generated, Reload, TextQuery, TextReply
+from llm_parity.records.workload import Workload
 
 DIALECTS: tuple[type[Dialect], ...] = (VllmServe, LlamaServer, Tgi, Sglang, Ollama, OpenAi)
 _AT_ONCE = 8
@@ -63,7 +58,7 @@ class LoadedServer:
             self._model = self._pick(offered, deployment, served_model)
             self.context = _published_context(self._dialect, self._model, offered)
             self._require_bare_prompts()
-        self.habits = self._dialect.habits
+        self.behaviour = self._dialect.behaviour
         if not deployment.model.gguf and re.search(r"(?i)q\d_.*\.gguf$", self._model.name):
             self.notes.append("The server's file looks quantised. Give it as MODEL, and the original as --reference.")
         settings = {**settings, "served_model": self._model.name, "assumed_dtype": deployment.dtype}
@@ -115,12 +110,12 @@ class LoadedServer:
             raise EngineFailure("inconclusive", f"Name the model with --served-model. The server lists: {names}.")
         return own[0]
 
-    def generate(self, workload: Workload, probes: TraceRequest, vocabulary: Vocabulary) -> Trace:
-        completions: dict[int, Completion] = {}
+    def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Generated]:
+        completions: dict[int, Generated] = {}
         sent: set[int] = set()
 
-        def complete(index: int) -> Completion:
-            time.sleep(workload.requests[index].arrives_at * _STEP_SECONDS)
+        def complete(index: int) -> Generated:
+            time.sleep(workload.requests[index].schedule.arrives_at * _STEP_SECONDS)
             sent.add(index)
             in_flight = len(sent)
             completion = self._dialect.complete(workload.requests[index], self._model, vocabulary)
@@ -139,17 +134,8 @@ class LoadedServer:
             pool.shutdown(wait=False, cancel_futures=True)
         self.notes += sorted(self._dialect.notes)
         if all(completion.ids_from_text and not completion.pieces for completion in completions.values()):
-            self.habits = replace(self.habits, logprobs="never")
-        return Trace([completions[index] for index in range(len(workload.requests))])
-
-    def fit(self) -> Fit:
-        raise ProbeFailure("a server's API does not show layers")
-
-    def kernels(self) -> list[ChosenKernel]:
-        raise ProbeFailure("a server does not show its kernels")
-
-    def internals(self, positions: list[int]) -> Audit:
-        raise ProbeFailure("a server's API does not show weights")
+            self.behaviour = replace(self.behaviour, logprobs="never")
+        return [completions[index] for index in range(len(workload.requests))]
 
     def _answers(self, ask: Callable[[Any, Listed], list[int] | int], items: list[Any]) -> list[Any] | None:
         try:

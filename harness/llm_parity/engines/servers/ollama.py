@@ -6,15 +6,15 @@ from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client
 from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, prompt_text, text_of
 from llm_parity.engines.servers.openai import piece_of
-from llm_parity.records.case import Request
-from llm_parity.records.trace import Completion, Habits
+from llm_parity.records.trace import ApiBehaviour, Generated
+from llm_parity.records.workload import Request
 
 _LEAST_CONTEXT = 4096
 
 
 class Ollama(Dialect):
     name = "ollama"
-    habits = Habits(logprobs="greedy")
+    behaviour = ApiBehaviour(logprobs="greedy")
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:
@@ -25,9 +25,18 @@ class Ollama(Dialect):
         body = {"model": model.name, "prompt": text, "raw": True, "stream": False, "logprobs": True, "top_logprobs": 5}
         return self.client.call("/api/generate", body | {"options": options})
 
-    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
-        options: dict[str, Any] = {"num_predict": request.max_tokens, "stop": list(request.stop), "seed": request.seed}
-        options |= {"temperature": request.temperature, "top_p": request.top_p, "top_k": 0, "min_p": 0}
+    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
+        options: dict[str, Any] = {
+            "num_predict": request.max_tokens,
+            "stop": list(request.task.stop),
+            "seed": request.sampling.seed,
+        }
+        options |= {
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "top_k": 0,
+            "min_p": 0,
+        }
         options |= {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
         if (length := len(request.token_ids) + request.max_tokens) >= _LEAST_CONTEXT:
             options["num_ctx"] = length + 1  # It would cut the prompt in silence.
@@ -36,7 +45,7 @@ class Ollama(Dialect):
         if not reply["done"]:
             message = "Ollama gave up on a request, as it does after 30 equal tokens. Give --max-tokens 30 or less."
             raise EngineFailure("inconclusive", message)
-        return Completion(
+        return Generated(
             [],
             text_of(reply["response"]),
             finish=text_of(reply.get("done_reason")),

@@ -5,22 +5,26 @@ from typing import Any, Self
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
 from llm_parity.engines.servers.dialect import Dialect, Listed, number, prompt_text, text_of
-from llm_parity.records.case import Request
-from llm_parity.records.trace import Completion, Habits, Piece
+from llm_parity.records.trace import ApiBehaviour, Generated, Piece
+from llm_parity.records.workload import Request
 
 
 def completion_body(request: Request, model: Listed) -> dict[str, Any]:
     body = {"model": model.name, "prompt": list(request.token_ids), "max_tokens": request.max_tokens}
-    body |= {"temperature": request.temperature, "top_p": request.top_p, "seed": request.seed}
+    body |= {
+        "temperature": request.sampling.temperature,
+        "top_p": request.sampling.top_p,
+        "seed": request.sampling.seed,
+    }
     body |= {"frequency_penalty": 0, "presence_penalty": 0}
-    if request.stop:
-        body["stop"] = list(request.stop)
+    if request.task.stop:
+        body["stop"] = list(request.task.stop)
     return body
 
 
 class OpenAi(Dialect):
     name = "openai-compatible"
-    habits = Habits(logprobs="greedy")
+    behaviour = ApiBehaviour(logprobs="greedy")
     may_wrap_prompts = True
 
     @classmethod
@@ -30,7 +34,7 @@ class OpenAi(Dialect):
     def _call(self, body: dict[str, Any]) -> Any:
         return self.client.call(f"{self.client.api}/completions", body)
 
-    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
+    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
         text = prompt_text(request, vocabulary)
         # From the most that such a server may take to the least.
         offers: list[dict[str, Any]] = [{"logprobs": 5}, {"logprobs": 5, "prompt": text}, {}, {"prompt": text}]
@@ -41,7 +45,7 @@ class OpenAi(Dialect):
             except Refused:
                 if offer is offers[-1]:
                     raise
-        return Completion(
+        return Generated(
             [],
             text_of(choice["text"]),
             finish=choice.get("finish_reason") and text_of(choice["finish_reason"]),

@@ -5,14 +5,14 @@ from typing import Any, Self
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client
 from llm_parity.engines.servers.dialect import Dialect, Listed, has, logprobs, text_of, token_ids
-from llm_parity.records.case import Request
-from llm_parity.records.trace import Completion, Habits
+from llm_parity.records.trace import ApiBehaviour, Generated
+from llm_parity.records.workload import Request
 
 
 class Sglang(Dialect):
     name = "sglang"
     takes_unlisted_adapters = True
-    habits = Habits(logprobs="greedy")
+    behaviour = ApiBehaviour(logprobs="greedy")
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:
@@ -22,19 +22,24 @@ class Sglang(Dialect):
                 return cls(client, (client.optional(f"{prefix}server_info") or {}).get("version"), info["model_path"])
         return None
 
-    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
-        sampling: dict[str, Any] = {"max_new_tokens": request.max_tokens, "ignore_eos": not request.stop_at_eos}
-        sampling |= {"temperature": request.temperature, "top_p": request.top_p, "top_k": -1, "min_p": 0}
-        sampling |= {"repetition_penalty": 1, "stop": list(request.stop)}
+    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
+        sampling: dict[str, Any] = {"max_new_tokens": request.max_tokens, "ignore_eos": not request.task.stop_at_eos}
+        sampling |= {
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "top_k": -1,
+            "min_p": 0,
+        }
+        sampling |= {"repetition_penalty": 1, "stop": list(request.task.stop)}
         body: dict[str, Any] = {"input_ids": list(request.token_ids), "sampling_params": sampling}
         body |= {"return_logprob": True, "top_logprobs_num": 5}
         reply = self.client.call("/generate", body | ({"lora_path": model.name} if model.is_adapter else {}))
         meta = reply["meta_info"]
         top = [logprobs((token, value) for value, token, _ in step) for step in meta.get("output_top_logprobs") or []]
-        return Completion(
+        return Generated(
             token_ids(token for _, token, _ in meta["output_token_logprobs"]),
             text_of(reply["text"]),
-            top=[] if request.temperature else top,  # When it samples, they are taken after the temperature.
+            top=[] if request.sampling.temperature else top,  # When it samples, they are taken after the temperature.
             finish=(meta.get("finish_reason") or {}).get("type"),
         )
 

@@ -7,8 +7,8 @@ from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
 from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, logprobs, offered_models, text_of, token_ids
 from llm_parity.engines.servers.openai import completion_body
-from llm_parity.records.case import Request
-from llm_parity.records.trace import Completion
+from llm_parity.records.trace import Generated
+from llm_parity.records.workload import Request
 
 _NOT_FINITE = re.compile(rb"Out of range float values")  # Python's own words, where JSON is to be made of a NaN.
 
@@ -22,10 +22,10 @@ class VllmServe(Dialect):
             return None
         return cls(client, (client.optional("/version") or {}).get("version"))
 
-    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Completion:
+    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
         body = completion_body(request, model)
         body |= {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "add_special_tokens": False}
-        body |= {"ignore_eos": not request.stop_at_eos, "logprobs": 5, "return_tokens_as_token_ids": True}
+        body |= {"ignore_eos": not request.task.stop_at_eos, "logprobs": 5, "return_tokens_as_token_ids": True}
         try:
             choice = self.client.call(f"{self.client.api}/completions", body, final=_NOT_FINITE)["choices"][0]
         except Refused as refusal:
@@ -40,7 +40,7 @@ class VllmServe(Dialect):
         given = choice["logprobs"]
         top = [logprobs((token_of(name), value) for name, value in step.items()) for step in given["top_logprobs"]]
         ids = token_ids(map(token_of, given["tokens"]))
-        return Completion(ids, text_of(choice["text"]), top, text_of(choice["finish_reason"]))
+        return Generated(ids, text_of(choice["text"]), top, text_of(choice["finish_reason"]))
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:
         return token_ids(self.client.call("/tokenize", {"model": model.name, "prompt": text})["tokens"])

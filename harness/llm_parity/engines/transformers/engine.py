@@ -35,7 +35,6 @@ class TransformersEngine(ProbedEngine):
             stop_tokens="Set eos_token_id to {stops} in generation_config.json, or give it to generate.",
             sampling_defaults="They come from generation_config.json.",
         ),
-        taps=True,
         forced_tokens=True,
         one_at_a_time=True,
         takes_api_chats=False,

@@ -8,9 +8,8 @@ from typing import Any
 
 from llm_parity.checkpoints.formats.quantised import IN_4_BITS, KINDS
 from llm_parity.engines.probed.engine import ProbedEngine
-from llm_parity.engines.probed.loaded import ProbedModel
-from llm_parity.engines.protocol import Deployment, EngineFailure, Traits
-from llm_parity.engines.vllm import environments, settings, toolchain
+from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine, Traits
+from llm_parity.engines.vllm import environments, flags, settings, toolchain
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
@@ -34,15 +33,17 @@ class VllmEngine(ProbedEngine):
         ),
         on_request=KINDS,
         needs_avx512=IN_4_BITS,
-        taps=True,
         forced_tokens=True,
         scheduler=True,
         sets_dtype=True,
         scriptable=True,
         reads_gguf=False,
+        has_releases=True,
+        way_out_of_unpaired_layers="Try --engine-arg model_impl=transformers.",
         free_gpu_share=settings.FREE_GPU_SHARE,
     )
 
+    read_config = staticmethod(flags.read_config)
     _toolchain: toolchain.Toolchain | None = None
 
     @classmethod
@@ -68,7 +69,7 @@ class VllmEngine(ProbedEngine):
 
     def leaves_a_core(self) -> bool:
         """On a CPU it keeps one free for its scheduler, and it loads on one. It must be installed and started."""
-        return self._worker is not None and self._case.ranks == 1 and not hardware.gpus()
+        return self._worker is not None and self._config.ranks == 1 and not hardware.gpus()
 
     def interrupt(self) -> None:
         if worker := self._worker:
@@ -81,7 +82,7 @@ class VllmEngine(ProbedEngine):
         return environments.python_for(self._case, self._say)
 
     def variables(self, compiled: bool) -> dict[str, str]:
-        return settings.environment(compiled, self._case.ranks, bool(hardware.gpus())) | self._case.engine_env
+        return settings.environment(compiled, self._config.ranks, bool(hardware.gpus())) | self._case.engine_env
 
     def environment(self, python: str, variables: dict[str, str]) -> dict[str, str]:
         environment = {**os.environ, **variables}
@@ -97,7 +98,7 @@ class VllmEngine(ProbedEngine):
     def identity_of(self, greeting: dict[str, Any]) -> EngineIdentity:
         return super().identity_of({**greeting, "build": environments.BUILDS.get(greeting["build"], greeting["build"])})
 
-    def load(self, deployment: Deployment, fresh: bool) -> ProbedModel:
+    def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         """vLLM takes a model's context from more places than its config. A length of our choosing is not its fault."""
         if deployment.gpus and deployment.adapters and deployment.dtype == "float32":
             raise EngineFailure("unsupported", "vLLM's LoRA kernels for GPUs need 16 bits. Use --dtype bfloat16.")

@@ -4,12 +4,18 @@ from typing import Any
 
 from llm_parity.checkpoints.adapter_keys import largest_rank
 from llm_parity.checkpoints.inspection.settings import lacks_processor
+from llm_parity.engines.config import NGRAM_SPECULATIVE_TOKENS
 from llm_parity.engines.protocol import Deployment
 
 FREE_GPU_SHARE = 0.2
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _LEAST_CACHE, _MOST_CACHE = 2**28, 2**32
-NGRAM_DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+NGRAM_DRAFTS = {
+    "method": "ngram",
+    "num_speculative_tokens": NGRAM_SPECULATIVE_TOKENS,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 3,
+}
 
 
 def environment(compiled: bool, ranks: int, on_gpu: bool) -> dict[str, str]:

@@ -8,7 +8,6 @@ from llm_parity.checks.limits import Limits
 from llm_parity.measure.bitwise import first_difference
 from llm_parity.pipeline.compare.pairs import Pair
 from llm_parity.pipeline.planning.naming import case_id
-from llm_parity.records.case import Workload
 from llm_parity.records.coverage import Plan
 from llm_parity.records.evidence import CaseComparison
 from llm_parity.records.finding import FAILURES, Finding, by_importance, error
@@ -16,6 +15,7 @@ from llm_parity.records.measurements import Measurements
 from llm_parity.records.report import CaseResult
 from llm_parity.records.symptoms import symptom_of
 from llm_parity.records.trace import Trace
+from llm_parity.records.workload import Workload
 
 _NOTHING = "One of the two engines gave nothing to compare. Its own findings say why."
 

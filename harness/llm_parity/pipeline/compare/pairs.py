@@ -3,10 +3,11 @@
 import shlex
 from dataclasses import dataclass, replace
 
+from llm_parity.engines.registry import engine_name, without_build
 from llm_parity.errors import InputError
 from llm_parity.pipeline.planning import options as given
 from llm_parity.pipeline.planning.cases import first_case, plan
-from llm_parity.pipeline.planning.naming import command_for, engine_name, setting_words, without_secrets
+from llm_parity.pipeline.planning.naming import command_for, setting_words, without_secrets
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.records.case import Case
 
@@ -56,7 +57,7 @@ def _options_of(model: given.Location, options: Options, other: OtherEngine) -> 
     if other.engine:
         second = replace(second, engine=other.engine, engine_python=None, launch=None)
     if other.python:
-        named = second.engine if other.engine or not second.engine.lower().startswith("vllm") else "vllm"
+        named = second.engine if other.engine else without_build(second.engine)
         second = replace(second, engine=named, engine_python=other.python)
     arguments = given.engine_arguments(other.arguments, "--other-engine-arg")
     environment = given.engine_environment(other.environment, "--other-engine-env")

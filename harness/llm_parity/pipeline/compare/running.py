@@ -10,14 +10,15 @@ from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError, SetupError
 from llm_parity.measure.captures import measure_capture
 from llm_parity.measure.traces import measure
+from llm_parity.pipeline.case import conclude_case, load_engine, record_case, references_of
 from llm_parity.pipeline.compare.outcome import Shown, with_comparison
 from llm_parity.pipeline.compare.pairs import Pair
-from llm_parity.pipeline.concluding import conclude
+from llm_parity.pipeline.outcomes import CASE_ERRORS, Finished, not_started
 from llm_parity.pipeline.planning.naming import case_id
-from llm_parity.pipeline.planning.prepare import ReadyCase
+from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.pipeline.run import prepare_all
 from llm_parity.pipeline.run_writer import RunWriter, require_writable
-from llm_parity.pipeline.session import Finished, Session, refused
+from llm_parity.pipeline.session import Session
 from llm_parity.records.capture import Answers
 from llm_parity.records.evidence import Comparison
 from llm_parity.records.report import CaseResult, Report
@@ -40,16 +41,17 @@ def run_pairs(
     prepared = prepare_all(session, cases)
     writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out, say=session.say)
     try:
-        for pair, first, second in zip(pairs, prepared[::2], prepared[1::2], strict=True):
+        for pair in pairs:
+            first, second = prepared[case_id(pair.first)], prepared[case_id(pair.second)]
             with cache.scratch() as one, cache.scratch() as other, cache.scratch() as forced:
                 session.say(Milestone(f"[first] {case_id(pair.first)}"))
                 before = (
-                    _Side(refused(pair.first, first)) if isinstance(first, Exception) else _run(session, first, one)
+                    _Side(not_started(pair.first, first)) if isinstance(first, Exception) else _run(session, first, one)
                 )
                 on_result(writer.add(before.done.result, before.done.log))
                 session.say(Milestone(f"[second] {case_id(pair.second)}"))
                 if isinstance(second, Exception):
-                    after, on_same_tokens = _Side(refused(pair.second, second)), None
+                    after, on_same_tokens = _Side(not_started(pair.second, second)), None
                 else:
                     if workload := before.done.result.workload:
                         second = replace(second, workload=workload, conversation=None)
@@ -64,35 +66,37 @@ def run_pairs(
     return writer.report
 
 
-def _run(session: Session, ready: ReadyCase, folder: Path) -> _Side:
+def _run(session: Session, prepared: PreparedCase, folder: Path) -> _Side:
     try:
-        capture = session.record(ready, folder, fresh=True)
-        references = session.references(ready, capture.kernels)
-        done = Finished(conclude(capture, ready.files, references, session.limits, session.say), capture.log)
-    except (InputError, SetupError, OSError) as error:
-        return _Side(refused(ready.case, error))
+        capture = record_case(session, prepared, folder, fresh=True)
+        done = Finished(conclude_case(session, prepared, capture), capture.log)
+    except CASE_ERRORS as error:
+        return _Side(not_started(prepared.case, error))
     if isinstance(capture.outcome, Answers) and done.result.coverage.positions_compared:
         with contextlib.suppress(InputError, SetupError):
-            measured = measure_capture(capture, capture.outcome, ready.files, references, lambda text: None)
+            references = references_of(session, prepared, capture.kernels)
+            measured = measure_capture(capture, capture.outcome, prepared.files, references, lambda text: None)
             plan = capture.outcome.plan
             return _Side(done, Shown(measured.workload, measured.trace, measured.numbers, plan, measured.layout))
     return _Side(done)
 
 
-def _forced(session: Session, ready: ReadyCase, first: Shown | None, own: Shown | None, folder: Path) -> Shown | None:
+def _forced(
+    session: Session, prepared: PreparedCase, first: Shown | None, own: Shown | None, folder: Path
+) -> Shown | None:
     """The second engine on the first's tokens. Where it chose those by itself, or cannot be forced, its own run."""
-    if not first or not own or first.trace.tokens == own.trace.tokens or not traits_of(ready.case).forced_tokens:
+    if not first or not own or first.trace.tokens == own.trace.tokens or not traits_of(prepared.case).forced_tokens:
         return own
-    if not all(first.trace.tokens) or max(map(max, first.trace.tokens)) >= ready.files.sources.original.vocab_size:
+    if not all(first.trace.tokens) or max(map(max, first.trace.tokens)) >= prepared.files.sources.original.vocab_size:
         return own
     session.say("Forcing the second engine onto the first's tokens")
     try:
         probes = TraceRequest(
             folder, [*own.plan.taps], [*own.plan.replayed], [*own.plan.without_logits], forced_tokens=first.trace.tokens
         )
-        trace = session.load(ready).generate(ready.workload, probes, ready.files.tokenizer)
-        reference = session.references(ready, own.plan.kernels).truth
-        return replace(own, trace=trace, numbers=measure(reference, ready.workload, trace, probes.taps, lens=False))
+        trace = load_engine(session, prepared).trace(prepared.workload, probes, prepared.files.tokenizer)
+        reference = references_of(session, prepared, own.plan.kernels).truth
+        return replace(own, trace=trace, numbers=measure(reference, prepared.workload, trace, probes.taps, lens=False))
     except (EngineFailure, InputError, SetupError):
         return None
 

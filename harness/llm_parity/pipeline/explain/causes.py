@@ -12,6 +12,7 @@ from llm_parity.checks.result import CheckResult
 from llm_parity.checks.staleness import stale_prefix, stale_tensors
 from llm_parity.checks.tokens import check_tokens
 from llm_parity.checks.weights import faulty_weights
+from llm_parity.engines.registry import config_of
 from llm_parity.measure.captures import Measured
 from llm_parity.measure.recovering import with_token_ids
 from llm_parity.measure.references import References
@@ -75,22 +76,24 @@ def failing_requests(results: list[CheckResult]) -> list[int]:
 def wraps_prompts(files: CaseFiles, measured: Measured, reference: Reference, limits: Limits) -> bool:
     """Does a server's text fit its prompt put into the chat template, where it does not fit the prompt itself?"""
     tokenizer = files.tokenizer
-    greedy = [at for at, one in enumerate(measured.completions) if not measured.workload.requests[at].temperature]
+    greedy = [at for at, one in enumerate(measured.completions) if measured.workload.requests[at].sampling.is_greedy]
     from_text = [at for at in greedy if measured.completions[at].ids_from_text and measured.completions[at].text][:4]
     if not from_text or not tokenizer.has_chat_template:
         return False
     requests = []
     for request in (measured.workload.requests[at] for at in from_text):
         chat = [{"role": "user", "content": tokenizer.decode(list(request.token_ids), skip_special=True)}]
-        requests.append(request.but(token_ids=tuple(tokenizer.encode_chat([*chat]))))
+        requests.append(request.with_prompt(tuple(tokenizer.encode_chat([*chat]))))
     workload = measured.workload.but(requests=tuple(requests))
-    completions, untold = with_token_ids(reference, workload, [measured.completions[at] for at in from_text], tokenizer)
+    completions, requests_without_token_ids = with_token_ids(
+        reference, workload, [measured.completions[at] for at in from_text], tokenizer
+    )
     whole = all(
         len(one.token_ids) == request.max_tokens or set(one.token_ids[-1:]) & tokenizer.stop_tokens
         for request, one in zip(requests, completions, strict=True)
     )
     trial = measure(reference, workload, Trace(completions))
-    return whole and not untold and check_tokens(trial, limits, str).state == "passed"
+    return whole and not requests_without_token_ids and check_tokens(trial, limits, str).state == "passed"
 
 
 def _bases_differ(wanted: str) -> Finding:
@@ -152,7 +155,7 @@ def _served_instead(index: int, asked: int | None, served: int | None, case: Cas
 
     text = f"Request {index} asked for {called(asked)}, and its logits are those of {called(served)}."
     if served is None:
-        text += f" The engine ignores the adapter.{settings_hint(case.engine_args)}"
+        text += f" The engine ignores the adapter.{settings_hint(config_of(case).lora_flags)}"
     elif asked is None:
         text += " Until the engine is mended, do not batch requests for the base with those for adapters."
     return error("logits", "adapter-ignored" if served is None else "adapter-leaked", text).but(is_cause=True)
@@ -164,11 +167,13 @@ def _wrong_path(measured: Measured, failing: list[int]) -> list[Finding]:
     crowded = {index for batch in measured.workload.batches() if len(batch) > 1 for index in batch}
     cached = {index for index, completion in enumerate(completions) if completion.cached_tokens}
     resumed = {index for index, completion in enumerate(completions) if completion.preemptions}
-    sampling = {request.batch for request in requests if request.temperature}
+    sampling = {request.schedule.batch for request in requests if request.sampling.temperature}
     paths = {
         "a request was preempted": resumed,
         "the prefix cache was hit": cached,
-        "the batch has a sampled request": {at for at, request in enumerate(requests) if request.batch in sampling},
+        "the batch has a sampled request": {
+            at for at, request in enumerate(requests) if request.schedule.batch in sampling
+        },
         "requests are batched": crowded,
     }
     for what, group in paths.items():

@@ -2,26 +2,30 @@
 
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.result import times
-from llm_parity.engines.protocol import LoadedEngine, TraceRequest
+from llm_parity.engines.protocol import LoadedEngine, TraceRequest, Vocabulary
 from llm_parity.measure.alignment import Alignment
 from llm_parity.measure.ledger import Ledger
 from llm_parity.measure.parts import Parts, taps_within
-from llm_parity.pipeline.planning.prepare import ReadyCase
 from llm_parity.records.finding import Finding, info, listing
 from llm_parity.records.measurements import Part
+from llm_parity.records.workload import Workload
 from llm_parity.reference.models.batch import sequences_of
 from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.reference.models.streamed import StreamedReference
 from llm_parity.system import cache
 
 
-def narrow(ready: ReadyCase, engine: LoadedEngine, reference: Reference, block: str, limits: Limits) -> list[Finding]:
-    layout, workload = reference.spec.layout, ready.workload
-    if layout is None or not reference.has_layers or not (wanted := taps_within(layout, block, engine.fit().taps)):
+def narrow(
+    engine: LoadedEngine, reference: Reference, workload: Workload, vocabulary: Vocabulary, block: str, limits: Limits
+) -> list[Finding]:
+    layout = reference.spec.layout
+    if layout is None or engine.taps is None or not reference.has_layers:
+        return []
+    if not (wanted := taps_within(layout, block, engine.taps.pair_modules().taps)):
         return []
     found: list[Part] = []
     with cache.scratch() as folder, computing():
-        trace = engine.generate(workload, TraceRequest(folder, wanted), ready.files.tokenizer)
+        trace = engine.trace(workload, TraceRequest(folder, wanted), vocabulary)
         taps = [tap for tap in wanted if all(tap.key in rank.taps for rank in trace.ranks)]
         if not {wanted[0], *wanted[-2:]} <= set(taps):
             return []

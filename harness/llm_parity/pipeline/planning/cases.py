@@ -11,10 +11,10 @@ from llm_parity.checkpoints.find import absolute
 from llm_parity.checkpoints.gguf_weights import GgufWeights
 from llm_parity.checkpoints.sources import Sources
 from llm_parity.engines.protocol import Traits
-from llm_parity.engines.registry import traits_of
+from llm_parity.engines.registry import config_of, traits_of, with_absolute_path
 from llm_parity.errors import InputError, UnsuitedError, choose
 from llm_parity.pipeline.planning import options as given
-from llm_parity.pipeline.planning.naming import case_id, model_name, without_secrets
+from llm_parity.pipeline.planning.naming import case_id, model_name, register_secrets, without_secrets
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.sources import require_prompts_fit, resolve
 from llm_parity.records.case import CHECKS, DTYPES, Case, Prompt
@@ -41,7 +41,6 @@ def first_case(model: given.Location, options: Options) -> Case:
     trainable = {name: kind for name, kind in formats.FORMATS.items() if name not in formats.GROUPS["quantised"]}
     reference_formats = [name for name, kind in trainable.items() if not kind.gguf and not kind.seeded_adapter]
     python = options.engine_python and fspath(options.engine_python)
-    engine = options.engine.strip()
     return Case(
         model=absolute(fspath(model)),
         revision=options.revision,
@@ -52,7 +51,7 @@ def first_case(model: given.Location, options: Options) -> Case:
         reference_format=options.reference_format
         and choose("reference format", options.reference_format, reference_formats),
         reference_device=options.reference_device,
-        engine=f"vllm@{absolute(engine[5:])}" if engine.lower().startswith("vllm@") else engine,
+        engine=with_absolute_path(options.engine.strip()),
         engine_python=(absolute(python) if os.sep in python else python) if python else None,
         engine_args=given.engine_arguments(options.engine_arg),
         engine_env=given.engine_environment(options.engine_env),
@@ -97,14 +96,14 @@ def plan(
     if not wanted_formats or not dtypes:
         raise InputError("--format and --dtype each need at least one name.")
     shared = first_case(model, options).but(name=name)
-    without_secrets(shared)  # So that no message from here on can show one.
+    register_secrets(shared)
     traits, sources = traits_of(shared), resolve(shared, download=False)
     require_prompts_fit(shared, sources)
     if not wanted_scenarios:
         # Production on a GPU runs compiled, so a pass there should cover that too.
-        eager = shared.engine_args.get("enforce_eager") is not None
+        is_decided = config_of(shared).compiled is not None
         on_gpu = bool(hardware.gpus()) if on_gpu is None else on_gpu
-        wanted_scenarios = ["plain", "compiled"] if on_gpu and traits.scheduler and not eager else ["plain"]
+        wanted_scenarios = ["plain", "compiled"] if on_gpu and traits.scheduler and not is_decided else ["plain"]
     axes = product(_formats(wanted_formats, traits, sources), dtypes, _scenarios(wanted_scenarios, traits, sources))
     if traits.dtype and "float32" in dtypes:
         raise UnsuitedError(f"{traits.name} computes in 16 bits, whatever the file holds. Leave --dtype out.")

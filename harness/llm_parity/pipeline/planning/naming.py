@@ -4,9 +4,9 @@ import json
 import os
 import shlex
 from typing import Any
-from urllib.parse import urlsplit
 
 from llm_parity.checkpoints.find import short_name
+from llm_parity.engines.registry import config_of, engine_name
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
 from llm_parity.system import secrets
@@ -17,24 +17,19 @@ def model_name(case: Case) -> str:
     return f"{name}-stand-in-for-{short_name(case.stand_in_for)}" if case.stand_in_for else name
 
 
-def engine_name(case: Case) -> str:
-    """Without a version, so that a case keeps its id from one night to the next."""
-    if case.engine_name:
-        return case.engine_name
-    if case.launch:
-        return "launched"
-    if "://" in case.engine and not case.engine.lower().startswith("vllm@"):
-        return f"server-{urlsplit(case.engine).netloc}"
-    return case.engine.lower() if case.engine.lower() in ("llama.cpp", "transformers") else "vllm"
-
-
 def case_id(case: Case) -> str:
-    ranks = f"-tp{case.ranks}" if case.ranks > 1 else ""
-    return "/".join((model_name(case), case.format, engine_name(case) + ranks, case.dtype or "auto", case.scenario))
+    ranks = config_of(case).ranks
+    engine = f"{engine_name(case)}-tp{ranks}" if ranks > 1 else engine_name(case)
+    return "/".join((model_name(case), case.format, engine, case.dtype or "auto", case.scenario))
+
+
+def register_secrets(case: Case) -> None:
+    """Have the keys in the case's engine options scrubbed from every message from now on."""
+    without_secrets(case)
 
 
 def without_secrets(case: Case) -> Case:
-    """From now on, they are also scrubbed from all text."""
+    """Return the case as it may be stored. What is taken out is also registered for scrubbing."""
     return case.but(
         engine=secrets.scrub(case.engine),
         engine_args=secrets.redact(case.engine_args),

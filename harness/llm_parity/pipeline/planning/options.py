@@ -7,6 +7,7 @@ from os import PathLike, fspath
 from typing import Any
 
 from llm_parity.errors import InputError
+from llm_parity.records.case import DEFAULT_ENGINE
 
 Location = str | PathLike[str]
 Names = str | Iterable[str]
@@ -23,7 +24,7 @@ class Options:
     reference: Location | None = None
     reference_format: str | None = None
     reference_device: str | None = None
-    engine: str = "vllm"
+    engine: str = DEFAULT_ENGINE
     engine_python: Location | None = None
     engine_arg: Settings = ()
     engine_env: Settings = ()

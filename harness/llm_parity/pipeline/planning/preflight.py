@@ -9,7 +9,7 @@ from pathlib import Path
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.engines.lacking import NO_4_BIT_KERNEL
-from llm_parity.engines.registry import traits_of
+from llm_parity.engines.registry import config_of, traits_of
 from llm_parity.errors import InputError
 from llm_parity.pipeline.planning.sources import resolve
 from llm_parity.records.case import Case
@@ -17,13 +17,11 @@ from llm_parity.system import cache, hardware
 from llm_parity.system.hardware import GpuNeed
 
 _BESIDE_WEIGHTS = 2**30  # The CUDA context and the smallest KV cache.
-# With these the engine holds less than the file does, by an amount that only it knows.
-_SHRINKING = ("cpu_offload_gb", "offload_group_size", "quantization", "hf_overrides")
 
 
 def gpu_need(case: Case) -> GpuNeed | None:
     """None where the case takes no GPU of this machine. The memory is the least that could do."""
-    traits = traits_of(case)
+    traits, config = traits_of(case), config_of(case)
     if not hardware.gpus() or not traits.starts_it:
         return None
     named = case.engine_env.get("CUDA_VISIBLE_DEVICES")
@@ -31,13 +29,12 @@ def gpu_need(case: Case) -> GpuNeed | None:
     if among == ():
         return None
     if traits.free_gpu_share is None:
-        return GpuNeed(case.gpu_count, among=among)
-    share = case.engine_args.get("gpu_memory_utilization")
-    weights = 0 if case.engine_args.keys() & set(_SHRINKING) else _loaded_bytes(case)
+        return GpuNeed(config.gpu_count, among=among)
+    weights = 0 if config.may_shrink_weights else _loaded_bytes(case)
     return GpuNeed(
-        case.gpu_count,
-        bytes_each=weights // case.gpu_count + _BESIDE_WEIGHTS,
-        share=share if isinstance(share, float) else traits.free_gpu_share,
+        config.gpu_count,
+        bytes_each=weights // config.gpu_count + _BESIDE_WEIGHTS,
+        share=config.gpu_memory_share or traits.free_gpu_share,
         among=among,
     )
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.sources import Sources
-from llm_parity.engines.registry import traits_of
+from llm_parity.engines.config import EngineConfig
+from llm_parity.engines.protocol import Deployment
+from llm_parity.engines.registry import config_of, traits_of
 from llm_parity.errors import InputError
 from llm_parity.pipeline.planning.sources import context_of, require_fit, resolve
-from llm_parity.records.case import Case, Prompt, Workload
+from llm_parity.records.case import Case, Prompt
+from llm_parity.records.workload import Workload
 from llm_parity.reference.case_files import CaseFiles, reference_tokenizer
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.system.progress import Say
@@ -16,9 +19,13 @@ from llm_parity.workloads.conversation import Conversation
 from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, PASSAGE
 from llm_parity.workloads.scenarios import SCENARIOS, Material
 
+_LEAST_LENGTH = 1024  # One length for most workloads, so that they can share an engine.
+
 
 @dataclass(frozen=True)
-class ReadyCase:
+class PreparedCase:
+    """A case with its files at hand and its workload built."""
+
     case: Case
     files: CaseFiles
     workload: Workload
@@ -29,15 +36,45 @@ class ReadyCase:
     earlier_weights: Checkpoint | None = None
     """What the engine starts on, where it is to reload."""
 
+    @property
+    def config(self) -> EngineConfig:
+        return config_of(self.case)
 
-def within_context(ready: ReadyCase, published: int | None, say: Say) -> ReadyCase:
+    @property
+    def deployment(self) -> Deployment:
+        """How the engine is to load the model for this workload."""
+        case, config, workload, model = self.case, self.config, self.workload, self.files.engine_model
+        length = max(_LEAST_LENGTH, 1 << (workload.longest - 1).bit_length())
+        return Deployment(
+            model=model,
+            adapters=self.files.engine_adapters,
+            revision=model.revision if model.is_on_hub else None,
+            trust_remote_code=case.trust_remote_code,
+            dtype=case.dtype or "bfloat16",
+            has_own_kernels=config.has_quantised_kernels(model),
+            quantise_inflight=config.quantises_with_bnb(model),
+            max_length=min(self.context, length),
+            least_length=workload.longest,
+            total_tokens=sum(len(request.token_ids) + request.max_tokens for request in workload.requests),
+            adapters_at_once=1 if workload.one_adapter_name else workload.adapter_slots or len(workload.adapters) or 1,
+            chunk_tokens=workload.chunk_tokens,
+            compiled=workload.compiled or bool(config.compiled),
+            arguments=case.engine_args,
+            config=config,
+            timeout=case.timeout,
+            speculative=workload.speculative,
+            before_reload=(self.earlier_weights, workload) if self.earlier_weights and workload.reloaded else None,
+        )
+
+
+def within_context(prepared: PreparedCase, published: int | None, say: Say) -> PreparedCase:
     """Return the case with requests that fit the limit which a server publishes."""
-    if published is None or published >= ready.context:
-        return ready
-    if ready.workload.longest <= published:
-        return replace(ready, context=published)
+    if published is None or published >= prepared.context:
+        return prepared
+    if prepared.workload.longest <= published:
+        return replace(prepared, context=published)
     try:
-        fitted = prepare(ready.case, say, published)
+        fitted = prepare(prepared.case, say, published)
         for request in fitted.workload.requests:  # A stored workload stays as it is.
             require_fit([len(request.token_ids)], request.max_tokens, published)
     except InputError as error:
@@ -45,7 +82,7 @@ def within_context(ready: ReadyCase, published: int | None, say: Say) -> ReadyCa
     return fitted
 
 
-def prepare(case: Case, say: Say, context: int | None = None) -> ReadyCase:
+def prepare(case: Case, say: Say, context: int | None = None) -> PreparedCase:
     sources, traits = resolve(case), traits_of(case)
     context = context or context_of(case, sources)
     tokenizer = reference_tokenizer(sources, case.trust_remote_code)
@@ -58,19 +95,19 @@ def prepare(case: Case, say: Say, context: int | None = None) -> ReadyCase:
     if max(workload.adapters, default=-1) >= len(adapters):
         raise InputError("The stored workload asks for an adapter that the case does not have. Run `parity check`.")
     files, conversation = CaseFiles.inspected(sources, engine_model, adapters, tokenizer), None
-    if not case.workload and any(request.turn for request in workload.requests):
+    if not case.workload and any(request.schedule.turn for request in workload.requests):
         conversation = Conversation(tokenizer, next(iter(case.prompts), None))
         workload = _opened_with(workload, conversation.first_prompt(), context)
     earlier = formats.earlier_weights(engine_model, say) if workload.reloaded else None
-    return ReadyCase(case, files, workload, context, conversation, earlier)
+    return PreparedCase(case, files, workload, context, conversation, earlier)
 
 
 def _opened_with(workload: Workload, prompt: list[int], context: int) -> Workload:
     """The later turns hold as much more room as this prompt takes."""
     first, *later = workload.requests
     require_fit([len(prompt)], first.max_tokens, context)
-    later = [turn.but(token_ids=(*prompt, *turn.token_ids)[: context - turn.max_tokens]) for turn in later]
-    return workload.but(requests=(first.but(token_ids=tuple(prompt)), *later))
+    later = [turn.with_prompt((*prompt, *turn.token_ids)[: context - turn.max_tokens]) for turn in later]
+    return workload.but(requests=(first.with_prompt(tuple(prompt)), *later))
 
 
 def _adapters(case: Case, sources: Sources, say: Say) -> tuple[Checkpoint, ...]:

@@ -7,6 +7,7 @@ from llm_parity.checkpoints.find import find, find_base, require_generative, req
 from llm_parity.checkpoints.gguf_layout import ARCHITECTURES
 from llm_parity.checkpoints.inspection.files import inspect_encoding
 from llm_parity.checkpoints.sources import Sources
+from llm_parity.engines.registry import config_of
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
 from llm_parity.report.next_step import repair_command
@@ -38,7 +39,7 @@ def resolve(case: Case, download: bool = True) -> Sources:
         raise InputError("A GGUF file is checked against the model that it was made from. Name that with --reference.")
     if sources.model.gguf and sources.original.config["model_type"] not in ARCHITECTURES:
         raise InputError(f"GGUF files are checked for these model types only: {', '.join(ARCHITECTURES)}.")
-    if not sources.model.gguf and not {"runner", "hf_overrides"} & case.engine_args.keys():
+    if not sources.model.gguf and not config_of(case).overrides_task:
         require_generative(sources.model)
     for checkpoint in sources.all:
         if checkpoint.has_data:
@@ -61,8 +62,7 @@ def require_fit(lengths: list[int], max_tokens: int, context: int) -> None:
 
 
 def context_of(case: Case, sources: Sources) -> int:
-    given = case.engine_args.get("max_model_len")
-    return given if isinstance(given, int) and given > 0 else sources.original.context
+    return config_of(case).context or sources.original.context
 
 
 def require_prompts_fit(case: Case, sources: Sources) -> None:
@@ -71,7 +71,7 @@ def require_prompts_fit(case: Case, sources: Sources) -> None:
     lengths = [len(prompt.token_ids or ()) for prompt in case.prompts]
     texts = [p.prompt or "".join(str(said.get("content")) for said in p.messages or ()) for p in case.prompts]
     most = max([0, *lengths, *(len(text.encode()) for text in texts)]) + case.max_tokens
-    if "max_model_len" not in case.engine_args and most < (model.stated_context or _LEAST_CONTEXT):
+    if config_of(case).context is None and most < (model.stated_context or _LEAST_CONTEXT):
         return
     context = context_of(case, sources)
     if case.max_tokens >= context:

@@ -6,7 +6,7 @@ from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError
 from llm_parity.pipeline.planning.naming import with_secrets
 from llm_parity.pipeline.planning.sources import resolve
-from llm_parity.records.case import DTYPES, Case
+from llm_parity.records.case import DEFAULT_ENGINE, DTYPES, Case
 from llm_parity.records.finding import Finding, listing, warning
 from llm_parity.records.identity import files_that_differ, settings_digest
 from llm_parity.records.report import CaseResult
@@ -18,7 +18,7 @@ def stored_case(result: CaseResult, engine: str | None = None, engine_python: st
     case = result.case.but(workload=result.workload or result.case.workload)
     if engine or engine_python:
         python = engine_python and absolute(engine_python)
-        case = case.but(engine=engine or "vllm", engine_python=python, launch=None)
+        case = case.but(engine=engine or DEFAULT_ENGINE, engine_python=python, launch=None)
     case = with_secrets(case)
     _require_known_names(case)
     traits_of(case)

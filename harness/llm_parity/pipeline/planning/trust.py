@@ -7,9 +7,10 @@ from pathlib import Path
 
 from platformdirs import user_state_path
 
+from llm_parity.engines.registry import wheel_in
 from llm_parity.errors import InputError
 from llm_parity.pipeline.planning.naming import setting_words, without_secrets
-from llm_parity.records.case import Case
+from llm_parity.records.case import DEFAULT_ENGINE, Case
 from llm_parity.report.plain_text import one_line
 
 _CHECKPOINTS = {"model", "revision", "adapters", "base", "reference", "trust_remote_code"}
@@ -34,7 +35,7 @@ def remember_as_own(case: Case) -> None:
 
 def require_own(stored: Case, engine_is_replaced: bool = False) -> None:
     """Refuse a stored case that can run code or send a key, unless this user has run just that before."""
-    used = stored.but(engine="vllm", engine_python=None, launch=None) if engine_is_replaced else stored
+    used = stored.but(engine=DEFAULT_ENGINE, engine_python=None, launch=None) if engine_is_replaced else stored
     lines = _what_would_run(used)
     if lines and not _mark_of(stored).is_file():
         raise InputError(
@@ -49,8 +50,8 @@ def _what_would_run(case: Case) -> list[str]:
     lines = []
     if case.launch:
         lines.append(f"run the command: {case.launch}")
-    if case.engine.lower().startswith("vllm@"):
-        lines.append(f"install and run the wheel: {case.engine[5:]}")
+    if (wheel := wheel_in(case.engine)) is not None:
+        lines.append(f"install and run the wheel: {wheel}")
     elif "://" in case.engine:
         lines.append(f"send requests and PARITY_API_KEY to: {case.engine}")
     if case.engine_python:

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from llm_parity.engines.protocol import EngineFailure, LoadedEngine, ProbeFailure, TraceRequest, Traits
-from llm_parity.pipeline.planning.prepare import ReadyCase
+from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.pipeline.planning.scope import Scope
-from llm_parity.pipeline.record.asking import text_query_for
 from llm_parity.pipeline.record.coverage_plan import excused_from_audit, plan_for
+from llm_parity.pipeline.record.text_query import text_query_for
 from llm_parity.records import internals
 from llm_parity.records.capture import Answers, Failure
 from llm_parity.records.coverage import Gap
@@ -23,50 +23,52 @@ _ROTARY_POSITIONS = 64
 _SEE_LOG = "The engine's log has more."
 
 
-def record(ready: ReadyCase, engine: LoadedEngine, traits: Traits, scope: Scope, folder: Path, say: Say) -> Answers:
+def record(
+    prepared: PreparedCase, engine: LoadedEngine, traits: Traits, scope: Scope, folder: Path, say: Say
+) -> Answers:
     """Rows and weight probes go into `folder`."""
-    workload, tokenizer = ready.workload, ready.files.tokenizer
-    plan, gaps = plan_for(ready, engine, traits, scope, shutil.disk_usage(folder).free)
+    workload, tokenizer, runner = prepared.workload, prepared.files.tokenizer, engine.runner
+    plan, gaps = plan_for(prepared, engine, traits, scope, shutil.disk_usage(folder).free)
     say(f"Generating for {len(workload.requests)} requests")
     probes = TraceRequest(folder, [*plan.taps], [*plan.replayed], [*plan.without_logits])
-    completions = engine.generate(workload, probes, tokenizer).completions
-    if not any(engine.habits.gives_logprobs(request.temperature) for request in workload.requests):
+    completions = engine.trace(workload, probes, tokenizer).completions
+    if not any(runner.behaviour.gives_logprobs(request.sampling) for request in workload.requests):
         plan = plan.but(level="text")
-    query = text_query_for(ready) if plan.text else None
+    query = text_query_for(prepared.case.prompts, tokenizer, prepared.deployment.max_length) if plan.text else None
     if query and not traits.takes_api_chats:
         query = replace(query, chats=list(map(tokenizer.for_template, query.chats)))
-    reply = engine.text(query) if query else None
-    if plan.weights or (plan.taps and scope.weights):
+    reply = runner.text(query) if query else None
+    if engine.weights and (plan.weights or (plan.taps and scope.weights)):
         lengths = [len(workload.requests[at].token_ids) + len(completions[at].token_ids) for at in plan.replayed]
         positions = np.linspace(0, max([2, *lengths]) - 2, _ROTARY_POSITIONS).astype(int)
         try:
-            audit = engine.internals(np.unique(positions).tolist())
+            audit = engine.weights.internals(np.unique(positions).tolist())
             internals.save(audit.internals, folder)
-            plan = plan.but(unaudited=excused_from_audit(ready.files.engine_model.layout, audit, plan.has_layers))
+            plan = plan.but(unaudited=excused_from_audit(prepared.files.engine_model.layout, audit, plan.has_layers))
             for failure_text in audit.failures[:1]:
                 reason = secrets.scrub_engine_output(failure_text).rstrip(".")
                 gaps.append(Gap(check="weights" if plan.weights else "layers", reason=reason, way_out=_SEE_LOG))
         except (ProbeFailure, EngineFailure) as failure:  # It ran the case, so our probe is what ended it.
             reason = f"the probe of the weights failed: {secrets.scrub_engine_output(str(failure)).rstrip('.')}"
             gaps.append(Gap(check="weights", reason=reason, way_out=_SEE_LOG))
-    notes = list(engine.notes)
+    notes = list(runner.notes)
     if plan.probes and plan.without_logits:
         notes.append(
             f"The logits of {len(plan.without_logits)} requests had no room, so their top tokens were compared."
         )
     if not traits.sets_dtype and not traits.dtype:
-        notes.insert(0, f"A server does not tell its dtype, so {ready.case.dtype} was assumed. Set it with --dtype.")
+        notes.insert(0, f"A server does not tell its dtype, so {prepared.case.dtype} was assumed. Set it with --dtype.")
     values = {"folder": tokenizer.owner.source, "stops": sorted(tokenizer.stop_tokens)}
     return Answers(
         plan=plan,
-        habits=engine.habits,
+        habits=runner.behaviour,
         remedies=Remedies(**{name: text.format(**values) for name, text in vars(traits.remedies).items()}),
         completions=completions,
         text_query=query,
         text_reply=reply,
         gaps=tuple(gaps),
         notes=tuple(notes),
-        reload=engine.reload,
+        reload=runner.reload,
     )
 
 

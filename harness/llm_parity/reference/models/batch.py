@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from llm_parity.records.case import Workload
 from llm_parity.records.measurements import Rows
-from llm_parity.records.trace import Completion
+from llm_parity.records.trace import Generated
+from llm_parity.records.workload import Workload
 
 MOST_ROWS = 2048  # Bounds the reference's memory, however many prompts there are.
 
@@ -49,7 +49,7 @@ class Batch:
         return np.concatenate([np.arange(start + s.prompt_length - 1, end) for s, start, end in spans])
 
 
-def sequences_of(workload: Workload, completions: list[Completion]) -> list[Sequence]:
+def sequences_of(workload: Workload, completions: list[Generated]) -> list[Sequence]:
     return [
         Sequence(index, [*request.token_ids, *completion.token_ids[:-1]], len(request.token_ids))
         for index, (request, completion) in enumerate(zip(workload.requests, completions, strict=True))

@@ -17,7 +17,7 @@ _MOST_PADDING = 0.15
 _ROWS_PER_LANE = 48  # A lane of its own reads every weight again, which costs as much as this many rows.
 
 
-class Lane:
+class PaddedBatch:
     """Sequences of about one length. They are padded at the end, which no row of a causal model can see."""
 
     def __init__(self, batch: Batch, members: list[int], device: torch.device) -> None:
@@ -49,7 +49,7 @@ class Lane:
         return values
 
 
-def lanes_of(batch: Batch, device: torch.device, together: bool) -> list[Lane]:
+def lanes_of(batch: Batch, device: torch.device, together: bool) -> list[PaddedBatch]:
     """The shortest first. Unless `together`, each sequence has its own."""
     groups: list[list[int]] = []
     lengths = [len(sequence.tokens) for sequence in batch.sequences]
@@ -60,13 +60,13 @@ def lanes_of(batch: Batch, device: torch.device, together: bool) -> list[Lane]:
             groups[-1] = group
         else:
             groups.append([at])
-    return [Lane(batch, members, device) for members in groups]
+    return [PaddedBatch(batch, members, device) for members in groups]
 
 
 class Pass(greenlet):
     """`switch` runs it up to its next layer, and gives that layer's number. At its end that gives None."""
 
-    def __init__(self, side: LayerwiseModel, lane: Lane, is_fed: bool, rounds: Container[str] = ()) -> None:
+    def __init__(self, side: LayerwiseModel, lane: PaddedBatch, is_fed: bool, rounds: Container[str] = ()) -> None:
         super().__init__()
         self.side, self.lane = side, lane
         self.is_fed = is_fed

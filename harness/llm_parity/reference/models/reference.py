@@ -11,7 +11,7 @@ import torch
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.skeleton import load_config, quietly
 from llm_parity.errors import InputError, SetupError, describe
-from llm_parity.records.case import Workload
+from llm_parity.records.workload import Workload
 from llm_parity.reference.models.batch import Batch, Sequence, batches_of
 from llm_parity.reference.models.streamed import StreamedReference
 from llm_parity.reference.models.whole import WholeReference

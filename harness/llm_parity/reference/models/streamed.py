@@ -13,7 +13,7 @@ from llm_parity.reference.models.as_served import rounding_as_served
 from llm_parity.reference.models.batch import Batch
 from llm_parity.reference.models.blockwise import in_blocks
 from llm_parity.reference.models.layerwise import LayerwiseModel, Slot
-from llm_parity.reference.models.passes import Lane, Pass, lanes_of, logits_from, pausing
+from llm_parity.reference.models.passes import PaddedBatch, Pass, lanes_of, logits_from, pausing
 from llm_parity.reference.spec import ReferenceSpec
 
 
@@ -86,7 +86,7 @@ class StreamedReference:
         in_mixer = self.layout.blocks.get(self.layout.block_of(slot.name)) == "mixer"
         return torch.float32 if slot.module in twin.imitated and not in_mixer else slot.dtype
 
-    def lanes(self, batch: Batch) -> list[Lane]:
+    def lanes(self, batch: Batch) -> list[PaddedBatch]:
         return lanes_of(batch, self.truth.device, together=not self.rope_follows_length and not self._has_own_code)
 
     def run(

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_WORKER = str(Path(__file__).parents[1] / "engines" / "worker")
+_WORKER = str(Path(__file__).parents[1] / "worker")
 
 
 def worker_module(name: str) -> Any:

@@ -4,13 +4,15 @@ import functools
 import json
 from typing import Any
 
-from llm_parity.engines.protocol import EngineFailure
+from llm_parity.engines.probed.loaded import ProbedModel
+from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine
 from llm_parity.engines.vllm.environments import BUILDS
+from llm_parity.engines.vllm.extension import call_probes, worker_module
 from llm_parity.errors import InputError, describe
-from llm_parity.live.extension import call_probes, worker_module
 from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity
 
+_PICKED_COLUMNS = 24
 _NEEDS_EXTENSION = (
     "This vLLM runs in a process of its own, which the probes cannot reach. Start it with "
     'LLM(..., worker_extension_cls="llm_parity.WorkerExtension"), or let your own extension inherit from that class.'
@@ -37,6 +39,10 @@ class AttachedWorker:
 
     def stop(self) -> None:
         """The engine is its owner's to stop."""
+
+
+def attach(llm: Any, lora_request: Any, deployment: Deployment) -> LoadedEngine:
+    return ProbedModel(AttachedWorker(llm, lora_request), identity_of(llm), deployment, _PICKED_COLUMNS).as_engine()
 
 
 def require_idle(llm: Any) -> None:

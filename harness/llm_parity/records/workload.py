@@ -1,0 +1,127 @@
+"""What an engine is asked to do: requests, and the conditions that they run under."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from llm_parity.records.base import Record, stored_only_if_set
+
+
+class Tokens(Record):
+    """A prompt that is tokenised already."""
+
+    token_ids: tuple[int, ...]
+
+
+class Sampling(Record):
+    """How the next token is drawn. The defaults are greedy decoding."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+
+    @property
+    def is_greedy(self) -> bool:
+        return not self.temperature
+
+
+class Generate(Record):
+    """The task of continuing a prompt."""
+
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+    stop_at_eos: bool = False
+    prompt_logprobs: bool = False
+
+
+class Schedule(Record):
+    """When a request reaches the engine, and what happens around it."""
+
+    batch: int = 0
+    """Requests with the same number are sent together; lower numbers go first."""
+    arrives_at: int = stored_only_if_set(0)
+    """How many steps the engine has taken on its batch by then."""
+    aborted: bool = stored_only_if_set(False)
+    """The engine is asked for more than `max_tokens`, and is told to drop the request once it has given those."""
+    turn: int = stored_only_if_set(0)
+    """How many of the engine's own replies its prompt holds."""
+    in_place: bool = stored_only_if_set(False)
+    """Its adapter is written over the last such one's files, and loaded again under the same name and number."""
+
+
+class Request(Record):
+    """One request to the engine. It is stored as one flat object, like the body of an API request."""
+
+    input: Tokens
+    task: Generate
+    adapter: int | None = None
+    """Which of the case's adapters, or None for the base model."""
+    schedule: Schedule = Schedule()
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        return self.input.token_ids
+
+    @property
+    def max_tokens(self) -> int:
+        return self.task.max_tokens
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.task.sampling
+
+    def with_prompt(self, token_ids: Iterable[int]) -> Self:
+        return self.but(input=Tokens(token_ids=tuple(token_ids)))
+
+    def with_task(self, **changes: Any) -> Self:
+        return self.but(task=self.task.but(**changes))
+
+    def with_schedule(self, **changes: Any) -> Self:
+        return self.but(schedule=self.schedule.but(**changes))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_flat(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or "input" in fields:
+            return fields
+        # Each part takes its own fields, and ignores the others.
+        task = {**fields, "sampling": fields}
+        return {"input": fields, "task": task, "adapter": fields.get("adapter"), "schedule": fields}
+
+    @model_serializer(mode="wrap")
+    def _to_flat(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        parts = serialize(self)
+        sampling = parts["task"].pop("sampling")
+        return {**parts["input"], **parts["task"], "adapter": parts["adapter"], **parts["schedule"], **sampling}
+
+
+class Workload(Record):
+    requests: tuple[Request, ...]
+    warm_cache: bool = False
+    """The prefix cache is kept from one batch to the next."""
+    chunk_tokens: int | None = None
+    compiled: bool = False
+    one_adapter_name: bool = False
+    """Each adapter takes the place of the last, under the same name."""
+    adapter_slots: int | None = None
+    """How many adapters the engine holds at once. By default, as many as the requests use."""
+    cache_tokens: int | None = stored_only_if_set(None)
+    """Only so much of the KV cache is left free."""
+    speculative: bool = stored_only_if_set(False)
+    reloaded: bool = stored_only_if_set(False)
+    """The engine starts on other weights, runs the requests, and only then gets the model's."""
+
+    def batches(self) -> list[list[int]]:
+        """Request indexes, batch by batch."""
+        numbers = sorted({request.schedule.batch for request in self.requests})
+        return [[index for index, r in enumerate(self.requests) if r.schedule.batch == number] for number in numbers]
+
+    @property
+    def longest(self) -> int:
+        return max(len(request.token_ids) + request.max_tokens for request in self.requests)
+
+    @property
+    def adapters(self) -> list[int]:
+        return sorted({request.adapter for request in self.requests if request.adapter is not None})
