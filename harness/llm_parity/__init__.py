@@ -9,7 +9,7 @@ from llm_parity.errors import InputError
 
 if TYPE_CHECKING:
     from llm_parity.api import check, check_live, history, load_report
-    from llm_parity.engines.vllm.extension import WorkerExtension
+    from llm_parity.worker.parity_worker.vllm.extension import WorkerExtension
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "WorkerExtension", "check", "check_live", "history", "load_report"]
@@ -20,7 +20,6 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         from importlib import import_module
 
-        return getattr(
-            import_module("llm_parity.engines.vllm.extension" if name == "WorkerExtension" else "llm_parity.api"), name
-        )
+        module = ".worker.parity_worker.vllm.extension" if name == "WorkerExtension" else ".api"
+        return getattr(import_module(module, __name__), name)
     raise AttributeError(f"module 'llm_parity' has no attribute {name!r}")

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from llm_parity.engines.worker import parity_identity
 from llm_parity.pipeline.session import Session
 from llm_parity.records.case import Case
+from llm_parity.worker.parity_worker import identity
 
 
 def overwrite(path, data):
@@ -23,18 +23,18 @@ def test_any_file_of_the_engine_counts_by_its_bytes(tmp_path, monkeypatch, name)
     (package / "__init__.py").touch()
     (package / name).write_bytes(b"one")
     monkeypatch.syspath_prepend(tmp_path)
-    first = parity_identity._code_hash("an_engine")
-    assert parity_identity._code_hash("an_engine") == first
+    first = identity._code_hash("an_engine")
+    assert identity._code_hash("an_engine") == first
     overwrite(package / name, b"two")
-    assert parity_identity._code_hash("an_engine") != first
+    assert identity._code_hash("an_engine") != first
 
 
 def test_a_file_that_an_argument_names_counts_at_any_depth(tmp_path):
     (tmp_path / "template.jinja").write_bytes(b"one")
     arguments = {"options": {"templates": [str(tmp_path / "template.jinja")]}, "dtype": "auto"}
-    first = parity_identity.hash_arguments(arguments)
+    first = identity.hash_arguments(arguments)
     overwrite(tmp_path / "template.jinja", b"two")
-    assert (list(first), parity_identity.hash_arguments(arguments) == first) == (["options"], False)
+    assert (list(first), identity.hash_arguments(arguments) == first) == (["options"], False)
 
 
 @pytest.mark.engine

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from llm_parity.engines import worker
 from llm_parity.engines.vllm.environments import DEFAULT_VERSIONS
+from llm_parity.worker import parity_worker
 from tests.rigs import internals
 from tests.rigs.installing import newest_release, source_of
 
-WORKER = Path(worker.__file__).parent
-FOR_VLLM = sorted(WORKER.glob("parity_vllm*.py"))
+WORKER = Path(parity_worker.__file__).parent
+FOR_VLLM = sorted(WORKER.glob("vllm/*.py"))
 RELEASES = os.environ.get("VLLM_RELEASE", "").split() or sorted(set(DEFAULT_VERSIONS.values()))
 _OF_PYTHON_AND_TORCH = {"__mro__", "_qualified_op_name", "overloadpacket", "mantissa", "weight", "hex", "recv", "start"}
 
@@ -23,7 +23,7 @@ _OF_PYTHON_AND_TORCH = {"__mro__", "_qualified_op_name", "overloadpacket", "mant
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_release_has_all_that_the_worker_uses(release):
     source = source_of(newest_release() if release == "newest" else release)
-    assert internals.missing_in(source / "vllm", WORKER.glob("*.py")) == []
+    assert internals.missing_in(source / "vllm", WORKER.rglob("*.py")) == []
 
 
 def test_a_rename_is_found(tmp_path):
@@ -35,7 +35,7 @@ def test_a_rename_is_found(tmp_path):
         text = path.read_text().replace(old, "respelt")
         path.unlink()
         path.write_text(text)
-    assert internals.missing_in(package, [WORKER / "parity_vllm_host.py"]) == [
+    assert internals.missing_in(package, [WORKER / "vllm" / "host.py"]) == [
         "vllm.model_executor.layers.linear.LinearBase",
         "model_executor/layers:LinearBase",
         "model_executor/layers:RoutedExperts.forward_modular",
@@ -53,7 +53,7 @@ def test_the_list_has_every_attribute_that_the_worker_reads():
     by_name = [call for call in calls if getattr(call.func, "id", "") in ("getattr", "hasattr", "wrap")]
     read |= {call.args[1].value for call in by_name if isinstance(call.args[1], ast.Constant)}
 
-    every = nodes_of(WORKER.glob("*.py"))
+    every = nodes_of(WORKER.rglob("*.py"))
     own = {node.name for node in every if isinstance(node, ast.FunctionDef)}
     own |= {node.attr for node in every if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
     own |= {getattr(node.target, "id", None) for node in every if isinstance(node, ast.AnnAssign)}

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,10 +14,11 @@ from llm_parity.pipeline.case import run_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.session import Session
+from llm_parity.worker.parity_worker.forking import may_fork
 from suites.findings import said
 from tests.needs import program
 
-WORKER = Path(settings.__file__).parents[1] / "worker"
+WORKER = Path(settings.__file__).parents[2] / "worker"
 READY = toolchain.Toolchain(
     for_cpu=False,
     torch="2.13.0",
@@ -133,13 +133,12 @@ def test_a_process_in_which_the_driver_has_started_is_not_forked(tmp_path, statu
     (tmp_path / "cuda.c").write_text(f"int cuCtxGetCurrent(void **context) {{ return {status}; }}")
     library = tmp_path / "libcuda.so.1"
     subprocess.run([program("gcc"), "-shared", "-Wl,-soname,libcuda.so.1", "-o", library, tmp_path / "cuda.c"])
-    script = f"import ctypes, parity_forking; ctypes.CDLL('{library}'); print(parity_forking.may_fork())"
+    script = f"import ctypes, parity_worker.forking as f; ctypes.CDLL('{library}'); print(f.may_fork())"
     environment = os.environ | {"PYTHONPATH": str(WORKER), "CUDA_VISIBLE_DEVICES": ""}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip() == str(forks)
 
 
 def test_under_wsl_an_engine_with_a_gpu_is_not_forked(monkeypatch):
-    may_fork = runpy.run_path(str(WORKER / "parity_forking.py"))["may_fork"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
     assert not may_fork()

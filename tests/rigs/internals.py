@@ -133,7 +133,8 @@ def _defined_in(class_node):
 
 def _missing_imports(package, worker_file):
     for node in ast.walk(ast.parse(_text(worker_file))):
-        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vllm" and node.module != "vllm._version":
+        is_absolute = isinstance(node, ast.ImportFrom) and not node.level
+        if is_absolute and node.module.split(".")[0] == "vllm" and node.module != "vllm._version":
             place = package.joinpath(*node.module.split(".")[1:])
             yield from (f"{node.module}.{alias.name}" for alias in node.names if not _exports(place, alias.name))
 

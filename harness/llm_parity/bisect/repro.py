@@ -27,7 +27,7 @@ from llm_parity.records.workload import Request
 from llm_parity.system import cache, hardware, processes, secrets
 
 _TEMPLATE = Path(__file__).with_name("repro.py.jinja")
-_TRAFFIC = Path(__file__).parents[1] / "engines" / "worker" / "parity_vllm_traffic.py"
+_TRAFFIC = Path(__file__).parents[1] / "worker" / "parity_worker" / "vllm" / "traffic.py"
 _ONE_STEP = 1.5
 """The script replays a block in one step, where the softmax magnifies rounding. So its limit is wider."""
 _REACHES_THE_ENGINE = re.compile(r"PYTHONPATH|LD_PRELOAD|VLLM_\w+")

@@ -161,10 +161,6 @@ class TraceRequest:
     replacements: Path | None = None
     """A safetensors file: for some taps' keys, rows to put in place of the engine's, and `rows` to key them."""
 
-    @classmethod
-    def of_nothing(cls, folder: Path, workload: Workload) -> "TraceRequest":
-        return cls(folder, requests=[], without_logits=list(range(len(workload.requests))))
-
 
 @dataclass(frozen=True)
 class PairingResult:
@@ -184,14 +180,20 @@ class PairingResult:
 
 
 @dataclass(frozen=True)
+class AuditLimits:
+    """The tensors that the probes of the weights cannot show. The engine says so before it runs any request."""
+
+    unreadable: set[str] = field(default_factory=set)
+    """No probe applies to them, for a reason in the engine's structure."""
+    unpaired: set[str] = field(default_factory=set)
+    """The engine has none of a matching name."""
+
+
+@dataclass(frozen=True)
 class Audit:
-    """What the probes of the weights gave. Each question got an answer, or does not apply, or failed."""
+    """What the probes of the weights gave."""
 
     internals: Internals
-    unreadable: set[str] = field(default_factory=set)
-    """Tensors to which no probe applies, for a reason in the engine's structure."""
-    unpaired: set[str] = field(default_factory=set)
-    """Tensors for which the engine has none of a matching name."""
     failures: list[str] = field(default_factory=list)
 
 
@@ -237,10 +239,16 @@ class TapSource(Protocol):
 
 
 class WeightSource(Protocol):
-    """Shows the weights as the engine computes with them. Each method may raise ProbeFailure."""
+    """Shows the weights as the engine computes with them. Each member may raise ProbeFailure."""
 
+    @property
     def kernels(self) -> list[ChosenKernel]: ...
-    def internals(self, positions: list[int]) -> Audit: ...
+
+    @property
+    def audit_limits(self) -> AuditLimits: ...
+
+    def audit(self, positions: list[int]) -> Audit:
+        """Probe every weight, and the rotary embeddings at these positions."""
 
 
 @dataclass(frozen=True)

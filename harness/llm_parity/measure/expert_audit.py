@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from llm_parity.checkpoints.layout import is_within
-from llm_parity.engines.worker.parity_histogram import histogram_of
 from llm_parity.measure.weight_audit import UNRELATED, difference
 from llm_parity.records.internals import ExpertProbe, ExpertValues
 from llm_parity.records.measurements import Weight
 from llm_parity.reference.models.streamed import StreamedReference
+from llm_parity.worker.parity_worker.histogram import histogram_of
 
 _SAME = 0.1
 

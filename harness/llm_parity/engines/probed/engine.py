@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from llm_parity.engines.config import EngineConfig
-from llm_parity.engines.probed.loaded import ProbedModel
+from llm_parity.engines.probed.connection import Connection
+from llm_parity.engines.probed.runner import ProbedRunner
+from llm_parity.engines.probed.taps import ProbedTaps
+from llm_parity.engines.probed.weights import ProbedWeights
 from llm_parity.engines.probed.worker_process import WorkerProcess
 from llm_parity.engines.protocol import Deployment, LoadedEngine, Traits
 from llm_parity.errors import InputError, SetupError
@@ -14,6 +17,7 @@ from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.system import cache, hardware, secrets
 from llm_parity.system.progress import Say
+from llm_parity.worker.parity_worker.messages import Greeting, HashArguments, Load
 
 _OWN_OPTIONS = {"model": "MODEL", "dtype": "--dtype", "trust_remote_code": "--trust-remote-code"}
 
@@ -31,18 +35,19 @@ class ProbedEngine:
         self._worker: WorkerProcess | None = None
         self._variables: dict[str, str] = {}
         self._identity = EngineIdentity(name=self.traits.name)
-        self._loaded: ProbedModel | None = None
+        self._connection: Connection | None = None
+        self._loaded: LoadedEngine | None = None
         self._loaded_key, self._used = "", False
 
     def existing_python(self) -> str | None:
-        """The interpreter to use, where none has to be built."""
+        """Return the interpreter to use, where none has to be built."""
         raise NotImplementedError
 
     def python(self) -> str:
         raise NotImplementedError
 
     def variables(self, compiled: bool) -> dict[str, str]:
-        """They go into the report."""
+        """Return the environment variables that the engine needs. They go into the report."""
         raise NotImplementedError
 
     def environment(self, python: str, variables: dict[str, str]) -> dict[str, str]:
@@ -51,8 +56,12 @@ class ProbedEngine:
     def arguments(self, deployment: Deployment) -> dict[str, Any]:
         raise NotImplementedError
 
-    def identity_of(self, greeting: dict[str, Any]) -> EngineIdentity:
-        return EngineIdentity(name=self.traits.name, **greeting)
+    def identity_of(self, greeting: Greeting) -> EngineIdentity:
+        return EngineIdentity(name=self.traits.name, **vars(greeting))
+
+    def why_streams_differ(self, deployment: Deployment) -> str | None:
+        """Return why the engine's residual stream cannot be compared with transformers', if so."""
+        return None
 
     @staticmethod
     def read_config(arguments: dict[str, Any]) -> EngineConfig:
@@ -77,7 +86,7 @@ class ProbedEngine:
     def _identity_with(self, worker: WorkerProcess, arguments: dict[str, Any], timeout: float) -> EngineIdentity:
         identity = self.identity_of(worker.greeting(timeout))
         inherited = {name: value for name, value in identity.inherited.items() if name not in self._variables}
-        hashes = worker.call("hash_arguments", "reading its arguments", "inconclusive", timeout, arguments=arguments)
+        hashes = worker.call(HashArguments(arguments), "reading its arguments", "inconclusive", timeout)
         return identity.but(inherited=secrets.comparable_variables(inherited), argument_hashes=hashes)
 
     def warm_up(self, compiled: bool) -> None:
@@ -101,11 +110,10 @@ class ProbedEngine:
         arguments = self.arguments(replace(deployment, model=earlier, revision=None) if earlier else deployment)
         content = [checkpoint.fingerprint for checkpoint in (deployment.model, *deployment.adapters)]
         key = cache.digest(arguments, content, deployment.gpus, served_first)
-        if self._loaded is not None:
-            if self._loaded.is_open and key == self._loaded_key and not fresh:
-                self._loaded.timeout = deployment.timeout
-                return self._loaded.as_engine()
-            self.unload()
+        if self._loaded and self._connection and self._connection.is_open and key == self._loaded_key and not fresh:
+            self._connection.timeout = deployment.timeout
+            return self._loaded
+        self.unload()
         if self._used:
             self.log.write_bytes(b"")
         self._used = True
@@ -115,28 +123,26 @@ class ProbedEngine:
             environment=secrets.redact_variables(self.variables(deployment.compiled)),
             device="cuda" if deployment.gpus else "cpu",  # A known fault may be one of loading, on one device.
         )
-        loaded = worker.call(
-            "load",
-            "loading the checkpoint",
-            "load-failed",
-            deployment.timeout,
-            arguments=arguments,
-            given=list(deployment.arguments),
-            adapters=[adapter.folder.as_posix() for adapter in deployment.adapters],
-        )
-        settings = self._identity.settings | loaded["settings"]
-        settings = {name: value for name, value in settings.items() if name not in loaded.get("left_out", ())}
-        self._identity = self._identity.but(device=loaded["device"], compiled=loaded["compiled"], settings=settings)
-        self._loaded, self._loaded_key = ProbedModel(worker, self._identity, deployment), key
+        adapters = [adapter.folder.as_posix() for adapter in deployment.adapters]
+        call = Load(arguments, list(deployment.arguments), adapters)
+        loaded = worker.call(call, "loading the checkpoint", "load-failed", deployment.timeout)
+        settings = self._identity.settings | loaded.settings
+        settings = {name: value for name, value in settings.items() if name not in loaded.left_out}
+        self._identity = self._identity.but(device=loaded.device, compiled=loaded.compiled, settings=settings)
+        self._connection = Connection(worker, deployment)
+        taps = ProbedTaps(self._connection, self.why_streams_differ(deployment))
+        runner, weights = ProbedRunner(self._connection, self._identity, taps), ProbedWeights(self._connection, taps)
         if served_first:
             self._say("Reloading the engine's weights")
-            self._loaded.serve_then_reload(served_first)
-        return self._loaded.as_engine()
+            runner.generate(served_first)  # It fills whatever the engine caches or packs at first use.
+            runner.reload = weights.reload()
+        self._loaded, self._loaded_key = LoadedEngine(runner, taps, weights), key
+        return self._loaded
 
     def unload(self) -> None:
-        if self._loaded is not None:
-            self._loaded.close()
-        self._loaded = None
+        if self._connection is not None:
+            self._connection.close()
+        self._connection = self._loaded = None
 
     def close(self) -> None:
         self._stop_worker()

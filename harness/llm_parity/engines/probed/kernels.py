@@ -9,24 +9,27 @@ from llm_parity.records.coverage import Kernel
 
 
 def kernels_in(pairing: Pairing) -> dict[str, Kernel]:
-    """By the engine's module, and with the arithmetic that it declares."""
+    """Return them by the engine's module, with the arithmetic that each declares."""
     held: dict[str, list[str]] = defaultdict(list)
     for tensor, place in pairing.places.items():
-        held[place.module] += [tensor] if place.leaf == "weight" else []
+        if place.leaf == "weight":
+            held[place.module].append(tensor)
     for block in pairing.layout.blocks_with_qkv_taps:
         for name, inner in pairing.within(pairing.module(block) or "?").items():
-            held[name] += [block] if inner.cache else []
-    banks = {pairing.module(mixture.moe_block): mixture.experts for mixture in pairing.layout.mixtures.values()}
+            if inner.kernel and inner.kernel.kv_dtype:
+                held[name].append(block)
+    experts_by_block = {pairing.module(moe.moe_block): moe.experts for moe in pairing.layout.mixtures.values()}
     kernels = {}
     for name, module in pairing.tree.modules.items():
-        if not module.kernel:
+        if (declared := module.kernel) is None:
             continue
-        kernel = Kernel(name=module.kernel, arithmetic=module.arithmetic, tensors=tuple(held[name]))
-        if module.cache:
-            is_known = module.cache in CACHES and bool(held[name])
-            kernel = kernel.but(name=f"{module.kernel} with a KV cache in {module.cache}", cache=module.cache)
-        elif module.is_experts:
-            kernel = kernel.but(experts=next((bank for at, bank in banks.items() if at and is_within(name, at)), None))
+        kernel = Kernel(name=declared.name, arithmetic=declared.arithmetic, tensors=tuple(held[name]))
+        if declared.kv_dtype:
+            is_known = declared.kv_dtype in CACHES and bool(held[name])
+            kernel = kernel.but(name=f"{declared.name} with a KV cache in {declared.kv_dtype}", cache=declared.kv_dtype)
+        elif declared.is_experts:
+            owners = (experts for block, experts in experts_by_block.items() if block and is_within(name, block))
+            kernel = kernel.but(experts=next(owners, None))
             is_known = kernel.experts is not None
         else:
             is_known = module.is_matrix

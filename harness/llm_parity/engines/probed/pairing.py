@@ -9,49 +9,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 
-from pydantic import Field
-
 from llm_parity.checkpoints.layout import Layout, is_within
-from llm_parity.engines.probed import exceptions
-from llm_parity.records.base import Record
-from llm_parity.records.coverage import Arithmetic
+from llm_parity.worker.parity_worker.probes.messages import ModuleInfo, ModuleTree
 
-# Not every model class says that it joins these.
+# Not every model class says that it fuses these.
 _USUALLY_PACKED = {
     "qkv_proj": ["q_proj", "k_proj", "v_proj"],
     "gate_up_proj": ["gate_proj", "up_proj"],
     "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
     "w13": ["w1", "w3"],
 }
-
-
-class Module(Record):
-    tensors: tuple[str, ...]
-    length: int | None = None
-    """Of a list of modules."""
-    is_matrix: bool = False
-    pieces: int = 0
-    """How many projections a matrix keeps apart."""
-    is_partial: bool = False
-    """Its output is one rank's term of a sum."""
-    mixes: bool = False
-    """It runs experts, and sums their terms over the ranks."""
-    is_rotary: bool = False
-    kernel: str | None = None
-    """Where it is quantised."""
-    arithmetic: Arithmetic = "unknown"
-    """As far as that kernel declares it."""
-    is_experts: bool = False
-    cache: str | None = None
-    """The dtype of its KV cache, where that is quantised."""
-
-
-class Tree(Record):
-    modules: dict[str, Module]
-    packed: dict[str, list[str]] = Field(default_factory=dict)
-    """The projections that the engine joins into each of these."""
-    mapped: dict[str, tuple[str, int | None] | None] = Field(default_factory=dict)
-    """The name and the piece that the engine's loader gives a tensor of the files."""
 
 
 @dataclass(frozen=True)
@@ -61,18 +28,18 @@ class Place:
     module: str
     leaf: str
     piece: int | None = None
-    """Its rank among the tensors that are joined there."""
+    """Its rank among the tensors that are fused there."""
 
 
 def tensors_to_pair(layout: Layout) -> list[str]:
-    """Experts are asked as a whole, and no tower runs."""
-    banks = tuple(f"{mixture.experts}." for mixture in layout.mixtures.values())
+    """Leave out the experts, which are probed as a whole, and the towers, which do not run."""
+    experts = tuple(f"{mixture.experts}." for mixture in layout.mixtures.values())
     names = dict.fromkeys([*layout.expected, *{layout.head_tensor} & layout.parameters.keys()])
-    return [name for name in names if not layout.parameters[name].startswith(banks) and not layout.is_in_tower(name)]
+    return [name for name in names if not layout.parameters[name].startswith(experts) and not layout.is_in_tower(name)]
 
 
 class Pairing:
-    def __init__(self, layout: Layout, tree: Tree) -> None:
+    def __init__(self, layout: Layout, tree: ModuleTree) -> None:
         self.layout, self.tree = layout, tree
         self._layers = self._find_layers()
         self._held: dict[int | None, dict[str, None]] = {}
@@ -83,13 +50,13 @@ class Pairing:
         self.places = {name: place for name in tensors_to_pair(layout) if (place := self._find_tensor(name))}
 
     def _find_layers(self) -> str | None:
-        """The list that is as long as transformers', and has most names in common with it."""
+        """Return the list that is as long as transformers', and has most names in common with it."""
         first = [name for name in self.layout.parameters.values() if self.layout.layer_of(name) == 0]
-        own = {part for name in first for part in name.split(".")}
+        first_parts = {part for name in first for part in name.split(".")}
 
         def likeness(layers: str) -> tuple[bool, int]:
             inner = {part for name in self.tree.modules if is_within(name, f"{layers}.0") for part in name.split(".")}
-            return layers == self.layout.layers, len(own & inner)
+            return layers == self.layout.layers, len(first_parts & inner)
 
         lists = [name for name, module in self.tree.modules.items() if module.length == self.layout.depth]
         return max((name for name in lists if not re.search(r"\.\d", name)), key=likeness, default=None)
@@ -98,18 +65,18 @@ class Pairing:
         match = re.match(rf"{re.escape(self._layers)}\.(\d+)", name) if self._layers else None
         return int(match[1]) if match else None
 
-    def within(self, module: str) -> dict[str, Module]:
-        return {name: one for name, one in self._by_layer[self._layer_of(module)].items() if is_within(name, module)}
+    def within(self, module: str) -> dict[str, ModuleInfo]:
+        return {name: info for name, info in self._by_layer[self._layer_of(module)].items() if is_within(name, module)}
 
     @cached_property
-    def _by_layer(self) -> dict[int | None, dict[str, Module]]:
-        found: dict[int | None, dict[str, Module]] = {}
+    def _by_layer(self) -> dict[int | None, dict[str, ModuleInfo]]:
+        by_layer: dict[int | None, dict[str, ModuleInfo]] = {}
         for name, module in self.tree.modules.items():
-            found.setdefault(self._layer_of(name), {})[name] = module
-        return found
+            by_layer.setdefault(self._layer_of(name), {})[name] = module
+        return by_layer
 
     def _moved(self, name: str) -> str:
-        """A name within the layers or beside them, as it would be where the engine has its layers."""
+        """Return a name within the layers or beside them, as it would be where the engine has its layers."""
         if self._layers is None:
             return name
         if self.layout.layer_of(name) is not None:
@@ -118,47 +85,47 @@ class Pairing:
         return parents[1] + name.removeprefix(parents[0]) if is_within(name, parents[0]) else name
 
     def _guesses(self, tensor: str) -> Iterator[tuple[str, int | None]]:
-        own_names = dict.fromkeys(map(self._moved, (self.layout.module_name(tensor), tensor)))
-        for name, piece in filter(None, [self.tree.mapped.get(tensor), *((name, None) for name in own_names)]):
+        names = dict.fromkeys(map(self._moved, (self.layout.module_name(tensor), tensor)))
+        for name, piece in filter(None, [self.tree.naming.mapped.get(tensor), *((name, None) for name in names)]):
             yield name, piece
             *parents, module, leaf = ["", *name.split(".")]
-            for joined, parts in (*self.tree.packed.items(), *_USUALLY_PACKED.items()):
+            for fused, parts in (*self.tree.naming.packed.items(), *_USUALLY_PACKED.items()):
                 if module in parts and len(parts) > 1:
-                    yield ".".join([*parents[1:], joined, leaf]), parts.index(module)
+                    yield ".".join([*parents[1:], fused, leaf]), parts.index(module)
 
     def _find_tensor(self, tensor: str) -> Place | None:
         held, guesses = self._held.get(self.layout.layer_of(tensor), {}), list(self._guesses(tensor))
         matches = [(name, piece) for name, piece in guesses if name in held]
-        matches = matches or [(found, piece) for name, piece in guesses if (found := _by_ending(name, held))]
-        renamed = (found for ending in exceptions.other_endings(tensor) if (found := _by_ending(ending, held)))
-        matches = matches or [(found, None) for found in renamed]
+        matches = matches or [(similar, piece) for name, piece in guesses if (similar := _by_ending(name, held))]
+        endings = (new for old, new in self.tree.naming.renamed_endings.items() if tensor.endswith(old))
+        matches = matches or [(similar, None) for ending in endings if (similar := _by_ending(ending, held))]
         if not matches:
             return None
         module, _, leaf = matches[0][0].rpartition(".")
         return Place(module, leaf, matches[0][1])
 
     def holders(self, name: str) -> set[str]:
-        """The engine's modules that hold the tensors of this one."""
+        """Return the engine's modules that hold the tensors of this one."""
         parameters = self.layout.parameters
         return {place.module for tensor, place in self.places.items() if is_within(parameters[tensor], name)}
 
     def module(self, name: str) -> str | None:
-        """The one of that name. Or else the largest that holds the tensors of this one, and no others."""
+        """Return the engine's module of that name, or else the largest that holds only this one's tensors."""
         if self._moved(name) in self.tree.modules:
             return self._moved(name)
-        own = self.holders(name)
-        levels = zip(*(module.split(".") for module in own), strict=False)
+        holders = self.holders(name)
+        levels = zip(*(module.split(".") for module in holders), strict=False)
         parts = [level[0] for level in takewhile(lambda level: len({*level}) == 1, levels)]
-        others = [place.module for place in self.places.values() if place.module not in own]
+        others = [place.module for place in self.places.values() if place.module not in holders]
         outer = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-        return next((one for one in outer if not any(is_within(other, one) for other in others)), None)
+        return next((module for module in outer if not any(is_within(other, module) for other in others)), None)
 
 
 def _by_ending(name: str, held: dict[str, None]) -> str | None:
-    """The one tensor that has the same module name and leaf, with other names above them."""
+    """Return the one tensor that has the same module name and leaf, with other names above them."""
     parts = name.split(".")
     for length in range(len(parts), min(1, len(parts) - 1), -1):
         ending = "." + ".".join(parts[-length:])
-        if found := [one for one in held if f".{one}".endswith(ending)]:
-            return found[0] if len(found) == 1 else None
+        if matches := [tensor for tensor in held if f".{tensor}".endswith(ending)]:
+            return matches[0] if len(matches) == 1 else None
     return None

@@ -1,6 +1,5 @@
 """The harness's end of the worker: one JSON line out, one JSON line back."""
 
-import json
 import os
 import select
 import subprocess
@@ -11,15 +10,16 @@ from typing import Any
 from llm_parity.engines.protocol import EngineFailure, all_errors_in_log, errors_in_log
 from llm_parity.records.finding import Verdict
 from llm_parity.system.processes import Child, describe_exit
+from llm_parity.worker.parity_worker import wire
+from llm_parity.worker.parity_worker.messages import Exited, Greeting, Reply, Returned
 
-_SCRIPT = Path(__file__).parents[1] / "worker" / "parity_main.py"
-_MARK = b"\x1eparity "  # A wrapper script may print to the same pipe.
+_SCRIPT = Path(__file__).parents[2] / "worker" / "parity_main.py"
 
 
 class WorkerProcess:
     def __init__(self, engine: str, python: str, environment: dict[str, str], log: Path) -> None:
         self._engine, self._log, self._unread = engine, log, bytearray()
-        self._greeting: dict[str, Any] | None = None
+        self._greeting: Greeting | None = None
         self.alive = True
         with log.open("ab") as errors:
             self._child = Child(
@@ -30,8 +30,8 @@ class WorkerProcess:
                 env=environment,
             )
 
-    def greeting(self, timeout: float) -> dict[str, Any]:
-        """Waits until the engine is imported. The answer says which build it is."""
+    def greeting(self, timeout: float) -> Greeting:
+        """Wait until the engine is imported."""
         if self._greeting is None:
             try:
                 self._greeting = self._receive(f"importing {self._engine}", "inconclusive", timeout, log_start=0)
@@ -40,11 +40,11 @@ class WorkerProcess:
                 raise EngineFailure("inconclusive", f"{failure} Check --engine-python.") from None
         return self._greeting
 
-    def call(self, name: str, doing: str, on_failure: Verdict, timeout: float, **arguments: Any) -> Any:
+    def call(self, call: wire.Call[wire.Result], doing: str, on_failure: Verdict, timeout: float) -> wire.Result:
         pipe, log_start = self._child.process.stdin, self._log.stat().st_size
         assert pipe is not None
         try:
-            pipe.write(json.dumps({"call": name, "arguments": arguments}).encode() + b"\n")
+            pipe.write(wire.encode(call).encode() + b"\n")
             pipe.flush()
         except (BrokenPipeError, ValueError):
             pass  # Receiving says how it died.
@@ -60,24 +60,24 @@ class WorkerProcess:
         except BaseException:
             self.stop()
             raise
-        if "result" in reply:
-            return reply["result"]
-        if "exit" in reply:
+        if isinstance(reply, Returned):
+            return reply.value
+        if isinstance(reply, Exited):
             self.stop()
-            how = describe_exit(reply["exit"])
+            how = describe_exit(reply.code)
             message = f"The engine {how} while {doing}. {errors_in_log(self._log, log_start)}"
             raise EngineFailure.judged(on_failure, message, all_errors_in_log(self._log, log_start))
-        cause = errors_in_log(self._log, log_start) if reply["remote"] else ""
-        message = f"The engine failed while {doing}: {reply['error']} {cause}".strip()
-        if not reply["reusable"]:
+        cause = errors_in_log(self._log, log_start) if reply.remote else ""
+        message = f"The engine failed while {doing}: {reply.error} {cause}".strip()
+        if not reply.reusable:
             self.stop()
-        if reply["whose"] == "arguments":
+        if reply.whose == "arguments":
             raise EngineFailure("inconclusive", message)
-        if reply["whose"] == "worker":
-            raise EngineFailure.of_own_code(doing, reply["error"])
+        if reply.whose == "worker":
+            raise EngineFailure.of_own_code(doing, reply.error)
         raise EngineFailure.judged(on_failure, message, all_errors_in_log(self._log, log_start))
 
-    def _next_reply(self, deadline: float) -> dict[str, Any]:
+    def _next_reply(self, deadline: float) -> Reply:
         process = self._child.process
         assert process.stdout is not None
         searched = 0  # A reply may have hundreds of megabytes.
@@ -85,8 +85,8 @@ class WorkerProcess:
             while b"\n" in self._unread[searched:]:
                 searched = 0
                 line, _, self._unread = self._unread.partition(b"\n")
-                if _MARK in line:
-                    return dict(json.loads(line.partition(_MARK)[2]))
+                if wire.LINE_MARK in line:
+                    return wire.decode(line.partition(wire.LINE_MARK)[2])
             if time.monotonic() > deadline:
                 raise TimeoutError
             ready = self.alive and select.select([process.stdout], [], [], 0.5)[0]
@@ -94,7 +94,7 @@ class WorkerProcess:
             searched = len(self._unread)
             self._unread += chunk
             if not chunk and process.poll() is not None:
-                return {"exit": process.returncode}
+                return Exited(process.returncode)
             if ready and not chunk:
                 time.sleep(0.05)
 

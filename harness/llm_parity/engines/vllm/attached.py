@@ -1,16 +1,23 @@
 """The user's running vLLM, as a loaded engine."""
 
 import functools
-import json
 from typing import Any
 
-from llm_parity.engines.probed.loaded import ProbedModel
+from llm_parity.engines.probed.connection import Connection
+from llm_parity.engines.probed.runner import ProbedRunner
+from llm_parity.engines.probed.taps import ProbedTaps
+from llm_parity.engines.probed.weights import ProbedWeights
 from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine
-from llm_parity.engines.vllm.environments import BUILDS
-from llm_parity.engines.vllm.extension import call_probes, worker_module
+from llm_parity.engines.vllm import environments
+from llm_parity.engines.vllm.streams import why_streams_differ
 from llm_parity.errors import InputError, describe
 from llm_parity.records.finding import Verdict
 from llm_parity.records.report import EngineIdentity
+from llm_parity.worker.parity_worker.errors import is_own
+from llm_parity.worker.parity_worker.identity import identify_vllm
+from llm_parity.worker.parity_worker.vllm.attached import AttachedModel
+from llm_parity.worker.parity_worker.vllm.extension import call_probes
+from llm_parity.worker.parity_worker.wire import Call, Result
 
 _PICKED_COLUMNS = 24
 _NEEDS_EXTENSION = (
@@ -25,24 +32,25 @@ class AttachedWorker:
     alive = True
 
     def __init__(self, llm: Any, lora_request: Any) -> None:
-        self._model = worker_module("parity_vllm_attached").Attached(llm, _way_in(llm))
-        self._model.lora_request = lora_request
+        self._model = AttachedModel(llm, _rpc_method(llm), lora_request)
 
-    def call(self, name: str, doing: str, on_failure: Verdict, timeout: float, **arguments: Any) -> Any:
+    def call(self, call: Call[Result], doing: str, on_failure: Verdict, timeout: float) -> Result:
         try:
-            reply = getattr(self._model, name)(**json.loads(json.dumps(arguments)))
+            return self._model.answer(call)
         except Exception as error:
-            if worker_module("parity_errors").is_own(error):
+            if is_own(error):
                 raise EngineFailure.of_own_code(doing, describe(error)) from error
             raise EngineFailure.judged(on_failure, f"The engine failed while {doing}: {describe(error)}") from error
-        return json.loads(json.dumps(reply))
 
     def stop(self) -> None:
         """The engine is its owner's to stop."""
 
 
 def attach(llm: Any, lora_request: Any, deployment: Deployment) -> LoadedEngine:
-    return ProbedModel(AttachedWorker(llm, lora_request), identity_of(llm), deployment, _PICKED_COLUMNS).as_engine()
+    connection = Connection(AttachedWorker(llm, lora_request), deployment)
+    taps = ProbedTaps(connection, why_streams_differ(deployment))
+    runner = ProbedRunner(connection, identity_of(llm), taps)
+    return LoadedEngine(runner, taps, ProbedWeights(connection, taps, _PICKED_COLUMNS))
 
 
 def require_idle(llm: Any) -> None:
@@ -59,7 +67,7 @@ def is_in_this_process(llm: Any) -> bool:
     return hasattr(llm.llm_engine.engine_core, "engine_core")
 
 
-def _way_in(llm: Any) -> Any:
+def _rpc_method(llm: Any) -> Any:
     """A function can be handed to a worker in this process only. Others must have the method already."""
     from vllm.utils.import_utils import resolve_obj_by_qualname
 
@@ -72,7 +80,7 @@ def _way_in(llm: Any) -> Any:
 
 
 def arguments_of(llm: Any) -> dict[str, Any]:
-    """Those of its settings that change what is compared, under the names that `parity check` knows them by."""
+    """Return those of its settings that change what is compared, under their names in --engine-arg."""
     config = llm.llm_engine.vllm_config
     if (
         config.parallel_config.distributed_executor_backend == "external_launcher"
@@ -92,13 +100,10 @@ def arguments_of(llm: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _build() -> dict[str, Any]:
-    found: dict[str, Any] = worker_module("parity_identity").identify_vllm()
-    return found | {"build": BUILDS.get(found["build"], found["build"])}
+def _build() -> EngineIdentity:
+    return environments.identity_of(identify_vllm())
 
 
 def identity_of(llm: Any) -> EngineIdentity:
     arguments, device = arguments_of(llm), llm.llm_engine.vllm_config.device_config.device_type
-    return EngineIdentity(
-        name="vllm", **_build(), device=device, compiled=not arguments["enforce_eager"], settings=arguments
-    )
+    return _build().but(device=device, compiled=not arguments["enforce_eager"], settings=arguments)

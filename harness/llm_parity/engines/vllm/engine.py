@@ -9,12 +9,13 @@ from typing import Any
 from llm_parity.checkpoints.formats.quantised import IN_4_BITS, KINDS
 from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine, Traits
-from llm_parity.engines.vllm import environments, flags, settings, toolchain
+from llm_parity.engines.vllm import environments, flags, settings, streams, toolchain
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Remedies
 from llm_parity.system import cache, hardware
+from llm_parity.worker.parity_worker.messages import Greeting
 
 _SHORTER_CONTEXT = re.compile(r"greater than the derived max_model_len \(\w+=(\d+)")
 
@@ -95,8 +96,11 @@ class VllmEngine(ProbedEngine):
     def arguments(self, deployment: Deployment) -> dict[str, Any]:
         return settings.arguments(deployment)
 
-    def identity_of(self, greeting: dict[str, Any]) -> EngineIdentity:
-        return super().identity_of({**greeting, "build": environments.BUILDS.get(greeting["build"], greeting["build"])})
+    def identity_of(self, greeting: Greeting) -> EngineIdentity:
+        return environments.identity_of(greeting)
+
+    def why_streams_differ(self, deployment: Deployment) -> str | None:
+        return streams.why_streams_differ(deployment)
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         """vLLM takes a model's context from more places than its config. A length of our choosing is not its fault."""

@@ -47,7 +47,7 @@ def arguments(deployment: Deployment) -> dict[str, Any]:
         # A small cache leaves the reference room. With its size given, the share is only checked to be free.
         "kv_cache_memory_bytes": _cache_bytes(deployment),
         "gpu_memory_utilization": FREE_GPU_SHARE,
-        "worker_extension_cls": "parity_probes.Probes",
+        "worker_extension_cls": "parity_worker.vllm.extension.WorkerExtension",
     }
     if deployment.revision and "hf_config_path" not in deployment.arguments:
         # vLLM looks for this commit in every repository that it reads, and another one does not have it.

@@ -11,7 +11,7 @@ from llm_parity.engines import lacking
 from llm_parity.errors import SetupError
 from llm_parity.system import nvidia, processes
 
-_SCRIPT = Path(__file__).parents[1] / "worker" / "parity_toolchain.py"
+_SCRIPT = Path(__file__).parents[2] / "worker" / "parity_toolchain.py"
 _MARK = "parity-toolchain "
 _SAMPLES_WITHOUT_NVCC = (0, 34)
 

@@ -3,7 +3,7 @@
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.engines.config import NGRAM_SPECULATIVE_TOKENS, EngineConfig
-from llm_parity.engines.protocol import Audit, LoadedEngine, PairingResult, ProbeFailure, Traits, WeightSource
+from llm_parity.engines.protocol import LoadedEngine, PairingResult, ProbeFailure, Traits, WeightSource
 from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.pipeline.planning.scope import Scope
 from llm_parity.pipeline.record.kernel_arithmetic import kernels_of
@@ -21,30 +21,34 @@ _SEE_LOG = "The engine's log has more."
 def plan_for(
     prepared: PreparedCase, engine: LoadedEngine, traits: Traits, scope: Scope, free_bytes: int
 ) -> tuple[Plan, list[Gap]]:
-    """The gaps are what the disk has no room for. A server's level falls to `text` if it gives nothing more."""
+    """Return the plan, and the gaps that are known already: probes that do not fit, and a disk without room."""
     files, config, workload = prepared.files, prepared.config, prepared.workload
     layout = files.sources.original.layout
     kernels, gaps = _kernels(engine.weights, files.engine_model, config)
-    closed = (
+    why_no_insides = (
         _why_no_insides(files, config, kernels) if engine.taps else "a server's API does not show layers or weights"
     )
-    unsure = _why_probes_may_not_fit(config)
-    why_no_layers, why_no_weights = closed, closed
-    if not closed and prepared.deployment.compiled:
+    why_probes_may_miss = _why_probes_may_not_fit(config)
+    why_no_layers, why_no_weights = why_no_insides, why_no_insides
+    if not why_no_insides and prepared.deployment.compiled:
         why_no_layers = "layer probes need eager mode"
-    if not closed and prepared.files.reference_has_adapter_merged:
+    if not why_no_insides and prepared.files.reference_has_adapter_merged:
         why_no_weights = "the reference has the adapter merged in, and the engine keeps it apart"
     why_no_layers = why_no_layers or (None if scope.layers else NOT_ASKED)
     why_no_weights = why_no_weights or (None if scope.weights else NOT_ASKED)
 
-    fit = PairingResult()
+    pairing = PairingResult()
     try:
-        fit = engine.taps.pair_modules() if engine.taps and not why_no_layers else fit
+        pairing = engine.taps.pair_modules() if engine.taps and not why_no_layers else pairing
     except ProbeFailure as failure:
-        gaps += [] if unsure else [Gap(check="layers", reason=f"the probes failed: {failure}", way_out=_SEE_LOG)]
-    taps, why_no_layers = fit.taps, why_no_layers or fit.why_not
-    if fit.unpaired_layers and not unsure:
-        reason = f"nothing in the engine pairs with {listing(fit.unpaired_layers, 2)}"
+        gaps += (
+            []
+            if why_probes_may_miss
+            else [Gap(check="layers", reason=f"the probes failed: {failure}", way_out=_SEE_LOG)]
+        )
+    taps, why_no_layers = pairing.taps, why_no_layers or pairing.why_not
+    if pairing.unpaired_layers and not why_probes_may_miss:
+        reason = f"nothing in the engine pairs with {listing(pairing.unpaired_layers, 2)}"
         gaps.append(Gap(check="layers", reason=reason, way_out=traits.way_out_of_unpaired_layers))
     every = range(len(workload.requests) if taps else 0)
     sizes = _recorded_bytes(workload, taps, files.sources.original, prepared.case.dtype, config)
@@ -57,13 +61,13 @@ def plan_for(
         gaps.append(Gap(check="layers" if taps else "logits", reason=reason, way_out=way_out))
     if len(bounded) < len(every):
         why_no_layers = f"the rows of only {len(bounded)} of {len(every)} requests fit in {MOST_TRACE_BYTES >> 30} GB"
-    why_no_layers = why_no_layers or unsure
+    why_no_layers = why_no_layers or why_probes_may_miss
     plan = Plan(
         level="outputs" if why_no_layers else "layers" if _has_unpaired_blocks(layout, taps) else "blocks",
         taps=tuple(taps),
         replayed=tuple(recorded if taps else ()),
         without_logits=tuple(sorted({*range(len(workload.requests))} - {*recorded})),
-        probes=engine.taps is not None and not unsure,
+        probes=engine.taps is not None and not why_probes_may_miss,
         weights=not why_no_weights,
         text=scope.text,
         path=scope.path,
@@ -71,13 +75,20 @@ def plan_for(
         why_no_layers=why_no_layers,
         why_no_weights=why_no_weights,
         lens=_has_lens(layout),
-        rotary=fit.has_rotary,
+        rotary=pairing.has_rotary,
         unaudited=(),
-        uncalled_blocks=tuple(fit.uncalled_blocks),
-        truncating_blocks=fit.truncating_blocks,
+        uncalled_blocks=tuple(pairing.uncalled_blocks),
+        truncating_blocks=pairing.truncating_blocks,
         kernels=kernels,
     )
+    if engine.weights and probes_weights(plan, scope):
+        plan = plan.but(unaudited=_excused_from_audit(engine.weights, files.engine_model.layout, plan.has_layers))
     return plan, gaps
+
+
+def probes_weights(plan: Plan, scope: Scope) -> bool:
+    """Return whether the weights are probed: for the audit, or for the rotary embeddings that replay needs."""
+    return plan.weights or (bool(plan.taps) and scope.weights)
 
 
 def _kernels(
@@ -149,13 +160,17 @@ def _width(layout: Layout, tap: Tap) -> int:
     return shape[tap.part == "input"] if len(shape) == 2 else layout.width
 
 
-def excused_from_audit(layout: Layout | None, audit: Audit, is_replayed: bool) -> tuple[str, ...]:
+def _excused_from_audit(source: WeightSource, layout: Layout | None, is_replayed: bool) -> tuple[str, ...]:
     """Return the tensors that the audit need not show. Any other that it lacks is a gap.
 
     One that the engine has under no known name is left to block replay, unless it is a matrix, which any engine holds.
     """
     if layout is None:
         return ()
+    try:
+        limits = source.audit_limits
+    except ProbeFailure:  # The audit fails in the same way, and says so.
+        return ()
     matrices = {*layout.projections, layout.embedding_tensor, layout.head_tensor}
-    excused = audit.unreadable | (audit.unpaired - matrices if is_replayed else set())
+    excused = limits.unreadable | (limits.unpaired - matrices if is_replayed else set())
     return tuple(name for name in layout.text_tensors if name in excused)

@@ -21,7 +21,7 @@ _MOST_MISFIT = 0.005
 
 def kernels_of(source: WeightSource, model: Checkpoint, inflight: Scheme | None) -> tuple[Kernel, ...]:
     """Where nothing fits, a kernel is held to the size of the error that its scheme allows."""
-    chosen, alike = source.kernels(), defaultdict(list)
+    chosen, alike = source.kernels, defaultdict(list)
     for one in chosen:
         alike[_kind_of(one, model, inflight)].append(one)
     fitted = {

@@ -9,7 +9,7 @@ import numpy as np
 from llm_parity.engines.protocol import EngineFailure, LoadedEngine, ProbeFailure, TraceRequest, Traits
 from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.pipeline.planning.scope import Scope
-from llm_parity.pipeline.record.coverage_plan import excused_from_audit, plan_for
+from llm_parity.pipeline.record.coverage_plan import plan_for, probes_weights
 from llm_parity.pipeline.record.text_query import text_query_for
 from llm_parity.records import internals
 from llm_parity.records.capture import Answers, Failure
@@ -33,18 +33,17 @@ def record(
     probes = TraceRequest(folder, [*plan.taps], [*plan.replayed], [*plan.without_logits])
     completions = engine.trace(workload, probes, tokenizer).completions
     if not any(runner.behaviour.gives_logprobs(request.sampling) for request in workload.requests):
-        plan = plan.but(level="text")
+        plan = plan.but(level="text")  # A server has no handshake: only its replies show that it gives text alone.
     query = text_query_for(prepared.case.prompts, tokenizer, prepared.deployment.max_length) if plan.text else None
     if query and not traits.takes_api_chats:
         query = replace(query, chats=list(map(tokenizer.for_template, query.chats)))
     reply = runner.text(query) if query else None
-    if engine.weights and (plan.weights or (plan.taps and scope.weights)):
+    if engine.weights and probes_weights(plan, scope):
         lengths = [len(workload.requests[at].token_ids) + len(completions[at].token_ids) for at in plan.replayed]
         positions = np.linspace(0, max([2, *lengths]) - 2, _ROTARY_POSITIONS).astype(int)
         try:
-            audit = engine.weights.internals(np.unique(positions).tolist())
+            audit = engine.weights.audit(np.unique(positions).tolist())
             internals.save(audit.internals, folder)
-            plan = plan.but(unaudited=excused_from_audit(prepared.files.engine_model.layout, audit, plan.has_layers))
             for failure_text in audit.failures[:1]:
                 reason = secrets.scrub_engine_output(failure_text).rstrip(".")
                 gaps.append(Gap(check="weights" if plan.weights else "layers", reason=reason, way_out=_SEE_LOG))

@@ -1,0 +1,63 @@
+"""Runs requests on a model that a worker has loaded."""
+
+from llm_parity.engines.probed.connection import Connection
+from llm_parity.engines.probed.taps import ProbedTaps
+from llm_parity.engines.protocol import Vocabulary
+from llm_parity.records.report import EngineIdentity
+from llm_parity.records.trace import ApiBehaviour, Generated, Reload, TextQuery, TextReply
+from llm_parity.records.workload import Request, Workload
+from llm_parity.worker.parity_worker import messages
+
+
+class ProbedRunner:
+    behaviour = ApiBehaviour(runs_past_eos=True)
+    context: int | None = None
+
+    def __init__(self, connection: Connection, identity: EngineIdentity, taps: ProbedTaps) -> None:
+        self._connection, self._taps = connection, taps
+        self.identity = identity
+        self.reload: Reload | None = None
+        self.notes: list[str] = []
+
+    def generate(self, workload: Workload, vocabulary: Vocabulary | None = None) -> list[Generated]:
+        call = messages.Generate(
+            requests=[_for_worker(request) for request in workload.requests],
+            warm_cache=workload.warm_cache,
+            one_adapter_name=workload.one_adapter_name,
+            cache_tokens=workload.cache_tokens,
+            recording=self._taps.current_recording,
+        )
+        return [
+            Generated(
+                token_ids=completion.token_ids,
+                text=completion.text,
+                top=[dict(step) for step in completion.top],
+                finish=completion.finish,
+                cached_tokens=completion.cached_tokens,
+                prompt_logprobs=completion.prompt_logprobs,
+                preemptions=completion.preemptions,
+            )
+            for completion in self._connection.call(call, "generating")
+        ]
+
+    def text(self, query: TextQuery) -> TextReply:
+        call = messages.Tokenise(query.texts, query.whole_chats, query.stop_candidates)
+        reply = self._connection.call(call, "tokenising")
+        return TextReply([*reply.texts], [*reply.chats], frozenset(reply.stop_tokens), reply.sampling_defaults)
+
+
+def _for_worker(request: Request) -> messages.Request:
+    task, schedule = request.task, request.schedule
+    return messages.Request(
+        token_ids=list(request.token_ids),
+        adapter=request.adapter,
+        max_tokens=task.max_tokens,
+        sampling=messages.Sampling(**dict(task.sampling)),
+        stop=list(task.stop),
+        stop_at_eos=task.stop_at_eos,
+        prompt_logprobs=task.prompt_logprobs,
+        batch=schedule.batch,
+        arrives_at=schedule.arrives_at,
+        aborted=schedule.aborted,
+        in_place=schedule.in_place,
+    )

@@ -1,1 +1,0 @@
-"""Runs in the engine's environment, as scripts: nothing here may import the harness."""

@@ -1,0 +1,93 @@
+"""What the worker can be asked about a loaded model, whichever engine has it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from .identity import hash_arguments
+from .messages import Completion, Generate, HashArguments, Load, Loaded, ReloadWeights, Tokenise, Tokenised
+from .probes.messages import (
+    Failed,
+    Finish,
+    ProbeCall,
+    ProbeReply,
+    ProbeWeights,
+    StartRecording,
+    StartSurvey,
+    Survey,
+)
+from .wire import Call, Result
+
+TOP_LOGPROBS = 20
+SHORT_PROMPT = [1, 2, 3]
+
+
+class Model:
+    has_workers = False
+    """It has processes of its own, which must be shut down."""
+
+    def load(self, call: Load) -> Loaded:
+        raise NotImplementedError
+
+    def generate(self, call: Generate) -> list[Completion]:
+        raise NotImplementedError
+
+    def tokenise(self, call: Tokenise) -> Tokenised:
+        raise NotImplementedError
+
+    def reload_weights(self, folder: str) -> None:
+        raise NotImplementedError
+
+    def on_ranks(self, call: ProbeCall[Result]) -> list[ProbeReply[Result]]:
+        raise NotImplementedError
+
+    def run_one_step(self) -> None:
+        raise NotImplementedError
+
+    def activate(self, adapter: int | None) -> None:
+        """Put this adapter's weights where the probes find them."""
+        raise NotImplementedError
+
+    def shut_down(self) -> None:
+        """End what would outlast this process."""
+
+    def answer(self, call: Call[Any]) -> Any:
+        match call:
+            case HashArguments():
+                return hash_arguments(call.arguments)
+            case Load():
+                return self.load(call)
+            case Generate():
+                return self.generate(call)
+            case Tokenise():
+                return self.tokenise(call)
+            case ReloadWeights():
+                return self.reload_weights(call.folder)
+            case Survey():
+                return self._survey(call)
+            case ProbeWeights():
+                self.activate(call.adapter)
+                return self.on_ranks(call)
+            case ProbeCall():
+                return self.on_ranks(call)
+        raise TypeError(f"the worker takes no {type(call).__name__}")
+
+    def _survey(self, call: Survey) -> list[ProbeReply[Any]]:
+        replies = self.on_ranks(StartSurvey(call.taps))
+        if any(isinstance(reply, Failed) for reply in replies):
+            return replies
+        self.run_one_step()
+        return self.on_ranks(Finish())
+
+    def tell_recorder(self, call: ProbeCall[Any]) -> None:
+        for reply in self.on_ranks(call):
+            if isinstance(reply, Failed):
+                raise RuntimeError(reply.error)
+
+    @contextlib.contextmanager
+    def recording(self, start: StartRecording | None) -> Iterator[None]:
+        if start:
+            self.tell_recorder(start)
+        yield
+        if start:
+            self.tell_recorder(Finish())

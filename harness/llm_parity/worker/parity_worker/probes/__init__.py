@@ -1,0 +1,1 @@
+"""The probes of one rank. They know an engine only through `Host`."""

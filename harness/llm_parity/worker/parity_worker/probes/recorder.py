@@ -1,0 +1,156 @@
+"""Records one rank's rows to disk as the engine runs, and replaces those that it is told to."""
+
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+from safetensors.torch import load_file
+
+from .host import Host, ReadInputs, ReadStep, Undo
+from .messages import StartRecording
+from .taps import Sink, attach
+
+_MOST_UNWRITTEN_BYTES = 2**24
+_Row = tuple[int, int]
+"""A request's index, and a position in it."""
+
+
+class _TapFile(TypedDict):
+    file: str
+    dtype: str
+    width: int
+
+
+@dataclass
+class _Index:
+    """The content of index.json, which the harness's `RankTrace` reads and describes."""
+
+    rank: int
+    taps: dict[str, _TapFile] = field(default_factory=dict)
+    rows: list[tuple[int, int, int, int]] = field(default_factory=list)
+    logit_rows: list[_Row] = field(default_factory=list)
+    logit_steps: list[int] = field(default_factory=list)
+    steps: list[list[tuple[int, int, int]]] = field(default_factory=list)
+
+
+class Recorder(Sink):
+    def __init__(self, host: Host, call: StartRecording) -> None:
+        super().__init__()
+        self.request_indexes: dict[str, int] = {}
+        """By the engine's request id."""
+        self._call, self._index = call, _Index(host.rank)
+        self._folder = Path(call.folder) / f"rank{host.rank}"
+        self._folder.mkdir(parents=True)
+        self._recorded_requests = set(range(len(call.prompt_lengths)) if call.requests is None else call.requests)
+        self._without_logits = set(call.without_logits)
+        self._step_rows: list[_Row] = []
+        self._step_logit_rows: list[_Row] = []
+        self._kept_places: list[int] = []
+        self._rows_written: Counter[str] = Counter()
+        self._unwritten: dict[str, list[bytes]] = defaultdict(list)
+        self._unwritten_bytes = 0
+        self._replacements: dict[str, torch.Tensor] = {}
+        self._replacement_places: dict[tuple[int, ...], int] = {}
+        self._undo: list[Undo] = []
+        self.guarded(self._attach, host)
+
+    def _attach(self, host: Host) -> None:
+        self._undo.append(host.watch_steps(partial(self.guarded, self._begin_step)))
+        self._undo.append(host.watch_logits(self.hook(self._take_logits)))
+        if self._call.replacements:
+            self._replacements = load_file(self._call.replacements)
+            rows = self._replacements["rows"].tolist()
+            self._replacement_places = {tuple(row): place for place, row in enumerate(rows)}
+        if self._call.taps:
+            self._undo.append(host.watch_inputs(self.hook(self._note_inputs)))
+        for tap in self._call.taps:
+            self._undo += attach(host, tap, self)
+
+    def _begin_step(self, read_step: ReadStep) -> None:
+        self.row_count = 0
+        self._step_rows, self._step_logit_rows, step = [], [], []
+        for span in read_step():
+            request = self.request_indexes[span.request_id.split("-")[0]]  # vLLM adds a random suffix.
+            rows = [(request, span.first_position + offset) for offset in range(span.rows)]
+            self._step_rows += rows
+            self._step_logit_rows += rows[-1 - span.speculative_rows :]
+            step.append((request, span.first_position, span.rows))
+        self._kept_places = [
+            place for place, (request, _) in enumerate(self._step_rows) if request in self._recorded_requests
+        ]
+        self._index.steps.append(step)
+        self.row_count = len(self._step_rows)
+
+    def _note_inputs(self, read_inputs: ReadInputs) -> None:
+        """Note what the model really got, for the harness to check against the requests."""
+        tokens, positions = read_inputs()
+        step = len(self._index.steps) - 1
+        for place in self._kept_places:
+            self._index.rows.append((self._step_rows[place][0], positions[place], step, tokens[place]))
+
+    def replace(self, key: str, rows: torch.Tensor) -> list[int]:
+        if key not in self._replacements:
+            return []
+        places = [place for place, row in enumerate(self._step_rows) if row in self._replacement_places]
+        new_rows = self._replacements[key][[self._replacement_places[self._step_rows[place]] for place in places]]
+        rows[places] = new_rows.to(rows).view(-1, *rows.shape[1:])
+        return places
+
+    def _take_logits(self, logits: torch.Tensor) -> None:
+        # What follows in this step is for the prompt's log-probabilities, or a draft model's, which may share modules.
+        self.row_count, rows = 0, self._step_logit_rows
+        if len(logits) != len(rows):
+            return
+        token_indexes = [position + 1 - self._call.prompt_lengths[request] for request, position in rows]
+        sampled = [place for place, index in enumerate(token_indexes) if index >= 0]
+        if self._index.rank == 0:
+            kept = [place for place in sampled if rows[place][0] not in self._without_logits]
+            self._write("logits", logits if len(kept) == len(logits) else logits[kept])
+            self._index.logit_rows += [rows[place] for place in kept]
+            self._index.logit_steps += [len(self._index.steps) - 1] * len(kept)
+        if self._call.forced_tokens is None:
+            return
+        for place in sampled:
+            tokens = self._call.forced_tokens[rows[place][0]]
+            # Async scheduling runs one step past a stop, and throws that step's token away.
+            if token_indexes[place] < len(tokens):
+                logits[place] = -1e4
+                logits[place, tokens[token_indexes[place]]] = 0
+
+    def note(self, key: str, rows: torch.Tensor) -> None:
+        count = len(self._step_rows)
+        # Picking rows takes many times as long as writing them.
+        self._write(key, rows[:count] if len(self._kept_places) == count else rows[self._kept_places])
+
+    def _write(self, key: str, rows: torch.Tensor) -> None:
+        if not len(rows):
+            return
+        taps, rows = self._index.taps, rows.flatten(1)
+        if key not in taps:
+            taps[key] = _TapFile(file=f"{len(taps)}.bin", dtype=str(rows.dtype).split(".")[1], width=rows.shape[-1])
+        data = rows.contiguous().view(torch.uint8).cpu().numpy().tobytes()
+        self._unwritten[taps[key]["file"]].append(data)
+        self._unwritten_bytes += len(data)
+        self._rows_written[key] += len(rows)
+        if self._unwritten_bytes > _MOST_UNWRITTEN_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._unwritten:
+            name, parts = self._unwritten.popitem()
+            with (self._folder / name).open("ab") as file:
+                file.writelines(parts)
+        self._unwritten_bytes = 0
+
+    def finish(self) -> None:
+        self.guarded(self._flush)
+        for undo in reversed(self._undo):
+            undo()
+        for key, count in self._rows_written.items():
+            if count != len(self._index.logit_rows if key == "logits" else self._index.rows):
+                del self._index.taps[key]
+        (self._folder / "index.json").write_text(json.dumps({**vars(self._index), "problem": self.problem}))

@@ -1,0 +1,1 @@
+"""transformers' `generate` as an engine."""
