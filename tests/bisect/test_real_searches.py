@@ -109,7 +109,7 @@ def test_repro_py_shows_a_fault_that_needs_variables_in_a_clean_shell(bisected, 
     ran = subprocess.run([sys.executable, "repro.py"], cwd=tmp_path / "found", env=shell, timeout=600)
     assert (found.repro_confirmed, ran.returncode) == (True, 1)
     script, issue = ((tmp_path / "found" / name).read_text() for name in ("repro.py", "issue.md"))
-    assert len(script.splitlines()) < 80
+    assert not re.search("peft|safetensors|BitsAndBytes|Arrival|llm_parity", script)
     assert not re.search("noise floor|scenario|as-is|engine-arg|[Rr]equest 1|bfloat16", issue)
 
 

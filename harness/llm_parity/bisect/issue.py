@@ -1,6 +1,5 @@
 """issue.md, for a maintainer who has never heard of this project: the smallest case only, in the engine's own terms."""
 
-import re
 from typing import Any
 
 from llm_parity.records.bisection import Bisection
@@ -8,7 +7,7 @@ from llm_parity.records.finding import listing
 from llm_parity.records.report import CaseResult
 from llm_parity.records.workload import Request
 from llm_parity.report.bisect_summary import when_it_shows
-from llm_parity.report.diagnosis import cause_text, engine_line
+from llm_parity.report.diagnosis import engine_line, sentence
 from llm_parity.report.plain_text import code_block, markdown
 
 _TITLES = {"load-failed": "fails to load", "crashed": "crashes", "unsupported": "is refused"}
@@ -30,12 +29,15 @@ _NEEDS = {
     "speculative": "speculative decoding",
     "weight-reload": "reload_weights",
 }
-_OUR_WORDS = {
-    "times the noise floor": "times transformers' own rounding error",
-    "the reference's": "transformers'",
-    "([Tt])he reference": "transformers",
-    r" \(limit [\d.,]+\)": "",
+_KINDS_OF_NEED = {"engine-arg ": "the argument ", "engine-env ": "the variable ", "format=": "weights in "}
+_MEASURED = {
+    "layers": "{where} gives another output than transformers' module does for the same input.",
+    "weights": "The engine does not compute with the checkpoint's {where}.",
+    "layer-logits": "The hidden state after {where} differs from transformers'.",
+    "logits": "The logits differ from transformers' by more than rounding explains.",
+    "tokens": "The generated tokens differ from transformers' by more than rounding explains.",
 }
+_FIGURES = {"block_score": "the worst module's output", "logprob_score": "the log-probabilities"}
 _CONFIRMED = {
     True: "It was run in a clean environment, and it showed the fault.",
     False: "It does not show this fault.",
@@ -45,12 +47,9 @@ _MOST_REQUESTS = 8
 
 
 def _need(name: str) -> str:
-    for ours, theirs in (
-        ("engine-arg ", "the argument "),
-        ("engine-env ", "the variable "),
-        ("format=", "weights in "),
-    ):
-        name = name.replace(ours, theirs)
+    for prefix, words in _KINDS_OF_NEED.items():
+        if name.startswith(prefix):
+            return words + name.removeprefix(prefix)
     return _NEEDS.get(name, name)
 
 
@@ -68,13 +67,27 @@ def _request(number: int, request: Request, batches: list[int]) -> str:
     return f"Request {number}: {', '.join(parts)}."
 
 
+def _fault(result: CaseResult) -> list[str]:
+    """Say what was measured. A named cause, and an engine's own error, are quoted."""
+    cause = result.cause
+    if cause is None:
+        return []
+    if cause.is_cause or cause.check not in _MEASURED:
+        return [sentence(cause)]
+    scores = {what: result.metrics[name] for name, what in _FIGURES.items() if name in result.metrics}
+    return [
+        _MEASURED[cause.check].format(where=cause.where or "a module"),
+        *(
+            f"The error of {what} is {score:,.1f} times transformers' own rounding error in {result.dtype}."
+            for what, score in scores.items()
+        ),
+    ]
+
+
 def _what_happens(found: Bisection, smallest: CaseResult) -> list[str]:
-    """Findings are quoted only where they are of the very case that the script runs."""
+    """Findings are used only where they are of the very case that the script runs."""
     is_same = smallest.workload == found.case.workload and smallest.dtype == found.case.dtype
-    text = cause_text(smallest) if is_same else "The engine does not give what transformers does for the case below."
-    for ours, theirs in _OUR_WORDS.items():
-        text = re.sub(ours, theirs, text)
-    lines = [text]
+    lines = _fault(smallest) if is_same else ["The engine does not give what transformers does for the case below."]
     if found.layers and found.layers[0].proved:
         modules = listing(blame.engine_module or blame.module for blame in found.layers)
         lines.append(f"With transformers' output put in place of that of {modules}, the logits are right again.")
@@ -109,7 +122,7 @@ def issue_text(found: Bisection, smallest: CaseResult, arguments: dict[str, Any]
         "## The smallest case",
         bullets(case),
         "## To reproduce",
-        f"The script exits 1 while the fault is there, and 0 once it is mended. {_CONFIRMED[found.repro_confirmed]}",
+        f"The script exits 1 while the fault is there, and 0 once it is fixed. {_CONFIRMED[found.repro_confirmed]}",
         f"<details><summary>repro.py</summary>\n\n{code_block(script, 'python')}\n\n</details>",
         "## Environment",
         bullets(facts),

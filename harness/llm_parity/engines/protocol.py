@@ -106,8 +106,6 @@ class Traits:
     """It takes a chat as OpenAI's API has it. Otherwise its caller puts that into the template's form."""
     sets_dtype: bool = False
     """It computes in the dtype that it is given."""
-    scriptable: bool = False
-    """repro.py can drive it without the harness."""
     has_releases: bool = False
     """Its releases can be installed by their version."""
     way_out_of_unpaired_layers: str = ""

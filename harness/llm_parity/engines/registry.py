@@ -13,10 +13,12 @@ from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.llama_cpp.engine import LlamaCppEngine
 from llm_parity.engines.protocol import Engine, Traits
+from llm_parity.engines.repro import ReproWriter
 from llm_parity.engines.servers.engine import LaunchedEngine, RunningEngine
 from llm_parity.engines.transformers.engine import TransformersEngine
 from llm_parity.engines.vllm import environments
 from llm_parity.engines.vllm.engine import VllmEngine
+from llm_parity.engines.vllm.repro.writer import VllmReproWriter
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.records.case import Case
 from llm_parity.system import secrets
@@ -24,6 +26,7 @@ from llm_parity.system.progress import Say
 
 Kind = type[VllmEngine] | type[TransformersEngine] | type[LlamaCppEngine] | type[LaunchedEngine] | type[RunningEngine]
 _BY_NAME: dict[str, Kind] = {kind.traits.name: kind for kind in (VllmEngine, TransformersEngine, LlamaCppEngine)}
+_REPRO_WRITERS: dict[Kind, ReproWriter] = {VllmEngine: VllmReproWriter()}
 _WHEEL = "vllm@"
 
 
@@ -92,6 +95,11 @@ def releases_of(case: Case) -> list[Version]:
 
 def at_release(case: Case, version: str) -> Case:
     return case.but(engine=f"{_kind(case).traits.name}=={version}", engine_python=None)
+
+
+def repro_writer(case: Case) -> ReproWriter | None:
+    """Return None for an engine that no script drives without the harness."""
+    return _REPRO_WRITERS.get(_kind(case))
 
 
 def create(case: Case, scratch: Path, say: Say) -> Engine:

@@ -90,6 +90,11 @@ def _variable(name: str, value: str) -> str:
     return REDACTED
 
 
+def without_withheld(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return only the arguments that `redact` leaves whole."""
+    return {name: value for name, value in redact(arguments).items() if REDACTED not in str(value)}
+
+
 def redact_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: _variable(name, value) for name, value in variables.items()}
 

@@ -37,7 +37,6 @@ class VllmEngine(ProbedEngine):
         forced_tokens=True,
         scheduler=True,
         sets_dtype=True,
-        scriptable=True,
         reads_gguf=False,
         has_releases=True,
         way_out_of_unpaired_layers="Try --engine-arg model_impl=transformers.",

@@ -1,0 +1,1 @@
+"""Writes repro.py for a fault of vLLM's."""

@@ -1,0 +1,27 @@
+"""The names that the statements of repro.py may use."""
+# ruff: noqa: F401
+
+import sys
+from functools import partial
+from tempfile import TemporaryDirectory
+
+import torch
+from transformers import AutoModelForImageTextToText, AutoTokenizer
+from vllm import LLM
+
+from llm_parity.checkpoints.schemes.scheme import Activations, Grid, Scheme
+from llm_parity.engines.vllm.repro.parts.adapters import lora_request, seeded_adapter, with_adapter, with_adapter_of
+from llm_parity.engines.vllm.repro.parts.environment import start_with
+from llm_parity.engines.vllm.repro.parts.generating import generate, generate_step_by_step, in_batches
+from llm_parity.engines.vllm.repro.parts.judging import Reference, choice_faults, logprob_faults
+from llm_parity.engines.vllm.repro.parts.loading import (
+    bnb_config,
+    dequantised,
+    load,
+    local_folder,
+    perturbed_copy,
+    save_as,
+)
+from llm_parity.engines.vllm.repro.parts.quantised import in_layers, load_decoded, quantise_in_place, weight_faults
+from llm_parity.engines.vllm.repro.parts.replaying import Recording, module_faults
+from llm_parity.engines.vllm.repro.parts.text import text_faults

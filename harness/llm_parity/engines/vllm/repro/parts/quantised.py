@@ -1,0 +1,102 @@
+"""Quantised checkpoints, by the harness's own decoder."""
+
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+from vllm import LLM
+
+from llm_parity.checkpoints.formats.quantised import quantise
+from llm_parity.checkpoints.schemes.decoding import decode
+from llm_parity.checkpoints.schemes.keys import split
+from llm_parity.checkpoints.schemes.rounding import codes_of, fitted
+from llm_parity.checkpoints.schemes.scheme import Grid, Scheme
+from llm_parity.engines.vllm.repro.parts.judging import is_fault
+
+Matrices = dict[str, tuple[str, tuple[int, ...], Scheme]]
+"""Each quantised tensor by its key, with its module, its shape and its scheme."""
+
+
+def in_layers(*entries: tuple[str, str, tuple[int, ...], Scheme, list[str]]) -> Matrices:
+    return {
+        key.replace("*", layer): (module.replace("*", layer), shape, scheme)
+        for key, module, shape, scheme, layers in entries
+        for layer in layers
+    }
+
+
+def quantise_in_place(folder: str, file_format: str, matrices: Matrices, settings: dict[str, Any]) -> None:
+    tensors = load_file(f"{folder}/model.safetensors")
+    for key, (_, _, scheme) in matrices.items():
+        parts, _ = quantise(file_format, tensors.pop(key), scheme.grid.columns if scheme.grid else 0)
+        tensors |= {key.removesuffix("weight") + part: values.contiguous() for part, values in parts.items()}
+    save_file(tensors, f"{folder}/quantised", {"format": "pt"})
+    os.replace(f"{folder}/quantised", f"{folder}/model.safetensors")
+    config = Path(folder, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": settings}))
+
+
+def load_decoded(
+    folder: str,
+    dtype: Any,
+    files: list[str],
+    matrices: Matrices,
+    rounds_inputs: bool,
+    auto: Any = AutoModelForCausalLM,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Return the model whose weights are the values that the files stand for."""
+    parts: dict[str, dict[str | None, torch.Tensor]] = {}
+    for file in files:
+        for key, values in load_file(f"{folder}/{file}").items():
+            tensor, part = split(key)
+            parts.setdefault(tensor, {})[part] = values
+    tensors = {key: stored[None] for key, stored in parts.items() if None in stored}
+    tensors |= {key: decode(scheme, shape, parts[key]) for key, (_, shape, scheme) in matrices.items()}
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    del config.quantization_config
+    with torch.device("meta"):
+        model_class = type(auto.from_config(config, trust_remote_code=trust_remote_code))
+    model = model_class.from_pretrained(
+        None, config=config, state_dict=tensors, dtype=dtype, attn_implementation="eager"
+    )
+    for key, (module, _, scheme) in matrices.items():
+        if rounds_inputs and scheme.activations:
+            hook = partial(round_input, scheme.activations.grid, parts[key])
+            model.get_submodule(module).register_forward_pre_hook(hook)
+    return model
+
+
+def round_input(grid: Grid, parts: dict[str | None, torch.Tensor], module: Any, args: Any) -> torch.Tensor:
+    rows = args[0].flatten(0, -2).float()
+    scales, zeros = fitted(grid, rows)
+    if "input_scale" in parts:
+        scales, zeros = parts["input_scale"].float(), parts.get("input_zero_point", 0)
+    return ((codes_of(grid, rows / scales, zeros) - zeros) * scales).view(args[0].shape).to(args[0].dtype)
+
+
+@torch.no_grad()
+def weight_faults(llm: LLM, decoded: Any, names: list[str], matrices: Matrices, unit: float, limit: float) -> int:
+    """Read a block's matrices out of the engine, an input at a time. No kernel rounds such inputs."""
+    block, engine_block = names
+    engine, faults = llm.apply_model(lambda model: model)[0], 0
+    # An engine rounds again what has one scale for a whole tensor.
+    scaled_by_row = {module for module, _, scheme in matrices.values() if scheme.grid and scheme.grid.rows}
+    for name, layer in engine.get_submodule(engine_block).named_modules():
+        path, _, leaf = f"{block}.{name}".removesuffix(".base_layer").rpartition(".")
+        fused = [f"{path}.{part}" for part in getattr(engine, "packed_modules_mapping", {}).get(leaf, [leaf])]
+        if not hasattr(layer, "quant_method") or not scaled_by_row.issuperset(fused):
+            continue
+        right = torch.cat([decoded.get_submodule(part).weight for part in fused]).T
+        size = -1 if getattr(layer, "input_scale", None) is None else -8 * float(layer.input_scale.max())
+        rows = (size * torch.eye(len(right))).to(next(layer.parameters()).device, llm.llm_engine.model_config.dtype)
+        held = layer.quant_method.apply(layer, rows, None).float().cpu() / size
+        # Sorted, since an engine may put a layer's outputs in another order.
+        error = (held.sort().values - right.sort().values).norm() / right.norm()
+        faults += is_fault(f"the weights of {' and '.join(fused)}", error / unit, limit)
+    return faults

@@ -1,0 +1,59 @@
+"""Writes repro.py: a case's data, a few statements that run it, and the definitions from `parts` that those use.
+
+Data goes in by `repr` alone, so nothing from a checkpoint or a prompt can become code.
+"""
+
+import os
+import re
+from typing import Any
+
+from llm_parity.engines.bundling import Bundle
+from llm_parity.engines.protocol import Deployment
+from llm_parity.engines.repro import NumericFault, ReproCase
+from llm_parity.engines.vllm import environments, settings
+from llm_parity.engines.vllm.repro.statements import Statements
+from llm_parity.records.case import Case
+from llm_parity.system import hardware, secrets
+
+_PARTS = f"{__package__}.parts.names"
+_REACHES_THE_ENGINE = re.compile(r"PYTHONPATH|LD_PRELOAD|VLLM_\w+")
+_HEAD = '''"""Shows a fault of vLLM. Exits 1 while it is there, 0 once it is fixed, and 125 where it cannot tell."""
+
+from __future__ import annotations'''
+
+
+class VllmReproWriter:
+    def script(self, repro: ReproCase) -> str | None:
+        if isinstance(repro.fault, NumericFault) and _engine_quantises(repro.deployment):
+            return None
+        bundle, statements = Bundle(_PARTS), Statements(repro, self.arguments(repro.deployment))
+        start, main = _as_main([_start_statement(repro)]), _as_main(statements.main())
+        data = "\n".join(statements.data())
+        sections = [bundle.needed_by(start), start, bundle.needed_by(f"{data}\n{main}"), data, main]
+        return f"{_HEAD}\n\n" + "\n\n\n".join(sections) + "\n"
+
+    def arguments(self, deployment: Deployment) -> dict[str, Any]:
+        public = secrets.without_withheld(settings.arguments(deployment))
+        return {key: value for key, value in public.items() if key not in ("model", "revision", "worker_extension_cls")}
+
+    def python(self, case: Case) -> str | None:
+        return environments.existing_python(case)
+
+
+def _engine_quantises(deployment: Deployment) -> bool:
+    """The script has no model of what vLLM quantises to FP8 by itself."""
+    config, model = deployment.config, deployment.model
+    return bool(config.inflight_scheme(model) or config.quantised_kv_dtype or (model.declared and model.declared.cache))
+
+
+def _start_statement(repro: ReproCase) -> str:
+    needed = settings.environment(repro.deployment.compiled, repro.deployment.config.ranks, bool(hardware.gpus()))
+    inherited = {name: value for name, value in os.environ.items() if _REACHES_THE_ENGINE.fullmatch(name)}
+    variables = secrets.redact_variables(inherited | needed | repro.case.engine_env)
+    shown = {name: value for name, value in variables.items() if secrets.REDACTED not in value}
+    to_be_set = [name for name in variables if name not in shown and not secrets.is_secret(name)]
+    return f"start_with({shown!r}, withheld={to_be_set!r})"
+
+
+def _as_main(statements: list[str]) -> str:
+    return "\n    ".join(['if __name__ == "__main__":', *statements])
