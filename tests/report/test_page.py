@@ -24,7 +24,7 @@ def browser():
 
 
 @pytest.fixture
-def blocks_with_qkv_taps(browser, tmp_path):
+def opened(browser, tmp_path):
     """No page may log an error or ask the network for anything."""
     page, trouble = browser.new_page(), []
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
