@@ -10,7 +10,7 @@ from torch import nn
 from transformers import CONFIG_MAPPING, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
+from llm_parity.checkpoints.config_source import CONFIG, ConfigSource
 from llm_parity.checkpoints.context import context_in, rope_in
 from llm_parity.checkpoints.conversions import Conversions
 from llm_parity.checkpoints.layout import Layout, Mixture, Shapes, is_within
@@ -27,7 +27,7 @@ _FINAL_NORM = re.compile(r"final\w*|norm(_f)?|ln_f|ln_out")
 _ROUTER = re.compile(r"(.*?\.(gate|router))\.")
 
 
-def layout_of(checkpoint: Checkpoint) -> Layout | None:
+def layout_of(checkpoint: ConfigSource, stored: Shapes) -> Layout | None:
     """None where transformers has no language model for it, or may not run the checkpoint's own."""
     has_own_code = "auto_map" in checkpoint.config and checkpoint.trusted
     if checkpoint.config["model_type"] not in CONFIG_MAPPING and not has_own_code:
@@ -39,7 +39,7 @@ def layout_of(checkpoint: Checkpoint) -> Layout | None:
     try:
         with quietly(), torch.device("meta"):
             model = kind.from_config(config, trust_remote_code=checkpoint.trusted)
-            return _described(model, checkpoint.plain_shapes)
+            return _described(model, stored)
     except ImportError:
         return None  # Loading the reference says which package it lacks.
     except Exception as error:

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llm_parity.checkpoints.config_source import CONFIG
 from llm_parity.checkpoints.context import STRETCHING, context_in, length_in, rope_in
 from llm_parity.checkpoints.layout import Layout, Shapes
+from llm_parity.checkpoints.layout_cache import cached_layout
 from llm_parity.checkpoints.schemes import declared, keys
 from llm_parity.checkpoints.schemes.declared import Declared, UnknownSchemeError
 from llm_parity.checkpoints.tensor_files import TensorInfo, list_tensors, read_tensor, refuse_pointer
 from llm_parity.errors import InputError
 from llm_parity.system import cache
-from llm_parity.system.files import read_json, write_whole
+from llm_parity.system.files import read_json
 
 if TYPE_CHECKING:
     import torch
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model")
 _READ_BY_LOADERS = re.compile(
@@ -34,9 +34,6 @@ _SIZES = re.compile(
     r"(hidden|intermediate|vocab)_size|num_(hidden_layers|attention_heads|local_experts)|n_(layer|embd)"
 )
 _MOST_LAYERS = 2048
-_LAYOUT_CODE = [
-    Path(__file__).with_name(f"{name}.py") for name in ("anatomy", "context", "conversions", "layout", "skeleton")
-]
 _OF_EXPERTS = re.compile(r"\.(experts|router|\w+_moe)\.")
 
 
@@ -93,22 +90,8 @@ class Checkpoint:
 
     @cached_property
     def layout(self) -> Layout | None:
-        """None where transformers cannot tell it. It is remembered, since importing transformers takes seconds."""
-        if self.is_adapter or self.gguf:
-            return None
-        own_code = self.trusted and "auto_map" in self.config
-        code = [cache.file_sha256(path) for path in _LAYOUT_CODE]
-        path = cache.area("layouts") / cache.digest(self.config, self.plain_shapes, version("transformers"), code)
-        with contextlib.suppress(OSError, ValueError):
-            if not own_code:
-                return Layout.model_validate_json(path.read_bytes())
-        from llm_parity.checkpoints.anatomy import layout_of
-
-        layout = layout_of(self)
-        if layout and not own_code:
-            with contextlib.suppress(InputError, OSError):
-                write_whole(path, layout.model_dump_json())
-        return layout
+        """None where transformers cannot tell it."""
+        return None if self.is_adapter or self.gguf else cached_layout(self, self.plain_shapes)
 
     @property
     def plain_shapes(self) -> Shapes:
@@ -149,6 +132,10 @@ class Checkpoint:
     def declared(self) -> Declared | None:
         """Its schemes, where it is quantised in a known way other than BNB's or GGUF's."""
         return self._declaration if isinstance(self._declaration, Declared) else None
+
+    @property
+    def is_decodable(self) -> bool:
+        return bool(self.bnb_bits or self.declared)
 
     @property
     def unknown_quantisation(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.config_source import ConfigSource
 from llm_parity.errors import InputError, describe
 
 _MULTIMODAL = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -31,7 +31,7 @@ def quietly() -> Iterator[None]:
             bars.enable_progress_bar()
 
 
-def load_config(model: Checkpoint, trust_remote_code: bool) -> Any:
+def load_config(model: ConfigSource, trust_remote_code: bool) -> Any:
     try:
         with quietly():
             config = transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=trust_remote_code)
@@ -43,7 +43,7 @@ def load_config(model: Checkpoint, trust_remote_code: bool) -> Any:
         raise InputError(
             f"transformers cannot read the config.json of {model.source} ({describe(error, 300)}). Mend it."
         ) from None
-    if model.bnb_bits or model.declared:
+    if model.is_decodable:
         del config.quantization_config  # The reference gets the dequantised values.
     return config
 

@@ -12,7 +12,7 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.schemes.keys import is_bnb_state, part_of
 from llm_parity.checkpoints.schemes.parts import parts_of
 from llm_parity.checkpoints.schemes.scheme import BNB_4BIT, BNB_INT8, Scheme
-from llm_parity.checkpoints.schemes.stored import is_stored_quantised, matrix_shape, stored_scheme, why_undecodable
+from llm_parity.checkpoints.stored_schemes import is_stored_quantised, matrix_shape, stored_scheme, why_undecodable
 from llm_parity.errors import SetupError
 
 if TYPE_CHECKING:

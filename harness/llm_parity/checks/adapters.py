@@ -1,49 +1,25 @@
 """How much of an adapter's update is served? A weak one may be lost with no log-probability over its limit."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from llm_parity.checks.limits import LEAST_SHARE, SHARE_SIGMAS, Limits
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.tokens import by_request, noise_at
+from llm_parity.measure.adapter_effect import Share, share_of
 from llm_parity.records.finding import Finding, error, listing
-from llm_parity.records.measurements import Effect, Measurements, Position
+from llm_parity.records.measurements import Measurements, Position
 from llm_parity.records.symptoms import in_requests
 from llm_parity.records.workload import Workload
 
 
-@dataclass(frozen=True)
-class Share:
-    """The slope of the served change on the intended one: 1 for all of an update, and 0 for the base."""
-
-    value: float
-    standard_error: float
-
-    @property
-    def is_mostly_gone(self) -> bool:
-        return self.value < LEAST_SHARE and 1 - self.value > SHARE_SIGMAS * self.standard_error
-
-    @property
-    def is_known(self) -> bool:
-        """Whether the whole update could have been told from none of it."""
-        return SHARE_SIGMAS * self.standard_error < 1
-
-    def __str__(self) -> str:
-        return f"{max(0.0, self.value):.0%}"
+def is_mostly_gone(share: Share) -> bool:
+    return share.value < LEAST_SHARE and 1 - share.value > SHARE_SIGMAS * share.standard_error
 
 
-def share_of(effects: list[Effect], noises: list[float]) -> Share | None:
-    """At worst a position's noise, or all that the slope leaves unexplained there, lies along the adapter's effect."""
-    intended = sum(effect.intended for effect in effects)
-    if not intended > 0:
-        return None
-    slope = sum(effect.product for effect in effects) / intended
-    misfits = (effect.served - 2 * slope * effect.product + slope**2 * effect.intended for effect in effects)
-    terms = zip(effects, misfits, noises, strict=True)
-    variance = sum(effect.intended * max(misfit, noise**2) for effect, misfit, noise in terms)
-    return Share(slope, math.sqrt(variance) / intended)
+def is_known(share: Share) -> bool:
+    """Return whether the whole update could have been told from none of it."""
+    return SHARE_SIGMAS * share.standard_error < 1
 
 
 def check_adapters(
@@ -61,13 +37,13 @@ def check_adapters(
     def is_gone(positions: list[Position]) -> bool:
         """The base must explain the error: another fault moves the logits too, in a direction of its own."""
         share, effects = share_in(positions), [p.effect for p in positions if p.effect]
-        if share is None or not share.is_mostly_gone:
+        if share is None or not is_mostly_gone(share):
             return False
         unexplained = sum(effect.served - share.value * effect.product for effect in effects)
         missing = (1 - share.value) ** 2 * sum(effect.intended for effect in effects)
         return unexplained <= max(missing / 4, limits.logprob**2 * sum(noise(p) ** 2 for p in positions))
 
-    shares = [share.value for share in map(share_in, by_adapter.values()) if share and share.is_known]
+    shares = [share.value for share in map(share_in, by_adapter.values()) if share and is_known(share)]
     metrics = {"update_share": min(shares)} if shares else {}
     groups = [*by_adapter.values(), *(group for own in by_adapter.values() for group in by_request(own).values())]
     if not (gone := list(filter(is_gone, groups))):

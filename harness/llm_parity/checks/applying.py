@@ -14,6 +14,7 @@ from llm_parity.checks.limits import GROSS_KL, LEAST_FOR_RUIN, RUINOUS_KL, Limit
 from llm_parity.checks.logits import check_gross_divergence, check_logits, is_wrong_throughout
 from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.checks.scenario import Run, check_scenario
+from llm_parity.checks.shortfalls import left_to_replay
 from llm_parity.checks.text import Tokenizer, check_text
 from llm_parity.checks.tokens import check_tokens
 from llm_parity.checks.weights import check_weights
@@ -211,5 +212,5 @@ def _weights(plan: Plan, measured: Measured, limits: Limits) -> CheckResult:
         return not_run("weights", plan.why_no_weights or "the weights were not probed")
     numbers = measured.numbers
     return check_weights(
-        numbers.weights, measured.missing_tensors, measured.unprobed_tensors, limits, bool(numbers.blocks)
+        numbers.weights, measured.missing_tensors, left_to_replay(plan, measured), limits, bool(numbers.blocks)
     )

@@ -55,6 +55,8 @@ TIMES_NEARER = 2.0
 """Another adapter is named as a cause only where the engine is this much nearer to it."""
 LEAST_SHARE = 0.5
 """Of a fine-tune's update. With less of it, the served model is nearer to the base."""
+NOTHING_MERGED = 0.01
+"""With a smaller share of the update, a merged copy is the base."""
 SHARE_SIGMAS = 5.0
 """Standard errors by which a share must fall short of the whole."""
 GIBBERISH_NATS = 5.0
@@ -65,6 +67,8 @@ CALIBRATED_BLOCK = 2.5
 """A calibrated copy's error in a block, as a multiple of that of rounding to nearest."""
 CALIBRATED_USUAL = 1.3
 """The same for the median of that block over the layers."""
+STANDS_OUT = 2
+"""A calibrated tensor is named where it is this many times as far off as its like in other layers."""
 WORSE_ERROR = 0.6
 WORSE_GAIN = 0.5
 """Shares of the limits for one engine, by which a second may be further off than a first on the same tokens. Summing

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.checks.applying import apply_checks, checkpoint_result, exchanges_of, ran_past_turn, untried_risks
+from llm_parity.checks.files import check_files
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.result import CheckResult
+from llm_parity.checks.shortfalls import shortfalls
 from llm_parity.checks.text import Tokenizer
 from llm_parity.measure.captures import Measured
 from llm_parity.records.capture import Answers, Capture, Failure
@@ -44,7 +46,9 @@ class Judgement:
 def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tokenizer, limits: Limits) -> Judgement:
     exchanges = exchanges_of(answers, measured, tokenizer)
     results, gaps = apply_checks(capture, answers, measured, exchanges, tokenizer, limits)
-    gaps = [*answers.gaps, *measured.gaps, *gaps, *untried_risks(measured.inspection, results)]
+    file_findings, file_gaps = check_files(measured, answers.plan, capture.case.dtype)
+    gaps = [*answers.gaps, *measured.numbers.gaps, *file_gaps, *shortfalls(answers.plan, measured), *gaps]
+    gaps += untried_risks(file_findings, results)
     asked = sum(exchange.positions_asked for exchange in exchanges)
     compared = len(measured.numbers.positions)
     if compared < asked:  # Whatever the cause, and also one that nothing above knows of.
@@ -54,7 +58,7 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
     is_untried = any(gap.check == "checkpoint" for gap in gaps)
     state = _state_of(results, required)
     state = "not-run" if is_untried and state == "passed" else state
-    files = checkpoint_result(measured.inspection, state, ran_past_turn(exchanges, tokenizer))
+    files = checkpoint_result(file_findings, state, ran_past_turn(exchanges, tokenizer))
     results.insert(0, _short_of(files, gaps))
     verdict = _VERDICTS[_state_of(results, required)]
     if any(result.check == "gibberish" and result.state == "failed" for result in results):

@@ -24,9 +24,9 @@ def inspect(
     findings = inspection.inspect(path, base, revision)
     findings += text_findings(path, base, revision, findings)
     if base:
-        from llm_parity.measure.copies import against_original
+        from llm_parity.pipeline.inspect_copy import copy_findings
 
-        findings += against_original(path, base, revision, findings)
+        findings += copy_findings(path, base, revision, findings)
     errors = errors_in(findings)
     if as_json:
         print(json.dumps({"findings": [finding.model_dump() for finding in findings]}, indent=1))

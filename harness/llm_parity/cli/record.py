@@ -30,7 +30,7 @@ def record(
     from llm_parity.pipeline.planning.cases import plan
     from llm_parity.pipeline.planning.naming import case_id
     from llm_parity.pipeline.planning.options import Options
-    from llm_parity.pipeline.record.to_folder import record_cases
+    from llm_parity.pipeline.record_folder import record_cases
     from llm_parity.pipeline.session import Session
     from llm_parity.records.capture import Failure
     from llm_parity.report import terminal

@@ -90,7 +90,7 @@ def _prepare(model: Any, llm: Any, tokenizer: Any, options: Options, lora_reques
     served = (adapter,) if adapter and lora_request else ()  # Else the engine should have it merged in.
     sources = Sources(base, served, False, None, None if served else adapter)
     case = first_case(base.source, options).but(
-        dtype=str(llm.llm_engine.model_config.dtype).removeprefix("torch."),
+        dtype=attached.dtype_of(llm),
         engine_args=attached.arguments_of(llm),
         engine_name="live-vllm",
     )

@@ -1,8 +1,9 @@
 """How much of an adapter's effect reaches the engine's logits, and how much of it survives rounding at all."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,29 @@ from llm_parity.reference.models.reference import Variant
 from llm_parity.reference.models.streamed import StreamedReference
 
 _ROWS_OF_A_CALL = 32
+
+
+@dataclass(frozen=True)
+class Share:
+    """The slope of the served change on the intended one: 1 for all of an update, and 0 for the base."""
+
+    value: float
+    standard_error: float
+
+    def __str__(self) -> str:
+        return f"{max(0.0, self.value):.0%}"
+
+
+def share_of(effects: list[Effect], noises: list[float]) -> Share | None:
+    """At worst a position's noise, or all that the slope leaves unexplained there, lies along the adapter's effect."""
+    intended = sum(effect.intended for effect in effects)
+    if not intended > 0:
+        return None
+    slope = sum(effect.product for effect in effects) / intended
+    misfits = (effect.served - 2 * slope * effect.product + slope**2 * effect.intended for effect in effects)
+    terms = zip(effects, misfits, noises, strict=True)
+    variance = sum(effect.intended * max(misfit, noise**2) for effect, misfit, noise in terms)
+    return Share(slope, math.sqrt(variance) / intended)
 
 
 def with_effects(

@@ -3,18 +3,19 @@
 from dataclasses import dataclass, replace
 
 from llm_parity.checkpoints.layout import Layout
-from llm_parity.checks.adapters import lost_to_rounding
 from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.registry import config_of
 from llm_parity.errors import SetupError, describe
-from llm_parity.measure import copies, quantising, shortfalls, values
+from llm_parity.measure import quantising
+from llm_parity.measure.copies import CopyMeasurements, measure_copy_in_case
+from llm_parity.measure.loading import LoadReport, load_reports, not_finite_tensors
 from llm_parity.measure.recovering import with_token_ids
 from llm_parity.measure.references import References
 from llm_parity.measure.traces import measure
 from llm_parity.records import internals as stored_internals
 from llm_parity.records.capture import Answers, Capture
-from llm_parity.records.coverage import Gap, Plan
-from llm_parity.records.finding import Finding, info, listing
+from llm_parity.records.coverage import Plan
+from llm_parity.records.finding import Finding
 from llm_parity.records.internals import Internals
 from llm_parity.records.measurements import Cost, Measurements
 from llm_parity.records.trace import Generated, Steps, Trace, ranks_in
@@ -22,8 +23,6 @@ from llm_parity.records.workload import Workload
 from llm_parity.reference.case_files import CaseFiles
 from llm_parity.reference.models.reference import computing
 from llm_parity.system.progress import Say
-
-_TOWER = "Only its language model was checked, on text. What it has for other input was not: {}."
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,15 @@ class Measured:
     """With no more tokens than were asked for."""
     steps: Steps
     inspection: list[Finding]
-    gaps: list[Gap]
+    """What the files showed before anything ran."""
+    load_reports: list[LoadReport]
+    not_finite_tensors: list[Finding]
+    copy: CopyMeasurements | None
+    has_weight_files: bool
+    """False for a model in a trainer's memory."""
+    has_internals: bool
     layout: Layout | None
     missing_tensors: list[str]
-    unprobed_tensors: list[str]
     unmodelled: str | None
     """Arithmetic of the engine's that the twin cannot copy."""
     unquantised_source: str | None
@@ -82,23 +86,11 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
     numbers = references.remembered(compare, "numbers", workload, trace.completions, plan, capture.files)
     config = config_of(capture.case)
     unmodelled = config.unmodelled_arithmetic(files.engine_model, plan.kernels)
-    inspection, gaps = [*files.findings, *values.made_up_or_skipped(files, workload, reference)], [*numbers.gaps]
+    reports = load_reports(workload, reference)
     copy = references.remembered(
-        lambda: copies.compare_in_case(files, references.plan), "copy", files.engine_model.fingerprint
+        lambda: measure_copy_in_case(files, references.plan), "copy", files.engine_model.fingerprint
     )
-    inspection, gaps = [*inspection, *copy.findings], [*gaps, *copy.gaps]
-    if _is_all_lora(files):
-        inspection += lost_to_rounding(numbers, capture.case.dtype)
-    inspection += quantising.notes_on(plan.kernels or ())
-    if numbers.gaps or not all(position.truth_finite for position in numbers.positions):
-        inspection += values.not_finite_tensors(files)
-    if original.layout and original.layout.towers:
-        inspection.append(info("checkpoint", "tower-not-checked", _TOWER.format(listing(original.layout.towers))))
-    if requests_without_token_ids:
-        numbered = listing(requests_without_token_ids)
-        reason = f"the server's text does not tell which tokens it generated for requests {numbered}"
-        gaps.append(Gap(check="tokens", reason=reason, way_out="Let it give log-probabilities, or use other prompts."))
-    gaps += shortfalls.of_probes(plan, numbers, ranks, config.ranks, original, has_internals=bool(internals))
+    is_finite = not numbers.gaps and all(position.truth_finite for position in numbers.positions)
     return Measured(
         numbers=numbers,
         engine_config=config,
@@ -107,11 +99,14 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         requests_without_token_ids=requests_without_token_ids,
         trace=trace,
         steps=steps,
-        inspection=inspection,
-        gaps=gaps,
+        inspection=list(files.findings),
+        load_reports=reports,
+        not_finite_tensors=[] if is_finite else not_finite_tensors(files),
+        copy=copy,
+        has_weight_files=bool(files.engine_model.weight_files),
+        has_internals=internals is not None,
         layout=original.layout,
         missing_tensors=_missing(files) if plan.weights else [],
-        unprobed_tensors=shortfalls.left_to_replay(plan, numbers, original),
         unmodelled=unmodelled,
         unquantised_source=None if original.quantisation else original.source,
         cost=quantising.cost_of(files, workload, references, numbers, unmodelled) if plan.explain else None,
@@ -125,12 +120,6 @@ def _as_planned(numbers: Measurements, plan: Plan) -> Measurements:
     if kernels is not None:
         blocks = [replace(block, may_truncate=block.name in kernels) for block in blocks]
     return replace(numbers, blocks=blocks, uncalled_blocks=[*plan.uncalled_blocks, *numbers.uncalled_blocks])
-
-
-def _is_all_lora(files: CaseFiles) -> bool:
-    """Whether a finished fine-tune lies in its LoRA matrices alone. One that is still in training may be weak yet."""
-    others = ("adapter-extra-changed", "adapter-extra-unchecked", "adapter-vocabulary-larger", "adapter-zero")
-    return bool(files.engine_model.weight_files) and not any(finding.code in others for finding in files.findings)
 
 
 def _missing(files: CaseFiles) -> list[str]:

@@ -1,11 +1,9 @@
-"""What a reader is told about a quantised case, beside its verdict."""
+"""What quantising costs a case. That is a figure, and no part of its verdict."""
 
 import numpy as np
 
 from llm_parity.measure.cost import measure_cost
 from llm_parity.measure.references import References
-from llm_parity.records.coverage import Kernel
-from llm_parity.records.finding import Finding, info, listing, warning
 from llm_parity.records.measurements import Cost, Measurements
 from llm_parity.records.workload import Workload
 from llm_parity.reference.case_files import CaseFiles
@@ -16,22 +14,6 @@ from llm_parity.workloads.passages import sample_texts
 
 _TOKENS_OF_A_COPY, _TOKENS_OF_A_FORMAT = 2048, 512
 """A user's own copy may be shipped. A derived format only tests the engine."""
-_SATURATES = (
-    "This CPU lacks VNNI, so the engine's int8 kernel sums pairs of products in 16 bits and cuts off what does not "
-    "fit. That adds about as much error as quantising the activations does. It counts as a cost, not as a fault."
-)
-_TRUNCATES = (
-    "The engine cuts keys and values off as it stores them in FP8, and does not round them to nearest. So they are too "
-    "small on average, by about 4% in e4m3. It counts as a cost, not as a fault."
-)
-_WARNINGS = {"saturating": ("kernel-saturates", _SATURATES), "truncating": ("kernel-truncates", _TRUNCATES)}
-
-
-def notes_on(kernels: tuple[Kernel, ...]) -> list[Finding]:
-    names = dict.fromkeys(kernel.name for kernel in kernels)
-    notes = [info("engine", "kernels", f"The engine chose these kernels: {listing(names)}.")] if names else []
-    kinds = {kernel.arithmetic for kernel in kernels}
-    return notes + [warning("engine", *words) for kind, words in _WARNINGS.items() if kind in kinds]
 
 
 def rounds_activations(spec: ReferenceSpec) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from llm_parity.checkpoints import adapter_keys, formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.gguf_weights import GgufWeights
-from llm_parity.checkpoints.schemes.as_run import KernelWeights, caches_of
+from llm_parity.checkpoints.kernel_weights import KernelWeights, caches_of
 from llm_parity.checkpoints.weights import FileWeights, InflightWeights, Weights
 from llm_parity.engines.registry import config_of
 from llm_parity.records.case import Case

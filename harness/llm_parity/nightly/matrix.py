@@ -3,53 +3,24 @@
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import product
-from math import prod
 from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from llm_parity.checkpoints.formats import CHOICES, FORMATS, GROUPS
+from llm_parity.checkpoints.formats import FORMATS, GROUPS
 from llm_parity.engines.registry import config_of, without_build
-from llm_parity.errors import InputError, UnsuitedError, choose
+from llm_parity.errors import UnsuitedError
+from llm_parity.nightly.matrix_file import VERSION, MatrixFile, SharedOptions
 from llm_parity.pipeline.planning import naming, preflight
-from llm_parity.pipeline.planning.cases import distinct, dtype_name, first_case, plan
+from llm_parity.pipeline.planning.cases import distinct, first_case, plan
 from llm_parity.pipeline.planning.options import Options, engine_arguments, engine_environment
 from llm_parity.records.case import Case
 from llm_parity.records.report import LeftOut
-from llm_parity.records.settings_file import TEXTS, Kinds, SettingsFile, as_list
+from llm_parity.records.settings_file import read, refuse
 from llm_parity.workloads.scenarios import SCENARIOS
 
-_VERSION = 1
 MOST_CASES = 20_000
 _IN_ALL = sum(scenario.in_all for scenario in SCENARIOS.values())
-_SHARED: Kinds = {
-    "prompts": str,
-    "max_tokens": int,
-    "timeout": (int, float),
-    "require": TEXTS,
-    "no_install": bool,
-    "reference_device": str,
-}
-_TOP: Kinds = {
-    **dict.fromkeys(("name", "known_faults", "history", "fail_on"), str),
-    **dict.fromkeys(("formats", "dtypes", "scenarios"), TEXTS),
-    **dict.fromkeys(("models", "engines"), (list, str)),
-    "tensor_parallel": list,
-    "exclude": list,
-    "bisect_budget": (int, float),
-    **_SHARED,
-}
-_MODEL: Kinds = {
-    **dict.fromkeys(("model", "name", "revision", "base", "reference", "reference_format", "prompts"), str),
-    "adapter": TEXTS,
-    "trust_remote_code": bool,
-}
-_ENGINE: Kinds = {
-    **dict.fromkeys(("engine", "name", "engine_python", "served_model", "launch", "git", "build"), str),
-    **dict.fromkeys(("engine_arg", "engine_env"), (dict, list)),
-}
-_EXCLUDE: Kinds = dict.fromkeys(("model", "format", "engine", "dtype", "scenario"), TEXTS)
-_PATHS = ("model", "base", "reference", "adapter", "prompts", "engine_python", "git")
 
 
 @dataclass(frozen=True)
@@ -80,41 +51,31 @@ class Matrix:
 
 def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None) -> Matrix:
     """`overrides` are options from the command line. Nothing large is downloaded."""
-    file = SettingsFile(path, _VERSION, _TOP)
-    top = file.top
+    file, folder = read(path, MatrixFile, VERSION), path.parent
     matrix = Matrix(
-        name=top.get("name", path.stem),
-        known_faults=path.parent / expanduser(top["known_faults"]) if "known_faults" in top else None,
-        history=path.parent / expanduser(top["history"]) if "history" in top else None,
-        fail_on=_named(file, "fail_on", "any", lambda name: choose("fail_on", name, ("any", "changes")))[0],
-        bisect_budget=top.get("bisect_budget", 900),
+        name=path.stem if file.name is None else file.name,
+        known_faults=None if file.known_faults is None else folder / expanduser(file.known_faults),
+        history=None if file.history is None else folder / expanduser(file.history),
+        fail_on=file.fail_on,
+        bisect_budget=file.bisect_budget,
         cluster_gpus=cluster_gpus,
     )
-    if not top.get("models"):
-        file.refuse("", "", 'name at least one model, as in models = ["HuggingFaceTB/SmolLM2-135M"].')
-    sizes = top.get("tensor_parallel", [1])
-    if not sizes or not all(type(size) is int and size > 0 for size in sizes):
-        file.refuse("tensor_parallel", "", "tensor_parallel must list whole numbers above zero.")
-    engines = _entries(file, "engines", "engine", _ENGINE) or [{}]
-    scenarios = _named(file, "scenarios", "plain", lambda name: choose("scenario", name, [*SCENARIOS, "all"]))
-    axes: list[list[Any]] = [
-        _entries(file, "models", "model", _MODEL),
-        _named(file, "formats", "as-is", lambda name: choose("format", name, CHOICES)),
-        engines,
-        sizes,
-        _named(file, "dtypes", "auto", lambda name: dtype_name(name) or "auto"),
-        scenarios if "scenarios" in top else [None],  # The default depends on the hardware.
-    ]
-    combinations = product(*axes)
-    exclusions = [rule for _, rule in file.tables("exclude", _EXCLUDE)]
+    if not file.models:
+        refuse(path, 'name at least one model, as in models = ["HuggingFaceTB/SmolLM2-135M"].')
+    exclusions = [rule.given() for rule in file.exclude]
     if not all(exclusions):
-        file.refuse("", "", "an [[exclude]] table with no keys would exclude every case.")
-    shared = _located({key: top[key] for key in _SHARED if key in top}, path.parent)
-    formats, paths = _counted(axes[1], len(FORMATS) - len(GROUPS["quantised"])), _counted(axes[5], _IN_ALL)
-    if (count := prod((len(axes[0]), formats, len(engines), len(sizes), len(axes[4]), paths))) > MOST_CASES:
-        file.refuse("", "", f"it has {count:,} combinations, and the limit is {MOST_CASES:,}. Split it up.")
-    for model, kind, engine, ranks, dtype, scenario in combinations:
-        options = shared | {"format": kind, "dtype": dtype, "scenario": scenario}
+        refuse(path, "an [[exclude]] table with no keys would exclude every case.")
+    models = [model.located_in(folder) for model in file.models]
+    engines = [engine.located_in(folder) for engine in file.engines] or [{}]
+    scenarios: list[Any] = file.scenarios or [None]
+    count = len(models) * len(engines) * len(file.tensor_parallel) * len(file.dtypes)
+    count *= _counted(file.formats, len(FORMATS) - len(GROUPS["quantised"])) * _counted(scenarios, _IN_ALL)
+    if count > MOST_CASES:
+        refuse(path, f"it has {count:,} combinations, and the limit is {MOST_CASES:,}. Split it up.")
+    shared = {key: value for key, value in file.located_in(folder).items() if key in SharedOptions.model_fields}
+    combinations = product(models, file.formats, engines, file.tensor_parallel, file.dtypes, scenarios)
+    for model, file_format, engine, ranks, dtype, scenario in combinations:
+        options = shared | {"format": file_format, "dtype": dtype, "scenario": scenario}
         _add(matrix, model, engine, len(engines) > 1, ranks, options, overrides, exclusions)
     idle = [number for number in range(len(exclusions)) if number not in matrix.used_exclusions]
     matrix.doubts = [
@@ -124,7 +85,7 @@ def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None)
     matrix.left_out = list(dict.fromkeys(matrix.left_out))
     if not matrix.cases:
         reason = matrix.left_out[0].reason if matrix.left_out else "Check the exclusions."
-        file.refuse("", "", f"no case is left. {reason}")
+        refuse(path, f"no case is left. {reason}")
     return matrix
 
 
@@ -189,34 +150,6 @@ def _beyond_the_hardware(case: Case, cluster_gpus: int | None) -> str | None:
     return None
 
 
-def _named(file: SettingsFile, key: str, default: str, valid: Any) -> list[Any]:
-    names = []
-    for name in as_list(file.top.get(key, default)):
-        try:
-            names.append(valid(name))
-        except InputError as error:
-            file.refuse(name, key, str(error))
-    return names
-
-
-def _entries(file: SettingsFile, key: str, main: str, kinds: Kinds) -> list[dict[str, Any]]:
-    """Each is a name, or a table."""
-    file.top[key] = [{main: item} if isinstance(item, str) else item for item in as_list(file.top.get(key, []))]
-    tables = file.tables(key, kinds, required=("model",) if main == "model" else ())
-    return [_located(table, file.path.parent) for _, table in tables]
-
-
-def _located(table: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Paths start from the matrix's own folder."""
-
-    def located(value: str) -> str:
-        path = folder / expanduser(value)
-        return str(path.absolute()) if value and path.exists() else value
-
-    paths = {key: table[key] for key in _PATHS if key in table}
-    return table | {key: located(v) if isinstance(v, str) else list(map(located, v)) for key, v in paths.items()}
-
-
 def _excludes(rule: dict[str, Any], case: Case) -> bool:
     values = {
         "model": (case.model, naming.model_name(case)),
@@ -229,6 +162,6 @@ def _excludes(rule: dict[str, Any], case: Case) -> bool:
         ),
     }
     return all(
-        any(fnmatchcase(value.lower(), pattern.lower()) for pattern in as_list(patterns) for value in values[key])
+        any(fnmatchcase(value.lower(), pattern.lower()) for pattern in patterns for value in values[key])
         for key, patterns in rule.items()
     )

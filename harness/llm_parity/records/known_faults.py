@@ -3,47 +3,68 @@
 import glob
 import math
 import re
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Self
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from pydantic import Field, field_validator, model_validator
 
-from llm_parity.errors import InputError, choose, did_you_mean
+from llm_parity.errors import did_you_mean
 from llm_parity.records.case import DEFAULT_ENGINE
 from llm_parity.records.codes import EVERY_CODE
 from llm_parity.records.finding import FAILURES, Finding, listing, warning
 from llm_parity.records.report import CaseResult
-from llm_parity.records.settings_file import TEXTS, Kinds, SettingsFile, as_list
+from llm_parity.records.settings_file import Table, Texts, mistake, one_of, read
 from llm_parity.records.symptoms import Symptom, not_caused_by
 
 _VERSION = 1
-_KEYS: Kinds = {
-    **dict.fromkeys(("report", "summary", "engine", "versions", "device", "verdict", "first_fault", "message"), str),
-    "cases": TEXTS,
-    "modules": TEXTS,
-    "requests": str,
-    "code": str,
-}
 _REQUESTS = re.compile(r"\*|\d+(-\d*)?(,\d+(-\d*)?)*")
 NOW_PASSES = "known-fault-passes"
 
 
-@dataclass(frozen=True)
-class KnownFault:
-    versions: str
-    cases: list[str]
-    verdict: str
+class KnownFault(Table):
     report: str = ""
     summary: str = ""
     engine: str = DEFAULT_ENGINE
-    device: str | None = None
+    versions: str
+    device: Annotated[str, one_of("device", ("cpu", "cuda", "xpu", "tpu"))] | None = None
+    cases: Texts
+    verdict: Annotated[str, one_of("verdict", (*FAILURES, "unsupported"))]
     code: str | None = None
     first_fault: str | None = None
     message: str | None = None
-    modules: list[str] | None = None
+    modules: Texts | None = None
     requests: str | None = None
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _any_device_if_empty(cls, device: object) -> object:
+        return device or None
+
+    @field_validator("versions")
+    @classmethod
+    def _require_range(cls, versions: str) -> str:
+        try:
+            SpecifierSet("" if versions == "*" else versions)
+        except InvalidSpecifier:
+            raise mistake("versions must be a range such as '>=0.27.1,<0.33', or '*'.", versions) from None
+        return versions
+
+    @field_validator("requests")
+    @classmethod
+    def _require_numbers(cls, requests: str) -> str:
+        if not _REQUESTS.fullmatch(requests := requests.replace(" ", "")):
+            raise mistake("requests must be numbers and ranges, such as '0,4-7' or '4-', or '*'.", "requests")
+        return requests
+
+    @model_validator(mode="after")
+    def _require_description(self) -> Self:
+        if not self.title:
+            raise mistake("give its report. Where there is none, say what it is with summary.")
+        if not self.model_fields_set & {"code", "first_fault", "message"}:
+            raise mistake("say how it fails, with code, first_fault or message.")
+        return self
 
     @property
     def title(self) -> str:
@@ -119,28 +140,13 @@ class KnownFault:
         return symptom.without(number for number in symptom.requests if not any(number in span for span in spans))
 
 
+class _File(Table):
+    version: int = _VERSION
+    fault: list[KnownFault] = Field(default_factory=list)
+
+
 def load(path: Path) -> list[KnownFault]:
-    file, faults = SettingsFile(path, _VERSION, {"fault": list}), []
-    for place, table in file.tables("fault", _KEYS, required=("versions", "cases", "verdict")):
-        try:
-            verdict = choose("verdict", table["verdict"], (*FAILURES, "unsupported"))
-            device = table.get("device") and choose("device", table["device"], ("cpu", "cuda", "xpu", "tpu"))
-            SpecifierSet("" if table["versions"] == "*" else table["versions"])
-        except InputError as error:
-            file.refuse("", place, str(error))
-        except InvalidSpecifier:
-            file.refuse(table["versions"], place, "versions must be a range such as '>=0.27.1,<0.33', or '*'.")
-        if not table.get("report") and not table.get("summary"):
-            file.refuse("", place, "give its report. Where there is none, say what it is with summary.")
-        if not table.keys() & {"code", "first_fault", "message"}:
-            file.refuse("", place, "say how it fails, with code, first_fault or message.")
-        lists = {key: as_list(table[key]) for key in ("cases", "modules") if key in table}
-        requests = table["requests"].replace(" ", "") if "requests" in table else None
-        if requests is not None and not _REQUESTS.fullmatch(requests):
-            file.refuse("requests", place, "requests must be numbers and ranges, such as '0,4-7' or '4-', or '*'.")
-        fields: dict[str, Any] = table | lists | {"verdict": verdict, "device": device, "requests": requests}
-        faults.append(KnownFault(**fields))
-    return faults
+    return read(path, _File, _VERSION).fault
 
 
 def doubts(faults: list[KnownFault]) -> list[str]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.kernel_weights import Caches
 from llm_parity.checkpoints.layout import Layout
-from llm_parity.checkpoints.schemes.as_run import Caches
 from llm_parity.checkpoints.weights import Weights
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import abridged, found
 from llm_parity.checkpoints.schemes.keys import part_of
-from llm_parity.checkpoints.schemes.stored import declared_for, is_stored_quantised, why_undecodable
+from llm_parity.checkpoints.stored_schemes import declared_for, is_stored_quantised, why_undecodable
 from llm_parity.records.finding import Finding
 
 _AGAIN = "Quantise or export the checkpoint again."

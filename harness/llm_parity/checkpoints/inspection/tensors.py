@@ -10,7 +10,7 @@ from llm_parity.checkpoints.inspection.codes import abridged, found
 from llm_parity.checkpoints.inspection.quantised import inspect_quantised
 from llm_parity.checkpoints.inspection.saving import saved_wrapped, ungathered
 from llm_parity.checkpoints.schemes.keys import is_bnb_state, is_state, part_of
-from llm_parity.checkpoints.schemes.stored import is_stored_quantised
+from llm_parity.checkpoints.stored_schemes import is_stored_quantised
 from llm_parity.checkpoints.weights import is_transposed
 from llm_parity.records.finding import Finding
 

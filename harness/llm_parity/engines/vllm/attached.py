@@ -79,6 +79,10 @@ def _rpc_method(llm: Any) -> Any:
     return call_probes
 
 
+def dtype_of(llm: Any) -> str:
+    return str(llm.llm_engine.model_config.dtype).removeprefix("torch.")
+
+
 def arguments_of(llm: Any) -> dict[str, Any]:
     """Return those of its settings that change what is compared, under their names in --engine-arg."""
     config = llm.llm_engine.vllm_config

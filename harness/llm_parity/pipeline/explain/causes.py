@@ -6,6 +6,7 @@ from pathlib import Path
 from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.checks.adapters import settings_hint
 from llm_parity.checks.block_scores import score_blocks
+from llm_parity.checks.files import check_files
 from llm_parity.checks.limits import TIMES_NEARER, Limits
 from llm_parity.checks.logits import check_logits
 from llm_parity.checks.result import CheckResult
@@ -45,7 +46,8 @@ def likely_causes(
     limits: Limits,
 ) -> list[Cause]:
     numeric = [r for r in results if r.check in ("tokens", "logits", "layers", "weights") and r.state == "failed"]
-    if not numeric or any(finding.is_cause for finding in measured.inspection):
+    file_findings, _ = check_files(measured, answers.plan, case.dtype)
+    if not numeric or any(finding.is_cause for finding in file_findings):
         return []
     if references.plan.bases_differ:
         cause = _bases_differ(case.reference_format or "").but(is_cause=True)

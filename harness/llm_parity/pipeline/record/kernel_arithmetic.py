@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.schemes.as_run import KernelWeights
+from llm_parity.checkpoints.kernel_weights import KernelWeights
 from llm_parity.checkpoints.schemes.scheme import Scheme
 from llm_parity.engines.protocol import ChosenKernel, WeightSource
 from llm_parity.errors import SetupError

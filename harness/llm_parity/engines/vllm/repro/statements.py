@@ -8,7 +8,7 @@ from llm_parity.checkpoints.formats import FORMATS, quantised
 from llm_parity.checkpoints.layout import in_any_layer
 from llm_parity.checkpoints.schemes import keys
 from llm_parity.checkpoints.schemes.scheme import Activations, Scheme
-from llm_parity.checkpoints.schemes.stored import matrix_shape, stored_scheme
+from llm_parity.checkpoints.stored_schemes import matrix_shape, stored_scheme
 from llm_parity.engines.repro import NumericFault, ReproCase, TextFault
 from llm_parity.errors import choose
 from llm_parity.records.case import DTYPES
