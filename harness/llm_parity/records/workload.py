@@ -25,6 +25,11 @@ class Sampling(Record):
     def is_greedy(self) -> bool:
         return not self.temperature
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The fields by their names in engines' APIs. One that is switched off by None is left out."""
+        return self.model_dump(exclude_none=True)
+
 
 class Generate(Record):
     """The task of continuing a prompt."""

@@ -12,6 +12,7 @@ from llm_parity.records.workload import Request
 _BROKEN_TEXT = re.compile(rb"Failed to parse input|does not match the expected [\w -]+ format")
 _NO_ANSWER = "llama.cpp gives no answer where its own text is not valid UTF-8"
 _SEEDS = 8
+_SAMPLERS = ("temperature", "top_k", "top_p", "min_p")
 
 
 class LlamaServer(Dialect):
@@ -65,10 +66,9 @@ class LlamaServer(Dialect):
             "model": model.name,
             "prompt": list(request.token_ids),
             "n_predict": request.max_tokens,
-            "samplers": ["temperature", "top_p"],  # Its own order cuts the nucleus before the temperature applies.
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
-            "seed": request.sampling.seed,
+            # Its own order cuts the nucleus before the temperature applies.
+            "samplers": [name for name in _SAMPLERS if name in request.sampling.parameters],
+            **request.sampling.parameters,
             "stop": list(request.task.stop),
             "n_probs": 20,
             "return_tokens": True,

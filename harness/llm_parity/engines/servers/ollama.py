@@ -10,6 +10,7 @@ from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request
 
 _LEAST_CONTEXT = 4096
+_SWITCHED_OFF = {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class Ollama(Dialect):
@@ -26,18 +27,8 @@ class Ollama(Dialect):
         return self.client.call("/api/generate", body | {"options": options})
 
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
-        options: dict[str, Any] = {
-            "num_predict": request.max_tokens,
-            "stop": list(request.task.stop),
-            "seed": request.sampling.seed,
-        }
-        options |= {
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
-            "top_k": 0,
-            "min_p": 0,
-        }
-        options |= {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+        options: dict[str, Any] = _SWITCHED_OFF | request.sampling.parameters
+        options |= {"num_predict": request.max_tokens, "stop": list(request.task.stop)}
         if (length := len(request.token_ids) + request.max_tokens) >= _LEAST_CONTEXT:
             options["num_ctx"] = length + 1  # It would cut the prompt in silence.
         text = prompt_text(request, vocabulary)

@@ -11,12 +11,7 @@ from llm_parity.records.workload import Request
 
 def completion_body(request: Request, model: Listed) -> dict[str, Any]:
     body = {"model": model.name, "prompt": list(request.token_ids), "max_tokens": request.max_tokens}
-    body |= {
-        "temperature": request.sampling.temperature,
-        "top_p": request.sampling.top_p,
-        "seed": request.sampling.seed,
-    }
-    body |= {"frequency_penalty": 0, "presence_penalty": 0}
+    body |= {"frequency_penalty": 0, "presence_penalty": 0} | request.sampling.parameters
     if request.task.stop:
         body["stop"] = list(request.task.stop)
     return body

@@ -8,6 +8,8 @@ from llm_parity.engines.servers.dialect import Dialect, Listed, has, logprobs, t
 from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request
 
+_SWITCHED_OFF: dict[str, Any] = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+
 
 class Sglang(Dialect):
     name = "sglang"
@@ -23,14 +25,9 @@ class Sglang(Dialect):
         return None
 
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
-        sampling: dict[str, Any] = {"max_new_tokens": request.max_tokens, "ignore_eos": not request.task.stop_at_eos}
-        sampling |= {
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
-            "top_k": -1,
-            "min_p": 0,
-        }
-        sampling |= {"repetition_penalty": 1, "stop": list(request.task.stop)}
+        task = {"max_new_tokens": request.max_tokens, "ignore_eos": not request.task.stop_at_eos}
+        sampling = _SWITCHED_OFF | request.sampling.parameters | task | {"stop": list(request.task.stop)}
+        del sampling["seed"]  # It takes one only in its deterministic mode.
         body: dict[str, Any] = {"input_ids": list(request.token_ids), "sampling_params": sampling}
         body |= {"return_logprob": True, "top_logprobs_num": 5}
         reply = self.client.call("/generate", body | ({"lora_path": model.name} if model.is_adapter else {}))

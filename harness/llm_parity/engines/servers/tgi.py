@@ -16,8 +16,9 @@ def generate_body(request: Request, text: str, model: Listed) -> dict[str, Any]:
     parameters |= {"do_sample": bool(request.sampling.temperature), "return_full_text": False}
     extra: dict[str, Any] = {"stop": list(request.task.stop)}
     if request.sampling.temperature:  # TGI's API rules out a temperature of 0, a top-p of 1 and a seed of 0.
-        extra |= {"temperature": request.sampling.temperature, "seed": request.sampling.seed + 1}
-        extra |= {"top_p": request.sampling.top_p} if request.sampling.top_p < 1 else {}
+        extra |= request.sampling.parameters | {"seed": request.sampling.seed + 1}
+        if request.sampling.top_p == 1:
+            del extra["top_p"]
     if model.is_adapter:
         extra["adapter_id"] = model.name
     return {"inputs": text, "parameters": parameters | extra}

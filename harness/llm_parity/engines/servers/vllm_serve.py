@@ -1,7 +1,7 @@
 """`vllm serve`, which adds token ids and a tokenizer route to OpenAI's API."""
 
 import re
-from typing import Self
+from typing import Any, Self
 
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
@@ -10,6 +10,7 @@ from llm_parity.engines.servers.openai import completion_body
 from llm_parity.records.trace import Generated
 from llm_parity.records.workload import Request
 
+_SWITCHED_OFF: dict[str, Any] = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
 _NOT_FINITE = re.compile(rb"Out of range float values")  # Python's own words, where JSON is to be made of a NaN.
 
 
@@ -23,8 +24,7 @@ class VllmServe(Dialect):
         return cls(client, (client.optional("/version") or {}).get("version"))
 
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
-        body = completion_body(request, model)
-        body |= {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "add_special_tokens": False}
+        body = _SWITCHED_OFF | completion_body(request, model) | {"add_special_tokens": False}
         body |= {"ignore_eos": not request.task.stop_at_eos, "logprobs": 5, "return_tokens_as_token_ids": True}
         try:
             choice = self.client.call(f"{self.client.api}/completions", body, final=_NOT_FINITE)["choices"][0]

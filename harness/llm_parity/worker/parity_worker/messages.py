@@ -82,6 +82,11 @@ class Sampling(Message):
     top_p: float
     seed: int
 
+    @property
+    def filters(self) -> dict[str, Any]:
+        """The fields that shape the distribution, by the names that vLLM and transformers share."""
+        return {name: value for name, value in vars(self).items() if value is not None and name != "seed"}
+
 
 @dataclass(frozen=True)
 class Request(Message):

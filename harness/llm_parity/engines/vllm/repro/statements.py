@@ -178,7 +178,7 @@ def _shown(request: Request) -> dict[str, Any]:
     task = request.task
     sampling: dict[str, Any] = {"max_tokens": task.max_tokens, "temperature": 0.0, "ignore_eos": not task.stop_at_eos}
     if not task.sampling.is_greedy:
-        sampling |= task.sampling.model_dump()
+        sampling |= task.sampling.parameters
     if task.stop:
         sampling["stop"] = list(task.stop)
     if task.prompt_logprobs:

@@ -109,7 +109,7 @@ class TransformersModel(Model):
         }
         if sampling.temperature:
             torch.manual_seed(sampling.seed)
-            settings |= {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+            settings |= {"do_sample": True, "top_k": 0} | sampling.filters
         if request.stop:
             settings |= {"stop_strings": request.stop, "tokenizer": self._tokenizer}
         output = self._generate(name, prompt, **settings)

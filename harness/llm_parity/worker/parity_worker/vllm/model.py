@@ -29,6 +29,13 @@ _NEEDED_LATER = (
     "vllm.v1.worker.gpu_model_runner",
     "vllm.v1.worker.cpu_worker",
 )
+_SWITCHED_OFF = {
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 _IN_PLACE_ID = 999
 _TOKENS_UNTIL_ABORTED = 16
 
@@ -223,13 +230,7 @@ def _sampling_parameters(request: Request, logprobs: bool) -> Any:
     sampling = request.sampling
     return SamplingParams(
         max_tokens=request.max_tokens + (_TOKENS_UNTIL_ABORTED if request.aborted else 0),
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=-1,
-        min_p=0.0,
-        repetition_penalty=1.0,
-        presence_penalty=0.0,
-        frequency_penalty=0.0,
+        **_SWITCHED_OFF | sampling.filters,
         seed=sampling.seed if sampling.temperature else None,
         stop=request.stop,
         ignore_eos=not request.stop_at_eos,
