@@ -64,7 +64,7 @@ def check_tokens(measured: Measurements, limits: Limits, show: Callable[[int], s
         )
         start += f"token {first.index} is {show(first.token)!r}"
         if first.draw:
-            findings.append(error("tokens", "token-outside-nucleus", f"{start}, which top-p rules out."))
+            findings.append(error("tokens", "token-outside-nucleus", f"{start}, which top-k or top-p rules out."))
         elif first.margin > limits.margin * noise(first):
             rest = f"where the reference prefers {show(first.truth_top[0][0])!r} by {first.margin:.2g} nats"
             score = times(first.margin / noise(first), limits.margin)

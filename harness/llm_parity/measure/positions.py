@@ -99,13 +99,16 @@ def _from_api(position: Position, truth: torch.Tensor, twin: torch.Tensor, repor
 def _draw(truth: torch.Tensor, token: int, request: Request) -> Draw:
     tempered = (truth / request.sampling.temperature).log_softmax(0)
     ranked = tempered.sort(descending=True).values
-    mass = ranked.exp()
+    top_k = request.sampling.top_k
+    ranked = ranked[:top_k]
+    mass = ranked.softmax(0) if top_k else ranked.exp()
     kept = mass.cumsum(0) - mass < request.sampling.top_p
     values, weights = ranked[kept], mass[kept] / mass[kept].sum()
     mean = (weights * values).sum()
-    drawn = tempered[token] if token < len(tempered) else ranked[-1]
+    drawn = tempered[token] if token < len(tempered) else tempered.min()
+    is_cut_off = top_k and drawn < ranked[-1]
     return Draw(
-        excess_mass=float(mass[ranked > drawn].sum()) - request.sampling.top_p,
+        excess_mass=1.0 if is_cut_off else float(mass[ranked > drawn].sum()) - request.sampling.top_p,
         deviation=float(drawn - mean),
         variance=float((weights * (values - mean) ** 2).sum()),
         below_edge=max(0.0, float(values[-1] - drawn)) * request.sampling.temperature,

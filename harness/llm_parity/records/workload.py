@@ -19,6 +19,8 @@ class Sampling(Record):
 
     temperature: float = 0.0
     top_p: float = 1.0
+    top_k: int | None = stored_only_if_set(None)
+    """It applies after the temperature, and before top-p."""
     seed: int = 0
 
     @property

@@ -5,6 +5,7 @@ read again at every step, so that a benchmark can try many faults on one engine.
 """
 
 import copy
+import dataclasses
 import inspect
 import json
 import os
@@ -304,6 +305,15 @@ class Plants:
         sampler = self.runner.sampler
         sample = sampler.sample
         self.put(sampler, "sample", lambda logits, *rest, **options: sample(logits / fault["by"], *rest, **options))
+
+    def sampler_ignores_top_k(self, fault):
+        sampler = self.runner.sampler
+        sample = sampler.sample
+
+        def without_top_k(logits, settings, *rest, **options):
+            return sample(logits, dataclasses.replace(settings, top_k=None), *rest, **options)
+
+        self.put(sampler, "sample", without_top_k)
 
     def adapter_scale(self, fault):
         """With a phase, it acts on steps that hold no row of the other phase."""

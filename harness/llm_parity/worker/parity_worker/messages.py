@@ -80,6 +80,7 @@ class Unload(Call[bool]):
 class Sampling(Message):
     temperature: float
     top_p: float
+    top_k: int | None
     seed: int
 
     @property

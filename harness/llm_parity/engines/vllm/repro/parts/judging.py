@@ -50,7 +50,8 @@ def choice_faults(request: Request, output: Any, reference: Reference) -> int:
     if sampling["temperature"]:
         for token, row in zip(output.token_ids, logprobs_of(reference.exact(request), request, output), strict=True):
             much_likelier = row > row[token] + 1
-            if (row / sampling["temperature"]).softmax(0)[much_likelier].sum() > sampling["top_p"]:
+            mass = (row / sampling["temperature"]).softmax(0)[much_likelier].sum()
+            if mass > sampling["top_p"] or much_likelier.sum() >= sampling.get("top_k", len(row)):
                 ruled_out.append(token)
     else:
         for token, top in zip(output.token_ids, output.logprobs, strict=True):
