@@ -67,7 +67,7 @@ tools:
 	@sh scripts/get-tools.sh
 
 test: setup tools
-	$(BIN)/pytest tests suites -m "not slow and (quick or not suite)" --parity-out reports/test
+	$(BIN)/pytest tests suites -m "not slow and (quick or not suite)" -n 2 --dist loadgroup --parity-out reports/test
 
 test-unit: setup
 	$(BIN)/pytest tests -m "not engine and not slow and not browser"

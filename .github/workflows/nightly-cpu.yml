@@ -26,6 +26,17 @@ jobs:
         uses: ./.github/actions/keep-results
         with:
           artifact: history-cpu
+  slow-tests:
+    runs-on: ubuntu-latest
+    timeout-minutes: 300
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-slow
+        env:
+          CI: "true"
   newest-vllm:
     runs-on: ubuntu-latest
     timeout-minutes: 30

@@ -25,7 +25,6 @@ def compare(cli, small, tmp_path):
     return run
 
 
-@slow
 @pytest.mark.engine
 def test_two_equal_engines_are_identical(compare):
     ran, report = compare("--bitwise")
@@ -33,7 +32,6 @@ def test_two_equal_engines_are_identical(compare):
     assert "identical, bit for bit, in every block's output" in ran.text
 
 
-@slow
 @pytest.mark.engine
 def test_half_a_percent_is_worse_and_its_block_is_named(compare):
     ran, report = compare(*planting(fault("output_scale", module=MLP, by=1.005)))

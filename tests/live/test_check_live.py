@@ -53,7 +53,6 @@ def test_an_adapter_served_apart_or_merged(run, small):
     assert (seen["stale"]["first"], seen["not merged"]["first"]) == ("model.layers.1.mlp", "model.layers.0.self_attn")
 
 
-@slow
 @engine
 def test_experts_that_are_not_synced_are_named_after_one_small_step(run, tmp_path):
     seen = run("experts", tiny.write("mixtral", tmp_path, head_dim=32))
