@@ -55,9 +55,9 @@ def judge_by_all(session: Session, case: Case, scope: Scope) -> Judged:
     def keep_logits(places: Any, requests: Any, completions: Any, reference: Any, engine: Any) -> Any:
         for row, (request, index) in enumerate(places if engine is not None else ()):
             if requests[request].sampling.is_greedy:
-                token, twin = torch.tensor(completions[request].token_ids[index]), reference[1][row].float()
+                token, same_dtype = torch.tensor(completions[request].token_ids[index]), reference[1][row].float()
                 # A search for the cause measures again, against other references.
-                rows[request].setdefault(index, (token, engine[row, : len(twin)].float(), twin))
+                rows[request].setdefault(index, (token, engine[row, : len(same_dtype)].float(), same_dtype))
         return compare(places, requests, completions, reference, engine)
 
     references_of(session, prepare_case(session, case)).forget()

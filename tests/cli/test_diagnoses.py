@@ -270,7 +270,7 @@ def test_an_embedding_model_is_bad_input(cli, model, sign):
 def test_every_code_is_listed_and_has_its_meaning_in_the_manual():
     package = Path(llm_parity.__file__).parent
     source = "".join(path.read_text() for path in package.rglob("*.py"))
-    used = re.findall(r'\b(?:(?:error|warning|info)\(\s*[\w".-]+, |found\(\s*)"([a-z-]+)"', source)
+    used = re.findall(r'\b(?:(?:error|warning|info)\(\s*[\w".-]+, |file_finding\(\s*)"([a-z-]+)"', source)
     manual = (package.parents[1] / "docs" / "findings.md").read_text()
     assert len(used) > 100
     assert {*used} <= EVERY_CODE

@@ -45,10 +45,10 @@ def logits(model):
 @pytest.mark.parametrize("model_type", tiny.TYPES)
 def test_the_truth_is_transformers_and_the_twin_is_near_it(tmp_path, model_type):
     folder = tiny.write(model_type, tmp_path)
-    truth, twin = ours(intended(folder))
+    truth, same_dtype = ours(intended(folder))
     torch.testing.assert_close(truth, logits(whole(folder)), atol=1e-4, rtol=1e-4)
-    assert twin.dtype == torch.bfloat16
-    assert 1e-3 < (twin - truth).norm() / truth.norm() < 0.2
+    assert same_dtype.dtype == torch.bfloat16
+    assert 1e-3 < (same_dtype - truth).norm() / truth.norm() < 0.2
     assert find(str(folder)).expected.keys() == find(str(folder)).tensors.keys()
 
 
@@ -75,14 +75,14 @@ def test_an_adapter_acts_as_in_peft_whether_kept_apart_or_merged(tiny_model, tmp
 @pytest.mark.parametrize("name", ["bnb-nf4", "bnb-int8"])
 def test_the_twin_of_a_bnb_model_errs_as_much_as_bitsandbytes_does(tiny_model, name):
     folder = formats.derive(name, find(str(tiny_model)), print).folder
-    truth, twin = ours(intended(folder))
+    truth, same_dtype = ours(intended(folder))
     real = logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16))
-    assert 0.5 < (real - truth).norm() / (twin - truth).norm() < 2
+    assert 0.5 < (real - truth).norm() / (same_dtype - truth).norm() < 2
 
 
 def test_a_layer_holds_weights_only_while_it_runs(tiny_model):
     reference = Reference(intended(tiny_model), ()).variant(None)
-    projection = reference.truth.module("model.layers.1.mlp.up_proj")
+    projection = reference.fp32.module("model.layers.1.mlp.up_proj")
     with reference.layer(1):
         assert projection.weight.untyped_storage().nbytes() == 4 * 128 * 64
     assert projection.weight.untyped_storage().nbytes() == 4
@@ -112,7 +112,7 @@ def test_with_a_window_or_a_soft_cap_a_long_sequence_is_right_and_needs_no_squar
     def run(length):
         batch = Batch([Sequence(0, tokens[:length].tolist(), 1)])
         with computing(), LargestTensor() as largest:
-            truth = Reference(intended(folder), (), twin=False).variant(None).run(batch, twin=False)
+            truth = Reference(intended(folder), (), same_dtype=False).variant(None).run(batch, same_dtype=False)
             return truth(np.arange(length))[0], largest.count
 
     (truth, short), (_, long) = run(2000), run(8000)

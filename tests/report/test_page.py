@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.checkpoints.inspection.codes import file_finding
 from llm_parity.checks.verdict import unjudged
 from llm_parity.records import run_folder
 from llm_parity.records.capture import Failure
@@ -149,7 +149,7 @@ def test_no_change_is_cut_off(opened, tmp_path):
 
 def test_the_cause_leads_and_its_command_is_reached_by_tab_and_copied(opened, tmp_path):
     refusal = Failure(verdict="load-failed", message="ValueError: no such module")
-    judged = unjudged("engine", refusal, [found("adapter-vocabulary-larger", "It has a new token.")])
+    judged = unjudged("engine", refusal, [file_finding("adapter-vocabulary-larger", "It has a new token.")])
     case = passing().but(
         verdict=judged.verdict,
         findings=tuple(judged.findings),

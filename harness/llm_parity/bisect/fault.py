@@ -32,9 +32,9 @@ class Fault:
             first = next((finding for finding in result.errors if finding.check == "text"), result.errors[0])
             return cls(first.check, first.code)
         replayed = any(
-            found.where == result.first_fault and found.code != "rotary-error"
-            for found in numeric
-            if found.check == "layers"
+            finding.where == result.first_fault and finding.code != "rotary-error"
+            for finding in numeric
+            if finding.check == "layers"
         )
         return cls("numeric", result.first_fault or "", needs_internals=bool(result.first_fault) and not replayed)
 

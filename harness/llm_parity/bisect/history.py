@@ -30,10 +30,10 @@ class Versions:
             first, last = sorted(Version(part.strip()) for part in span.split(".."))
         except (ValueError, InvalidVersion):
             raise InputError(f"--versions {span} is not a range. Write it as 0.27.1..0.32.0.") from None
-        found = [str(release) for release in releases_of(case) if first <= release <= last]
-        if len(found) < 2:
-            raise InputError(f"The package index has {len(found)} releases from {first} to {last}. Widen the range.")
-        return cls(found)
+        names = [str(release) for release in releases_of(case) if first <= release <= last]
+        if len(names) < 2:
+            raise InputError(f"The package index has {len(names)} releases from {first} to {last}. Widen the range.")
+        return cls(names)
 
     @contextlib.contextmanager
     def trying(self, trials: Trials, case: Case) -> Iterator[Callable[[str], TrialOutcome]]:
@@ -109,8 +109,10 @@ class Commits:
         return case.but(engine_env=variables | {"PYTHONDONTWRITEBYTECODE": "1"}, launch=launch)
 
 
-def search(points: Versions | Commits, trials: Trials, case: Case, found: Callable[[Boundary], None]) -> str | None:
-    """`found` hears each better answer. Returns the reason, where there is no boundary to find."""
+def search(
+    points: Versions | Commits, trials: Trials, case: Case, on_boundary: Callable[[Boundary], None]
+) -> str | None:
+    """`on_boundary` hears each better answer. Returns the reason, where there is no boundary to find."""
     names = points.names
     with points.trying(trials, case) as attempt:
 
@@ -131,7 +133,7 @@ def search(points: Versions | Commits, trials: Trials, case: Case, found: Callab
 
         def narrowed(before: int, after: int) -> None:
             between = tuple(names[before + 1 : after])
-            found(
+            on_boundary(
                 Boundary(
                     before=names[before], after=names[after], change="fixed" if old_fault else "broke", untested=between
                 )

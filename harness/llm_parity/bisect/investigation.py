@@ -33,17 +33,17 @@ class Investigation:
         self._trials = Trials(session, Fault.of(result), seconds)
         self._original = self._case = stored_case(result)
         self._last = result
-        self.found = Bisection(
+        self.bisection = Bisection(
             case_id=result.id, verdict=result.verdict, first_fault=result.first_fault, case=without_secrets(self._case)
         )
         for finding in what_has_changed(result, self._case):
             self._note(finding.message)
 
     def _note(self, text: str) -> None:
-        self.found = self.found.but(notes=(*self.found.notes, text))
+        self.bisection = self.bisection.but(notes=(*self.bisection.notes, text))
 
     def _set(self, **changes: Any) -> None:
-        self.found = self.found.but(**changes)
+        self.bisection = self.bisection.but(**changes)
 
     def run(self, points: history.Versions | history.Commits | None = None) -> Bisection:
         stages: list[Callable[[], None]] = [self._minimise, self._options, self._confirm]
@@ -53,7 +53,7 @@ class Investigation:
                     stage()
             if points:
                 self._history(points)
-            if self.found.reproduced:
+            if self.bisection.reproduced:
                 self._prove()
                 self._check_repro()
             self._set(complete=True)
@@ -63,7 +63,7 @@ class Investigation:
             )
         finally:
             self._write()
-        return self.found
+        return self.bisection
 
     def _reproduce(self) -> bool:
         for tries in range(1, _FIRST_TRIES + 1):
@@ -123,14 +123,14 @@ class Investigation:
 
     def _confirm(self) -> None:
         """A loaded engine keeps state, so the result counts only if a fresh one shows it too."""
-        for _ in range(1 if self.found.rate is None else _FIRST_TRIES * 2):
+        for _ in range(1 if self.bisection.rate is None else _FIRST_TRIES * 2):
             outcome, result = self._trials.live("confirm", "on a fresh engine", self._case, fresh=True)
             if outcome == "hit":
                 self._last = result
                 self._set(findings=tuple(result.errors))
-                if self.found.rate is None and self._trials.fault.kind in ("numeric", "text"):
+                if self.bisection.rate is None and self._trials.fault.kind in ("numeric", "text"):
                     self._measure_rate(misses=0, repeats=_REPEATS)
-                    if self.found.rate != 1:  # A miss may have misled the search, so it runs again, with retries.
+                    if self.bisection.rate != 1:  # A miss may have misled the search, so it runs again, with retries.
                         self._start_again()
                 return
         if self._trials.always_fresh:
@@ -150,10 +150,10 @@ class Investigation:
         self._confirm()
 
     def _history(self, points: history.Versions | history.Commits) -> None:
-        def found(boundary: Boundary) -> None:
+        def on_boundary(boundary: Boundary) -> None:
             self._set(boundary=boundary)
 
-        if reason := history.search(points, self._trials, self._case, found):
+        if reason := history.search(points, self._trials, self._case, on_boundary):
             self._note(reason)
 
     def _prove(self) -> None:
@@ -189,10 +189,10 @@ class Investigation:
         case: Case = without_secrets(self._case)
         assert case.workload is not None
         self._set(case=case, requests=case.workload.requests, trials=tuple(self._trials.log))
-        write_whole(self._out / bisection.RESULT, self.found.model_dump_json(indent=1))
+        write_whole(self._out / bisection.RESULT, self.bisection.model_dump_json(indent=1))
         prepared = prepare_case(self._session, self._case)
-        script = repro.script(prepared, self._trials.fault, self._session.limits, self.found.layers)
+        script = repro.script(prepared, self._trials.fault, self._session.limits, self.bisection.layers)
         write_whole(self._out / bisection.REPRO, script)
         write_whole(
-            self._out / bisection.ISSUE, issue_text(self.found, self._last, repro.arguments_of(prepared), script)
+            self._out / bisection.ISSUE, issue_text(self.bisection, self._last, repro.arguments_of(prepared), script)
         )

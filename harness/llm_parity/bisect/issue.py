@@ -84,25 +84,25 @@ def _fault(result: CaseResult) -> list[str]:
     ]
 
 
-def _what_happens(found: Bisection, smallest: CaseResult) -> list[str]:
+def _what_happens(bisection: Bisection, smallest: CaseResult) -> list[str]:
     """Findings are used only where they are of the very case that the script runs."""
-    is_same = smallest.workload == found.case.workload and smallest.dtype == found.case.dtype
+    is_same = smallest.workload == bisection.case.workload and smallest.dtype == bisection.case.dtype
     lines = _fault(smallest) if is_same else ["The engine does not give what transformers does for the case below."]
-    if found.layers and found.layers[0].proved:
-        modules = listing(blame.engine_module or blame.module for blame in found.layers)
+    if bisection.layers and bisection.layers[0].proved:
+        modules = listing(blame.engine_module or blame.module for blame in bisection.layers)
         lines.append(f"With transformers' output put in place of that of {modules}, the logits are right again.")
-    return lines + when_it_shows(found)
+    return lines + when_it_shows(bisection)
 
 
-def issue_text(found: Bisection, smallest: CaseResult, arguments: dict[str, Any], script: str) -> str:
-    module = next((blame.engine_module or blame.module for blame in found.layers), smallest.first_fault)
-    needs = list(map(_need, found.needs))
+def issue_text(bisection: Bisection, smallest: CaseResult, arguments: dict[str, Any], script: str) -> str:
+    module = next((blame.engine_module or blame.module for blame in bisection.layers), smallest.first_fault)
+    needs = list(map(_need, bisection.needs))
     title = f"{smallest.model} {_TITLES.get(smallest.verdict, 'differs from transformers')}"
     title += (f" in {module}" if module else "") + (f", with {' and '.join(needs[:2])}" if needs else "")
-    batches = sorted({request.schedule.batch for request in found.requests})
-    case = [f"Model: {found.case.model}, in {found.case.dtype}."]
+    batches = sorted({request.schedule.batch for request in bisection.requests})
+    case = [f"Model: {bisection.case.model}, in {bisection.case.dtype}."]
     case += [f"Arguments: {', '.join(f'{name}={value!r}' for name, value in arguments.items())}."] if arguments else []
-    case += [_request(at, request, batches) for at, request in enumerate(found.requests[:_MOST_REQUESTS])]
+    case += [_request(at, request, batches) for at, request in enumerate(bisection.requests[:_MOST_REQUESTS])]
     case += [f"The fault needs {need}." for need in needs]
     engine, hardware = smallest.engine, smallest.hardware
     facts = [
@@ -118,11 +118,11 @@ def issue_text(found: Bisection, smallest: CaseResult, arguments: dict[str, Any]
     sections = [
         f"# [Bug]: {markdown(title)}",
         "## What happens",
-        *map(markdown, _what_happens(found, smallest)),
+        *map(markdown, _what_happens(bisection, smallest)),
         "## The smallest case",
         bullets(case),
         "## To reproduce",
-        f"The script exits 1 while the fault is there, and 0 once it is fixed. {_CONFIRMED[found.repro_confirmed]}",
+        f"The script exits 1 while the fault is there, and 0 once it is fixed. {_CONFIRMED[bisection.repro_confirmed]}",
         f"<details><summary>repro.py</summary>\n\n{code_block(script, 'python')}\n\n</details>",
         "## Environment",
         bullets(facts),

@@ -29,7 +29,7 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
     kernels = None
     if config.has_quantised_kernels(model):
         kernels = kernels_of(engine.weights, model, config.inflight_scheme(model))
-    reference = references_of(session, prepared, kernels).truth
+    reference = references_of(session, prepared, kernels).fp32
     workload, fit, layout = prepared.workload, engine.taps.pair_modules(), reference.spec.layout
     assert layout is not None
     taps, order = fit.taps, [tap.module for tap in fit.taps if tap.part == "output"]

@@ -34,7 +34,7 @@ def _is_first_fault(session: Session, prepared: PreparedCase, capture: Capture, 
     if not isinstance(answers, Answers) or not answers.plan.taps or not layout or block not in layout.blocks:
         return False
     reference, trace = (
-        references_of(session, prepared, capture.kernels).truth,
+        references_of(session, prepared, capture.kernels).fp32,
         Trace(answers.completions, ranks_in(capture.folder)),
     )
     blocks = replay_through(

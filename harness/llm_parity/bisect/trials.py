@@ -36,7 +36,7 @@ class Trials:
     def remember_for(self, result: CaseResult) -> None:
         """Trials are kept for this engine, by its identity and not its version alone, and for these very files."""
         engine = result.engine
-        files = [found.files for found in result.checkpoints]
+        files = [checkpoint.files for checkpoint in result.checkpoints]
         if engine.code:
             self._context = (
                 __version__,

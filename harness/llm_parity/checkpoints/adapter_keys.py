@@ -67,7 +67,7 @@ def is_matched(key: AdapterKey, modules: set[str]) -> bool:
     )
 
 
-def mended(key: AdapterKey, modules: set[str]) -> str | None:
+def fixed(key: AdapterKey, modules: set[str]) -> str | None:
     """The key that was meant, where only the path before the layer differs."""
     numbered = re.search(r"\w+\.\d+\..*", without_wrappers(f"{key.module}.").removesuffix("."))
     tail = numbered[0] if numbered else key.module.rpartition(".")[2]

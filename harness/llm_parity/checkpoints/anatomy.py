@@ -44,7 +44,7 @@ def layout_of(checkpoint: ConfigSource, stored: Shapes) -> Layout | None:
         return None  # Loading the reference says which package it lacks.
     except Exception as error:
         problem = f"transformers cannot build the model of {checkpoint.folder / CONFIG} ({describe(error, 300)})"
-        raise InputError(f"{problem}. Mend it, or export it again with save_pretrained.") from None
+        raise InputError(f"{problem}. Fix it, or export it again with save_pretrained.") from None
 
 
 def _described(model: Any, stored: Shapes) -> Layout:
@@ -72,7 +72,7 @@ def _described(model: Any, stored: Shapes) -> Layout:
         and not any(re.search(pattern, route.parameter) for pattern in optional)
     ]
     owner = {name: route.parameter.rpartition(".")[0] for name, route in routes.items()}
-    banks, routers = ([getattr(one, part) for one in mixtures.values()] for part in ("experts", "router"))
+    banks, routers = ([getattr(mixture, part) for mixture in mixtures.values()] for part in ("experts", "router"))
     projections = [
         name
         for name in needed
@@ -124,16 +124,22 @@ def _is_norm(module: nn.Module) -> bool:
 
 def _layers(modules: dict[str, nn.Module], text_config: Any) -> str:
     """The largest list of modules in the language model, which is the part that has the text's config."""
-    text = [name for name, one in modules.items() if isinstance(one, PreTrainedModel) and one.config is text_config]
-    lists = [name for name, one in modules.items() if isinstance(one, nn.ModuleList) and not re.search(r"\.\d", name)]
+    text = [
+        name for name, module in modules.items() if isinstance(module, PreTrainedModel) and module.config is text_config
+    ]
+    lists = [
+        name for name, module in modules.items() if isinstance(module, nn.ModuleList) and not re.search(r"\.\d", name)
+    ]
     inside = [name for name in lists if any(not part or is_within(name, part) for part in text)]
     return max(inside or lists, key=lambda name: len(list(modules[name].modules())))
 
 
 def _blocks(modules: dict[str, nn.Module], parent: str) -> Iterator[tuple[str, Kind]]:
     for leaf, child in modules[parent].named_children():
-        name, inner = f"{parent}.{leaf}", [type(one).__name__ for one in child.children()]
-        holds_blocks = any(re.search("Attention|Mixer", one) for one in inner) and any("Norm" in one for one in inner)
+        name, inner = f"{parent}.{leaf}", [type(part).__name__ for part in child.children()]
+        holds_blocks = any(re.search("Attention|Mixer", class_name) for class_name in inner) and any(
+            "Norm" in class_name for class_name in inner
+        )
         if isinstance(child, nn.ModuleList) or holds_blocks:
             yield from _blocks(modules, name)
         elif _is_norm(child):

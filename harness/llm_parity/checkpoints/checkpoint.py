@@ -196,12 +196,12 @@ class Checkpoint:
     def weight_map(self) -> dict[str, str]:
         if not self.index_file:
             return {}
-        found = self.json(self.index_file).get("weight_map")
-        if not isinstance(found, dict) or not all(isinstance(f, str) and f == Path(f).name for f in found.values()):
+        files = self.json(self.index_file).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(f, str) and f == Path(f).name for f in files.values()):
             raise InputError(
                 f"{self.folder / self.index_file} must map each tensor to a file in its own folder. Export it again."
             )
-        return found
+        return files
 
     @cached_property
     def weight_files(self) -> list[str]:

@@ -54,22 +54,24 @@ class Conversions:
     def saved_shapes(self, stored: Shapes) -> Shapes:
         """What `save_pretrained` would write. Where the files have another form that transformers reads, that form."""
         state = {name: values.to("meta") for name, values in self._model.state_dict().items()}
-        saved, given = self._reverted(state), self.routes(stored)
+        saved, in_files = self._reverted(state), self.routes(stored)
         usual = self.routes(saved)
         plain = {route.parameter for route in usual.values() if not route.pattern}
-        if as_loaded := {route.parameter for route in given.values() if not route.pattern} - plain:
+        if as_loaded := {route.parameter for route in in_files.values() if not route.pattern} - plain:
             saved = self._reverted({name: values for name, values in state.items() if name not in as_loaded})
             saved |= {name: tuple(state[name].shape) for name in sorted(as_loaded)}
             usual = self.routes(saved)
         patterns = {(route.parameter, route.pattern) for route in usual.values()}
-        read_as_usual = {route.parameter for route in given.values() if (route.parameter, route.pattern) in patterns}
-        others = {key: route.parameter for key, route in given.items() if route.parameter not in read_as_usual}
+        read_as_usual = {route.parameter for route in in_files.values() if (route.parameter, route.pattern) in patterns}
+        others = {key: route.parameter for key, route in in_files.items() if route.parameter not in read_as_usual}
         replaced = set(others.values())
         saved = {
             name: shape for name, shape in saved.items() if name not in usual or usual[name].parameter not in replaced
         }
         # Some converters transpose a tensor only where it does not fit as it is.
-        fitting = [key for key, route in given.items() if key in saved and stored[key] == state[route.parameter].shape]
+        fitting = [
+            key for key, route in in_files.items() if key in saved and stored[key] == state[route.parameter].shape
+        ]
         return saved | {key: stored[key] for key in (*others, *(key for key in fitting if key in state))}
 
     def _reverted(self, state: dict[str, torch.Tensor]) -> Shapes:

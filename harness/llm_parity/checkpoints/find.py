@@ -38,18 +38,18 @@ def find(source: str, revision: str | None = None, weights: bool = True) -> Chec
     if source and path.is_file():
         raise InputError(f"{path} is a file. Name the folder that holds {CONFIG} and the weights: {path.parent}")
     if source and path.is_dir():
-        found = _local(path, revision)
+        checkpoint = _local(path, revision)
     elif _HUB_ID.fullmatch(source):
-        found = hub.fetch(source, revision, weights)
+        checkpoint = hub.fetch(source, revision, weights)
     else:
         raise InputError(f"{source!r} does not exist. Give a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M.")
-    if CONFIG not in found.files and ADAPTER_CONFIG not in found.files:
-        if near := not found.is_on_hub and what_is_near(found.folder):
+    if CONFIG not in checkpoint.files and ADAPTER_CONFIG not in checkpoint.files:
+        if near := not checkpoint.is_on_hub and what_is_near(checkpoint.folder):
             raise InputError(f"{source} is not itself a model. {near}")
         raise InputError(f"{source} has neither {CONFIG} nor {ADAPTER_CONFIG}. Name a folder from save_pretrained.")
-    if found.is_adapter and CONFIG in found.files and not found.weight_files:
-        found = replace(found, files=tuple(name for name in found.files if name != ADAPTER_CONFIG))
-    return found
+    if checkpoint.is_adapter and CONFIG in checkpoint.files and not checkpoint.weight_files:
+        checkpoint = replace(checkpoint, files=tuple(name for name in checkpoint.files if name != ADAPTER_CONFIG))
+    return checkpoint
 
 
 def _local(folder: Path, revision: str | None) -> Checkpoint:
@@ -69,21 +69,23 @@ def _local(folder: Path, revision: str | None) -> Checkpoint:
 def find_base(adapter: Checkpoint, base: str | None, weights: bool = True) -> Checkpoint:
     """The model that an adapter belongs on: `base` if given, else the one that the adapter names."""
     if base:
-        found = find(base, weights=weights)
+        checkpoint = find(base, weights=weights)
     else:
         named = adapter.config.get("base_model_name_or_path")
         try:
             if not isinstance(named, str) or not named:
                 raise InputError(f"{ADAPTER_CONFIG} names none.")
             beside = [folder / named for folder in (Path(), adapter.folder.parent) if (folder / named).is_dir()]
-            found = find(str(beside[0]) if beside else named, adapter.config.get("revision"), weights)
+            checkpoint = find(str(beside[0]) if beside else named, adapter.config.get("revision"), weights)
         except InputError as error:
             raise BaseNotFoundError(
                 f"{adapter.source} is an adapter, and its base model cannot be found. {error} Name it with --base."
             ) from None
-    if found.is_adapter:
-        raise BaseNotFoundError(f"{found.source} is an adapter, not a base model. Name the full model with --base.")
-    return found
+    if checkpoint.is_adapter:
+        raise BaseNotFoundError(
+            f"{checkpoint.source} is an adapter, not a base model. Name the full model with --base."
+        )
+    return checkpoint
 
 
 def require_weights(checkpoint: Checkpoint) -> Checkpoint:

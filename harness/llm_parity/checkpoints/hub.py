@@ -33,9 +33,9 @@ def fetch(repo: str, revision: str | None, weights: bool) -> Checkpoint:
     try:
         if not weights:
             return _without_weights(repo, revision)
-        found = fetch(repo, revision, False)
-        _for_each(list(found.remote_sizes), lambda name: hf_hub_download(repo, name, revision=found.revision))
-        return replace(found, remote_tensors={}, remote_sizes={})
+        checkpoint = fetch(repo, revision, False)
+        _for_each(list(checkpoint.remote_sizes), lambda name: hf_hub_download(repo, name, revision=checkpoint.revision))
+        return replace(checkpoint, remote_tensors={}, remote_sizes={})
     except InputError:
         raise
     except Exception as error:
@@ -75,9 +75,9 @@ def _without_weights(repo: str, revision: str | None) -> Checkpoint:
     if not small:
         raise InputError(f"{repo} has no config.json. For a GGUF file, download it and give its path.")
     paths = _for_each(small, lambda name: hf_hub_download(repo, name, revision=commit))
-    found = Checkpoint(repo, Path(paths[small[0]]).parent, files, commit)
-    absent = [name for name in found.weight_files if not (found.folder / name).is_file()]
-    return replace(found, remote_sizes=_for_each(absent, size), remote_tensors=_for_each(absent, header))
+    checkpoint = Checkpoint(repo, Path(paths[small[0]]).parent, files, commit)
+    absent = [name for name in checkpoint.weight_files if not (checkpoint.folder / name).is_file()]
+    return replace(checkpoint, remote_sizes=_for_each(absent, size), remote_tensors=_for_each(absent, header))
 
 
 def _status(error: BaseException) -> int | None:

@@ -38,7 +38,7 @@ def what_is_near(folder: Path) -> str | None:
     if models := models or [path for path in [folder.absolute().parent] if _is_model(path)]:
         others = f" (others: {listing(path.relative_to(folder) for path in models[:-1])})" if models[1:] else ""
         return f"The model is in {models[-1]}{others}.\nNext: parity check {shlex.quote(str(models[-1]))}"
-    names = [path.name for one in (folder, *below) for path in islice(one.glob("*"), _MOST_FOLDERS)]
+    names = [path.name for place in (folder, *below) for path in islice(place.glob("*"), _MOST_FOLDERS)]
     shards = next(
         (text for pattern, text in _SHARDS.items() if any(re.fullmatch(pattern, name) for name in names)), None
     )

@@ -41,7 +41,7 @@ def load_config(model: ConfigSource, trust_remote_code: bool) -> Any:
                 f"{model.source} needs its own Python code. Read that code, then allow it with --trust-remote-code."
             ) from None
         raise InputError(
-            f"transformers cannot read the config.json of {model.source} ({describe(error, 300)}). Mend it."
+            f"transformers cannot read the config.json of {model.source} ({describe(error, 300)}). Fix it."
         ) from None
     if model.is_decodable:
         del config.quantization_config  # The reference gets the dequantised values.

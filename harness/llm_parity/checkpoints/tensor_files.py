@@ -66,7 +66,7 @@ def list_tensors(path: Path) -> dict[str, TensorInfo]:
             header = json.loads(file.read(8 + length)[8:])
         header.pop("__metadata__", None)
         end = 8 + length + max((item["data_offsets"][1] for item in header.values()), default=0)
-        found = {
+        tensors = {
             key: TensorInfo(path.name, key, DTYPES.get(item["dtype"], item["dtype"]), tuple(map(int, item["shape"])))
             for key, item in header.items()
         }
@@ -75,7 +75,7 @@ def list_tensors(path: Path) -> dict[str, TensorInfo]:
     if size != end:
         state = "truncated" if size < end else "too long"
         raise InputError(f"{path} is {state}: it has {size:,} bytes, and its header describes {end:,}. {_AGAIN}")
-    return found
+    return tensors
 
 
 def read_tensor(folder: Path, info: TensorInfo) -> torch.Tensor:

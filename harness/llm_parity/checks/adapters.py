@@ -45,11 +45,14 @@ def check_adapters(
 
     shares = [share.value for share in map(share_in, by_adapter.values()) if share and is_known(share)]
     metrics = {"update_share": min(shares)} if shares else {}
-    groups = [*by_adapter.values(), *(group for own in by_adapter.values() for group in by_request(own).values())]
+    groups = [
+        *by_adapter.values(),
+        *(group for adapted in by_adapter.values() for group in by_request(adapted).values()),
+    ]
     if not (gone := list(filter(is_gone, groups))):
         return CheckResult("logits", [], metrics)
     requests = sorted({position.request for group in gone for position in group})
-    where = "" if any(gone[0] is own for own in by_adapter.values()) else f" in request {gone[0][0].request}"
+    where = "" if any(gone[0] is adapted for adapted in by_adapter.values()) else f" in request {gone[0][0].request}"
     text = f"The engine ignores the adapter{where}: it serves {share_in(gone[0])} of the update."
     text += settings_hint(lora_flags)
     finding = error("logits", "adapter-ignored", text).but(is_cause=True)

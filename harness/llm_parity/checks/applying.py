@@ -45,7 +45,7 @@ def apply_checks(
 ) -> tuple[list[CheckResult], list[Gap]]:
     """All but `checkpoint`. The gaps are those that only judging shows."""
     numbers, plan = measured.numbers, answers.plan
-    exchanges = [one for one in every if one.number not in measured.requests_without_token_ids]
+    exchanges = [exchange for exchange in every if exchange.number not in measured.requests_without_token_ids]
     run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled, answers.reload)
     (tokens, logits), gaps = _outputs(measured, tokenizer, limits)
     logits = _joined(logits, check_adapters(numbers, measured.workload, limits, measured.engine_config.lora_flags))
@@ -68,7 +68,8 @@ def apply_checks(
 def ran_past_turn(exchanges: list[Exchange], tokenizer: Tokenizer) -> bool:
     """A request that was to stop by itself went on after the token that ends a turn."""
     return any(
-        one.request.task.stop_at_eos and tokenizer.turn_end in one.completion.token_ids[:-1] for one in exchanges
+        exchange.request.task.stop_at_eos and tokenizer.turn_end in exchange.completion.token_ids[:-1]
+        for exchange in exchanges
     )
 
 
@@ -107,9 +108,9 @@ def _joined(result: CheckResult, other: CheckResult) -> CheckResult:
 def _with(
     result: CheckResult, exchanges: list[Exchange], check: Callable[[Exchange], Iterable[Finding]]
 ) -> CheckResult:
-    found = [(finding, exchange.number) for exchange in exchanges for finding in check(exchange)]
-    symptoms = [symptom_of(finding, [request]) for finding, request in found if finding.severity == "error"]
-    findings = first_of_each_code(finding for finding, _ in found)
+    numbered = [(finding, exchange.number) for exchange in exchanges for finding in check(exchange)]
+    symptoms = [symptom_of(finding, [request]) for finding, request in numbered if finding.severity == "error"]
+    findings = first_of_each_code(finding for finding, _ in numbered)
     return _joined(result, CheckResult(result.check, findings, symptoms=symptoms))
 
 
@@ -161,7 +162,7 @@ def _for_outputs(reason: str, way_out: str) -> list[Gap]:
 
 def _kl_floor(numbers: Measurements) -> float:
     """Without the worst eighth of the positions: rounding ruins a few in any model."""
-    floors = sorted(position.kl_floor for position in numbers.positions if position.twin_finite)
+    floors = sorted(position.kl_floor for position in numbers.positions if position.same_dtype_finite)
     return fmean(floors[: len(floors) - len(floors) // 8] or [0])
 
 

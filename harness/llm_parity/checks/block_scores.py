@@ -89,7 +89,7 @@ def _truncation(blocks: list[Block]) -> dict[tuple[object, ...], float]:
     for block in blocks:
         if block.may_truncate and (block.step or block.kind in _ROUND_IN_KERNELS):
             gains[_kind_of(block)].append(float(np.median(block.gain)) / block.unit)
-    return {kind: float(np.clip(np.median(own), -MOST_TRUNCATION, 0)) for kind, own in gains.items()}
+    return {kind: float(np.clip(np.median(layer_gains), -MOST_TRUNCATION, 0)) for kind, layer_gains in gains.items()}
 
 
 def _kind_of(block: Block) -> tuple[object, ...]:
@@ -152,7 +152,7 @@ def _score_rows(
 ) -> tuple[np.ndarray, list[Phase]]:
     """Score these rows as if there were no others."""
     floors, gains, decode = block.floor[chosen], block.gain[chosen], block.rows.decode[chosen]
-    # The twin's error in one row is a single draw, so it counts only where it is above the typical one.
+    # The same-dtype reference's error in one row is a single draw, so it counts only where it is above the typical one.
     finite = floors[np.isfinite(floors)]
     typical = max(_median(finite) if len(finite) else 0, block.unit)
     rows = block.error[chosen] / np.maximum(floors, typical)

@@ -1,4 +1,4 @@
-"""Comparison: is a second engine further from the truth than a first, on the same tokens?"""
+"""Comparison: is a second engine further from the FP32 reference than a first, on the same tokens?"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -31,9 +31,9 @@ def block_pairs(first: Measurements, second: Measurements, limits: Limits) -> tu
     pairs = []
     for name, steps in _paired(first, second, limits).items():
         sides = list(zip(*steps, strict=True))
-        one, other = (sum(float(step.block.error.mean()) for step in side) for side in sides)
+        first_error, other = (sum(float(step.block.error.mean()) for step in side) for side in sides)
         scores = [float(f"{min(1e30, max(p.score for step in side for p in step.phases)):.3g}") for side in sides]
-        nearer = None if one == other else "first" if one < other else "second"
+        nearer = None if first_error == other else "first" if first_error < other else "second"
         pairs.append(
             BlockPair.model_validate({"name": name, "first": scores[0], "second": scores[1], "nearer": nearer})
         )
@@ -43,8 +43,8 @@ def block_pairs(first: Measurements, second: Measurements, limits: Limits) -> tu
 def where_worse(first: Measurements, second: Measurements, limits: Limits) -> list[Finding]:
     findings = []
     for name, steps in _paired(first, second, limits).items():
-        phases = (pair for one, other in steps for pair in _same_rows(one, other, limits))
-        if how := next((text for one, other in phases for text in _how_worse(one, other)), None):
+        phases = (pair for first_step, other in steps for pair in _same_rows(first_step, other, limits))
+        if how := next((text for first_phase, other in phases for text in _how_worse(first_phase, other)), None):
             findings.append(error("comparison", "worse-than-first", f"{how}.", name))
     return findings[:_MOST_FINDINGS] or list(_worse_outputs(first, second, limits))
 
@@ -63,7 +63,7 @@ def _how_worse(first: Phase, second: Phase) -> Iterator[str]:
     moved = abs(change) / second.gain_unit
     if abs(second.gain) > abs(first.gain) and not is_within(moved, WORSE_GAIN * second.gain_limit):
         size = f"{percent(abs(change))} {'larger' if change > 0 else 'smaller'}"
-        yield f"{where}its output is {size} on the second engine than on the first, and so further from the truth"
+        yield f"{where}its output is {size} on the second engine than on the first, and so further from FP32"
     if not is_within(second.score / max(first.score, 1), WORSE_ERROR * second.limit):
         yield f"{where}its error is {second.score:.1f} times the noise floor here, and {first.score:.1f} on the first"
 
@@ -74,9 +74,10 @@ def _worse_outputs(first: Measurements, second: Measurements, limits: Limits) ->
     firsts, seconds = logprob_scores(first), logprob_scores(second)
     own_limits = limits.for_groups(len(seconds) or 1)
     for request in sorted(firsts.keys() & seconds.keys(), key=lambda request: -1 if request is None else request):
-        (one, _), (other, count) = firsts[request], seconds[request]
-        if not is_within(other / max(one, 1), WORSE_ERROR * own_limits.logprob_for(count)):
+        (first_error, _), (other, count) = firsts[request], seconds[request]
+        if not is_within(other / max(first_error, 1), WORSE_ERROR * own_limits.logprob_for(count)):
             where = "" if request is None else f" in request {request}"
-            text = f"Log-probability error{where} is {other:.1f} times the noise floor here, and {one:.1f} on the first"
+            text = f"Log-probability error{where} is {other:.1f} times the noise floor here"
+            text += f", and {first_error:.1f} on the first"
             yield error("comparison", "worse-than-first", f"{text} engine.")
             return

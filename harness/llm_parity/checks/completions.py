@@ -79,9 +79,9 @@ class Exchange:
         if absent and self.behaviour.gives_logprobs(self.request.sampling):
             text = f"Request {self.number} asked for log-probabilities, and {len(absent)} of its tokens have none."
             yield error("logits", "logprobs-missing", text)
-        given, wanted = len(self.completion.prompt_logprobs), len(self.request.token_ids) - 1
-        if self.request.task.prompt_logprobs and given != wanted:
-            text = f"Request {self.number} asked for its prompt's {wanted} log-probabilities, and got {given}."
+        served_count, wanted = len(self.completion.prompt_logprobs), len(self.request.token_ids) - 1
+        if self.request.task.prompt_logprobs and served_count != wanted:
+            text = f"Request {self.number} asked for its prompt's {wanted} log-probabilities, and got {served_count}."
             yield error("logits", "logprobs-missing", text)
 
     def text_findings(self) -> Iterator[Finding]:
@@ -111,16 +111,16 @@ class Exchange:
         return None
 
     def _wrong_text(self) -> Iterator[Finding]:
-        given, right = self.completion.text, self._cuts or self._wholes
-        if given is None or self.tokenizer.decode(list(self.request.token_ids[-8:])).endswith(_PART):
+        served, right = self.completion.text, self._cuts or self._wholes
+        if served is None or self.tokenizer.decode(list(self.request.token_ids[-8:])).endswith(_PART):
             return
         if self.completion.ids_from_text:  # Such servers may drop broken bytes, and may show the stop string.
-            given, right = given.replace(_PART, ""), [text.replace(_PART, "") for text in right]
+            served, right = served.replace(_PART, ""), [text.replace(_PART, "") for text in right]
             right += [cut + stop for cut in self._cuts for stop in self.request.task.stop]
-        if _settled(given) in map(_settled, right):
+        if _settled(served) in map(_settled, right):
             return
-        at = next((at for at, (a, b) in enumerate(zip(given, right[0], strict=False)) if a != b), len(right[0]))
-        got, wanted = (text[max(0, at - 10) : at + 20] for text in (given, right[0]))
+        at = next((at for at, (a, b) in enumerate(zip(served, right[0], strict=False)) if a != b), len(right[0]))
+        got, wanted = (text[max(0, at - 10) : at + 20] for text in (served, right[0]))
         message = f"The text of request {self.number} has {got!r}, and its tokens decode to {wanted!r}. Look at the "
         yield error("text", "decoded-text", message + "engine's detokeniser; meanwhile, decode token ids yourself.")
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from statistics import median
 
-from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.inspection.codes import abridged, file_finding
 from llm_parity.checkpoints.inspection.conversion import Distance
 from llm_parity.checkpoints.layout import Layout, in_any_layer
 from llm_parity.checks.limits import CALIBRATED_BLOCK, CALIBRATED_USUAL, STANDS_OUT, is_within
@@ -62,17 +62,21 @@ def _by_block(scores: dict[str, float], distances: list[Distance], layout: Layou
             if suspects := suspects_in(block):
                 text += f"Unusually far off: {listing(suspects)}. "
             where = suspects[0] if len(suspects) == 1 else block
-            findings.append(found("conversion-tensor", f"{text}Quantise it again.", where))
+            findings.append(file_finding("conversion-tensor", f"{text}Quantise it again.", where))
     moved = sum(distance.is_moved for distance in distances)
     text = (
         f"{moved} tensors are not simply the original's, rounded, as is usual after "
         f"calibration. So blocks were compared: the worst has {max(scores.values()):.1f} times the error of rounding."
     )
-    return findings or [found("weights-moved", text)]
+    return findings or [file_finding("weights-moved", text)]
 
 
 def _config_differs(differences: dict[str, tuple[object, object]]) -> list[Finding]:
     if not differences:
         return []
     shown = listing(f"{name} is {copy!r}, not {original!r}" for name, (copy, original) in differences.items())
-    return [found("config-differs", f"The copy's config.json is not the original's: {shown}.", next(iter(differences)))]
+    return [
+        file_finding(
+            "config-differs", f"The copy's config.json is not the original's: {shown}.", next(iter(differences))
+        )
+    ]

@@ -1,6 +1,6 @@
 """What a case's checkpoints are charged with: what inspection found, and what running them showed."""
 
-from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.checkpoints.inspection.codes import file_finding
 from llm_parity.checks.adapters import lost_to_rounding
 from llm_parity.checks.copies import check_copy
 from llm_parity.measure.captures import Measured
@@ -38,13 +38,13 @@ def _made_up_or_skipped(measured: Measured) -> list[Finding]:
     for report in measured.load_reports:
         for name in report.made_up_tensors[:4]:
             text = f"{name} is in no weight file, so both sides make it up. Download or export the checkpoint again."
-            findings.append(found("tensor-missing", text, name))
+            findings.append(file_finding("tensor-missing", text, name))
         if report.skipped_keys and not is_known:
             text = (
                 f"PEFT skips {len(report.skipped_keys)} of the adapter's keys, such as {report.skipped_keys[0]}, so "
                 "they have no effect. Check their prefix, and target_modules in adapter_config.json."
             )
-            findings.append(found("adapter-key-unmatched", text, report.skipped_keys[0]).but(mend=()))
+            findings.append(file_finding("adapter-key-unmatched", text, report.skipped_keys[0]).but(mend=()))
     return findings
 
 

@@ -1,6 +1,6 @@
-"""Gibberish: text that the truth finds wildly unlikely, or numbers that are not finite.
+"""Gibberish: text that the FP32 reference finds wildly unlikely, or numbers that are not finite.
 
-The judge is the model itself, so other scripts, code, and loops that the truth also falls into are not gibberish.
+The judge is the model itself, so other scripts, code, and loops that transformers also falls into are not gibberish.
 """
 
 from statistics import fmean, median_high
@@ -14,7 +14,7 @@ from llm_parity.records.symptoms import in_requests
 
 
 def surprise(positions: list[Position]) -> float:
-    """Over new tokens only: once nonsense repeats, the truth learns to predict it."""
+    """Over new tokens only: once nonsense repeats, the FP32 reference learns to predict it."""
     first_uses: dict[int, Position] = {}
     for position in positions:
         first_uses.setdefault(position.token, position)
@@ -26,7 +26,7 @@ def check_gibberish(measured: Measurements, dtype: str | None = None) -> CheckRe
         return not_run("gibberish", "the engine generated no token that could be compared")
     if broken := [position for position in measured.positions if not position.finite]:
         text = f"The engine's logits are not finite at {len(broken)} of {len(measured.positions)} positions."
-        overflows = any(position.truth_finite and not position.twin_finite for position in broken)
+        overflows = any(position.fp32_finite and not position.same_dtype_finite for position in broken)
         if overflows:
             where = next((f" in {block.name}" for block in measured.blocks if (block.error >= NOT_FINITE).any()), "")
             wider = "bfloat16 or float32" if dtype == "float16" else "float32"

@@ -69,8 +69,8 @@ def _follows_from_rotary(item: Scored, faulty: list[Scored]) -> bool:
     if item.block.kind in _ROTATED:
         return _is_right_at_first_position(item) or not _is_right_at_first_position(rotary)
     # The reference cannot go on from such queries or keys, so the block's output has their error.
-    own = (other.block for other in faulty if other.block.name == item.block.name)
-    return item.block.kind == "attention" and any(block.is_unrelated and block.kind in _ROTATED for block in own)
+    same_block = (other.block for other in faulty if other.block.name == item.block.name)
+    return item.block.kind == "attention" and any(block.is_unrelated and block.kind in _ROTATED for block in same_block)
 
 
 def _skipped(item: Scored, measured: Measurements) -> Finding | None:

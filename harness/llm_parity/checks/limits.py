@@ -41,9 +41,9 @@ def is_within(score: float, limit: float) -> bool:
     return score <= limit
 
 
-def for_sample(many: float, one: float, count: float) -> float:
+def for_sample(many: float, single: float, count: float) -> float:
     """The limit for a mean over `count` values: that of one value at first, and nearing that of many as 1/√count."""
-    return many + (one - many) * max(0.0, (count**-0.5 - 1 / 8) / (1 - 1 / 8))
+    return many + (single - many) * max(0.0, (count**-0.5 - 1 / 8) / (1 - 1 / 8))
 
 
 GROUPS_AS_ALONE = 64
@@ -60,7 +60,7 @@ NOTHING_MERGED = 0.01
 SHARE_SIGMAS = 5.0
 """Standard errors by which a share must fall short of the whole."""
 GIBBERISH_NATS = 5.0
-"""The truth finds a typical new token over a hundred times less likely than its own."""
+"""The FP32 reference finds a typical new token over a hundred times less likely than its own."""
 GROSS_KL = 1.0
 """Beyond what any usable quantisation costs."""
 CALIBRATED_BLOCK = 2.5

@@ -1,4 +1,4 @@
-"""Logits: log-probability error and KL divergence against the truth, as multiples of the twin's."""
+"""Logits: log-probability error and KL divergence against the FP32 reference, as multiples of the noise floor."""
 
 import math
 from collections import defaultdict
@@ -39,15 +39,15 @@ def logprob_scores(measured: Measurements) -> dict[int | None, tuple[float, int]
 
 
 def check_gross_divergence(measured: Measurements, arithmetic: str) -> CheckResult:
-    """In place of `check_logits`, for arithmetic that the twin cannot copy."""
+    """In place of `check_logits`, for arithmetic that the same-dtype reference cannot copy."""
     divergences = [position.kl for position in measured.positions if position.kl is not None and position.finite]
     metrics = {"kl": fmean(divergences)} if divergences else {}
     if metrics and not is_within(metrics["kl"], GROSS_KL):
         text = f"KL divergence is {metrics['kl']:.2g}, more than {arithmetic} can explain (limit {GROSS_KL:g})."
         symptom = in_requests("logits", "gross-divergence", by_request(measured.positions))
         return CheckResult("logits", [error("logits", "gross-divergence", text)], metrics, symptoms=[symptom])
-    found = ", and found no gross fault" if metrics else ""
-    return replace(not_run("logits", f"the harness has no noise floor for {arithmetic}{found}"), metrics=metrics)
+    outcome = ", and found no gross fault" if metrics else ""
+    return replace(not_run("logits", f"the harness has no noise floor for {arithmetic}{outcome}"), metrics=metrics)
 
 
 def is_wrong_throughout(measured: Measurements, limits: Limits) -> bool:
@@ -129,8 +129,8 @@ def _divergence(positions: list[Position], noise: Noise, limits: Limits) -> Chec
 def _kl_score(positions: list[Position], noise: Noise, limits: Limits) -> tuple[float, float, float]:
     """The mean KL, its multiple of the floor, and the limit for that.
 
-    A few uncertain positions carry most of the KL, and the twin's at those is a few draws that may be lucky.
-    So the floor is no less than an eighth of what noise of the twin's size gives on average, and the limit goes by
+    A few uncertain positions carry most of the KL, and the noise floor at those is a few draws that may be lucky.
+    So the floor is no less than an eighth of what noise of that size gives on average, and the limit goes by
     how many positions really count.
     """
     expected = [

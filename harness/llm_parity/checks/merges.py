@@ -4,7 +4,7 @@ import functools
 import operator
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.checkpoints.inspection.codes import file_finding
 from llm_parity.checks.adapters import is_known, is_mostly_gone
 from llm_parity.checks.limits import LEAST_SHARE, NOTHING_MERGED
 from llm_parity.measure.adapter_effect import Share
@@ -34,7 +34,7 @@ def check_merge(copy: Checkpoint, update: UpdateInWeights | Share) -> Finding | 
         return _lost_in_merge(copy, update, in_file)
     if is_mostly_gone(served):
         text = f"Loading {copy.source} in {update.dtype} rounds the adapter's update away, and leaves {served} of it."
-        return found("update-lost", f"{text} Serve it with --dtype float32.")
+        return file_finding("update-lost", f"{text} Serve it with --dtype float32.")
     return _left_out(update) or (None if is_known(served) else _UNKNOWN)
 
 
@@ -57,7 +57,7 @@ def _lost_in_merge(copy: Checkpoint, update: UpdateInWeights, share: Share) -> F
             f"Nothing was merged: {copy.source} has the weights of the base, {update.base}, and none of "
             "the adapter's changes. Merge the adapter again."
         )
-        return found("nothing-merged", text).but(mend=fix)
+        return file_finding("nothing-merged", text).but(mend=fix)
     why = "The merge lost the rest: it had too small a scale, or went into quantised weights. Merge it again."
     return _lost(copy, share, why).but(mend=fix)
 
@@ -74,8 +74,8 @@ def _left_out(update: UpdateInWeights) -> Finding | None:
         return None
     share = update.by_tensor[lacking[0]].share_in_file
     text = f"The merge left out the update of {listing(lacking)}: the first has {share} of it. Merge the adapter again."
-    return found("update-lost", text, lacking[0]).but(mend=_merging_again(update))
+    return file_finding("update-lost", text, lacking[0]).but(mend=_merging_again(update))
 
 
 def _lost(copy: Checkpoint, share: Share, why: str) -> Finding:
-    return found("update-lost", f"Only {share} of the adapter's update is in {copy.source}. {why}")
+    return file_finding("update-lost", f"Only {share} of the adapter's update is in {copy.source}. {why}")

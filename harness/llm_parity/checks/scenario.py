@@ -92,8 +92,8 @@ def _speculative(run: Run) -> Shown:
     for request, start, count in (span for step in run.steps for span in step):
         spans[request].append((start, count))
     accepted = rejected = 0
-    for request, own in spans.items():
-        for (start, count), (following, _) in pairwise(own):
+    for request, request_spans in spans.items():
+        for (start, count), (following, _) in pairwise(request_spans):
             if len(run.workload.requests[request].token_ids) <= start < following:
                 accepted += following - start - 1
                 rejected += start + count - following

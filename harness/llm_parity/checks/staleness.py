@@ -9,7 +9,9 @@ from llm_parity.records.workload import Workload
 
 def stale_tensors(reload: Reload, wrong: set[str]) -> Iterator[Finding]:
     """`wrong` are the tensors that the audit found wrong."""
-    stale = [name for name in reload.unchanged if name in wrong or any(one.startswith(f"{name}.") for one in wrong)]
+    stale = [
+        name for name in reload.unchanged if name in wrong or any(tensor.startswith(f"{name}.") for tensor in wrong)
+    ]
     if kept := [name for name in stale if name not in reload.unpacked]:
         text = f"The reload left out {listing(kept)}: the engine still has the old values."
         yield error("weights", "stale-weights", text, kept[0]).but(is_cause=True)
@@ -45,5 +47,5 @@ def stale_prefix(workload: Workload, completions: list[Generated], failing: list
 
 
 def _shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
-    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    differing = (at for at, (token, other) in enumerate(zip(first, second, strict=False)) if token != other)
     return next(differing, min(len(first), len(second)))

@@ -1,4 +1,4 @@
-"""Tokens: a differing greedy token is a fault only where the truth's margin is more than noise explains."""
+"""Tokens: a differing greedy token is a fault only where the FP32 reference's margin is more than noise explains."""
 
 import math
 from collections import defaultdict
@@ -23,19 +23,23 @@ def by_request(positions: Iterable[Position]) -> dict[int, list[Position]]:
 
 
 def noise_at(measured: Measurements) -> Callable[[Position], float]:
-    """The twin's error at one position is a single draw, so it counts only where it is above the typical one.
+    """Return each position's noise. Its own floor is a single draw, and counts only if above the typical one.
 
     Where a request has enough positions to tell its own, noisier requests do not raise it.
     """
 
     def typical(positions: list[Position]) -> float:
-        floors = [position.error_floor for position in positions if position.twin_finite]
+        floors = [position.error_floor for position in positions if position.same_dtype_finite]
         return max(median_high(floors) if floors else 0, measured.unit)
 
     of_all = typical(measured.positions)
     groups = by_request(measured.positions).items()
-    own = {request: min(typical(group), of_all) for request, group in groups if len(group) >= _LEAST_FOR_OWN_NOISE}
-    return lambda position: max(position.error_floor if position.twin_finite else 0, own.get(position.request, of_all))
+    of_request = {
+        request: min(typical(group), of_all) for request, group in groups if len(group) >= _LEAST_FOR_OWN_NOISE
+    }
+    return lambda position: max(
+        position.error_floor if position.same_dtype_finite else 0, of_request.get(position.request, of_all)
+    )
 
 
 def faulty_positions(measured: Measurements, limits: Limits) -> list[Position]:

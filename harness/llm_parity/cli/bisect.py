@@ -48,9 +48,9 @@ def bisect(
         terminal.Progress() as progress,
         Session(progress.say_briefly) as session,
     ):
-        found = folders.bisect_into(session, result, folder, budget, points)
+        bisection = folders.bisect_into(session, result, folder, budget, points)
     if out is None:
         folders.link(run_dir, result, folder)
-    last = f"{len(found.trials)} trials. The results are in {folder}."
-    terminal.show("\n".join(["", *bisect_summary.summary(found), last]))
-    raise typer.Exit(0 if found.complete and (found.boundary if points else found.reproduced) else 125)
+    last = f"{len(bisection.trials)} trials. The results are in {folder}."
+    terminal.show("\n".join(["", *bisect_summary.summary(bisection), last]))
+    raise typer.Exit(0 if bisection.complete and (bisection.boundary if points else bisection.reproduced) else 125)

@@ -13,13 +13,13 @@ def list_entries() -> None:
     from llm_parity.report import terminal
     from llm_parity.system.cache import area, entries
 
-    found = entries()
+    cached = entries()
     rows = (
         [f"{item.path.parent.name}/{item.path.name}", f"{item.size / 1e6:,.0f}", f"{item.idle_days:.1f}"]
-        for item in found
+        for item in cached
     )
     terminal.show_table(("entry", "MB", "days idle"), rows)
-    terminal.show(f"{sum(item.size for item in found) / 1e9:.1f} GB in {area('tmp').parent}")
+    terminal.show(f"{sum(item.size for item in cached) / 1e9:.1f} GB in {area('tmp').parent}")
 
 
 @cache.command()

@@ -41,10 +41,10 @@ def calibrate(
         terminal.show(diagnosis.diagnosis(unhealthy[0]))
         terminal.show("This does not pass even within the widest limits, so nothing was stored.", "red")
         raise typer.Exit(report.exit_code)
-    found = calibration.store(passed, report.started)
+    stored = calibration.store(passed, report.started)
     rows = (
-        [name, f"{peak:.2f}", f"{getattr(Limits(), name):g}", f"{getattr(calibration.limits_of(found), name):.3g}"]
-        for name, peak in found.peaks.items()
+        [name, f"{peak:.2f}", f"{getattr(Limits(), name):g}", f"{getattr(calibration.limits_of(stored), name):.3g}"]
+        for name, peak in stored.peaks.items()
     )
     terminal.show_table(("score", "healthy peak", "default limit", "limit here"), rows)
-    terminal.show(f"Stored in {calibration.path()}. Later runs on {found.hardware} use it, and say so.")
+    terminal.show(f"Stored in {calibration.path()}. Later runs on {stored.hardware} use it, and say so.")

@@ -66,9 +66,9 @@ def with_options_of(source: Command, *only: str) -> Callable[[Command], Command]
     """Gives a command another's options, or `only` these. It receives those that it does not name as keywords."""
 
     def decorate(command: Command) -> Command:
-        own = {name: p for name, p in inspect.signature(command).parameters.items() if p.kind is not p.VAR_KEYWORD}
+        declared = {name: p for name, p in inspect.signature(command).parameters.items() if p.kind is not p.VAR_KEYWORD}
         theirs = {name: p for name, p in inspect.signature(source).parameters.items() if name in only or not only}
-        every = own | theirs if only else theirs | own
+        every = declared | theirs if only else theirs | declared
         command.__signature__ = inspect.Signature(list(every.values()))  # type: ignore[attr-defined]
         command.__annotations__ = {name: parameter.annotation for name, parameter in every.items()}
         return command

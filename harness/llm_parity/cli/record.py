@@ -43,7 +43,7 @@ def record(
         Session(progress.say) as session,
     ):
         record_cases(session, cases, out, captures.append)
-    failures = {case_id(one.case): one.outcome for one in captures if isinstance(one.outcome, Failure)}
+    failures = {case_id(capture.case): capture.outcome for capture in captures if isinstance(capture.outcome, Failure)}
     for name, failure in failures.items():
         terminal.show(f"{name}: the engine gave no answer. {failure.message}", "yellow")
     size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())

@@ -22,7 +22,7 @@ def repair(
         float | None, o.option("For a PEFT model's whole state, which does not record it.", "N")
     ] = None,
 ) -> None:
-    """Write a mended copy, and verify it on the reference. Exits 1 where no copy can keep the model's behaviour."""
+    """Write a fixed copy, and verify it on the reference. Exits 1 where no copy can keep the model's behaviour."""
     from llm_parity.repair import copy
     from llm_parity.repair.outcome import RefusedError
     from llm_parity.report import terminal

@@ -79,8 +79,8 @@ def all_errors_in_log(log: Path, start: int = 0) -> str:
 def errors_in_log(log: Path, start: int = 0) -> str:
     """The engine's own words on why it stopped. The first error is the cause, and the last is how it ended."""
     lines = _lines(log, start)
-    found = _errors(lines)
-    telling = list(dict.fromkeys(found[:1] + found[-1:])) or [line for line in lines if line.strip()][-1:]
+    errors = _errors(lines)
+    telling = list(dict.fromkeys(errors[:1] + errors[-1:])) or [line for line in lines if line.strip()][-1:]
     return " ".join(line.strip()[:500] for line in telling)
 
 

@@ -42,7 +42,7 @@ class Campaign:
     examples: list[Workload] = field(default_factory=list)
     unconfirmed: int = 0
     last: Finished | None = None
-    found: Finished | None = None
+    failure: Finished | None = None
     """The smallest run that showed a confirmed fault; or the example that could not be judged."""
 
     @property
@@ -60,8 +60,8 @@ class Campaign:
 
     def _try(self, workload: Workload, total: int) -> None:
         # The same settings for every example, so that one engine serves them all.
-        own, slots = self.prepared.workload, len(self.prepared.files.engine_adapters)
-        workload = workload.but(adapter_slots=slots, compiled=own.compiled, speculative=own.speculative)
+        planned, slots = self.prepared.workload, len(self.prepared.files.engine_adapters)
+        workload = workload.but(adapter_slots=slots, compiled=planned.compiled, speculative=planned.speculative)
         self.examples.append(workload)
         progress = f"example {len(self.examples)} of {total}"
         self.session.say(Milestone(f"[{progress}]") if len(self.examples) % 25 == 0 else progress)
@@ -80,8 +80,8 @@ class Campaign:
         """The smallest failing case; or, where none fails, the last example."""
         prepared, usual = self.prepared, self.session.limits
         scheduler = traits_of(prepared.case).scheduler
-        own = list(range(len(prepared.files.engine_adapters)))
-        adapters: list[int | None] = [*own, None] if scheduler else [*own[:1]] or [None]
+        adapter_numbers = list(range(len(prepared.files.engine_adapters)))
+        adapters: list[int | None] = [*adapter_numbers, None] if scheduler else [*adapter_numbers[:1]] or [None]
         size, context = (
             prepared.files.sources.original.vocab_size,
             min(1024, context_of(prepared.case, prepared.files.sources)),

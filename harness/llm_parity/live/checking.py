@@ -1,4 +1,4 @@
-"""Record, measure and judge, with the trainer's tensors as the truth and its own vLLM as the engine."""
+"""Record, measure and judge, with the trainer's tensors as the FP32 reference and its own vLLM as the engine."""
 
 import contextlib
 import random
@@ -60,7 +60,7 @@ def check(
         references = holder.get(on_cpu, prepared.files, None, on_gpu)
         with ThreadPoolExecutor(1) as meanwhile:
             if not attached.is_in_this_process(llm):  # Building changes torch's default dtype for a moment.
-                meanwhile.submit(references.truth.variant, prepared.workload.requests[0].adapter)
+                meanwhile.submit(references.fp32.variant, prepared.workload.requests[0].adapter)
             capture = _record(prepared, llm, lora_request, Scope(text=False, explain=explain), folder)
         references = holder.get(on_cpu, prepared.files, capture.kernels, on_gpu)
         result = conclude(capture, prepared.files, references, calibration.limits_of(capture.calibration), notices_only)

@@ -93,8 +93,8 @@ def checkpoint_of(model: Any, folder: Path) -> InMemory:
     config.architectures = config.architectures or [type(base).__name__]
     config.to_json_file(folder / CONFIG)
     infos = {
-        key: TensorInfo("", key, str(one.dtype).removeprefix("torch."), tuple(one.shape))
-        for key, one in tensors.items()
+        key: TensorInfo("", key, str(values.dtype).removeprefix("torch."), tuple(values.shape))
+        for key, values in tensors.items()
     }
     name = base.config.name_or_path or type(base).__name__
     return InMemory(name, folder, (CONFIG,), renamed=infos, values=tensors)
@@ -107,7 +107,7 @@ def adapter_of(model: Any, folder: Path) -> Checkpoint | None:
 
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     if not getattr(model, "peft_config", None) or (
-        layers and all(one.merged or one.disable_adapters for one in layers)
+        layers and all(layer.merged or layer.disable_adapters for layer in layers)
     ):
         return None
     names = model.active_adapters() if callable(model.active_adapters) else model.active_adapters

@@ -50,19 +50,21 @@ def with_effects(
     engine: torch.Tensor | None,
 ) -> list[Position]:
     """The tensors are logits, with a row for each position. Without the engine's, its API's top tokens serve."""
-    truth = adapted.nan_to_num(0, 1e4, -1e4).log_softmax(-1)
-    before, served = log_probabilities(base, truth), None if engine is None else log_probabilities(engine, truth)
-    width, measured = min(truth.shape[1], base.shape[1]), []
-    likeliest = truth[:, :width].topk(min(TOP, width)).indices
+    fp32 = adapted.nan_to_num(0, 1e4, -1e4).log_softmax(-1)
+    before, served = log_probabilities(base, fp32), None if engine is None else log_probabilities(engine, fp32)
+    width, measured = min(fp32.shape[1], base.shape[1]), []
+    likeliest = fp32[:, :width].topk(min(TOP, width)).indices
     for row, position in enumerate(positions):
         if served is not None:
-            tokens, given = likeliest[row], served[row, likeliest[row]]
+            tokens, engine_values = likeliest[row], served[row, likeliest[row]]
         else:
             top = completions[position.request].top[position.index : position.index + 1]
             reported = {token: value for step in top for token, value in step.items() if 0 <= token < width}
-            tokens, given = likeliest.new_tensor(list(reported)), truth.new_tensor(list(reported.values()))
+            tokens, engine_values = likeliest.new_tensor(list(reported)), fp32.new_tensor(list(reported.values()))
         has_numbers = len(tokens) and position.finite
-        effect = effect_of(truth[row, tokens], before[row, tokens], given.clamp_min(-1e4)) if has_numbers else None
+        effect = (
+            effect_of(fp32[row, tokens], before[row, tokens], engine_values.clamp_min(-1e4)) if has_numbers else None
+        )
         measured.append(replace(position, effect=effect))
     return measured
 
@@ -85,19 +87,19 @@ class RoundingOfUpdate:
 
     @contextlib.contextmanager
     def watching(self, variant: Variant) -> Iterator[None]:
-        """Measure it on the rows that the twin's projections get meanwhile."""
+        """Measure it on the rows that the same-dtype reference's projections get meanwhile."""
         with contextlib.ExitStack() as stack:
             if isinstance(variant, StreamedReference) and len(variant.sides) == 2:
                 for name, module in variant.sides[1].model.named_modules():
                     if "default" in getattr(module, "lora_A", ()) and not getattr(module, "lora_variant", None):
-                        see = partial(self._see, variant.truth.module(name))
+                        see = partial(self._see, variant.fp32.module(name))
                         stack.enter_context(wrapped(module.base_layer, see))
             yield
 
-    def _see(self, exact: Any, forward: Callable[..., Any], given: torch.Tensor, /, *args: Any, **options: Any) -> Any:
-        output = forward(given, *args, **options)
-        step = max(1, given[..., 0].numel() // _ROWS_OF_A_CALL)
-        rows, plain = (values.flatten(0, -2)[::step] for values in (given, output))
+    def _see(self, exact: Any, forward: Callable[..., Any], inputs: torch.Tensor, /, *args: Any, **options: Any) -> Any:
+        output = forward(inputs, *args, **options)
+        step = max(1, inputs[..., 0].numel() // _ROWS_OF_A_CALL)
+        rows, plain = (values.flatten(0, -2)[::step] for values in (inputs, output))
         down, up = (part["default"].weight for part in (exact.lora_A, exact.lora_B))
         term = rows.to(down.dtype) @ down.T @ up.T * exact.scaling["default"]
         added = (plain + term.to(plain.dtype)).double() - plain.double()

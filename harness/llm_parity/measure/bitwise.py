@@ -26,15 +26,15 @@ def first_difference(
     """How deep both could be seen, whether they are equal there, and the first module that is not, if that is known."""
     if not first.ranks or not second.ranks or first.tokens != second.tokens:
         return "outputs", True, None
-    one, other, sequences = first.ranks[0], second.ranks[0], sequences_of(workload, first.completions)
+    first_rank, other, sequences = first.ranks[0], second.ranks[0], sequences_of(workload, first.completions)
     # A rank's share of a projection is as wide as the number of ranks makes it.
-    shared = [tap for tap in taps if tap.key in one.taps and tap.key in other.taps]
-    shared = [tap for tap in shared if one.taps[tap.key]["width"] == other.taps[tap.key]["width"]]
+    shared = [tap for tap in taps if tap.key in first_rank.taps and tap.key in other.taps]
+    shared = [tap for tap in shared if first_rank.taps[tap.key]["width"] == other.taps[tap.key]["width"]]
     sides = [Alignment(trace.ranks, shared, workload, sequences) for trace in (first, second)] if shared else []
     batch = Batch([sequence for sequence in sequences if sides and all(side.covers(sequence) for side in sides)])
     rows = [side.rows(batch) for side in sides] if batch.sequences else []
     for tap in shared if rows else ():
-        if not _equal_rows(tap.key, (one, other), rows):
+        if not _equal_rows(tap.key, (first_rank, other), rows):
             return "blocks", False, layout.block_of(tap.module) if layout else tap.module
     equal = _logits_equal(first, second, {(s.request, at) for s in sequences for at in range(len(s.tokens))})
     if equal is None:

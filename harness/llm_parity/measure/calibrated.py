@@ -45,22 +45,22 @@ class _RoundedToNearest:
 def block_scores(spec: ReferenceSpec, copy: Weights, texts: list[list[int]]) -> dict[str, float]:
     """Each block's error as a multiple of the floor. `spec` is the original's."""
     original, ours, nearest = (
-        StreamedReference(replace(spec, weights=weights, engine_weights=weights, caches={}), None, twin=False)
+        StreamedReference(replace(spec, weights=weights, engine_weights=weights, caches={}), None, same_dtype=False)
         for weights in (spec.weights, copy, _RoundedToNearest(spec.weights, copy))
     )
     layout, batch = original.layout, Batch([Sequence(at, tokens, len(tokens)) for at, tokens in enumerate(texts)])
-    before, after = (one.truth.slots[f"{layout.embedding}.weight"].values for one in (original, ours))
-    rotations = {} if _error(after, before) <= _SAME_EMBEDDING else {ours.truth: _rotation(before, after)}
-    beside, lanes = SideBySide(original.truth, rotations), original.lanes(batch)
+    before, after = (reference.fp32.slots[f"{layout.embedding}.weight"].values for reference in (original, ours))
+    rotations = {} if _error(after, before) <= _SAME_EMBEDDING else {ours.fp32: _rotation(before, after)}
+    beside, padded_batches = SideBySide(original.fp32, rotations), original.padded_batches(batch)
     groups = [
-        [Pass(original.truth, lane, is_fed=False) for lane in lanes],
-        [Pass(ours.truth, lane, is_fed=True) for lane in lanes],
-        [Pass(nearest.truth, lane, True, everywhere(nearest.truth)) for lane in lanes],
+        [Pass(original.fp32, padded, is_fed=False) for padded in padded_batches],
+        [Pass(ours.fp32, padded, is_fed=True) for padded in padded_batches],
+        [Pass(nearest.fp32, padded, True, everywhere(nearest.fp32)) for padded in padded_batches],
     ]
-    walk([original, ours, nearest], [one for group in groups for one in group], beside)
+    walk([original, ours, nearest], [forward_pass for group in groups for forward_pass in group], beside)
 
-    errors, floors = beside.errors(ours.truth), beside.errors(nearest.truth)
-    errors = {layout.embedding: _error(after, before @ rotations[ours.truth] if rotations else before), **errors}
+    errors, floors = beside.errors(ours.fp32), beside.errors(nearest.fp32)
+    errors = {layout.embedding: _error(after, before @ rotations[ours.fp32] if rotations else before), **errors}
     floors[layout.embedding] = _SAME_EMBEDDING / 2 if rotations else 0
     rows = np.linspace(0, batch.starts[-1] - 1, _HEAD_ROWS).astype(int)
     exact, *others = (Outcome(group)(rows, group[0].is_fed)[0] for group in groups)

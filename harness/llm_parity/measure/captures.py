@@ -51,7 +51,7 @@ class Measured:
     layout: Layout | None
     missing_tensors: list[str]
     unmodelled: str | None
-    """Arithmetic of the engine's that the twin cannot copy."""
+    """Arithmetic of the engine's that the same-dtype reference cannot copy."""
     unquantised_source: str | None
     cost: Cost | None
     rounds_activations: bool
@@ -59,20 +59,23 @@ class Measured:
 
 
 def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, references: References, say: Say) -> Measured:
-    plan, reference, original = answers.plan, references.truth, files.sources.original
-    workload, given = _as_the_engine_read_it(capture, answers, len(files.engine_adapters))
+    plan, reference, original = answers.plan, references.fp32, files.sources.original
+    workload, answered = _as_the_engine_read_it(capture, answers, len(files.engine_adapters))
     try:
         ranks, internals = ranks_in(capture.folder), stored_internals.load(capture.folder)
     except Exception as error:
         raise SetupError(f"What the probes wrote cannot be read ({describe(error, 200)}). Run it again.") from None
     steps = ranks[0].steps if ranks else []
-    if any(not 0 <= request < len(given) for step in steps for request, _, _ in step):
+    if any(not 0 <= request < len(answered) for step in steps for request, _, _ in step):
         raise SetupError("The engine ran requests that the capture does not have. Record it again.")
     if internals and not plan.weights:
         internals = Internals([], internals.rotary)
-    completions, requests_without_token_ids = with_token_ids(reference, workload, given, files.tokenizer)
+    completions, requests_without_token_ids = with_token_ids(reference, workload, answered, files.tokenizer)
     asked = zip(workload.requests, completions, strict=True)
-    trace = Trace([replace(one, token_ids=one.token_ids[: request.max_tokens]) for request, one in asked], ranks)
+    trace = Trace(
+        [replace(completion, token_ids=completion.token_ids[: request.max_tokens]) for request, completion in asked],
+        ranks,
+    )
 
     def compare() -> Measurements:
         say("Replaying on the reference")
@@ -90,7 +93,7 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
     copy = references.remembered(
         lambda: measure_copy_in_case(files, references.plan), "copy", files.engine_model.fingerprint
     )
-    is_finite = not numbers.gaps and all(position.truth_finite for position in numbers.positions)
+    is_finite = not numbers.gaps and all(position.fp32_finite for position in numbers.positions)
     return Measured(
         numbers=numbers,
         engine_config=config,
@@ -132,10 +135,12 @@ def _as_the_engine_read_it(capture: Capture, answers: Answers, adapters: int) ->
     requests = capture.workload.requests if capture.workload else ()
     if not capture.workload or not requests or len(answers.completions) > len(requests):
         raise SetupError("The capture has answers to requests that it does not have. Record it again.")
-    given = [*answers.completions, *[Generated([])] * (len(requests) - len(answers.completions))]
-    read = [r.with_prompt(tuple(c.prompt_ids)) if c.prompt_ids else r for r, c in zip(requests, given, strict=True)]
-    ids = [token for r, c in zip(read, given, strict=True) for token in (*r.token_ids, *c.token_ids)]
+    completions = [*answers.completions, *[Generated([])] * (len(requests) - len(answers.completions))]
+    read = [
+        r.with_prompt(tuple(c.prompt_ids)) if c.prompt_ids else r for r, c in zip(requests, completions, strict=True)
+    ]
+    ids = [token for r, c in zip(read, completions, strict=True) for token in (*r.token_ids, *c.token_ids)]
     sound = all(r.token_ids and r.max_tokens > 0 and 0 <= (r.adapter or 0) < max(adapters, 1) for r in read)
     if not sound or not all(0 <= token < 2**31 for token in ids):
         raise SetupError("The capture has a request or a token that cannot be. Record it again.")
-    return capture.workload.but(requests=tuple(read)), given
+    return capture.workload.but(requests=tuple(read)), completions

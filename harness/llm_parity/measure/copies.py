@@ -43,7 +43,7 @@ def measure_copy_in_case(files: CaseFiles, plan: ReferencePlan) -> CopyMeasureme
     is_in_memory = not copy.weight_files and not copy.gguf
     if not is_copy or is_in_memory or copy.unknown_quantisation or files.reference_has_adapter_merged:
         return None
-    weights = FileWeights(copy) if copy.declared else plan.truth.engine_weights
+    weights = FileWeights(copy) if copy.declared else plan.fp32.engine_weights
     with computing():
         if copy.gguf or plan.bases_differ:  # GGUF is inspected apart.
             measured = CopyMeasurements(copy, original.layout, [], None, {})

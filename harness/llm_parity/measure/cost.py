@@ -18,9 +18,15 @@ def measure_cost(original: StreamedReference, quantised: StreamedReference, text
     """The quantised one also rounds its activations and its KV cache as the engine does."""
     batch = Batch([Sequence(at, tokens[:-1], len(tokens) - 1) for at, tokens in enumerate(texts)])
     following = torch.tensor([token for tokens in texts for token in tokens[1:]])[:, None]
-    lanes, rounds, beside = original.lanes(batch), everywhere(quantised.truth), SideBySide(original.truth)
-    exact = [Pass(original.truth, lane, is_fed=False) for lane in lanes]
-    free, fed = ([Pass(quantised.truth, lane, is_fed, rounds) for lane in lanes] for is_fed in (False, True))
+    padded_batches, rounds, beside = (
+        original.padded_batches(batch),
+        everywhere(quantised.fp32),
+        SideBySide(original.fp32),
+    )
+    exact = [Pass(original.fp32, padded, is_fed=False) for padded in padded_batches]
+    free, fed = (
+        [Pass(quantised.fp32, padded, is_fed, rounds) for padded in padded_batches] for is_fed in (False, True)
+    )
     walk([original, quantised], [*exact, *free, *fed], beside)
 
     figures, before_at, after_at = [], Outcome(exact), Outcome(free)
@@ -30,5 +36,5 @@ def measure_cost(original: StreamedReference, quantised: StreamedReference, text
         surprise = (before - after).gather(1, following[rows].to(before.device))[:, 0]
         figures.append(torch.stack([kl_divergence(before, after), before.argmax(1) == after.argmax(1), surprise]))
     kl, agrees, surprises = torch.cat(figures, 1).cpu().numpy()
-    losses = beside.errors(quantised.truth, of_stream=True)
+    losses = beside.errors(quantised.fp32, of_stream=True)
     return Cost(kl, agrees, surprises, {name: losses[name] for name in original.layout.main_blocks if name in losses})

@@ -16,7 +16,7 @@ _SAME = 0.1
 
 
 def audit_experts(probes: list[ExpertProbe], reference: StreamedReference, ranks: int) -> list[Weight]:
-    """Engines pack experts for their kernels, so each is asked as a whole, and the twin's answer gives the floor."""
+    """Compare each expert's output as a whole, since engines pack experts for their kernels."""
     shares: dict[str, list[ExpertProbe]] = defaultdict(list)
     for probe in probes:
         shares[probe.module].append(probe)
@@ -35,15 +35,17 @@ def audit_experts(probes: list[ExpertProbe], reference: StreamedReference, ranks
                 )
                 for side in reference.sides
             ]
-        truth, twin = (answer.cpu().chunk(mixture.count) for answer in answers)
+        fp32, same_dtype = (answer.cpu().chunk(mixture.count) for answer in answers)
         engine = torch.stack([probe.response for probe in shares[mixture.experts]]).sum(0).chunk(mixture.count)
-        twins = [difference("", *pair, 0).error for pair in zip(twin, truth, strict=True)]
-        floor = max(reference.sides[1].unit(mixture.experts), *twins)
+        same_dtype_values = [difference("", *pair, 0).error for pair in zip(same_dtype, fp32, strict=True)]
+        floor = max(reference.sides[1].unit(mixture.experts), *same_dtype_values)
         covers = tuple(name for name in layout.expected if is_within(layout.parameters[name], mixture.experts))
-        for number, own in enumerate(engine):
-            weight = difference(f"{mixture.experts}.{number}", own, truth[number], floor)
+        for number, engine_output in enumerate(engine):
+            weight = difference(f"{mixture.experts}.{number}", engine_output, fp32[number], floor)
             others = range(mixture.count) if weight.similarity < UNRELATED < weight.error else ()
-            source = next((other for other in others if difference("", own, truth[other], floor).error < _SAME), None)
+            source = next(
+                (other for other in others if difference("", engine_output, fp32[other], floor).error < _SAME), None
+            )
             equals = None if source is None else f"{mixture.experts}.{source}"
             # An expert has no rows of its own to point to.
             weights.append(
@@ -58,12 +60,12 @@ def audit_expert_values(probes: list[ExpertValues], reference: StreamedReference
     for layer, mixture in layout.mixtures.items():
         if not (shares := [probe.counts for probe in probes if probe.module == mixture.experts]):
             continue
-        twin = reference.sides[1]
+        same_dtype = reference.sides[1]
         with reference.layer(layer):
-            wanted = histogram_of(twin.module(mixture.experts).parameters(), twin.dtype)
+            wanted = histogram_of(same_dtype.module(mixture.experts).parameters(), same_dtype.dtype)
         surplus = torch.stack(shares).sum(0) - wanted
         unequal = max(int(surplus.clamp_min(0).sum()), -int(surplus.clamp_max(0).sum())) / max(int(wanted.sum()), 1)
         covers = tuple(name for name in layout.expected if is_within(layout.parameters[name], mixture.experts))
-        floor = twin.unit(mixture.experts)
+        floor = same_dtype.unit(mixture.experts)
         weights.append(Weight(mixture.experts, None, 0, floor, -1, 0, 1, 1, covers=covers, unequal=min(unequal, 1)))
     return weights

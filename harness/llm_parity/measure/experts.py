@@ -31,39 +31,39 @@ class _Router(TorchFunctionMode):
     """Follows one call of a mixture. Routers differ in all but this: a product gives logits, and top-k chooses."""
 
     def __init__(
-        self, lane: PaddedBatch, count: int, see: Callable[[torch.Tensor], Any], chosen: torch.Tensor | None
+        self, padded: PaddedBatch, count: int, see: Callable[[torch.Tensor], Any], chosen: torch.Tensor | None
     ) -> None:
         super().__init__()
-        self._lane, self._count, self._see, self._chosen = lane, count, see, chosen
+        self._padded, self._count, self._see, self._chosen = padded, count, see, chosen
         self.awaits_logits = self.is_choosing = False
         self.scores: torch.Tensor | None = None
         """Those that the experts were chosen by, and `top` is how many."""
         self.top = 0
-        self.margin = torch.zeros(len(lane.rows), device=lane.real.device)
+        self.margin = torch.zeros(len(padded.rows), device=padded.real.device)
         """How much better the router's own choice scores than the given one."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if self.awaits_logits and function in _PRODUCTS and result.shape[-1] == self._count:
             return self.take_logits(result)
-        if self.is_choosing and function in _TOP and self._lane.holds(args[0]):
+        if self.is_choosing and function in _TOP and self._padded.holds(args[0]):
             return self._choose(args[0], result)
         return result
 
     def take_logits(self, logits: torch.Tensor) -> torch.Tensor:
         self.awaits_logits = False
-        given = self._see(self._lane.take(logits))
-        return logits if given is None else self._lane.put(logits.clone(), given)
+        engine_logits = self._see(self._padded.take(logits))
+        return logits if engine_logits is None else self._padded.put(logits.clone(), engine_logits)
 
-    def _choose(self, every: torch.Tensor, own: Any) -> Any:
+    def _choose(self, every: torch.Tensor, top_k: Any) -> Any:
         """Among experts, or among groups of them."""
-        scores, top = self._lane.take(every), own.indices.shape[-1]
+        scores, top = self._padded.take(every), top_k.indices.shape[-1]
         if scores.ndim != 2 or self._count % scores.shape[1]:
-            return own
+            return top_k
         if scores.shape[1] == self._count:
             self.scores, self.top = scores, top
         if self._chosen is None:
-            return own
+            return top_k
         used = torch.zeros_like(scores, dtype=torch.bool).scatter(
             1, self._chosen * scores.shape[1] // self._count, True
         )
@@ -71,8 +71,8 @@ class _Router(TorchFunctionMode):
         values, order = scores.gather(1, indices).sort(descending=True)
         self.margin = self.margin.maximum(_margin(scores, values))
         forced = (
-            self._lane.put(own.values.clone(), values),
-            self._lane.put(own.indices.clone(), indices.gather(1, order)),
+            self._padded.put(top_k.values.clone(), values),
+            self._padded.put(top_k.indices.clone(), indices.gather(1, order)),
         )
         return torch.return_types.topk(forced)
 
@@ -88,7 +88,7 @@ class Routing:
     def __init__(self, ledger: Ledger, taps: set[Tap]) -> None:
         self._ledger, self._taps = ledger, taps
         self._choices: dict[PaddedBatch, torch.Tensor | None] = {}
-        """In the layer at hand. The truth's fed pass finds them, and the others follow."""
+        """In the layer at hand. The FP32 reference's fed pass finds them, and the others follow."""
         self._margin = torch.zeros(0)
         self.is_followed = True
 
@@ -100,26 +100,33 @@ class Routing:
             yield
 
     def _mix(self, layer: int, mixture: Mixture, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        one, call = current_pass(), partial(forward, *args, **options)
-        leads, choice = one.is_fed and not one.side.is_twin, Tap(mixture.router, "choice")
+        forward_pass, call = current_pass(), partial(forward, *args, **options)
+        leads, choice = forward_pass.is_fed and not forward_pass.side.is_same_dtype, Tap(mixture.router, "choice")
         if leads:
-            self._choices[one.lane] = self._find_choice(one, mixture, call)
-        chosen = self._choices[one.lane]
-        output, router = self._call(one, mixture, call, chosen, partial(self._see_logits, one, layer, mixture))
+            self._choices[forward_pass.padded] = self._find_choice(forward_pass, mixture, call)
+        chosen = self._choices[forward_pass.padded]
+        output, router = self._call(
+            forward_pass, mixture, call, chosen, partial(self._see_logits, forward_pass, layer, mixture)
+        )
         if leads:
             self._margin = router.margin
             self._ledger.reached.add(choice)
         if leads and router.scores is None:  # It chooses in some other way than by top-k.
-            self._choices[one.lane] = None
+            self._choices[forward_pass.padded] = None
             self.is_followed &= Tap(mixture.router) in self._taps
-        if one.is_fed and not leads and chosen is not None and choice in self._taps:
-            self._score_choice(one, layer, mixture)
+        if forward_pass.is_fed and not leads and chosen is not None and choice in self._taps:
+            self._score_choice(forward_pass, layer, mixture)
         return output
 
     def _call(
-        self, one: Pass, mixture: Mixture, call: Callable[[], Any], chosen: torch.Tensor | None, see: Callable[..., Any]
+        self,
+        forward_pass: Pass,
+        mixture: Mixture,
+        call: Callable[[], Any],
+        chosen: torch.Tensor | None,
+        see: Callable[..., Any],
     ) -> tuple[Any, _Router]:
-        router, side = _Router(one.lane, mixture.count, see, chosen), one.side
+        router, side = _Router(forward_pass.padded, mixture.count, see, chosen), forward_pass.side
         scorer = side.module(mixture.scores.rpartition(".")[0])
         is_linear = is_projection(getattr(scorer, "base_layer", scorer))
 
@@ -131,44 +138,52 @@ class Routing:
         with wrapped(scorer, route), router:
             return call(), router
 
-    def _engine_logits(self, one: Pass, mixture: Mixture, own: torch.Tensor) -> list[torch.Tensor]:
-        recorded = self._ledger.recorded(one, Tap(mixture.router)) if Tap(mixture.router) in self._taps else []
-        return recorded if recorded and recorded[0].shape == own.shape else []
+    def _engine_logits(
+        self, forward_pass: Pass, mixture: Mixture, reference_logits: torch.Tensor
+    ) -> list[torch.Tensor]:
+        recorded = self._ledger.recorded(forward_pass, Tap(mixture.router)) if Tap(mixture.router) in self._taps else []
+        return recorded if recorded and recorded[0].shape == reference_logits.shape else []
 
-    def _see_logits(self, one: Pass, layer: int, mixture: Mixture, own: torch.Tensor) -> torch.Tensor | None:
+    def _see_logits(
+        self, forward_pass: Pass, layer: int, mixture: Mixture, reference_logits: torch.Tensor
+    ) -> torch.Tensor | None:
         """A free pass gets them only where it can be made to follow in no other way."""
-        recorded = self._engine_logits(one, mixture, own) if one.is_fed or self._choices[one.lane] is None else []
-        if recorded and one.is_fed:
+        recorded = (
+            self._engine_logits(forward_pass, mixture, reference_logits)
+            if forward_pass.is_fed or self._choices[forward_pass.padded] is None
+            else []
+        )
+        if recorded and forward_pass.is_fed:
             self._ledger.reached.add(Tap(mixture.router))
-            self._ledger.score(one, mixture.router, layer, "router", recorded, own)
+            self._ledger.score(forward_pass, mixture.router, layer, "router", recorded, reference_logits)
         return recorded[0] if recorded else None
 
-    def _score_choice(self, twin: Pass, layer: int, mixture: Mixture) -> None:
-        told = self._ledger.recorded(twin, Tap(mixture.router, "choice"))[0]
+    def _score_choice(self, same_dtype: Pass, layer: int, mixture: Mixture) -> None:
+        told = self._ledger.recorded(same_dtype, Tap(mixture.router, "choice"))[0]
         exists = ((told >= 0) & (told < mixture.count) & (told == told.round())).all(1)
-        error, unit = self._margin.where(exists, _HUGE).cpu().numpy(), twin.side.unit("")
+        error, unit = self._margin.where(exists, _HUGE).cpu().numpy(), same_dtype.side.unit("")
         floor = np.full_like(error, 0 if Tap(mixture.router) in self._taps else _UNSEEN_LOGITS * unit)
-        self._ledger.add(twin, mixture.router, layer, "choice", (error, floor, np.zeros_like(error)), unit)
+        self._ledger.add(same_dtype, mixture.router, layer, "choice", (error, floor, np.zeros_like(error)), unit)
 
-    def _find_choice(self, one: Pass, mixture: Mixture, call: Callable[[], Any]) -> torch.Tensor | None:
+    def _find_choice(self, forward_pass: Pass, mixture: Mixture, call: Callable[[], Any]) -> torch.Tensor | None:
         if Tap(mixture.router, "choice") in self._taps:
-            told = self._ledger.recorded(one, Tap(mixture.router, "choice"))[0]
+            told = self._ledger.recorded(forward_pass, Tap(mixture.router, "choice"))[0]
             return told.nan_to_num(0).clamp(0, mixture.count - 1).long()
         if Tap(mixture.moe_block) not in self._taps:
             self.is_followed = False
             return None
-        return self._choice_from_output(one, mixture, call)
+        return self._choice_from_output(forward_pass, mixture, call)
 
-    def _choice_from_output(self, one: Pass, mixture: Mixture, call: Callable[[], Any]) -> torch.Tensor | None:
+    def _choice_from_output(self, forward_pass: Pass, mixture: Mixture, call: Callable[[], Any]) -> torch.Tensor | None:
         """Where the engine does not tell. Among scores that tie, its output shows which experts it took."""
 
-        def see(own: torch.Tensor) -> torch.Tensor | None:
-            return next(iter(self._engine_logits(one, mixture, own)), None)
+        def see(reference_logits: torch.Tensor) -> torch.Tensor | None:
+            return next(iter(self._engine_logits(forward_pass, mixture, reference_logits)), None)
 
-        router = self._call(one, mixture, call, None, see)[1]
+        router = self._call(forward_pass, mixture, call, None, see)[1]
         if router.scores is None:
             return None
-        output = self._ledger.recorded(one, Tap(mixture.moe_block))[0]
+        output = self._ledger.recorded(forward_pass, Tap(mixture.moe_block))[0]
         slack = torch.finfo(output.dtype).eps / 2 * (1 if Tap(mixture.router) in self._taps else _UNSEEN_LOGITS)
         ranked, sure = router.scores.sort(descending=True), max(0, router.top - 2)
         options, misses = [], []
@@ -177,6 +192,8 @@ class Routing:
             may_be = _margin(router.scores, ranked.values[:, places]) <= slack
             if may_be.any():
                 options.append(ranked.indices[:, places])
-                own = one.lane.take(first_tensor(self._call(one, mixture, call, options[-1], see)[0]))
-                misses.append((own - output).norm(dim=1).nan_to_num(_HUGE).where(may_be, torch.inf))
+                reference_rows = forward_pass.padded.take(
+                    first_tensor(self._call(forward_pass, mixture, call, options[-1], see)[0])
+                )
+                misses.append((reference_rows - output).norm(dim=1).nan_to_num(_HUGE).where(may_be, torch.inf))
         return torch.stack(options)[torch.stack(misses).argmin(0), torch.arange(len(output))]

@@ -28,8 +28,10 @@ def replay_through(reference: Reference, workload: Workload, trace: Trace, taps:
             variant = reference.variant(adapter)
             assert isinstance(variant, StreamedReference)
             replay = Replay(variant.layout, taps, Ledger(batch, alignment), [], None)
-            rounds = known_exactly(variant.truth, taps)
-            passes = [Pass(side, lane, True, rounds) for lane in variant.lanes(batch) for side in variant.sides]
+            rounds = known_exactly(variant.fp32, taps)
+            passes = [
+                Pass(side, padded, True, rounds) for padded in variant.padded_batches(batch) for side in variant.sides
+            ]
             walk([variant], passes, replay, layer)
             blocks += replay.blocks
     return [replace(block, floor=block.floor * floor_spread(reference.spec)) for block in joined_blocks(blocks)]

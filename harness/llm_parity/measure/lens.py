@@ -25,22 +25,22 @@ class Lens:
         ends = {layer: tap for tap, layer in layers_that_made(layout, taps).items() if layer >= 0}
         self._layers = {tap: layer for layer, tap in ends.items()}
         self._states: dict[Tap, torch.Tensor] = {}
-        """The truth's rows and the twin's."""
+        """The FP32 reference's rows and the same-dtype reference's."""
 
-    def see(self, free: Pass, tap: Tap, own: torch.Tensor) -> None:
+    def see(self, free: Pass, tap: Tap, reference_rows: torch.Tensor) -> None:
         if tap in self._layers:
-            empty = own.new_zeros(2, len(self._rows), own.shape[1])
-            _, among_mine, in_lane = np.intersect1d(self._rows, free.lane.rows, return_indices=True)
+            empty = reference_rows.new_zeros(2, len(self._rows), reference_rows.shape[1])
+            _, among_mine, in_padded = np.intersect1d(self._rows, free.padded.rows, return_indices=True)
             states = self._states.setdefault(tap, empty)
-            states[int(free.side.is_twin), among_mine] = own[in_lane].to(states.dtype)
+            states[int(free.side.is_same_dtype), among_mine] = reference_rows[in_padded].to(states.dtype)
 
-    def depths(self, truth: LayerwiseModel, outcome: Outcome) -> list[Depth]:
+    def depths(self, fp32: LayerwiseModel, outcome: Outcome) -> list[Depth]:
         assert self._layout.final_norm is not None
         taps, depths = list(self._states), []
         for start in range(0, len(taps), _LAYERS_AT_ONCE):
             chosen = taps[start : start + _LAYERS_AT_ONCE]
             states = torch.stack([self._with_engine(tap) for tap in chosen])
-            normed = truth.module(self._layout.final_norm)(states.flatten(0, 2))
+            normed = fp32.module(self._layout.final_norm)(states.flatten(0, 2))
             for tap, logits in zip(chosen, outcome.head(normed).unflatten(0, states.shape[:3]), strict=True):
                 depths.append(_depth(self._layout.layer(self._layers[tap]), logits))
         return depths
@@ -51,9 +51,9 @@ class Lens:
 
 
 def _depth(name: str, logits: torch.Tensor) -> Depth:
-    truth = logits[0].log_softmax(-1)
-    twin, engine = (log_probabilities(other, truth) for other in logits[1:])
-    top, probabilities = truth.topk(TOP).indices, truth.exp()
-    kl, kl_floor = (float(kl_divergence(truth, other, probabilities).mean()) for other in (engine, twin))
-    error, floor = (float(rms_error(truth, other, top).mean()) for other in (engine, twin))
+    fp32 = logits[0].log_softmax(-1)
+    same_dtype, engine = (log_probabilities(other, fp32) for other in logits[1:])
+    top, probabilities = fp32.topk(TOP).indices, fp32.exp()
+    kl, kl_floor = (float(kl_divergence(fp32, other, probabilities).mean()) for other in (engine, same_dtype))
+    error, floor = (float(rms_error(fp32, other, top).mean()) for other in (engine, same_dtype))
     return Depth(name, kl, kl_floor, error, floor, agreement=float((engine.argmax(1) == top[:, 0]).float().mean()))

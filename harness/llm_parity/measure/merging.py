@@ -84,7 +84,7 @@ def update_in_outputs(copy: Weights, merged: ReferenceSpec, base: Weights, texts
     top, sides = None, []
     for weights in (merged.weights, base, copy):
         spec = replace(merged, weights=weights, engine_weights=weights, caches={})
-        values = StreamedReference(spec, None, twin=False).run(batch, twin=False)(rows)[0].log_softmax(-1)
+        values = StreamedReference(spec, None, same_dtype=False).run(batch, same_dtype=False)(rows)[0].log_softmax(-1)
         top = values.topk(TOP).indices if top is None else top
         sides.append(values.gather(1, top))
     return share_of([effect_of(*row) for row in zip(*sides, strict=True)], [0.0] * len(rows))

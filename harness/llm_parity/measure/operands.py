@@ -34,35 +34,37 @@ def tap_for(operand: Tap, taps: set[Tap]) -> Tap | None:
     return operand if operand in taps else shared if operand.part == "keys" and shared in taps else None
 
 
-def comparable(tap: Tap, shares: list[torch.Tensor], own: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+def comparable(
+    tap: Tap, shares: list[torch.Tensor], reference_rows: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The engine's rows and the reference's, in one shape and split by head. None where they have no such shape."""
     if tap.part == "shared-keys":
-        return shares[0][:, None], own[:, :1, -shares[0].shape[1] :]
-    heads, size = own.shape[1:]
+        return shares[0][:, None], reference_rows[:, :1, -shares[0].shape[1] :]
+    heads, size = reference_rows.shape[1:]
     copies = max(1, len(shares) // heads)  # Where key heads are too few, ranks hold copies.
     joined = torch.cat(shares[::copies], 1)
     if joined.shape[1] % heads or joined.shape[1] < heads * size:
         return None
-    return joined.unflatten(1, (heads, -1))[..., :size], own  # Values may be padded to the size of the keys.
+    return joined.unflatten(1, (heads, -1))[..., :size], reference_rows  # Values may be padded to the size of the keys.
 
 
-def in_place_of(own: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
+def in_place_of(reference_rows: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
     """Shared keys are the end of each head."""
-    rows = own.clone()
+    rows = reference_rows.clone()
     rows[..., -heads.shape[2] :] = heads
     return rows
 
 
-def fitting_form(engine: torch.Tensor, own: torch.Tensor, config: Any) -> Form | None:
+def fitting_form(engine: torch.Tensor, reference_rows: torch.Tensor, config: Any) -> Form | None:
     """Found from rows at position 0, which RoPE leaves as they are. None where the two are unrelated."""
 
     def misfit(form: Form) -> float:
-        return float((form.apply(engine).to(own.dtype) - own).norm() / own.norm())
+        return float((form.apply(engine).to(reference_rows.dtype) - reference_rows).norm() / reference_rows.norm())
 
     usual = misfit(AS_IT_IS)
     if not 0.02 < usual < float("inf"):  # What is not a number is the engine's error, and is scored.
         return AS_IT_IS
-    best = min(_other_forms(own.shape[2], config), key=misfit)
+    best = min(_other_forms(reference_rows.shape[2], config), key=misfit)
     if misfit(best) < min(usual / 2, _MOST_MISFIT):
         return best
     return AS_IT_IS if usual < _MOST_MISFIT else None

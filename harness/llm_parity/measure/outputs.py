@@ -1,4 +1,4 @@
-"""The truth's output of some modules, for an engine to use in place of its own."""
+"""The FP32 reference's output of some modules, for an engine to use in place of its own."""
 
 import contextlib
 from collections import defaultdict
@@ -24,18 +24,20 @@ class _Collector:
 
     def __init__(self, taps: list[Tap]) -> None:
         self._taps = taps
-        self._lanes: dict[str, list[tuple[np.ndarray, torch.Tensor]]] = defaultdict(list)
+        self._padded_batches: dict[str, list[tuple[np.ndarray, torch.Tensor]]] = defaultdict(list)
 
     def watch(self, side: LayerwiseModel) -> contextlib.AbstractContextManager[None]:
         return watching(side, self._taps, self._see)
 
-    def _see(self, one: Pass, tap: Tap, rows: torch.Tensor) -> None:
-        self._lanes[tap.key].append((one.lane.rows, rows.float().cpu()))
+    def _see(self, forward_pass: Pass, tap: Tap, rows: torch.Tensor) -> None:
+        self._padded_batches[tap.key].append((forward_pass.padded.rows, rows.float().cpu()))
 
     def in_order(self) -> dict[str, torch.Tensor]:
         return {
-            key: torch.cat([rows for _, rows in lanes])[np.concatenate([places for places, _ in lanes]).argsort()]
-            for key, lanes in self._lanes.items()
+            key: torch.cat([rows for _, rows in padded_batches])[
+                np.concatenate([places for places, _ in padded_batches]).argsort()
+            ]
+            for key, padded_batches in self._padded_batches.items()
         }
 
 
@@ -57,7 +59,7 @@ def write_outputs(
         for adapter, batch in reference.batches(workload, sequences_of(workload, completions)):
             variant, collector = reference.variant(adapter), _Collector(chosen)
             assert isinstance(variant, StreamedReference)
-            variant.run(batch, collector, twin=False)
+            variant.run(batch, collector, same_dtype=False)
             for key, values in collector.in_order().items():
                 rows[key].append(values)
             rows["rows"].append(torch.from_numpy(np.stack([batch.rows.request, batch.rows.position], 1)))

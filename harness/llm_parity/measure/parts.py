@@ -49,46 +49,49 @@ class Parts:
     def watch(self, side: LayerwiseModel) -> contextlib.AbstractContextManager[None]:
         return watching(side, self._taps, self._see)
 
-    def _see(self, one: Pass, tap: Tap, own: torch.Tensor) -> torch.Tensor | None:
-        if not one.is_fed or tap not in self._taps:
+    def _see(self, forward_pass: Pass, tap: Tap, reference_rows: torch.Tensor) -> torch.Tensor | None:
+        if not forward_pass.is_fed or tap not in self._taps:
             return None
-        shares = self._ledger.recorded(one, tap)
+        shares = self._ledger.recorded(forward_pass, tap)
         if tap == self._taps[0]:
             return shares[0]
-        given = torch.cat(shares, 1) if tap.part == "input" else None
+        engine_input = torch.cat(shares, 1) if tap.part == "input" else None
         if tap.part in OPERANDS:
-            if (pair := operands.comparable(tap, shares, own)) is None:
+            if (pair := operands.comparable(tap, shares, reference_rows)) is None:
                 return None
-            first = self._ledger.batch.rows.position[one.lane.rows] == 0
-            form = operands.fitting_form(pair[0][first], own[first], one.side.config) or operands.AS_IT_IS
-            given, self._head = form.apply(pair[0]), own.shape[2]
+            first = self._ledger.batch.rows.position[forward_pass.padded.rows] == 0
+            form = (
+                operands.fitting_form(pair[0][first], reference_rows[first], forward_pass.side.config)
+                or operands.AS_IT_IS
+            )
+            engine_input, self._head = form.apply(pair[0]), reference_rows.shape[2]
             shares = [
                 form.apply(rows.unflatten(1, (-1, self._head))).flatten(1)
                 for rows in shares
                 if not rows.shape[1] % self._head
             ]
-        self._own[tap][one.side.is_twin].append(own.flatten(1))
-        self._shares[tap] += [] if one.side.is_twin else [shares]
-        return given if given is not None and given.shape == own.shape else None
+        self._own[tap][forward_pass.side.is_same_dtype].append(reference_rows.flatten(1))
+        self._shares[tap] += [] if forward_pass.side.is_same_dtype else [shares]
+        return engine_input if engine_input is not None and engine_input.shape == reference_rows.shape else None
 
     def parts(self, unit: float) -> list[Part]:
-        found: list[Part] = []
+        compared: list[Part] = []
         angle_unit = max(unit, int(self._ledger.batch.rows.position.max()) * arithmetic.ANGLE_UNIT)
         projections = [tap for tap in self._taps[1:-2] if tap.part == "output"]
         for tap, sides in self._own.items():
-            shares = [torch.cat(lanes) for lanes in zip(*self._shares[tap], strict=True)]
-            expected = [torch.cat(sides[is_twin]) for is_twin in (False, True)]
+            shares = [torch.cat(padded_batches) for padded_batches in zip(*self._shares[tap], strict=True)]
+            expected = [torch.cat(sides[is_same_dtype]) for is_same_dtype in (False, True)]
             if tap == self._taps[-1]:
-                found.append(Part(self._taps[-2].module, None, _score(shares[0], *expected, unit=unit)))
+                compared.append(Part(self._taps[-2].module, None, _score(shares[0], *expected, unit=unit)))
             elif tap.part == "input":
                 name, head = ("attention heads", self._head) if self._is_attention else ("activation", None)
-                found += _by_rank(name, shares, expected, unit, head)
+                compared += _by_rank(name, shares, expected, unit, head)
             elif tap.part in OPERANDS:
                 floor = unit if tap.part == "values" else angle_unit
-                found += _by_rank(tap.part, shares, expected, floor, self._head if tap.part == "queries" else None)
+                compared += _by_rank(tap.part, shares, expected, floor, self._head if tap.part == "queries" else None)
             elif len(shares) == 1 or len(projections) > 1:  # A joined projection is interleaved over the ranks.
-                found += _by_rank(tap.module, shares, expected, unit, None, in_any_order=True)
-        return found
+                compared += _by_rank(tap.module, shares, expected, unit, None, in_any_order=True)
+        return compared
 
 
 def _by_rank(
@@ -120,6 +123,6 @@ def _by_rank(
 
 
 def _score(*rows: torch.Tensor, unit: float) -> float:
-    """Of the engine's rows, the truth's and the twin's."""
+    """Of the engine's rows, the FP32 reference's and the same-dtype reference's."""
     error, floor, _ = compare_rows(*rows)
     return float(np.sqrt(np.mean(error**2)) / max(np.sqrt(np.mean(floor**2)), unit))

@@ -22,20 +22,20 @@ def compare_positions(
     engine: torch.Tensor | None,
 ) -> list[Position]:
     """`places` has the request and the token's index for each row of the logits."""
-    truth_finite = reference[0].amax(1).isfinite().tolist()
-    truth = reference[0].nan_to_num(0, 1e4, -1e4).log_softmax(-1)
-    twin, probabilities, top = log_probabilities(reference[1], truth), truth.exp(), truth.topk(TOP)
-    floors = rms_error(truth, twin, top.indices).tolist(), kl_divergence(truth, twin, probabilities).tolist()
-    twin_finite = reference[1].amax(1).isfinite().tolist()
+    fp32_finite = reference[0].amax(1).isfinite().tolist()
+    fp32 = reference[0].nan_to_num(0, 1e4, -1e4).log_softmax(-1)
+    same_dtype, probabilities, top = log_probabilities(reference[1], fp32), fp32.exp(), fp32.topk(TOP)
+    floors = rms_error(fp32, same_dtype, top.indices).tolist(), kl_divergence(fp32, same_dtype, probabilities).tolist()
+    same_dtype_finite = reference[1].amax(1).isfinite().tolist()
     if engine is not None:
-        own = log_probabilities(engine, truth)
-        errors = rms_error(truth, own, top.indices).tolist(), kl_divergence(truth, own, probabilities).tolist()
-        finite, own_top = engine.amax(1).isfinite().tolist(), own.topk(_SHOWN)
+        served = log_probabilities(engine, fp32)
+        errors = rms_error(fp32, served, top.indices).tolist(), kl_divergence(fp32, served, probabilities).tolist()
+        finite, own_top = engine.amax(1).isfinite().tolist(), served.topk(_SHOWN)
     positions = []
     for row, (request, index) in enumerate(places):
         completion = completions[request]
         token = completion.token_ids[index]
-        logprob = float(truth[row, token]) if token < truth.shape[1] else -1e4
+        logprob = float(fp32[row, token]) if token < fp32.shape[1] else -1e4
         position = Position(
             request,
             index,
@@ -43,23 +43,23 @@ def compare_positions(
             margin=float(top.values[row, 0]) - logprob,
             error_floor=floors[0][row],
             kl_floor=floors[1][row],
-            truth_finite=truth_finite[row],
-            twin_finite=twin_finite[row],
-            truth_logprob=logprob,
+            fp32_finite=fp32_finite[row],
+            same_dtype_finite=same_dtype_finite[row],
+            fp32_logprob=logprob,
             truth_top=_pairs(top, row),
-            draw=_draw(truth[row], token, requests[request]) if requests[request].sampling.temperature else None,
+            draw=_draw(fp32[row], token, requests[request]) if requests[request].sampling.temperature else None,
         )
         reported = completion.top[index] if index < len(completion.top) else {}
-        known = {key: value for key, value in reported.items() if 0 <= key < truth.shape[1]}
-        if engine is not None and (not finite[row] or _agree(own[row], known)):
-            own_margin = float(own_top.values[row, 0] - own[row, min(token, truth.shape[1] - 1)])
+        known = {key: value for key, value in reported.items() if 0 <= key < fp32.shape[1]}
+        if engine is not None and (not finite[row] or _agree(served[row], known)):
+            own_margin = float(own_top.values[row, 0] - served[row, min(token, fp32.shape[1] - 1)])
             shown = _pairs(own_top, row)
             position = replace(position, error=errors[0][row], kl=errors[1][row], finite=finite[row])
             position = replace(position, engine_top=shown, own_margin=own_margin)
         elif reported and not known:  # Only tokens that the model does not have.
             position = replace(position, error=1e4, kl=1e4)
         elif known:
-            position = _from_api(position, truth[row], twin[row], known)
+            position = _from_api(position, fp32[row], same_dtype[row], known)
         positions.append(position)
     return positions
 
@@ -68,19 +68,19 @@ def _pairs(top: torch.return_types.topk, row: int) -> Top:
     return list(zip(top.indices[row, :_SHOWN].tolist(), top.values[row, :_SHOWN].tolist(), strict=True))
 
 
-def _agree(own: torch.Tensor, reported: dict[int, float]) -> bool:
+def _agree(served: torch.Tensor, reported: dict[int, float]) -> bool:
     """What a user gets is what the API reports, so the recorded logits count only where they say the same."""
-    recorded = own[list(reported)].tolist()
+    recorded = served[list(reported)].tolist()
     return all(abs(first - second) <= _SAME_NUMBER for first, second in zip(recorded, reported.values(), strict=True))
 
 
-def _from_api(position: Position, truth: torch.Tensor, twin: torch.Tensor, reported: dict[int, float]) -> Position:
+def _from_api(position: Position, fp32: torch.Tensor, same_dtype: torch.Tensor, reported: dict[int, float]) -> Position:
     """With the top tokens alone, all others count as one."""
     if any(math.isnan(value) or value == math.inf for value in reported.values()):
         return replace(position, finite=False)
     tokens = list(reported)
-    given = torch.tensor(list(reported.values()), dtype=torch.float64).clamp_min(-1e4)
-    wanted, twins = truth[tokens].double().cpu(), twin[tokens].double().cpu()
+    served = torch.tensor(list(reported.values()), dtype=torch.float64).clamp_min(-1e4)
+    wanted, same_dtype_values = fp32[tokens].double().cpu(), same_dtype[tokens].double().cpu()
 
     def with_rest(values: torch.Tensor) -> torch.Tensor:
         return torch.cat([values, (1 - values.exp().sum()).clamp_min(1e-3).log()[None]]).log_softmax(0)[None]
@@ -88,16 +88,18 @@ def _from_api(position: Position, truth: torch.Tensor, twin: torch.Tensor, repor
     ranked = sorted(reported.items(), key=lambda item: -item[1])
     return replace(
         position,
-        error=float((given - wanted).square().mean().sqrt()),
-        error_floor=max(float((twins - wanted).square().mean().sqrt()), position.error_floor if len(tokens) < 5 else 0),
-        kl=float(kl_divergence(with_rest(wanted), with_rest(given))),
+        error=float((served - wanted).square().mean().sqrt()),
+        error_floor=max(
+            float((same_dtype_values - wanted).square().mean().sqrt()), position.error_floor if len(tokens) < 5 else 0
+        ),
+        kl=float(kl_divergence(with_rest(wanted), with_rest(served))),
         engine_top=[(token, max(value, -1e4)) for token, value in ranked[:_SHOWN]],
         own_margin=min(ranked[0][1] - reported.get(position.token, ranked[-1][1]), 1e4),
     )
 
 
-def _draw(truth: torch.Tensor, token: int, request: Request) -> Draw:
-    tempered = (truth / request.sampling.temperature).log_softmax(0)
+def _draw(fp32: torch.Tensor, token: int, request: Request) -> Draw:
+    tempered = (fp32 / request.sampling.temperature).log_softmax(0)
     ranked = tempered.sort(descending=True).values
     top_k = request.sampling.top_k
     ranked = ranked[:top_k]

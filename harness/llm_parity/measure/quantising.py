@@ -26,9 +26,9 @@ def cost_of(
 ) -> Cost | None:
     original = references.unquantised
     if unmodelled and (original is None or not files.engine_model.declared):
-        # The truth is the unquantised model here, so only the engine's own outputs show the cost.
+        # The FP32 reference is the unquantised model here, so only the engine's own outputs show the cost.
         positions = [position for position in numbers.positions if position.kl is not None]
-        kl, agrees = np.array([(one.kl, one.margin == 0) for one in positions]).reshape(-1, 2).T
+        kl, agrees = np.array([(position.kl, position.margin == 0) for position in positions]).reshape(-1, 2).T
         return Cost(kl, agrees) if positions else None
     if original is None or original.spec.layout is None:
         return None
@@ -43,5 +43,5 @@ def cost_of(
 
     with computing():
         return references.remembered(
-            lambda: measure_cost(streamed(original), streamed(references.truth), texts), "cost", texts, adapter
+            lambda: measure_cost(streamed(original), streamed(references.fp32), texts), "cost", texts, adapter
         )

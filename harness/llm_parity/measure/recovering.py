@@ -1,7 +1,7 @@
 """Recovers token ids where a server gives only text.
 
 A text can be split into tokens in many ways, and the tokenizer's own way need not be the engine's. So this searches for
-the split whose least likely token is likeliest to the truth. If even that split has a wrong token, every split has.
+the split whose least likely token is likeliest in FP32. If even that split has a wrong token, every split has.
 """
 
 import heapq
@@ -18,7 +18,7 @@ from llm_parity.reference.models.reference import Reference, computing
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 
 _PLAUSIBLE = 1.0
-"""Nats below the truth's own choice. Splits that are worse than this are not told apart."""
+"""Nats below the FP32 reference's own choice. Splits that are worse than this are not told apart."""
 _END = -1
 _PART = "\ufffd"  # How part of a character reads.
 
@@ -27,7 +27,9 @@ def with_token_ids(
     reference: Reference, workload: Workload, completions: list[Generated], tokenizer: ReferenceTokenizer
 ) -> tuple[list[Generated], list[int]]:
     """Also gives the requests whose tokens could not be told. Their completions stay empty."""
-    asked = {at: (workload.requests[at], one) for at, one in enumerate(completions) if one.ids_from_text}
+    asked = {
+        at: (workload.requests[at], completion) for at, completion in enumerate(completions) if completion.ids_from_text
+    }
     # Likelihood does not tell how a sampled text was split.
     searches = {
         at: _Search(*pair, tokenizer) for at, pair in asked.items() if pair[1].pieces or pair[0].sampling.is_greedy
@@ -35,7 +37,7 @@ def with_token_ids(
     with computing():
         while sequences := [sequence for at, search in searches.items() if (sequence := search.next_sequence(at))]:
             for adapter, batch in reference.batches(workload, sequences):
-                logits = reference.variant(adapter).run(batch, twin=False)
+                logits = reference.variant(adapter).run(batch, same_dtype=False)
                 for sequence, start, end in zip(batch.sequences, batch.starts, batch.starts[1:], strict=False):
                     rows = logits(np.arange(start + sequence.prompt_length - 1, end))[0]
                     searches[sequence.request].advance(rows.float().nan_to_num(0, 1e4, -1e4).log_softmax(-1).cpu())
@@ -59,7 +61,7 @@ class _Split:
 
 
 class _Search:
-    """Best first. One pass of the truth follows a split for as long as it is the one that was guessed."""
+    """Best first. One pass of the FP32 reference follows a split for as long as it is the one that was guessed."""
 
     def __init__(self, request: Request, completion: Generated, tokenizer: ReferenceTokenizer) -> None:
         self._request, self._pieces, self._tokenizer = request, completion.pieces, tokenizer
@@ -173,7 +175,9 @@ class _Search:
         for name, value in () if self._within_character(ids) else piece.top.items():
             # Of tokens that read alike, such as "." and the byte for it, the value tells which is meant.
             misses = {
-                one: abs(float(row[one]) - value) for one in self._tokenizer.tokens_reading(name) if one < len(row)
+                token: abs(float(row[token]) - value)
+                for token in self._tokenizer.tokens_reading(name)
+                if token < len(row)
             }
             if misses and name != piece.text:
                 top[min(misses, key=misses.__getitem__)] = value

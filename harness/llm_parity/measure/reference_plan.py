@@ -1,4 +1,4 @@
-"""Decides what the truth is for a case: which weights, which adapters, and what they are compared with."""
+"""Decides what the FP32 reference is for a case: which weights, which adapters, and what they are compared with."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ from llm_parity.system.progress import Say
 
 @dataclass(frozen=True)
 class ReferencePlan:
-    truth: ReferenceSpec
+    fp32: ReferenceSpec
     adapters: tuple[Checkpoint | None, ...]
     """In place of each of the engine's."""
     original: ReferenceSpec
@@ -32,16 +32,21 @@ class ReferencePlan:
 def decide(
     case: Case, files: CaseFiles, engine_on_gpu: bool, say: Say, kernels: tuple[Kernel, ...] | None = None
 ) -> ReferencePlan:
-    sources, given, config = files.sources, files.engine_model, config_of(case)
-    model, inflight = sources.original, config.quantises_with_bnb(given)
-    engine_weights: Weights = InflightWeights(given, config.ranks, engine_on_gpu) if inflight else FileWeights(given)
-    if given.gguf:
-        engine_weights = GgufWeights(given, model)
+    sources, engine_model, config = files.sources, files.engine_model, config_of(case)
+    model, inflight = sources.original, config.quantises_with_bnb(engine_model)
+    engine_weights: Weights = (
+        InflightWeights(engine_model, config.ranks, engine_on_gpu) if inflight else FileWeights(engine_model)
+    )
+    if engine_model.gguf:
+        engine_weights = GgufWeights(engine_model, model)
         quantised = any(map(engine_weights.quantisation, model.expected))
-    elif config.has_quantised_kernels(given) and not inflight and not given.unknown_quantisation:
-        engine_weights, quantised = KernelWeights(given, kernels or (), config.inflight_scheme(given)), True
+    elif config.has_quantised_kernels(engine_model) and not inflight and not engine_model.unknown_quantisation:
+        engine_weights, quantised = (
+            KernelWeights(engine_model, kernels or (), config.inflight_scheme(engine_model)),
+            True,
+        )
     else:
-        quantised = inflight or bool(given.bnb_bits)
+        quantised = inflight or bool(engine_model.bnb_bits)
 
     weights: Weights = FileWeights(model)
     wanted = formats.FORMATS[case.reference_format or "as-is"]
@@ -51,27 +56,27 @@ def decide(
     merging = sources.reference_adapter if not sources.adapters else None
     trust, dtype = case.trust_remote_code, case.dtype or "bfloat16"
     parts: list[object] = [model.fingerprint, case.reference_format, merging and merging.fingerprint, trust, dtype]
-    truth = ReferenceSpec(model, weights, engine_weights, dtype, "", trust_remote_code=trust)
+    fp32 = ReferenceSpec(model, weights, engine_weights, dtype, "", trust_remote_code=trust)
     if merging:
         size = adapter_keys.vocabulary_size(merging, model)
-        truth = replace(truth, weights=MergedWeights(truth, merging), vocab_size=size, is_merged=True)
-    original = replace(truth, key=cache.digest("original", *parts))
-    if config.has_quantised_kernels(given):
-        truth = replace(truth, caches=caches_of(given, kernels))
+        fp32 = replace(fp32, weights=MergedWeights(fp32, merging), vocab_size=size, is_merged=True)
+    original = replace(fp32, key=cache.digest("original", *parts))
+    if config.has_quantised_kernels(engine_model):
+        fp32 = replace(fp32, caches=caches_of(engine_model, kernels))
 
     if quantised and (not case.reference_format or (merging and wanted.quantises)):
         # The engine is judged on the weights that it was given, and on the original's config. What quantising the
         # weights cost is a figure apart.
-        truth = replace(truth, weights=engine_weights)
+        fp32 = replace(fp32, weights=engine_weights)
     elif sources.reference_model or case.reference_format:
-        truth = replace(truth, stored_dtype=None if given.gguf else _storage(given))
-    lossless = not quantised and not truth.stored_dtype
-    parts += [None if lossless else given.fingerprint, inflight and (config.ranks, engine_on_gpu)]
-    parts += [kernels, config.inflight_scheme(given)]
+        fp32 = replace(fp32, stored_dtype=None if engine_model.gguf else _storage(engine_model))
+    lossless = not quantised and not fp32.stored_dtype
+    parts += [None if lossless else engine_model.fingerprint, inflight and (config.ranks, engine_on_gpu)]
+    parts += [kernels, config.inflight_scheme(engine_model)]
 
     costed = quantised and not case.reference_format and not model.quantisation
     return ReferencePlan(
-        truth=replace(truth, key=cache.digest(*parts)),
+        fp32=replace(fp32, key=cache.digest(*parts)),
         adapters=files.reference_adapters,
         original=original,
         unquantised=original if costed else None,

@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 @dataclass(frozen=True)
 class References:
     plan: ReferencePlan
-    truth: Reference
+    fp32: Reference
     unquantised: Reference | None
     key: str
     """Equal for two that compute the same."""
@@ -37,11 +37,11 @@ def references_for(
     plan: ReferencePlan, device: str | None, gpus: tuple[str, ...], last: References | None
 ) -> References:
     """Nothing is loaded until it is used. Without `device`, the first of `gpus` is taken if it has room."""
-    device = device or choose_device(plan.truth.model, plan.truth.dtype, gpus)
-    key = cache.digest(plan.truth.key, [adapter and adapter.fingerprint for adapter in plan.adapters], device)
+    device = device or choose_device(plan.fp32.model, plan.fp32.dtype, gpus)
+    key = cache.digest(plan.fp32.key, [adapter and adapter.fingerprint for adapter in plan.adapters], device)
     if last and last.key == key:
         return replace(last, plan=plan)
     unquantised = None
     if plan.unquantised:
-        unquantised = Reference(replace(plan.unquantised, device=device), plan.adapters, twin=False)
-    return References(plan, Reference(replace(plan.truth, device=device), plan.adapters), unquantised, key)
+        unquantised = Reference(replace(plan.unquantised, device=device), plan.adapters, same_dtype=False)
+    return References(plan, Reference(replace(plan.fp32, device=device), plan.adapters), unquantised, key)

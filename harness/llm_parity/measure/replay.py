@@ -46,7 +46,10 @@ class Replay:
         self, layout: Layout, taps: list[Tap], ledger: Ledger, rotary: list[RotaryProbe], lens: Lens | None
     ) -> None:
         self._layout, self._taps, self._ledger, self._lens = layout, set(taps), ledger, lens
-        self._makers, self._routers = layers_that_made(layout, taps), {one.router for one in layout.mixtures.values()}
+        self._makers, self._routers = (
+            layers_that_made(layout, taps),
+            {mixture.router for mixture in layout.mixtures.values()},
+        )
         self._rotary = {probe.module: probe for probe in rotary}
         self._angles: dict[str, list[Angles]] = defaultdict(list)
         self._trails: dict[Pass, _Trail] = defaultdict(_Trail)
@@ -62,7 +65,7 @@ class Replay:
             for name, kind in self._layout.blocks.items():
                 if kind == "attention":
                     stack.enter_context(wrapped(side.module(name), partial(self._note_angles, name)))
-                if kind == "mixer" and not side.is_twin:
+                if kind == "mixer" and not side.is_same_dtype:
                     stack.enter_context(wrapped(side.module(name), self._note_sensitivity))
                 if Tap(name) not in self._taps and name not in self._routers:
                     stack.enter_context(wrapped(side.module(name), partial(self._note_unpaired, name)))
@@ -71,23 +74,23 @@ class Replay:
             )
             yield
 
-    def _see(self, one: Pass, tap: Tap, own: torch.Tensor) -> torch.Tensor | None:
-        if not one.is_fed:
+    def _see(self, forward_pass: Pass, tap: Tap, reference_rows: torch.Tensor) -> torch.Tensor | None:
+        if not forward_pass.is_fed:
             if self._lens:
-                self._lens.see(one, tap, own)
+                self._lens.see(forward_pass, tap, reference_rows)
             return None
         if tap.part in OPERANDS:
-            return self._operand(one, tap, own)
-        recorded = self._ledger.recorded(one, tap)
-        if recorded[0].shape != own.shape:
+            return self._operand(forward_pass, tap, reference_rows)
+        recorded = self._ledger.recorded(forward_pass, tap)
+        if recorded[0].shape != reference_rows.shape:
             return None
         self._ledger.reached.add(tap)
         if tap.part == "stream":
-            self._stream(one, tap, recorded, own)
+            self._stream(forward_pass, tap, recorded, reference_rows)
         elif tap.part == "input" or self._layout.block_of(tap.module) != tap.module:
-            self._step(one, tap, recorded, own)
+            self._step(forward_pass, tap, recorded, reference_rows)
         else:
-            self._output(one, tap, recorded, own)
+            self._output(forward_pass, tap, recorded, reference_rows)
         return recorded[0]
 
     def _note_unpaired(self, name: str, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -97,55 +100,57 @@ class Replay:
         return forward(*args, **options)
 
     def _note_sensitivity(self, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        one, output = current_pass(), forward(*args, **options)
-        if one.is_fed:
-            self._trails[one].least_floor = sensitivity(one, forward, args, options, output)
+        forward_pass, output = current_pass(), forward(*args, **options)
+        if forward_pass.is_fed:
+            self._trails[forward_pass].least_floor = sensitivity(forward_pass, forward, args, options, output)
         return output
 
-    def _output(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
-        trail, layer = self._trails[one], self._layout.layer_of(tap.module)
+    def _output(self, forward_pass: Pass, tap: Tap, recorded: list[torch.Tensor], reference_rows: torch.Tensor) -> None:
+        trail, layer = self._trails[forward_pass], self._layout.layer_of(tap.module)
         name = tap.module
         kind: BlockKind = self._layout.blocks.get(name, "norm")
         trail.unpaired = [block for block in trail.unpaired if self._layout.blocks[block] != "norm"]
         if trail.unpaired and kind == "norm" and layer is not None:
             name, kind = self._layout.layer(layer), "layer"
         self._ledger.score(
-            one,
+            forward_pass,
             name,
             self._layout.depth if layer is None else layer,
             kind,
             recorded,
-            own,
+            reference_rows,
             trail.least_floor,
             spans=tuple(trail.unpaired) if kind == "layer" else (),
         )
         trail.output, trail.least_floor = recorded[0], None
 
-    def _step(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
+    def _step(self, forward_pass: Pass, tap: Tap, recorded: list[torch.Tensor], reference_rows: torch.Tensor) -> None:
         """A quantised projection is judged by itself, since the rounding of its input would drown any other error."""
         block, layer = self._layout.block_of(tap.module), self._layout.layer_of(tap.module) or 0
         kind: BlockKind = "projection" if tap.part == "output" else self._layout.blocks.get(block, "layer")
-        self._ledger.score(one, block, layer, kind, recorded, own, step=tap.module)
+        self._ledger.score(forward_pass, block, layer, kind, recorded, reference_rows, step=tap.module)
 
-    def _stream(self, one: Pass, tap: Tap, recorded: list[torch.Tensor], own: torch.Tensor) -> None:
-        trail, layer = self._trails[one], self._makers[tap]
-        score = partial(self._ledger.score, one, maker_name(self._layout, layer), layer)
+    def _stream(self, forward_pass: Pass, tap: Tap, recorded: list[torch.Tensor], reference_rows: torch.Tensor) -> None:
+        trail, layer = self._trails[forward_pass], self._makers[tap]
+        score = partial(self._ledger.score, forward_pass, maker_name(self._layout, layer), layer)
         if trail.stream is None:
-            score("embedding", recorded, own)
+            score("embedding", recorded, reference_rows)
         elif trail.unpaired:
             # What the layer added, since the stream itself would hide its error.
-            before = trail.stream.to(torch.promote_types(own.dtype, torch.float32))
-            score("layer", [rows - before for rows in recorded], own - before, spans=tuple(trail.unpaired))
-        elif one.side.is_twin:
-            score("sum", recorded, own)
+            before = trail.stream.to(torch.promote_types(reference_rows.dtype, torch.float32))
+            score("layer", [rows - before for rows in recorded], reference_rows - before, spans=tuple(trail.unpaired))
+        elif forward_pass.side.is_same_dtype:
+            score("sum", recorded, reference_rows)
         else:
             # Element by element, since a few huge elements would hide any error in the rest.
-            added = (own - trail.stream).abs()
+            added = (reference_rows - trail.stream).abs()
             added = added if trail.output is None else added.maximum(trail.output.abs())
-            score("sum", recorded, own, scale=trail.stream.abs() + added + torch.finfo(recorded[0].dtype).tiny)
-        self._trails[one] = _Trail(recorded[0])
+            score(
+                "sum", recorded, reference_rows, scale=trail.stream.abs() + added + torch.finfo(recorded[0].dtype).tiny
+            )
+        self._trails[forward_pass] = _Trail(recorded[0])
 
-    def _operand(self, one: Pass, operand: Tap, own: torch.Tensor) -> torch.Tensor | None:
+    def _operand(self, forward_pass: Pass, operand: Tap, reference_rows: torch.Tensor) -> torch.Tensor | None:
         """Judges the engine's queries, keys or values, then gives them to the kernel.
 
         The softmax magnifies their rounding, and every row attends to the same few keys. So taken as one step, a block
@@ -154,30 +159,38 @@ class Replay:
         if (tap := operands.tap_for(operand, self._taps)) is None:
             return None
         self._ledger.reached.add(tap)
-        if (pair := operands.comparable(tap, self._ledger.recorded(one, tap), own)) is None:
+        if (pair := operands.comparable(tap, self._ledger.recorded(forward_pass, tap), reference_rows)) is None:
             return None
         if operand not in self._forms:
-            first = self._ledger.batch.rows.position[one.lane.rows] == 0
-            self._forms[operand] = operands.fitting_form(pair[0][first], pair[1][first], one.side.config)
+            first = self._ledger.batch.rows.position[forward_pass.padded.rows] == 0
+            self._forms[operand] = operands.fitting_form(pair[0][first], pair[1][first], forward_pass.side.config)
         form, layer = self._forms[operand], self._layout.layer_of(tap.module)
         engine = (form or operands.AS_IT_IS).apply(pair[0])
         assert layer is not None and operand.part in OPERANDS
         self._ledger.score(
-            one, tap.module, layer, operand.part, [engine.flatten(1)], pair[1].flatten(1), is_unrelated=form is None
+            forward_pass,
+            tap.module,
+            layer,
+            operand.part,
+            [engine.flatten(1)],
+            pair[1].flatten(1),
+            is_unrelated=form is None,
         )
-        return operands.in_place_of(own, engine) if form else None
+        return operands.in_place_of(reference_rows, engine) if form else None
 
     def _note_angles(self, name: str, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        one, probe = current_pass(), self._rotary.get(name)
-        is_wanted = one.is_fed and (probe is not None or not self.has_angles)
+        forward_pass, probe = current_pass(), self._rotary.get(name)
+        is_wanted = forward_pass.is_fed and (probe is not None or not self.has_angles)
         tables = options.get("position_embeddings", args[1] if len(args) > 1 else None)
         if is_wanted and (angles := angles_in(tables)):
             self.has_angles = True
             if probe and probe.positions.max() < len(angles[0]):
                 self._angles[name].append(angles)
             if probe and len(self._angles[name]) == 2:
-                layer, unit = self._layout.layer_of(name) or 0, one.side.unit("")
-                block = replay_rotary(self._rotary.pop(name), layer, self._angles.pop(name), one.side.dtype, unit)
+                layer, unit = self._layout.layer_of(name) or 0, forward_pass.side.unit("")
+                block = replay_rotary(
+                    self._rotary.pop(name), layer, self._angles.pop(name), forward_pass.side.dtype, unit
+                )
                 self._ledger.blocks += [block] if block else []
         return forward(*args, **options)
 

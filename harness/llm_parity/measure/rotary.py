@@ -37,8 +37,10 @@ def replay_rotary(probe: RotaryProbe, layer: int, sides: list[Angles], dtype: to
     for side_by_side in (False, True):
         dtypes = (torch.promote_types(exact.dtype, torch.float32), dtype)
         expected = [
-            _rotated(probe.before.to(exact.device, own), cos[probe.positions], sin[probe.positions], side_by_side)
-            for (cos, sin), own in zip(sides, dtypes, strict=True)
+            _rotated(
+                probe.before.to(exact.device, side_dtype), cos[probe.positions], sin[probe.positions], side_by_side
+            )
+            for (cos, sin), side_dtype in zip(sides, dtypes, strict=True)
         ]
         scores.append(compare_rows(probe.after.to(exact.device), *expected))
     error, floor, gain = min(scores, key=lambda score: score[0].mean())

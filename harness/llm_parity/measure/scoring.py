@@ -9,17 +9,19 @@ TOP = 20
 
 
 def compare_rows(
-    engine: torch.Tensor, truth: torch.Tensor, twin: torch.Tensor, scale: torch.Tensor | None = None
+    engine: torch.Tensor, fp32: torch.Tensor, same_dtype: torch.Tensor, scale: torch.Tensor | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each row: the engine's relative error, the twin's, and the engine's change of scale beyond the twin's."""
-    misses = [rows.to(truth.dtype) - truth for rows in (engine, twin)]
+    """Return, for each row, the engine's relative error, the noise floor, and its change of scale beyond that."""
+    misses = [rows.to(fp32.dtype) - fp32 for rows in (engine, same_dtype)]
     if scale is not None:
-        misses, truth = [miss / scale for miss in misses], truth / scale
-    size = truth.norm(dim=1).clamp_min(1e-15)
+        misses, fp32 = [miss / scale for miss in misses], fp32 / scale
+    size = fp32.norm(dim=1).clamp_min(1e-15)
     error, floor = (miss.norm(dim=1) / size for miss in misses)
-    own, twins = (torch.linalg.vecdot(miss, truth) / size**2 for miss in misses)
-    gain = torch.where(own.abs() < (own - twins).abs(), own, own - twins)
-    # Where even the truth is not finite, an earlier block is to blame. Where only the twin is not, there is no floor.
+    engine_gain, same_dtype_values = (torch.linalg.vecdot(miss, fp32) / size**2 for miss in misses)
+    gain = torch.where(
+        engine_gain.abs() < (engine_gain - same_dtype_values).abs(), engine_gain, engine_gain - same_dtype_values
+    )
+    # Where even FP32 is not finite, an earlier block is to blame. Where only the same dtype is not, there is no floor.
     unjudged = ~size.isfinite() | (error.isfinite() & ~floor.isfinite())
     error = torch.where(unjudged, 0, error.nan_to_num(NOT_FINITE, NOT_FINITE).clamp_max(NOT_FINITE))
     floor, gain = torch.where(unjudged, torch.inf, floor.nan_to_num(0, 0, 0)), gain.nan_to_num(0, 0, 0)
@@ -34,11 +36,11 @@ def log_probabilities(logits: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return values.log_softmax(-1)
 
 
-def kl_divergence(truth: torch.Tensor, other: torch.Tensor, probabilities: torch.Tensor | None = None) -> torch.Tensor:
+def kl_divergence(fp32: torch.Tensor, other: torch.Tensor, probabilities: torch.Tensor | None = None) -> torch.Tensor:
     """Written as a sum of terms that are never negative, so that a tiny divergence is not lost in rounding."""
-    change = (other - truth).clamp_max_(60)
-    return torch.linalg.vecdot(truth.exp() if probabilities is None else probabilities, change.expm1().sub_(change))
+    change = (other - fp32).clamp_max_(60)
+    return torch.linalg.vecdot(fp32.exp() if probabilities is None else probabilities, change.expm1().sub_(change))
 
 
-def rms_error(truth: torch.Tensor, other: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    return (other.gather(1, tokens) - truth.gather(1, tokens)).square().mean(1).sqrt()
+def rms_error(fp32: torch.Tensor, other: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    return (other.gather(1, tokens) - fp32.gather(1, tokens)).square().mean(1).sqrt()

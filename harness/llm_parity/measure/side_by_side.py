@@ -13,7 +13,7 @@ from llm_parity.reference.models.taps import watching
 
 
 class SideBySide:
-    """In each lane the original's pass goes first. The copies' passes that are fed follow it."""
+    """In each padded batch the original's pass goes first. The copies' passes that are fed follow it."""
 
     feeds = True
 
@@ -30,17 +30,23 @@ class SideBySide:
         ends = [tap for layer in layers for tap in (Tap(layer, "input"), Tap(layer))]
         return watching(side, [*ends, *map(Tap, self._layout.main_blocks)], self._see)
 
-    def _see(self, one: Pass, tap: Tap, own: torch.Tensor) -> torch.Tensor | None:
-        key = one.lane, tap.key.removeprefix(self._layout.layer(self._layout.layer_of(tap.module) or 0))
-        if one.side is self._original:
-            self._led[key] = own  # In place of the last layer's.
-            self._sizes[tap].append(own.norm(dim=1))
+    def _see(self, forward_pass: Pass, tap: Tap, reference_rows: torch.Tensor) -> torch.Tensor | None:
+        key = forward_pass.padded, tap.key.removeprefix(self._layout.layer(self._layout.layer_of(tap.module) or 0))
+        if forward_pass.side is self._original:
+            self._led[key] = reference_rows  # In place of the last layer's.
+            self._sizes[tap].append(reference_rows.norm(dim=1))
             return None
-        if not one.is_fed:
+        if not forward_pass.is_fed:
             return None
-        wanted = self._led[key] @ self._rotations[one.side] if one.side in self._rotations else self._led[key]
+        wanted = (
+            self._led[key] @ self._rotations[forward_pass.side]
+            if forward_pass.side in self._rotations
+            else self._led[key]
+        )
         if tap.part == "output":
-            self._misses[one.side, tap.module].append((own - wanted).norm(dim=1).nan_to_num(1e30, 1e30))
+            self._misses[forward_pass.side, tap.module].append(
+                (reference_rows - wanted).norm(dim=1).nan_to_num(1e30, 1e30)
+            )
         return wanted
 
     def errors(self, copy: LayerwiseModel, of_stream: bool = False) -> dict[str, float]:
@@ -48,9 +54,11 @@ class SideBySide:
 
         A layer's own name stands for what it does beside its blocks.
         """
-        found = {}
+        by_block = {}
         for (side, name), misses in self._misses.items():
             if side is copy:
                 whole = self._layout.layer(self._layout.layer_of(name) or 0) if of_stream else name
-                found[name] = float((torch.cat(misses) / torch.cat(self._sizes[Tap(whole)]).clamp_min(1e-30)).median())
-        return found
+                by_block[name] = float(
+                    (torch.cat(misses) / torch.cat(self._sizes[Tap(whole)]).clamp_min(1e-30)).median()
+                )
+        return by_block

@@ -46,19 +46,19 @@ def measure(
     effects: bool = False,
 ) -> Measurements:
     """With `effects`, requests for an adapter also run on the base, to measure how much of its update is served."""
-    found = Measurements(unit=arithmetic.rounding_unit(getattr(torch, reference.spec.dtype)))
+    measurements = Measurements(unit=arithmetic.rounding_unit(getattr(torch, reference.spec.dtype)))
     sequences = [s for s in sequences_of(workload, trace.completions) if only is None or s.request in only]
     if taps and (layout := reference.spec.layout):
         lost = lost_taps(trace.ranks, taps, layout)
-        found.lost_taps = [tap.module for tap in lost]
-        found.uncalled_blocks = [block for block in layout.main_blocks if Tap(block) in lost]
+        measurements.lost_taps = [tap.module for tap in lost]
+        measurements.uncalled_blocks = [block for block in layout.main_blocks if Tap(block) in lost]
         taps = [tap for tap in taps if tap not in lost]
     alignment = Alignment(trace.ranks, taps, workload, sequences) if taps else None
     traced = [sequence for sequence in sequences if alignment and alignment.covers(sequence)]
     rest = [sequence for sequence in sequences if not (alignment and alignment.covers(sequence))]
     if alignment:
-        found.trace_problem, found.unreplayed = alignment.problem, [sequence.request for sequence in rest]
-    found.free_routing = bool(rest) and reference.spec.model.has_experts
+        measurements.trace_problem, measurements.unreplayed = alignment.problem, [sequence.request for sequence in rest]
+    measurements.free_routing = bool(rest) and reference.spec.model.has_experts
     roundings: dict[int, RoundingOfUpdate] = defaultdict(RoundingOfUpdate)
     with computing():
         for group in (traced, rest):
@@ -72,26 +72,30 @@ def measure(
                         stack.enter_context(roundings[adapter].watching(variant))
                     if taps and alignment and group is traced and isinstance(variant, StreamedReference):
                         rotary = internals.rotary if internals else []
-                        logits, score_head = _replay(found, variant, taps, Ledger(batch, alignment), rotary, lens)
+                        logits, score_head = _replay(
+                            measurements, variant, taps, Ledger(batch, alignment), rotary, lens
+                        )
                     else:
                         logits = variant.run(batch)
-                _compare_logits(found, workload, trace, batch, logits, base, score_head)
-                _compare_prompts(found, trace, batch, logits)
+                _compare_logits(measurements, workload, trace, batch, logits, base, score_head)
+                _compare_prompts(measurements, trace, batch, logits)
         if internals and internals.weights and reference.has_layers:
-            _audit(found, reference, workload, internals)
-    found.kept_by_rounding = {number: kept for number, one in roundings.items() if (kept := one.kept) is not None}
-    found.blocks = joined_blocks(found.blocks)
-    found.positions.sort(key=lambda position: (position.request, position.index))
-    _set_aside_unjudged(found, reference.spec.dtype)
-    _widen_floors(found, floor_spread(reference.spec))
-    return found
+            _audit(measurements, reference, workload, internals)
+    measurements.kept_by_rounding = {
+        number: kept for number, rounding in roundings.items() if (kept := rounding.kept) is not None
+    }
+    measurements.blocks = joined_blocks(measurements.blocks)
+    measurements.positions.sort(key=lambda position: (position.request, position.index))
+    _set_aside_unjudged(measurements, reference.spec.dtype)
+    _widen_floors(measurements, floor_spread(reference.spec))
+    return measurements
 
 
 def _base_logits(reference: Reference, batch: Batch) -> Logits | None:
     """The base has no answer to a sequence with a token that the adapter added."""
     if max(max(sequence.tokens) for sequence in batch.sequences) >= reference.spec.model.vocab_size:
         return None
-    return reference.variant(None).run(batch, twin=False)
+    return reference.variant(None).run(batch, same_dtype=False)
 
 
 def floor_spread(spec: ReferenceSpec) -> float:
@@ -101,7 +105,7 @@ def floor_spread(spec: ReferenceSpec) -> float:
 
 
 def _replay(
-    found: Measurements,
+    measurements: Measurements,
     variant: StreamedReference,
     taps: list[Tap],
     ledger: Ledger,
@@ -109,14 +113,17 @@ def _replay(
     with_lens: bool,
 ) -> tuple[Logits, ScoreHead]:
     layout = variant.layout
-    lens = Lens(layout, taps, ledger) if with_lens and layout.final_norm and not found.depths else None
+    lens = Lens(layout, taps, ledger) if with_lens and layout.final_norm and not measurements.depths else None
     replay = Replay(layout, taps, ledger, rotary, lens)
-    outcome = variant.run(ledger.batch, replay, rounds=known_exactly(variant.truth, taps))
-    found.blocks += replay.blocks
-    found.depths += lens.depths(variant.truth, outcome) if lens else []
-    found.unpaired_blocks, found.unreached_taps = list(replay.unpaired), found.unreached_taps or replay.unreached
-    found.has_angles |= replay.has_angles
-    found.free_routing |= not replay.routing.is_followed
+    outcome = variant.run(ledger.batch, replay, rounds=known_exactly(variant.fp32, taps))
+    measurements.blocks += replay.blocks
+    measurements.depths += lens.depths(variant.fp32, outcome) if lens else []
+    measurements.unpaired_blocks, measurements.unreached_taps = (
+        list(replay.unpaired),
+        measurements.unreached_taps or replay.unreached,
+    )
+    measurements.has_angles |= replay.has_angles
+    measurements.free_routing |= not replay.routing.is_followed
 
     def score_head(rows: np.ndarray, engine: torch.Tensor, steps: np.ndarray | None) -> None:
         if steps is not None:  # A preempted request's rows were computed again, after these logits came from them.
@@ -124,66 +131,76 @@ def _replay(
             rows, engine = rows[same], engine[same]
         if not len(rows):
             return
-        truth, twin = outcome(rows, fed=True)
-        width, unit = min(truth.shape[1], engine.shape[1]), variant.sides[1].unit(layout.head)
-        scores = compare_rows(engine[:, :width].to(truth.device), truth[:, :width], twin[:, :width])
-        found.blocks.append(Block(layout.head, layout.depth, "head", ledger.rows_at(rows), *scores, unit))
+        fp32, same_dtype = outcome(rows, fed=True)
+        width, unit = min(fp32.shape[1], engine.shape[1]), variant.sides[1].unit(layout.head)
+        scores = compare_rows(engine[:, :width].to(fp32.device), fp32[:, :width], same_dtype[:, :width])
+        measurements.blocks.append(Block(layout.head, layout.depth, "head", ledger.rows_at(rows), *scores, unit))
 
     return outcome, score_head
 
 
-def _audit(found: Measurements, reference: Reference, workload: Workload, internals: Internals) -> None:
+def _audit(measurements: Measurements, reference: Reference, workload: Workload, internals: Internals) -> None:
     # With the adapter in place, since it may bring tensors that replace the base's.
     adapted = reference.variant(min(workload.adapters, default=None))
     assert isinstance(adapted, StreamedReference)
     base = [probe for probe in internals.weights if probe.adapter is None]
-    found.weights = audit_weights(base, adapted.sides[1])
-    found.weights += audit_experts(internals.experts, adapted, len({probe.rank for probe in base}))
-    found.weights += audit_expert_values(internals.histograms, adapted)
+    measurements.weights = audit_weights(base, adapted.sides[1])
+    measurements.weights += audit_experts(internals.experts, adapted, len({probe.rank for probe in base}))
+    measurements.weights += audit_expert_values(internals.histograms, adapted)
     for adapter in workload.adapters:
         variant = reference.variant(adapter)
         assert isinstance(variant, StreamedReference)
-        own = [probe for probe in internals.weights if probe.adapter == adapter]
-        found.weights += audit_adapter(own, variant.truth)
+        probes = [probe for probe in internals.weights if probe.adapter == adapter]
+        measurements.weights += audit_adapter(probes, variant.fp32)
 
 
-def _set_aside_unjudged(found: Measurements, dtype: str) -> None:
+def _set_aside_unjudged(measurements: Measurements, dtype: str) -> None:
     """Where the reference gives no number, a finite one of the engine's can be neither right nor wrong."""
-    ill = [p for p in found.positions if p.finite and not (p.truth_finite and p.twin_finite)]
-    of_all = f"at {len(ill)} of {len(found.positions)} positions"
-    if any(not position.truth_finite for position in ill):
+    ill = [p for p in measurements.positions if p.finite and not (p.fp32_finite and p.same_dtype_finite)]
+    of_all = f"at {len(ill)} of {len(measurements.positions)} positions"
+    if any(not position.fp32_finite for position in ill):
         reason, way_out = f"the reference's logits are not finite {of_all}", "Look for NaN in the checkpoint."
     else:
         reason = f"transformers overflows in {dtype} {of_all}, so there is no noise floor"
         way_out = "Use --dtype bfloat16 or float32."
     if ill:
-        found.gaps += [Gap(check=check, reason=reason, way_out=way_out) for check in ("tokens", "logits", "gibberish")]
-    found.positions = [p for p in found.positions if not p.finite or (p.truth_finite and p.twin_finite)]
+        measurements.gaps += [
+            Gap(check=check, reason=reason, way_out=way_out) for check in ("tokens", "logits", "gibberish")
+        ]
+    measurements.positions = [
+        p for p in measurements.positions if not p.finite or (p.fp32_finite and p.same_dtype_finite)
+    ]
 
     unjudged = {
-        "layers": [block.name for block in found.blocks if np.isinf(block.floor).any()],
-        "layer-logits": [depth.name for depth in found.depths if math.isnan(depth.error_floor)],
-        "weights": [weight.name for weight in found.weights if math.isnan(weight.error)],
-        "logits": ["the prompt" for token in found.prompt_errors if not math.isfinite(token.floor)],
+        "layers": [block.name for block in measurements.blocks if np.isinf(block.floor).any()],
+        "layer-logits": [depth.name for depth in measurements.depths if math.isnan(depth.error_floor)],
+        "weights": [weight.name for weight in measurements.weights if math.isnan(weight.error)],
+        "logits": ["the prompt" for token in measurements.prompt_errors if not math.isfinite(token.floor)],
     }
     for check, names in unjudged.items():
         if names:
-            found.gaps.append(Gap(check=check, reason=f"the reference is not finite in {names[0]}", way_out=way_out))
-    found.depths = [depth for depth in found.depths if not math.isnan(depth.error_floor)]
-    found.weights = [weight for weight in found.weights if not math.isnan(weight.error)]
-    found.prompt_errors = [token for token in found.prompt_errors if math.isfinite(token.floor)]
+            measurements.gaps.append(
+                Gap(check=check, reason=f"the reference is not finite in {names[0]}", way_out=way_out)
+            )
+    measurements.depths = [depth for depth in measurements.depths if not math.isnan(depth.error_floor)]
+    measurements.weights = [weight for weight in measurements.weights if not math.isnan(weight.error)]
+    measurements.prompt_errors = [token for token in measurements.prompt_errors if math.isfinite(token.floor)]
 
 
-def _widen_floors(found: Measurements, by: float) -> None:
-    found.blocks = [replace(block, floor=block.floor * by) for block in found.blocks]
-    found.positions = [replace(p, error_floor=p.error_floor * by, kl_floor=p.kl_floor * by**2) for p in found.positions]
-    found.depths = [replace(d, error_floor=d.error_floor * by, kl_floor=d.kl_floor * by**2) for d in found.depths]
-    found.weights = [replace(weight, floor=weight.floor * by) for weight in found.weights]
-    found.prompt_errors = [replace(token, floor=token.floor * by) for token in found.prompt_errors]
+def _widen_floors(measurements: Measurements, by: float) -> None:
+    measurements.blocks = [replace(block, floor=block.floor * by) for block in measurements.blocks]
+    measurements.positions = [
+        replace(p, error_floor=p.error_floor * by, kl_floor=p.kl_floor * by**2) for p in measurements.positions
+    ]
+    measurements.depths = [
+        replace(d, error_floor=d.error_floor * by, kl_floor=d.kl_floor * by**2) for d in measurements.depths
+    ]
+    measurements.weights = [replace(weight, floor=weight.floor * by) for weight in measurements.weights]
+    measurements.prompt_errors = [replace(token, floor=token.floor * by) for token in measurements.prompt_errors]
 
 
 def _compare_logits(
-    found: Measurements,
+    measurements: Measurements,
     workload: Workload,
     trace: Trace,
     batch: Batch,
@@ -199,7 +216,7 @@ def _compare_logits(
 
     has_logits = np.array([key in where for key in keys_of(batch.outputs)])
     groups = batch.outputs[has_logits], batch.outputs[~has_logits]
-    found.unrecorded_logits.update(batch.rows.request[groups[1]].tolist())
+    measurements.unrecorded_logits.update(batch.rows.request[groups[1]].tolist())
     for rows in (group[at : at + _LOGIT_ROWS] for group in groups for at in range(0, len(group), _LOGIT_ROWS)):
         keys, engine, steps = keys_of(rows), None, None
         if recorded and keys[0] in where:
@@ -214,30 +231,32 @@ def _compare_logits(
         if recorded and steps is not None:
             pairs = zip(positions, steps.tolist(), strict=True)
             positions = [replace(p, slot=recorded.slots.get((step, p.request))) for p, step in pairs]
-        found.positions += positions
+        measurements.positions += positions
         if score_head and engine is not None:
             score_head(rows, engine, steps)
 
 
-def _compare_prompts(found: Measurements, trace: Trace, batch: Batch, logits: Logits) -> None:
+def _compare_prompts(measurements: Measurements, trace: Trace, batch: Batch, logits: Logits) -> None:
     for sequence, start in zip(batch.sequences, batch.starts, strict=False):
-        given = trace.completions[sequence.request].prompt_logprobs[: sequence.prompt_length - 1]
-        for first in range(0, len(given), _LOGIT_ROWS):
-            at = np.arange(first, min(first + _LOGIT_ROWS, len(given)))
+        reported = trace.completions[sequence.request].prompt_logprobs[: sequence.prompt_length - 1]
+        for first in range(0, len(reported), _LOGIT_ROWS):
+            at = np.arange(first, min(first + _LOGIT_ROWS, len(reported)))
             tokens = torch.tensor(sequence.tokens)[at + 1, None]
-            truth, twin = (side.double().log_softmax(-1).cpu().gather(1, tokens)[:, 0] for side in logits(start + at))
-            error = (torch.tensor(given, dtype=torch.float64)[at] - truth).abs().nan_to_num(1e4, 1e4)
-            pairs = zip(error.tolist(), (twin - truth).abs().tolist(), strict=True)
-            found.prompt_errors += [PromptError(sequence.request, *pair) for pair in pairs]
+            fp32, same_dtype = (
+                side.double().log_softmax(-1).cpu().gather(1, tokens)[:, 0] for side in logits(start + at)
+            )
+            error = (torch.tensor(reported, dtype=torch.float64)[at] - fp32).abs().nan_to_num(1e4, 1e4)
+            pairs = zip(error.tolist(), (same_dtype - fp32).abs().tolist(), strict=True)
+            measurements.prompt_errors += [PromptError(sequence.request, *pair) for pair in pairs]
 
 
 def joined_blocks(blocks: list[Block]) -> list[Block]:
-    """One block for each module, with the rows of every lane. They stay in the order that they ran."""
+    """One block for each module, with the rows of every padded batch. They stay in the order that they ran."""
     groups: dict[tuple[str, str, str | None], list[Block]] = defaultdict(list)
     for block in blocks:
         groups[block.name, block.kind, block.step].append(block)
     joined = [_one_of(group) for group in groups.values() if any(len(block.error) for block in group)]
-    # A rotary probe may be judged on a later lane than its block, and it speaks first for that block.
+    # A rotary probe may be judged on a later padded batch than its block, and it speaks first for that block.
     firsts = {name: at for at, (name, *_) in reversed(list(enumerate(groups)))}
     places = {key: firsts[key[0]] - 0.5 if key[1] == "rotary" else at for at, key in enumerate(groups)}
     return sorted(joined, key=lambda block: places[block.name, block.kind, block.step])

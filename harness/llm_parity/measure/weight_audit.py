@@ -29,32 +29,34 @@ class _Place:
     """The row at which the probed part of the tensor begins."""
 
 
-def audit_weights(probes: list[WeightProbe], twin: LayerwiseModel) -> list[Weight]:
+def audit_weights(probes: list[WeightProbe], same_dtype: LayerwiseModel) -> list[Weight]:
     """Each tensor is compared with the file's values as an honest engine would hold them."""
     several_ranks = any(probe.rank for probe in probes)
-    audited = [(probe, place, _compare(probe, place, twin)) for probe in probes if (place := _locate(probe, twin))]
-    orders = _own_orders(audited, twin)
+    audited = [
+        (probe, place, _compare(probe, place, same_dtype)) for probe in probes if (place := _locate(probe, same_dtype))
+    ]
+    orders = _own_orders(audited, same_dtype)
     for at, (probe, place, _) in enumerate(audited):
         if (order := orders.get(_rows_key(probe, place))) is not None:
-            audited[at] = probe, place, _compare(probe, place, twin, order)
+            audited[at] = probe, place, _compare(probe, place, same_dtype, order)
     strangers = sum(weight.similarity < UNRELATED < weight.error for _, _, weight in audited)
     weights = []
     for probe, place, weight in audited:
         # A swap involves few tensors. Where most are unrelated, nothing was loaded, and a search would be in vain.
         is_sought = weight.similarity < UNRELATED < weight.error and strangers <= _MOST_SEARCHES
-        equals = _find_source(probe, place, twin) if is_sought else None
+        equals = _find_source(probe, place, same_dtype) if is_sought else None
         weights.append(replace(weight, rank=probe.rank if several_ranks else None, equals=equals))
     return weights
 
 
-def audit_adapter(probes: list[WeightProbe], truth: LayerwiseModel) -> list[Weight]:
+def audit_adapter(probes: list[WeightProbe], fp32: LayerwiseModel) -> list[Weight]:
     """What the engine's copy of an adapter adds to each projection, against what PEFT's does."""
-    weights, several_ranks, dtype = [], any(probe.rank for probe in probes), truth.engine_dtype
+    weights, several_ranks, dtype = [], any(probe.rank for probe in probes), fp32.engine_dtype
     for probe in probes:
-        if (place := _locate(probe, truth)) is None or place.tensor in truth.layout.converted or probe.probe is None:
+        if (place := _locate(probe, fp32)) is None or place.tensor in fp32.layout.converted or probe.probe is None:
             continue
-        name = truth.layout.module_name(place.tensor).removesuffix(".weight")
-        module, added, unequal = truth.module(name), torch.zeros_like(probe.response), 0.0
+        name = fp32.layout.module_name(place.tensor).removesuffix(".weight")
+        module, added, unequal = fp32.module(name), torch.zeros_like(probe.response), 0.0
         if "default" in getattr(module, "lora_A", ()):
             down, up = (part["default"].weight.data.cpu() for part in (module.lora_A, module.lora_B))
             columns, scaling = slice(*probe.columns or (None,)), module.scaling["default"]
@@ -83,22 +85,26 @@ def _locate(probe: WeightProbe, side: LayerwiseModel) -> _Place | None:
     return next((_Place(name, offset) for name, offset in places if name in side.layout.parameters), None)
 
 
-def _slot(tensor: str, twin: LayerwiseModel) -> Slot:
-    return twin.slots[twin.layout.parameters[tensor]]
+def _slot(tensor: str, same_dtype: LayerwiseModel) -> Slot:
+    return same_dtype.slots[same_dtype.layout.parameters[tensor]]
 
 
-def _shape(tensor: str, twin: LayerwiseModel) -> tuple[int, ...]:
-    return twin.layout.expected.get(tensor, ()) if tensor in twin.layout.converted else tuple(_slot(tensor, twin).shape)
+def _shape(tensor: str, same_dtype: LayerwiseModel) -> tuple[int, ...]:
+    return (
+        same_dtype.layout.expected.get(tensor, ())
+        if tensor in same_dtype.layout.converted
+        else tuple(_slot(tensor, same_dtype).shape)
+    )
 
 
-def _held(tensor: str, twin: LayerwiseModel) -> torch.Tensor:
+def _held(tensor: str, same_dtype: LayerwiseModel) -> torch.Tensor:
     """A matrix has its outputs first."""
-    slot = _slot(tensor, twin)
-    if tensor in twin.layout.converted:
-        stored = twin.reader.read_tensor(tensor)
-        return torch.zeros(_shape(tensor, twin)) if stored is None else twin.as_held(stored, slot)
-    values = twin.values_of(slot) if twin.is_streamed(slot) else slot.values.cpu()
-    return values.T if tensor in twin.layout.transposed else values
+    slot = _slot(tensor, same_dtype)
+    if tensor in same_dtype.layout.converted:
+        stored = same_dtype.reader.read_tensor(tensor)
+        return torch.zeros(_shape(tensor, same_dtype)) if stored is None else same_dtype.as_held(stored, slot)
+    values = same_dtype.values_of(slot) if same_dtype.is_streamed(slot) else slot.values.cpu()
+    return values.T if tensor in same_dtype.layout.transposed else values
 
 
 def _rows(probe: WeightProbe, offset: int) -> slice:
@@ -109,46 +115,48 @@ def _answer(probe: WeightProbe, offset: int, values: torch.Tensor, scheme: Schem
     if probe.probe is None:
         return values.flatten()[_rows(probe, offset)].float()[None]
     columns, chosen = slice(*probe.columns) if probe.columns else slice(None), values[_rows(probe, offset)]
-    given = taken = probe.probe[:, columns]
+    inputs = taken = probe.probe[:, columns]
     if scheme and scheme.activations and scheme.activations.is_static:  # A dynamic scale leaves signs as they are.
-        taken = rounded_rows(scheme.activations, given)
+        taken = rounded_rows(scheme.activations, inputs)
     answer = torch.cat([taken @ rows[:, columns].float().T for rows in chosen.split(_SLICE)], 1)
     if scheme and scheme.row_scales is not None:
-        answer += torch.as_tensor(saturation(scheme, given, values[:, columns]))[:, _rows(probe, offset)]
+        answer += torch.as_tensor(saturation(scheme, inputs, values[:, columns]))[:, _rows(probe, offset)]
     return answer
 
 
-def _compare(probe: WeightProbe, place: _Place, twin: LayerwiseModel, order: torch.Tensor | None = None) -> Weight:
+def _compare(
+    probe: WeightProbe, place: _Place, same_dtype: LayerwiseModel, order: torch.Tensor | None = None
+) -> Weight:
     """`order` has the file's row for each of the engine's, where those differ."""
-    layout, name = twin.layout, twin.layout.module_name(place.tensor)
-    scheme = twin.quantisation(_slot(place.tensor, twin).name)
-    floor = arithmetic.rounding_unit(arithmetic.compute_dtype(twin.dtype, scheme))
+    layout, name = same_dtype.layout, same_dtype.layout.module_name(place.tensor)
+    scheme = same_dtype.quantisation(_slot(place.tensor, same_dtype).name)
+    floor = arithmetic.rounding_unit(arithmetic.compute_dtype(same_dtype.dtype, scheme))
     engine = torch.atleast_2d(probe.response)
-    fits = probe.probe is None or probe.probe.shape[1] in _shape(place.tensor, twin)
+    fits = probe.probe is None or probe.probe.shape[1] in _shape(place.tensor, same_dtype)
     if order is not None:
-        wanted = _every_answer(probe, place.tensor, twin)[:, order]
+        wanted = _every_answer(probe, place.tensor, same_dtype)[:, order]
     else:
-        wanted = _answer(probe, place.offset, _held(place.tensor, twin), scheme) if fits else engine[:, :0]
+        wanted = _answer(probe, place.offset, _held(place.tensor, same_dtype), scheme) if fits else engine[:, :0]
     if name in (f"{layout.embedding}.weight", f"{layout.head}.weight"):
         # A vocabulary of another size shows in the logits. Here the shared rows are compared.
         shared = min(engine.shape[1], wanted.shape[1])
         engine, wanted = (engine[:, :shared], wanted[:, :shared]) if shared else (engine, wanted)
     if engine.shape == wanted.shape:  # The probe's own sum may not fit the dtype, which says nothing of the tensor.
         engine = torch.where(
-            ~engine.isfinite() & (wanted.abs() > torch.finfo(twin.dtype).max * (1 - floor)), wanted, engine
+            ~engine.isfinite() & (wanted.abs() > torch.finfo(same_dtype.dtype).max * (1 - floor)), wanted, engine
         )
     weight = replace(difference(name, engine, wanted, floor, place.offset + probe.rows[0]), covers=(place.tensor,))
     if probe.exact and not scheme and engine.shape == wanted.shape:
-        return replace(weight, unequal=_unequal_share(engine[-probe.exact :], wanted[-probe.exact :], twin))
+        return replace(weight, unequal=_unequal_share(engine[-probe.exact :], wanted[-probe.exact :], same_dtype))
     return weight
 
 
-def _unequal_share(engine: torch.Tensor, wanted: torch.Tensor, twin: LayerwiseModel) -> float:
+def _unequal_share(engine: torch.Tensor, wanted: torch.Tensor, same_dtype: LayerwiseModel) -> float:
     """One step of training moves a tensor by less than a sum's rounding, so only its very values show a missed one."""
-    engine, wanted = engine.to(twin.dtype).float(), wanted.to(twin.dtype).float()
-    kind = torch.finfo(twin.dtype)
+    engine, wanted = engine.to(same_dtype.dtype).float(), wanted.to(same_dtype.dtype).float()
+    kind = torch.finfo(same_dtype.dtype)
     allowed: torch.Tensor | float = kind.tiny  # Kernels may take smaller values for zero.
-    if twin.has_merged_weights:  # Merging rounds, and may do so in another order.
+    if same_dtype.has_merged_weights:  # Merging rounds, and may do so in another order.
         allowed = kind.eps * (2 * wanted.abs() + wanted.square().mean().sqrt() / 4)
     return 1 - float(((engine - wanted).abs() <= allowed).double().mean())
 
@@ -173,11 +181,13 @@ def difference(name: str, engine: torch.Tensor, wanted: torch.Tensor, floor: flo
     )
 
 
-def _find_source(probe: WeightProbe, place: _Place, twin: LayerwiseModel) -> str | None:
-    layout, shape = twin.layout, _shape(place.tensor, twin)
-    alike = (name for name in layout.parameters if _shape(name, twin) == shape and not layout.is_in_tower(name))
-    found = next((name for name in alike if _compare(probe, _Place(name, place.offset), twin).error < SAME), None)
-    return found and layout.module_name(found)
+def _find_source(probe: WeightProbe, place: _Place, same_dtype: LayerwiseModel) -> str | None:
+    layout, shape = same_dtype.layout, _shape(place.tensor, same_dtype)
+    alike = (name for name in layout.parameters if _shape(name, same_dtype) == shape and not layout.is_in_tower(name))
+    lookalike = next(
+        (name for name in alike if _compare(probe, _Place(name, place.offset), same_dtype).error < SAME), None
+    )
+    return lookalike and layout.module_name(lookalike)
 
 
 def _rows_key(probe: WeightProbe, place: _Place) -> tuple[object, ...]:
@@ -186,47 +196,47 @@ def _rows_key(probe: WeightProbe, place: _Place) -> tuple[object, ...]:
 
 
 def _own_orders(
-    audited: list[tuple[WeightProbe, _Place, Weight]], twin: LayerwiseModel
+    audited: list[tuple[WeightProbe, _Place, Weight]], same_dtype: LayerwiseModel
 ) -> dict[tuple[object, ...], torch.Tensor]:
     """Engines lay out attention's heads and a convolution's kernel in their own way, which is the same in every layer.
 
     That explains the order alone: the values are still compared, and the block's output shows whether it is right.
     """
-    layout, alike = twin.layout, defaultdict(list)
+    layout, alike = same_dtype.layout, defaultdict(list)
     for probe, place, weight in audited:
-        is_convolution = probe.probe is None and len(_shape(place.tensor, twin)) > 2
+        is_convolution = probe.probe is None and len(_shape(place.tensor, same_dtype)) > 2
         makes_heads = layout.blocks.get(layout.block_of(place.tensor)) in ("attention", "mixer")
         is_last = layout.module_name(place.tensor).removesuffix(".weight") in layout.last_projections
         if is_convolution or (place.tensor in layout.projections and makes_heads and not is_last):
             alike[in_any_layer(place.tensor)].append((probe, place, weight))
-    found: dict[tuple[object, ...], torch.Tensor] = {}
+    known_orders: dict[tuple[object, ...], torch.Tensor] = {}
     for probes in alike.values():
         differing = {place.tensor for _, place, weight in probes if weight.error > SAME}
         if differing != {place.tensor for _, place, _ in probes}:
             continue
-        orders = {_rows_key(probe, place): _order_of(probe, place, twin) for probe, place, _ in probes}
+        orders = {_rows_key(probe, place): _order_of(probe, place, same_dtype) for probe, place, _ in probes}
         if all(order is not None for order in orders.values()):
-            found |= {key: order for key, order in orders.items() if order is not None}
-    return found
+            known_orders |= {key: order for key, order in orders.items() if order is not None}
+    return known_orders
 
 
-def _every_answer(probe: WeightProbe, tensor: str, twin: LayerwiseModel) -> torch.Tensor:
-    values = _held(tensor, twin)
+def _every_answer(probe: WeightProbe, tensor: str, same_dtype: LayerwiseModel) -> torch.Tensor:
+    values = _held(tensor, same_dtype)
     return _answer(replace(probe, rows=(0, values.numel() if probe.probe is None else len(values))), 0, values)
 
 
-def _order_of(probe: WeightProbe, place: _Place, twin: LayerwiseModel) -> torch.Tensor | None:
+def _order_of(probe: WeightProbe, place: _Place, same_dtype: LayerwiseModel) -> torch.Tensor | None:
     """None unless nearly every row is one of the file's. A few that have changed places are a fault, and no layout."""
-    if probe.probe is not None and probe.probe.shape[1:] != _held(place.tensor, twin).shape[1:]:
+    if probe.probe is not None and probe.probe.shape[1:] != _held(place.tensor, same_dtype).shape[1:]:
         return None
-    every = _every_answer(probe, place.tensor, twin)
+    every = _every_answer(probe, place.tensor, same_dtype)
     if probe.probe is None:
         return (
             every[0].argsort()[probe.response.argsort().argsort()] if every.numel() == probe.response.numel() else None
         )
-    own, rows = probe.response.T.double(), every.T.double()
-    nearest = [torch.cdist(part, rows).min(1) for part in own.split(_ROWS_AT_ONCE)]
-    distances, order = torch.cat([one.values for one in nearest]), torch.cat([one.indices for one in nearest])
-    is_found = (distances <= SAME * own.norm(dim=1)).double().mean() > 0.99
+    responses, rows = probe.response.T.double(), every.T.double()
+    nearest = [torch.cdist(part, rows).min(1) for part in responses.split(_ROWS_AT_ONCE)]
+    distances, order = torch.cat([match.values for match in nearest]), torch.cat([match.indices for match in nearest])
+    is_found = (distances <= SAME * responses.norm(dim=1)).double().mean() > 0.99
     moved = (order != torch.arange(len(order)) + place.offset + probe.rows[0]).double().mean()
     return order if is_found and moved >= _LEAST_MOVED else None

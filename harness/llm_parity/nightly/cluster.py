@@ -61,7 +61,7 @@ def on_cluster(address: str, cases: list[Case]) -> Generator[Finished, None, Non
         for case in cases:
             sources = resolve(case, download=False)
             local = {c.source: c for c in sources.all if Path(c.source).exists()}
-            parcels |= {source: _pack(found) for source, found in local.items() if source not in parcels}
+            parcels |= {source: _pack(checkpoint) for source, checkpoint in local.items() if source not in parcels}
             needs = _needs(case, nodes)
             options = task.options(num_cpus=needs.get("CPU", 1), num_gpus=needs.get("GPU", 0))
             shipped = {source: parcels[source] for source in local}
@@ -132,8 +132,8 @@ def _credentials() -> dict[str, str]:
     """They travel as an argument of the task, since Ray shows a task's environment in its dashboard and logs."""
     from huggingface_hub import get_token
 
-    found = {"HF_TOKEN": get_token(), KEY_VARIABLE: os.environ.get(KEY_VARIABLE)}
-    return {name: value for name, value in found.items() if value}
+    keys = {"HF_TOKEN": get_token(), KEY_VARIABLE: os.environ.get(KEY_VARIABLE)}
+    return {name: value for name, value in keys.items() if value}
 
 
 def _with_named_base(case: Case, sources: Sources) -> Case:
@@ -179,7 +179,9 @@ def _run_on_node(case: Case, parcels: dict[str, Parcel], credentials: dict[str, 
     with Session() as session:
         done = run_case(session, case.but(**moved, adapters=tuple(here.get(path, path) for path in case.adapters)))
     there = {path: source for source, path in here.items()}
-    checkpoints = tuple(found.but(source=there.get(found.source, found.source)) for found in done.result.checkpoints)
+    checkpoints = tuple(
+        provenance.but(source=there.get(provenance.source, provenance.source)) for provenance in done.result.checkpoints
+    )
     return Finished(done.result.but(checkpoints=checkpoints), done.log)
 
 

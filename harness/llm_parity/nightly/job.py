@@ -150,9 +150,9 @@ class Job:
                 if (seconds := deadline - time.monotonic()) <= 0:
                     raise SetupError(f"It was not bisected: {_OUT_OF_TIME}")
                 span = self._span(result, good[-1]) if good else None
-                found = folders.bisect_into(session, result.but(case=planned), out / place, seconds, span)
+                bisected = folders.bisect_into(session, result.but(case=planned), out / place, seconds, span)
                 result = result.but(bisect=f"{place}/{bisection.RESULT}")
-                if not found.complete:
+                if not bisected.complete:
                     raise SetupError(f"It was bisected only in part: {_OUT_OF_TIME}")
             except (InputError, SetupError) as error:
                 result = result.but(findings=(*result.findings, warning("bisect", "not-bisected", str(error))))

@@ -42,10 +42,10 @@ class _WithPaths(Table):
             path = folder / expanduser(value)
             return str(path.absolute()) if value and path.exists() else value
 
-        given = self.given()
-        for key in given.keys() & self.paths:
-            given[key] = located(given[key]) if isinstance(given[key], str) else list(map(located, given[key]))
-        return given
+        keys = self.given()
+        for key in keys.keys() & self.paths:
+            keys[key] = located(keys[key]) if isinstance(keys[key], str) else list(map(located, keys[key]))
+        return keys
 
 
 class ModelEntry(_WithPaths):

@@ -28,9 +28,9 @@ _MOST_WIDENING = 2.0
 """An engine that needs more than this is not healthy, and calibrating must not hide that."""
 
 
-def limits_of(found: Calibration | None) -> Limits:
+def limits_of(calibration: Calibration | None) -> Limits:
     """Never tighter than the defaults, which rest on many more runs."""
-    usual, peaks = Limits(), found.peaks if found else {}
+    usual, peaks = Limits(), calibration.peaks if calibration else {}
     known = {name: peak * _HEADROOM for name, peak in peaks.items() if name in METRICS}
     return replace(usual, **{n: min(max(getattr(usual, n), value), getattr(widest(), n)) for n, value in known.items()})
 
@@ -51,21 +51,22 @@ def widest() -> Limits:
 
 def store(healthy: list[CaseResult], when: str) -> Calibration:
     scores = {name: [r.metrics[metric] for r in healthy if metric in r.metrics] for name, metric in METRICS.items()}
-    found = Calibration(
+    calibration = Calibration(
         hardware=this_machine().kind,
         measured=when,
         engine=f"{healthy[0].engine.name} {healthy[0].engine.version}",
         cases=len(healthy),
         peaks={name: max(values) for name, values in scores.items() if values},
     )
-    write_whole(path(), found.model_dump_json(indent=1))
-    return found
+    write_whole(path(), calibration.model_dump_json(indent=1))
+    return calibration
 
 
 def of_this_machine() -> Calibration | None:
     return read(path()) if path().is_file() else None
 
 
-def note_on(found: Calibration) -> Finding:
-    text = f"The limits are those calibrated on {found.hardware} on {found.measured[:10]}, from {found.cases} cases."
+def note_on(calibration: Calibration) -> Finding:
+    day = calibration.measured[:10]
+    text = f"The limits are those calibrated on {calibration.hardware} on {day}, from {calibration.cases} cases."
     return info("limits", "calibrated", text)

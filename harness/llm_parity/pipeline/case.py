@@ -138,7 +138,7 @@ def preload_references(session: Session, prepared: PreparedCase) -> None:
     if prepared.deployment.has_own_kernels:
         return  # They copy the kernels, which the engine has yet to choose.
     references = references_of(session, prepared)
-    for reference in filter(None, (references.truth, references.unquantised)):
+    for reference in filter(None, (references.fp32, references.unquantised)):
         for request in prepared.workload.requests:
             reference.variant(request.adapter)
 
@@ -153,7 +153,7 @@ def _with_faulty_rank(session: Session, prepared: PreparedCase, result: CaseResu
 
     if result.first_fault:
         with contextlib.suppress(EngineFailure, SetupError):  # The verdict stands without it.
-            reference = references_of(session, prepared, capture.kernels).truth
+            reference = references_of(session, prepared, capture.kernels).fp32
             engine, tokenizer = load_engine(session, prepared), prepared.files.tokenizer
             parts = narrow(engine, reference, prepared.workload, tokenizer, result.first_fault, session.limits)
             return result.but(findings=(*result.findings, *parts))

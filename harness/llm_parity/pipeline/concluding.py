@@ -34,7 +34,7 @@ _WRAPPED = (
 def conclude(capture: Capture, files: CaseFiles, references: References, limits: Limits, say: Say) -> CaseResult:
     started, shown = time.monotonic(), Evidence()
     if isinstance(capture.outcome, Failure):
-        failure = _whose_failure(capture, capture.outcome, files, references.truth)
+        failure = _whose_failure(capture, capture.outcome, files, references.fp32)
         judged = unjudged("engine", failure, [*files.findings], _most_positions(capture))
     else:
         try:
@@ -51,7 +51,7 @@ def without_reference(capture: Capture, files: CaseFiles, problem: str) -> Judge
 
 def _is_broken(files: CaseFiles) -> bool:
     """It is not the model that was meant, whatever the engine and the reference make of it."""
-    return any(CODES[found.code].unloadable for found in errors_in(files.findings))
+    return any(CODES[finding.code].unloadable for finding in errors_in(files.findings))
 
 
 def _most_positions(capture: Capture) -> int:
@@ -66,25 +66,25 @@ def _judged(
     shown = evidence.gather(measured, files.tokenizer, limits) if answers.plan.explain else Evidence()
     if judged.verdict in ("diverged", "gibberish"):
         with contextlib.suppress(SetupError, InputError):  # The verdict stands without its explanation.
-            if judged.checks["tokens"] == "failed" and causes.wraps_prompts(files, measured, references.truth, limits):
+            if judged.checks["tokens"] == "failed" and causes.wraps_prompts(files, measured, references.fp32, limits):
                 failure = Failure(verdict="inconclusive", message=_WRAPPED)
                 return unjudged("engine", failure, [*files.findings], _most_positions(capture)), Evidence()
             if answers.plan.explain:
-                found = causes.likely_causes(capture.case, answers, files, measured, judged.results, references, limits)
-                judged = _with_causes(judged, found)
-                failing = causes.failing_requests(judged.results)
-                shown = shown.but(
-                    parting=evidence.parting(measured, files.tokenizer, references.truth, limits, failing)
+                likely = causes.likely_causes(
+                    capture.case, answers, files, measured, judged.results, references, limits
                 )
+                judged = _with_causes(judged, likely)
+                failing = causes.failing_requests(judged.results)
+                shown = shown.but(parting=evidence.parting(measured, files.tokenizer, references.fp32, limits, failing))
     notes = [info("engine", "engine-note", note) for note in answers.notes]
     return replace(judged, findings=[*judged.findings, *notes]), shown
 
 
-def _with_causes(judged: Judgement, found: list[causes.Cause]) -> Judgement:
+def _with_causes(judged: Judgement, likely: list[causes.Cause]) -> Judgement:
     """A check that found the same cause has measured more of it, and so keeps its words."""
     known = {finding.code for finding in judged.findings}
-    findings = first_of_each_code(cause.finding for cause in found if cause.finding.code not in known)
-    symptoms = [symptom_of(cause.finding, cause.explains) for cause in found if cause.explains]
+    findings = first_of_each_code(cause.finding for cause in likely if cause.finding.code not in known)
+    symptoms = [symptom_of(cause.finding, cause.explains) for cause in likely if cause.explains]
     return replace(judged, findings=[*findings, *judged.findings], symptoms=with_causes(judged.symptoms, symptoms))
 
 
@@ -148,7 +148,7 @@ def _next_step(result: CaseResult) -> str:
     ):
         return repair
     if cause and cause.check == "checkpoint" and (cause.is_cause or result.verdict == "unsupported"):
-        # No command mends it. This one says whether the next export is sound.
+        # No command fixes it. This one says whether the next export is sound.
         return (
             result.command
             if case.adapters or case.reference or case.base

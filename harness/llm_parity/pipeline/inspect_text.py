@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.find import find, find_base
-from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.checkpoints.inspection.codes import file_finding
 from llm_parity.errors import InputError
 from llm_parity.records.finding import Finding
 from llm_parity.system import cache
@@ -24,7 +24,7 @@ def text_findings(source: str, base: str | None, revision: str | None, inspected
     if named.gguf or not named.has_tokenizer or any(finding.code in _UNREADABLE for finding in inspected):
         return []
     model = find_base(named, base, weights=False) if named.is_adapter else named
-    files = [*_CODE, *(one.folder / name for one in (named, model) for name in one.small_files)]
+    files = [*_CODE, *(checkpoint.folder / name for checkpoint in (named, model) for name in checkpoint.small_files)]
     key = cache.digest("text", named.source, version("transformers"), {str(f): cache.file_sha256(f) for f in files})
     path = cache.area("layouts") / key
     with contextlib.suppress(OSError, ValueError):
@@ -43,4 +43,4 @@ def _tried(model: Checkpoint, adapter: Checkpoint | None) -> list[Finding]:
     try:
         return inspect_text_setup(ReferenceTokenizer(model, adapter, False))
     except InputError as error:
-        return [found("data-not-read", f"The tokenizer was not tried. {error}")]
+        return [file_finding("data-not-read", f"The tokenizer was not tried. {error}")]

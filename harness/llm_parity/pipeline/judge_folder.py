@@ -44,13 +44,15 @@ class CaptureJudge:
         captures = [capture_folder.read_case(folder, name) for name in index.cases]
         if not captures:
             raise InputError(f"{folder} has no finished case. Record it again.")
-        given = [require_weights(find(model)) for model in models]
-        locating.require_all_used(captures, given)
+        named = [require_weights(find(model)) for model in models]
+        locating.require_all_used(captures, named)
         files = [
-            None if _never_started(capture) else locating.files_of(capture, given, self.trust_remote_code, self.say)
+            None if _never_started(capture) else locating.files_of(capture, named, self.trust_remote_code, self.say)
             for capture in captures
         ]
-        require_outside(out, [found.source for one in files if one for found in one.sources.all])
+        require_outside(
+            out, [checkpoint.source for case_files in files if case_files for checkpoint in case_files.sources.all]
+        )
         ids = [case_id(capture.case) for capture in captures]
         report = report.but(title=index.title, hardware=captures[0].hardware, pending=(*ids, *index.pending))
         writer = RunWriter(report, out, say=self.say)

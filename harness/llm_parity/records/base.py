@@ -36,9 +36,9 @@ def parse(kind: type[AnyRecord], data: dict[str, Any], source: Path | str) -> An
         raise InputError(f"{source}: {place}: {first['msg']}.") from None
 
 
-def require_version(found: object, supported: int, source: Path, oldest: int | None = None) -> None:
-    if found not in range(oldest or supported, supported + 1):
+def require_version(version: object, supported: int, source: Path, oldest: int | None = None) -> None:
+    if version not in range(oldest or supported, supported + 1):
         raise InputError(
-            f"{source} has format version {found!r}, and this release reads version {supported}. "
+            f"{source} has format version {version!r}, and this release reads version {supported}. "
             "If a newer release wrote it, upgrade llm-parity."
         )

@@ -91,12 +91,12 @@ def read_case(folder: Path, name: str) -> Capture:
     capture = parse(Capture, data, place / MANIFEST).but(folder=place)
     if link := next((path for path in place.rglob("*") if not path.resolve().is_relative_to(place.resolve())), None):
         raise InputError(f"{link} is a link that leads out of the capture. {_AGAIN}")
-    found = seals_in(place)
+    seals = seals_in(place)
     for file, seal in capture.files.items():
-        if file not in found:
+        if file not in seals:
             raise InputError(f"{place / file} is missing. {_AGAIN}")
-        (size, _), (wanted, _, _) = found[file].split(":"), seal.partition(":")
-        if found[file] != seal:
+        (size, _), (wanted, _, _) = seals[file].split(":"), seal.partition(":")
+        if seals[file] != seal:
             problem = "is damaged" if size == wanted else f"is truncated or changed: it has {size} bytes, not {wanted}"
             raise InputError(f"{place / file} {problem}. {_AGAIN}")
     return capture

@@ -32,7 +32,7 @@ class ErrorMap(Record):
 
 
 class Choice(Record):
-    """A position at which the engine's token is not the truth's."""
+    """A position at which the engine's token is not the FP32 reference's."""
 
     index: int
     kind: Literal["near-tie", "fault", "sampled"]
@@ -79,7 +79,7 @@ class BlockPair(Record):
     first: float
     second: float
     nearer: Literal["first", "second"] | None
-    """To the truth. None where their errors are equal."""
+    """To the FP32 reference. None where their errors are equal."""
 
 
 class Comparison(Record):

@@ -22,7 +22,7 @@ class Finding(Record):
     is_cause: bool = stored_only_if_set(False)
     """It explains the case's other errors."""
     mend: tuple[str, ...] = stored_only_if_set(())
-    """The arguments with which `parity repair` mends it."""
+    """The arguments with which `parity repair` fixes it."""
     reason: str | None = stored_only_if_set(None)
     """Why the check did not run."""
     ending: str | None = stored_only_if_set(None)

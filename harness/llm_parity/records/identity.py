@@ -55,13 +55,13 @@ def _requests_digest(workload: Workload) -> str:
 
 def key_of(result: CaseResult) -> CaseKey:
     case = result.case
-    given = [found.files for found in result.checkpoints if found.role != "derived"]
+    file_hashes = [checkpoint.files for checkpoint in result.checkpoints if checkpoint.role != "derived"]
     return CaseKey(
         result.id,
         result.settings,
         _requests_digest(result.workload) if result.workload else "",
         cache.digest(case.model, case.revision, case.adapters, case.base, case.reference),
-        cache.digest(given) if given else "",
+        cache.digest(file_hashes) if file_hashes else "",
     )
 
 
@@ -71,8 +71,10 @@ def files_that_differ(then: dict[str, str], now: dict[str, str]) -> list[str]:
 
 def why_stale(result: CaseResult, checkpoints: tuple[Provenance, ...], engine: EngineIdentity) -> str | None:
     """None where the same files would run on the same code."""
-    given = [(found.role, found.files) for found in result.checkpoints if found.role != "derived"]
-    if given != [(found.role, found.files) for found in checkpoints]:
+    recorded = [
+        (checkpoint.role, checkpoint.files) for checkpoint in result.checkpoints if checkpoint.role != "derived"
+    ]
+    if recorded != [(checkpoint.role, checkpoint.files) for checkpoint in checkpoints]:
         return "its checkpoint has changed"
     if engine.code is None:
         return "its engine does not show whether it has changed"

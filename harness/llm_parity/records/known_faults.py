@@ -96,8 +96,8 @@ class KnownFault(Table):
         worded = [
             s for s in result.symptoms if s.message and self._names(s) and (self.code or self.message or s.is_cause)
         ]
-        found = [*worded, *self._in_modules(result, errors), *self._in_outputs(result, errors)]
-        return [part for symptom in found if (part := self._in_own_requests(symptom))]
+        symptoms = [*worded, *self._in_modules(result, errors), *self._in_outputs(result, errors)]
+        return [part for symptom in symptoms if (part := self._in_own_requests(symptom))]
 
     def _in_modules(self, result: CaseResult, errors: list[Finding]) -> list[Symptom]:
         located = [symptom for symptom in result.symptoms if symptom.module]

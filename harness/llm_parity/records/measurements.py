@@ -1,4 +1,4 @@
-"""The engine's errors beside the twin's. The reference measures them, and the checks judge them."""
+"""The engine's errors beside the same-dtype reference's. The reference measures them, and the checks judge them."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ class Draw:
 
 @dataclass(frozen=True)
 class Effect:
-    """What an adapter changes in the truth's log-probabilities, and what the engine's differ by from the base's.
+    """What an adapter changes in the FP32 log-probabilities, and what the engine's differ by from the base's.
 
     Each field is a mean over the likeliest tokens.
     """
@@ -47,24 +47,24 @@ class Effect:
 
 @dataclass(frozen=True)
 class Position:
-    """One generated token. Errors are against the truth; each floor is the twin's error."""
+    """One generated token. Errors are against the FP32 reference; each floor is the same-dtype reference's error."""
 
     request: int
     index: int
     token: int
     margin: float
-    """How much the truth prefers its own token to this one, in nats."""
+    """How much the FP32 reference prefers its own token to this one, in nats."""
     error_floor: float
     kl_floor: float
     error: float | None = None
     """Root mean square log-probability error over the likeliest tokens. None where the engine gives none."""
     kl: float | None = None
     finite: bool = True
-    truth_finite: bool = True
-    twin_finite: bool = True
+    fp32_finite: bool = True
+    same_dtype_finite: bool = True
     own_margin: float = 0.0
     """The same margin under the engine's own numbers: zero for a true greedy choice."""
-    truth_logprob: float = 0.0
+    fp32_logprob: float = 0.0
     truth_top: Top = field(default_factory=list)
     engine_top: Top = field(default_factory=list)
     draw: Draw | None = None
@@ -95,11 +95,11 @@ class Block:
     kind: BlockKind
     rows: Rows
     error: np.ndarray
-    """Relative to the size of the truth's row."""
+    """Relative to the size of the FP32 reference's row."""
     floor: np.ndarray
-    """Infinite for a row that cannot be judged, since the truth or the twin is not finite there."""
+    """Infinite for a row that cannot be judged, since one of the two references is not finite there."""
     gain: np.ndarray
-    """The part of the error that is a change of scale, beyond any that the twin has too."""
+    """The part of the error that is a change of scale, beyond any that the same-dtype reference has too."""
     unit: float
     """One rounding unit of the arithmetic."""
     rank: int | None = None

@@ -118,16 +118,16 @@ class CaseResult(Record):
     def cause(self) -> Finding | None:
         """The one finding that a reader should act on. Wrong weights come before the wrong output that they give."""
         errors = self.errors
-        features = [found for found in self.findings if found.code == "adapter-feature"]
+        features = [finding for finding in self.findings if finding.code == "adapter-feature"]
         if features and self.verdict == "unsupported" and errors and errors[0].check == "engine":
             return features[0]
         if not errors:
-            unjudged = (found for found in self.findings if found.code == "required")
+            unjudged = (finding for finding in self.findings if finding.code == "required")
             return next(unjudged, None) if self.verdict != "pass" else None
         if errors[0].is_cause or errors[0].check == "checkpoint" or not self.first_fault:
             return errors[0]
-        there = [found for found in errors if f"{found.where}.".startswith(f"{self.first_fault}.")]
-        return next((found for found in there if found.check == "weights"), next(iter(there), errors[0]))
+        there = [finding for finding in errors if f"{finding.where}.".startswith(f"{self.first_fault}.")]
+        return next((finding for finding in there if finding.check == "weights"), next(iter(there), errors[0]))
 
 
 class Change(Record):

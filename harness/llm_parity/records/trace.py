@@ -183,7 +183,7 @@ class TextQuery:
     def whole_chats(self) -> list[dict[str, Any]]:
         """As the body of a request has them."""
         options = self.chat_options or [{}] * len(self.chats)
-        return [{"messages": chat, **own} for chat, own in zip(self.chats, options, strict=False)]
+        return [{"messages": chat, **extra} for chat, extra in zip(self.chats, options, strict=False)]
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class TextReply:
 
 @dataclass(frozen=True)
 class Remedies:
-    """The engine settings that mend each kind of mismatch."""
+    """The engine settings that fix each kind of mismatch."""
 
     tokenizer: str
     chat_template: str

@@ -6,7 +6,7 @@ from typing import Self
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection import inspect_model, inspect_pair
-from llm_parity.checkpoints.inspection.codes import mended_at
+from llm_parity.checkpoints.inspection.codes import repairable_at
 from llm_parity.checkpoints.inspection.conversion import inspect_gguf
 from llm_parity.checkpoints.sources import Sources, provenance
 from llm_parity.records.finding import Finding
@@ -48,7 +48,7 @@ class CaseFiles:
         cls, sources: Sources, model: Checkpoint, adapters: tuple[Checkpoint, ...], tokenizer: ReferenceTokenizer
     ) -> Self:
         findings = list(inspect_gguf(model, sources.original)) if model.gguf else _inspect_once(model)
-        findings = mended_at(findings, sources.model.source)  # Not the copy that was derived from it.
+        findings = repairable_at(findings, sources.model.source)  # Not the copy that was derived from it.
         if sources.reference_model:
             findings = [finding for finding in findings if finding.code != "tokenizer-too-small"]
         for adapter in sources.adapters:

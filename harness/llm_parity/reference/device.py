@@ -47,7 +47,7 @@ def free_gpu_memory() -> None:
 
 
 def memory_needed(model: Checkpoint, dtype: str) -> int:
-    """For truth and twin: all that lies outside the layers, and the largest layer. Or else the whole model."""
+    """For the two references: all that lies outside the layers, and the largest layer. Or else the whole model."""
     layout = streamed_layout(model)
     sizes: Counter[int | None] = Counter()
     for name, shape in (model.expected or {name: info.shape for name, info in model.tensors.items()}).items():

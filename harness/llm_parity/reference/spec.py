@@ -25,9 +25,9 @@ class ReferenceSpec:
     model: Checkpoint
     """Its config gives the architecture."""
     weights: Weights
-    """The truth's values."""
+    """The FP32 reference's values."""
     engine_weights: Weights
-    """What the engine computes with. The twin follows how each tensor is quantised there."""
+    """What the engine computes with. The same-dtype reference follows how each tensor is quantised there."""
     dtype: str
     key: str
     """Equal for two that compute the same."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection.codes import found, mended_at
+from llm_parity.checkpoints.inspection.codes import file_finding, repairable_at
 from llm_parity.records.finding import Finding
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 
@@ -19,7 +19,7 @@ _ORDINARY = (
 def inspect_text_setup(tokenizer: ReferenceTokenizer) -> list[Finding]:
     owner = tokenizer.owner
     findings = [*_against_the_file(tokenizer), *_stored_settings(tokenizer, owner), *_turn_end(tokenizer)]
-    return mended_at(findings, owner.source)
+    return repairable_at(findings, owner.source)
 
 
 def _against_the_file(tokenizer: ReferenceTokenizer) -> Iterator[Finding]:
@@ -38,7 +38,7 @@ def _against_the_file(tokenizer: ReferenceTokenizer) -> Iterator[Finding]:
         yield _misread(tokenizer, f"{differing[0]!r} gets other tokens than the file gives it, as most texts do")
     elif lost:
         text = f"The tokenizer changes text: {lost[0][0]!r} comes back as {lost[0][1]!r}. Was the model trained so?"
-        yield found("tokenizer-round-trip", text)
+        yield file_finding("tokenizer-round-trip", text)
 
 
 def _misread(tokenizer: ReferenceTokenizer, how: str) -> Finding:
@@ -47,7 +47,7 @@ def _misread(tokenizer: ReferenceTokenizer, how: str) -> Finding:
         f"The tokenizer's class, {named}, overrides tokenizer.json with rules of its own: {how}. Whatever loads it "
         "through transformers misreads prompts alike. Set tokenizer_class to PreTrainedTokenizerFast."
     )
-    return found("tokenizer-misread", text, "tokenizer_config.json")
+    return file_finding("tokenizer-misread", text, "tokenizer_config.json")
 
 
 def _stored_settings(tokenizer: ReferenceTokenizer, owner: Checkpoint) -> Iterator[Finding]:
@@ -58,17 +58,17 @@ def _stored_settings(tokenizer: ReferenceTokenizer, owner: Checkpoint) -> Iterat
             f"The tokenizer ends every prompt with {tokenizer.decode(whole[-1:])!r}, as it was set to for training. "
             "So the model takes each prompt as finished, and goes on with something else."
         )
-        yield found("tokenizer-adds-eos", text, "tokenizer.json")
+        yield file_finding("tokenizer-adds-eos", text, "tokenizer.json")
     if tokenizer.has_chat_template and owner.json("tokenizer_config.json").get("split_special_tokens"):
         text = "The tokenizer has split_special_tokens set, so the chat template's special tokens are read as text."
-        yield found("tokenizer-splits-special", text, "tokenizer_config.json")
+        yield file_finding("tokenizer-splits-special", text, "tokenizer_config.json")
     stored = owner.json("tokenizer.json")
     if names := [name for name in ("truncation", "padding") if stored.get(name)]:
         text = (
             f"tokenizer.json still has the {' and '.join(names)} that training set. transformers overrides that, and a "
             "server that reads the file by itself may apply it to prompts."
         )
-        yield found("tokenizer-truncates", text, "tokenizer.json")
+        yield file_finding("tokenizer-truncates", text, "tokenizer.json")
 
 
 def _turn_end(tokenizer: ReferenceTokenizer) -> Iterator[Finding]:
@@ -78,4 +78,4 @@ def _turn_end(tokenizer: ReferenceTokenizer) -> Iterator[Finding]:
             f"The chat template ends a turn with {tokenizer.added_tokens[token]!r} (token {token}), which is no stop "
             f"token, so a reply runs on past its end. List {token} in eos_token_id, in generation_config.json."
         )
-        yield found("turn-end-not-a-stop", text, "generation_config.json")
+        yield file_finding("turn-end-not-a-stop", text, "generation_config.json")

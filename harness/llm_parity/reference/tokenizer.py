@@ -135,8 +135,8 @@ class ReferenceTokenizer:
 
     @cached_property
     def _generation(self) -> dict[str, Any]:
-        own = self._adapter.json("generation_config.json") if self._adapter else {}
-        return own or self._model.json("generation_config.json") or self._model.config
+        of_adapter = self._adapter.json("generation_config.json") if self._adapter else {}
+        return of_adapter or self._model.json("generation_config.json") or self._model.config
 
     @property
     def stop_strings(self) -> list[str]:

@@ -1,1 +1,1 @@
-"""Writes a mended copy of a checkpoint or adapter."""
+"""Writes a fixed copy of a checkpoint or adapter."""

@@ -1,4 +1,4 @@
-"""Mends an adapter so that it stays an adapter."""
+"""Fixes an adapter so that it stays an adapter."""
 
 from pathlib import Path
 
@@ -26,16 +26,16 @@ def write_with_true_keys(adapter: Checkpoint, base: Checkpoint, folder: Path) ->
     lost = [key for key in keys if base.expected and not adapter_keys.is_matched(key, modules)]
     names = {key.key: key.key for key in keys}
     for key in lost:
-        if (meant := adapter_keys.mended(key, modules)) is None or meant in names.values():
+        if (meant := adapter_keys.fixed(key, modules)) is None or meant in names.values():
             raise RefusedError(f"{key.key} fits no module of {base.source}. Name the right base with --base.")
         names[key.key] = meant
     if not lost:
         return _write(adapter, base, folder, names), []
     pairs = [adapter_keys.parse_key(name) for name in names.values()]
-    mended = _write(
+    fixed = _write(
         adapter, base, folder, names, target_modules=_targets([k.module for k in pairs if k.is_lora], modules)
     )
-    return mended, [f"Mended the prefix of {len(lost)} keys, as from {lost[0].key} to {names[lost[0].key]}."]
+    return fixed, [f"Fixed the prefix of {len(lost)} keys, as from {lost[0].key} to {names[lost[0].key]}."]
 
 
 def _targets(adapted: list[str], modules: set[str]) -> list[str]:

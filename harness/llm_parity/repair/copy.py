@@ -25,7 +25,7 @@ from llm_parity.repair.merge import write_merged
 from llm_parity.repair.model import write_mended
 from llm_parity.repair.outcome import RefusedError, Repaired
 from llm_parity.repair.peft_state import split_state
-from llm_parity.repair.text import mend_text
+from llm_parity.repair.text import repair_text
 from llm_parity.repair.verify import verify
 from llm_parity.system import cache
 from llm_parity.system.processes import temporary_folder
@@ -49,7 +49,7 @@ def repair(
     into = merge_into and choose("base to merge into", merge_into.replace("z", "s"), ("original", "dequantised"))
     checkpoint = require_weights(find(source))
     if checkpoint.gguf:
-        raise InputError("A GGUF file is mended by converting it again, from a sound checkpoint.")
+        raise InputError("A GGUF file is fixed by converting it again, from a sound checkpoint.")
     is_state = not checkpoint.is_adapter and bool(wrapped.adapter_tensors(checkpoint))
     if lora_alpha is not None and not (is_state and lora_alpha > 0):
         raise InputError("--lora-alpha takes a number above zero, and is only for a PEFT model's whole state.")
@@ -88,15 +88,15 @@ def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
     _require_space(source, folder)
     say("Writing the copy")
     meant, changes = write_mended(source, folder)
-    changes += mend_text(folder, trust)
+    changes += repair_text(folder, trust)
     copy = in_folder(folder, trusted=trust)
     # transformers cannot read settings with a byte order mark, so those come from the copy.
     marked = any(inspect_encoding(source))
     say("Verifying it on the reference")
     intended = Reference(_spec_of(copy if marked else source, trust, meant), (None,))
-    mended = Reference(_spec_of(copy, trust), (None,), twin=False)
-    verified = verify(intended, mended, ReferenceTokenizer(copy, None, trust), rounded=False)
-    return Repaired(changes or ["Nothing needed mending: this is a plain copy."], verified)
+    fixed = Reference(_spec_of(copy, trust), (None,), same_dtype=False)
+    verified = verify(intended, fixed, ReferenceTokenizer(copy, None, trust), rounded=False)
+    return Repaired(changes or ["Nothing needed fixing: this is a plain copy."], verified)
 
 
 def _peft_state(
@@ -125,19 +125,23 @@ def _adapter(
         raise RefusedError(cause.message)
     with cache.scratch() as staging:
         meant, changes = adapters.write_with_true_keys(source, base, staging)
-        for found in errors_in([*inspect_pair(meant, base), *inspect_model(base)]):
-            if found.code == "adapter-not-lora" or (CODES[found.code].decisive and found.code != _MENDED_BY_MERGING):
-                raise RefusedError(found.message)
+        for finding in errors_in([*inspect_pair(meant, base), *inspect_model(base)]):
+            if finding.code == "adapter-not-lora" or (
+                CODES[finding.code].decisive and finding.code != _MENDED_BY_MERGING
+            ):
+                raise RefusedError(finding.message)
         if obstacle := why_unmergeable(meant):
             raise RefusedError(obstacle)
         reason = reason or adapters.reason_to_merge(meant, base)
-        if reason is None and any(one.mend for one in inspect_text_setup(ReferenceTokenizer(base, meant, trust))):
+        if reason is None and any(
+            finding.mend for finding in inspect_text_setup(ReferenceTokenizer(base, meant, trust))
+        ):
             reason = "engines read the tokenizer and the stop tokens from the full model"
         if reason is None:
             changes += adapters.write_stripped(meant, base, folder)
             reason = None if changes else "a full checkpoint serves on any engine"
         if reason is None:
-            copy = Reference(_spec_of(base, trust), (in_folder(folder),), twin=False)
+            copy = Reference(_spec_of(base, trust), (in_folder(folder),), same_dtype=False)
         else:
             for stale in folder.iterdir():
                 stale.unlink()
@@ -148,8 +152,8 @@ def _adapter(
             changes.append(f"Merged the adapter into {kind}, since {reason}.")
             with computing():
                 changes += write_merged(_spec_of(base, trust), meant, folder)
-            changes += mend_text(folder, trust)
-            copy = Reference(_spec_of(in_folder(folder, trusted=trust), trust), (None,), twin=False)
+            changes += repair_text(folder, trust)
+            copy = Reference(_spec_of(in_folder(folder, trusted=trust), trust), (None,), same_dtype=False)
         say("Verifying the copy on the reference")
         intended = Reference(_spec_of(base, trust), (meant,))
         return Repaired(changes, verify(intended, copy, ReferenceTokenizer(base, meant, trust), reason is not None))

@@ -29,7 +29,7 @@ def write_merged(base: ReferenceSpec, adapter: Checkpoint, folder: Path) -> list
         changes.append(f"Wrote it in float32, since {dtype} would keep {kept:.0%} of the update. Serve it in float32.")
         dtype = "float32"
     if base.layout is None:
-        WholeReference(base, adapter, twin=False).merged().to(getattr(torch, dtype)).save_pretrained(folder)
+        WholeReference(base, adapter, same_dtype=False).merged().to(getattr(torch, dtype)).save_pretrained(folder)
     else:
         changes += _write_weights(base, adapter, folder, getattr(torch, dtype))
     if adapter.has_tokenizer:

@@ -1,4 +1,4 @@
-"""Mends a full checkpoint. No value changes."""
+"""Fixes a full checkpoint. No value changes."""
 
 import shutil
 from pathlib import Path
@@ -11,7 +11,7 @@ from llm_parity.checkpoints.wrapped import as_meant
 from llm_parity.checkpoints.writer import write_json, write_tensors
 from llm_parity.repair.outcome import RefusedError
 
-_MENDED = {
+_FIXED = {
     "two-weight-sets": "Dropped the second set of weights ({where}).",
     "spare-weight-set": "Dropped the second set of weights ({where}).",
     "stray-bin": "Left out {where}, which is not weights.",
@@ -43,11 +43,11 @@ def write_mended(source: Checkpoint, folder: Path) -> tuple[Checkpoint, list[str
             raise RefusedError(f"{key} has different values in {' and '.join(files)}, and nothing says which is meant.")
     model, _ = as_meant(source) or (source, "")
     findings = inspect_model(model)
-    if lasting := [found for found in findings if found.severity == "error" and found.code not in _MENDED]:
+    if lasting := [finding for finding in findings if finding.severity == "error" and finding.code not in _FIXED]:
         raise RefusedError(lasting[0].message)
-    changes = [_MENDED[found.code].format(where=found.where) for found in findings if found.code in _MENDED]
+    changes = [_FIXED[finding.code].format(where=finding.where) for finding in findings if finding.code in _FIXED]
     copy_settings(source, folder)
-    if any(found.code == "tied-head-differs" for found in findings):
+    if any(finding.code == "tied-head-differs" for finding in findings):
         write_json(folder / CONFIG, {**source.config, "tie_word_embeddings": False})
     write_tensors(folder, ((key, read_tensor(model.folder, info)) for key, info in model.stored.items()))
     renamed = sum(key != info.key for key, info in model.stored.items())

@@ -32,7 +32,7 @@ def split_state(state: Checkpoint, alpha: float | None, folder: Path) -> tuple[C
         "r": rank,
         "lora_alpha": alpha or 2 * rank,
         "target_modules": sorted(ranks),
-        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
+        "rank_pattern": {module: module_rank for module, module_rank in ranks.items() if module_rank != rank},
         "use_dora": any("magnitude" in match[2] for match in tensors.values()),
         "lora_bias": any(match[4] == ".bias" for match in tensors.values()),
         "fan_in_fan_out": bool(base.layout and base.layout.transposed),

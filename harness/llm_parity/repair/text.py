@@ -1,4 +1,4 @@
-"""Mends how a copy turns text into tokens, and where it stops."""
+"""Fixes how a copy turns text into tokens, and where it stops."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.repair.outcome import RefusedError
 
 
-def mend_text(folder: Path, trust: bool) -> list[str]:
+def repair_text(folder: Path, trust: bool) -> list[str]:
     """One at a time, since one fault can hide the next."""
     changes: dict[str, str] = {}
     while True:
@@ -19,7 +19,7 @@ def mend_text(folder: Path, trust: bool) -> list[str]:
         if finding is None:
             return list(changes.values())
         if finding.code in changes:
-            raise RefusedError(f"No setting mends this: {finding.message}")
+            raise RefusedError(f"No setting fixes this: {finding.message}")
         changes[finding.code] = _MENDS[finding.code](folder, tokenizer)
 
 

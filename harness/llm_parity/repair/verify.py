@@ -22,14 +22,14 @@ def verify(intended: Reference, copy: Reference, tokenizer: ReferenceTokenizer, 
         added = [token for token in sorted(tokenizer.added_tokens)[-16:] if token < variants[0].vocab_size]
         batch = Batch([Sequence(at, ids, 1) for at, ids in enumerate([*prompts, [*prompts[0], *added]])])
         rows = np.arange(batch.starts[-1])
-        truth, twin = (logits.float().log_softmax(-1) for logits in variants[0].run(batch)(rows))
-        mended = variants[1].run(batch)(rows)[0].float().log_softmax(-1)
+        fp32, same_dtype = (logits.float().log_softmax(-1) for logits in variants[0].run(batch)(rows))
+        fixed = variants[1].run(batch)(rows)[0].float().log_softmax(-1)
     if skipped := [key for variant in variants for key in (*variant.skipped_keys, *variant.missing_tensors)]:
         raise RefusedError(f"{skipped[0]} is missing or is skipped on loading, so the copy would not be whole.")
-    if mended.shape != truth.shape:
-        raise RefusedError(f"The copy would have {mended.shape[1]:,} tokens, and the model has {truth.shape[1]:,}.")
-    top = truth.topk(TOP).indices
-    miss, floor = (float(rms_error(truth, other, top).mean()) for other in (mended, twin))
+    if fixed.shape != fp32.shape:
+        raise RefusedError(f"The copy would have {fixed.shape[1]:,} tokens, and the model has {fp32.shape[1]:,}.")
+    top = fp32.topk(TOP).indices
+    miss, floor = (float(rms_error(fp32, other, top).mean()) for other in (fixed, same_dtype))
     # The copy adds one rounding to what an engine does anyway, so it must stay within that noise.
     if not miss <= (floor * Limits().logprob / 2 if rounded else _EXACT):
         amount = times(miss / floor, Limits().logprob / 2) if rounded else f"{miss:.2g} where it must be zero"

@@ -5,11 +5,11 @@ from llm_parity.records.finding import listing
 from llm_parity.report.plain_text import one_line
 
 
-def when_it_shows(found: Bisection) -> list[str]:
+def when_it_shows(bisection: Bisection) -> list[str]:
     lines = []
-    if found.rate not in (None, 0, 1):
-        lines.append(f"It comes and goes: it showed in {found.rate:.0%} of repeats.")
-    if boundary := found.boundary:
+    if bisection.rate not in (None, 0, 1):
+        lines.append(f"It comes and goes: it showed in {bisection.rate:.0%} of repeats.")
+    if boundary := bisection.boundary:
         if boundary.untested:
             span = f"after {boundary.before}, and no later than {boundary.after}"
             what = "broke" if boundary.change == "broke" else "was fixed"
@@ -21,23 +21,25 @@ def when_it_shows(found: Bisection) -> list[str]:
     return lines
 
 
-def summary(found: Bisection) -> list[str]:
-    lines = when_it_shows(found)
-    if found.reproduced:
-        lines.append(f"It needs: {', '.join(found.needs)}." if found.needs else "It needs none of the options tried.")
-        lines.append(f"The smallest case runs {found.case.format} in {found.case.dtype}.")
+def summary(bisection: Bisection) -> list[str]:
+    lines = when_it_shows(bisection)
+    if bisection.reproduced:
+        lines.append(
+            f"It needs: {', '.join(bisection.needs)}." if bisection.needs else "It needs none of the options tried."
+        )
+        lines.append(f"The smallest case runs {bisection.case.format} in {bisection.case.dtype}.")
         lines += [
             f"Its request {at}: a prompt of length {len(request.token_ids)}, {request.max_tokens} to generate, "
             f"{'no adapter' if request.adapter is None else f'adapter {request.adapter}'}, "
             f"batch {request.schedule.batch}."
-            for at, request in enumerate(found.requests[:8])
+            for at, request in enumerate(bisection.requests[:8])
         ]
-    if found.layers:
-        modules = listing((blame.module for blame in found.layers), 6)
-        result = "goes" if found.layers[0].proved else "stays, so the blame is not proved"
-        if found.layers[0].showed_in_logits:
+    if bisection.layers:
+        modules = listing((blame.module for blame in bisection.layers), 6)
+        result = "goes" if bisection.layers[0].proved else "stays, so the blame is not proved"
+        if bisection.layers[0].showed_in_logits:
             lines.append(f"With the reference's output in place of that of {modules}, the divergence {result}.")
         else:
             lines.append(f"Replay blames {modules}. The logits are within noise anyway, so the blame is not proved.")
-        lines += [f"{blame.module}: {part}" for blame in found.layers[:2] for part in blame.parts]
-    return [one_line(line) for line in (*lines, *found.notes)]
+        lines += [f"{blame.module}: {part}" for blame in bisection.layers[:2] for part in blame.parts]
+    return [one_line(line) for line in (*lines, *bisection.notes)]

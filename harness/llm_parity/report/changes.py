@@ -38,10 +38,10 @@ def with_changes(
     changes, trends = [], {}
     for row in now:
         place = row.case, row.hardware
-        same = [one for one in past[place] if not row.key.difference_from(one.key)]
+        same = [earlier for earlier in past[place] if not row.key.difference_from(earlier.key)]
         change = _change(row, next(iter(before[place]), None), same[-_RECENT:], covered[place])
         if (row.verdict == "inconclusive" or nothing_ran) and not report.loss_accepted:
-            change = change.but(excusable=any(one.loss_accepted == "yes" for one in covered[place]))
+            change = change.but(excusable=any(earlier.loss_accepted == "yes" for earlier in covered[place]))
         changes.append(change)
         if same:
             trends[row.case] = tuple(map(_trend_point, (*same, row)))

@@ -68,8 +68,8 @@ def notes(case: CaseResult) -> list[str]:
 
 def remarks(case: CaseResult) -> list[str]:
     cause = case.cause
-    warnings = [found for found in case.findings if found.severity == "warning" and found != cause]
-    lines = [f"warning ({found.check}): {sentence(found)}" for found in warnings]
+    warnings = [finding for finding in case.findings if finding.severity == "warning" and finding != cause]
+    lines = [f"warning ({finding.check}): {sentence(finding)}" for finding in warnings]
     quiet = ("not-run", "pickled-weights", *(("path-taken",) if case.scenario == "plain" else ()))
     lines += [f"note: {sentence(f)}" for f in case.findings if f.severity == "info" and f.code not in quiet]
     reasons: dict[str, list[str]] = {}
@@ -80,18 +80,18 @@ def remarks(case: CaseResult) -> list[str]:
 
 
 def comparison_lines(case: CaseResult) -> list[str]:
-    found = case.evidence.comparison
-    if found is None or found.compared == "nothing":
-        return ["The two engines were not compared."] if found else []
-    if found.identical:
+    comparison = case.evidence.comparison
+    if comparison is None or comparison.compared == "nothing":
+        return ["The two engines were not compared."] if comparison else []
+    if comparison.identical:
         seen = {"blocks": "every block's output", "logits": "their logits", "outputs": "all that their APIs gave"}
-        return [f"The two engines are identical, bit for bit, in {seen[found.compared]}."]
-    if not found.first_difference:
+        return [f"The two engines are identical, bit for bit, in {seen[comparison.compared]}."]
+    if not comparison.first_difference:
         return ["The two engines differ in their outputs. No module was seen to differ."]
-    counts = Counter(block.nearer for block in found.blocks)
+    counts = Counter(block.nearer for block in comparison.blocks)
     return [
-        one_line(f"The two engines first differ in {found.first_difference}."),
-        f"Nearer the truth: the first in {counts['first']} modules, the second in {counts['second']}, "
+        one_line(f"The two engines first differ in {comparison.first_difference}."),
+        f"Nearer the FP32 reference: the first in {counts['first']} modules, the second in {counts['second']}, "
         f"and neither in {counts[None]}.",
     ]
 
@@ -170,8 +170,8 @@ def diagnosis(case: CaseResult) -> str:
 
 
 def warned_pass(case: CaseResult) -> str | None:
-    """For a pass whose files still have something to mend."""
-    warning = next((found for found in case.findings if found.mend and found.severity == "warning"), None)
+    """For a pass whose files still have something to fix."""
+    warning = next((finding for finding in case.findings if finding.mend and finding.severity == "warning"), None)
     return f"Warning: {sentence(warning)}\nNext: {next_step(case)}" if warning and case.next_step else None
 
 

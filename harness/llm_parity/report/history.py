@@ -96,7 +96,7 @@ def row_of(report: Report, case: CaseResult) -> Row:
         engine.name,
         engine.version,
         engine.commit or "",
-        cache.digest(engine.model_dump(), [found.files for found in case.checkpoints]),
+        cache.digest(engine.model_dump(), [checkpoint.files for checkpoint in case.checkpoints]),
         case.verdict,
         case.first_fault or "",
         case.known_fault or "",

@@ -94,7 +94,9 @@ def _leading(cases: list[CaseResult]) -> list[CaseResult]:
 
 def _searched(case: CaseResult) -> str:
     """What a search finds in a case that is folded."""
-    words = (word for one in case.findings for word in (one.code, diagnosis.sentence(one)) if not one.reason)
+    words = (
+        word for finding in case.findings for word in (finding.code, diagnosis.sentence(finding)) if not finding.reason
+    )
     return " ".join([case.first_fault or "", *words]).lower()[:_MOST_SEARCHED]
 
 
@@ -112,7 +114,11 @@ def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str
         "next_step": diagnosis.next_step(case),
         "symptoms": diagnosis.symptoms(case),
         "notes": diagnosis.remarks(case),
-        "findings": [[one.severity, one.code, diagnosis.sentence(one)] for one in case.findings if not one.reason],
+        "findings": [
+            [finding.severity, finding.code, diagnosis.sentence(finding)]
+            for finding in case.findings
+            if not finding.reason
+        ],
         "terms": terms.terms_of(case),
         "log": content[-log_limit:].decode(errors="replace"),
         "log_cut": len(content) > log_limit and case.log,

@@ -46,11 +46,11 @@ def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict
 
     def rows(report: Report) -> list[Row]:
         """Under the names that their cases have here."""
-        found = []
+        folders = []
         for case in report.cases:
             name = next((name for name in names_by_id[case.id] if latest[name].is_of(case)), case.id)
-            found.append(replace(row_of(report, case), case=name))
-        return found
+            folders.append(replace(row_of(report, case), case=name))
+        return folders
 
     earlier = [rows(report) for _, report in every if report.cases and report.id not in owners]
     if baseline or earlier:

@@ -16,12 +16,16 @@ def repair_command(arguments: tuple[str, ...]) -> str:
     parent = source.parent if Path.cwd().is_relative_to(source) else Path()
     name = f"{safe_name(short_name(arguments[0])).lstrip('-')}-mended"
     folders = (parent / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
-    return shlex.join(["parity", "repair", *arguments, "--out", str(next(one for one in folders if not one.exists()))])
+    return shlex.join(
+        ["parity", "repair", *arguments, "--out", str(next(folder for folder in folders if not folder.exists()))]
+    )
 
 
 def repair_for(findings: Iterable[Finding], trust_remote_code: bool = False) -> str | None:
     """None where the first cause among them is beyond repair."""
-    of_files = [one for one in by_importance(findings) if one.check == "checkpoint" and one.severity != "info"]
-    causes = [one for one in of_files if one.is_cause]
-    mend = causes[0].mend if causes else next((one.mend for one in of_files if one.mend), ())
+    of_files = [
+        finding for finding in by_importance(findings) if finding.check == "checkpoint" and finding.severity != "info"
+    ]
+    causes = [finding for finding in of_files if finding.is_cause]
+    mend = causes[0].mend if causes else next((finding.mend for finding in of_files if finding.mend), ())
     return repair_command((*mend, "--trust-remote-code") if trust_remote_code else mend) if mend else None

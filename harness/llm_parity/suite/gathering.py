@@ -39,11 +39,11 @@ class Gathering:
     def summary(self) -> list[str]:
         report = self._writer.report
         level = diagnosis.level_note(report.cases)
-        mended = [(case, found) for case in report.cases for found in case.findings if found.code == NOW_PASSES]
+        fixed = [(case, finding) for case in report.cases for finding in case.findings if finding.code == NOW_PASSES]
         return [
             *diagnosis.left_out(report),
             *diagnosis.stand_ins(report),
-            *(one_line(f"KNOWN FAULT NOW PASSES: {case.id}: {found.message}") for case, found in mended),
+            *(one_line(f"KNOWN FAULT NOW PASSES: {case.id}: {finding.message}") for case, finding in fixed),
             *dict.fromkeys(f"Engine: {diagnosis.engine_line(case)}" for case in report.cases),
             *filter(None, [level and f"The lowest pass is at {level}."]),
             f"Cases: {diagnosis.tally(report)}. Report: {self._folder / run_folder.PAGE}",

@@ -127,11 +127,11 @@ def file_sha256(path: Path) -> str:
     if note.is_file() and len(known := note.read_text()) == 64:
         return known
     with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     if stat.st_size > 1 << 24:
         with contextlib.suppress(OSError):  # On a full disk it is only slower.
-            note.write_text(found)
-    return found
+            note.write_text(sha256)
+    return sha256
 
 
 @dataclass(frozen=True)
@@ -143,12 +143,12 @@ class Entry:
 
 def entries() -> list[Entry]:
     """Least recently used first."""
-    found = []
+    listed = []
     for path in (path for kind in _PRUNABLE for path in area(kind).iterdir()):
         with contextlib.suppress(FileNotFoundError):  # Another run may remove it meanwhile.
             size = sum(file.lstat().st_size for file in path.rglob("*"))
-            found.append(Entry(path, size, (time.time() - path.stat().st_mtime) / 86400))
-    return sorted(found, key=lambda item: -item.idle_days)
+            listed.append(Entry(path, size, (time.time() - path.stat().st_mtime) / 86400))
+    return sorted(listed, key=lambda item: -item.idle_days)
 
 
 def prune(idle_days: float, keep_bytes: float) -> list[Entry]:

@@ -51,9 +51,9 @@ def read_json(path: Path, limit_mb: int = 64) -> dict[str, Any]:
     try:
         value = json.loads(read_text(path, limit_mb))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Mend it, or download or export it again.") from None
+        raise InputError(f"{path} is not valid JSON: {error}. Fix it, or download or export it again.") from None
     if not isinstance(value, dict):
-        raise InputError(f"{path} must hold a JSON object. Mend it, or download or export it again.")
+        raise InputError(f"{path} must hold a JSON object. Fix it, or download or export it again.")
     return value
 
 

@@ -71,8 +71,8 @@ def has_gpu_or_avx512() -> bool:
 def _memory_of(devices: list[str]) -> dict[str, nvidia.Memory]:
     """Of those that tell it."""
     cards, memory = nvidia.cards(), nvidia.memory()
-    found = {device: nvidia.find_card(device, cards) for device in devices}
-    return {device: memory[card.index] for device, card in found.items() if card and card.index in memory}
+    by_device = {device: nvidia.find_card(device, cards) for device in devices}
+    return {device: memory[card.index] for device, card in by_device.items() if card and card.index in memory}
 
 
 def too_few_gpus(need: GpuNeed) -> str | None:

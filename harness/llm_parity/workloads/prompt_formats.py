@@ -99,7 +99,7 @@ def _listed(whole: Any, path: Path) -> Entries:
         whole = whole[lists[0]] if lists else whole
     if isinstance(whole, str):
         raise InputError(f"{path} holds one text, and no list. Begin each prompt with '- ', or save it as .txt.")
-    is_chat = isinstance(whole, list) and whole and all(isinstance(one, dict) and "role" in one for one in whole)
+    is_chat = isinstance(whole, list) and whole and all(isinstance(item, dict) and "role" in item for item in whole)
     entries = whole if isinstance(whole, list) and not is_chat else [whole]
     return ((f"entry {number}", entry) for number, entry in enumerate(entries, 1))
 
@@ -109,15 +109,17 @@ def _names_a_prompt(header: str, separator: str) -> bool:
 
 
 def _table(text: str, header: str, path: Path, usual: str) -> Entries:
-    separator = next((one for one in (usual, ",", "\t", ";") if _names_a_prompt(header, one)), usual)
+    separator = next((candidate for candidate in (usual, ",", "\t", ";") if _names_a_prompt(header, candidate)), usual)
     csv.field_size_limit(LIMIT_MB * 2**20)
     rows = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
     filled = (row for row in rows if any(cell.strip() for cell in row))
     try:
         names = [name.strip() for name in next(filled, [])]
         if names and not {name.lower() for name in names} & {*PROMPT_KEYS}:
-            found = listing(map(repr, names), 12)
-            raise InputError(f"{path} has the columns {found}. Its first row must be a header that calls one 'prompt'.")
+            columns = listing(map(repr, names), 12)
+            raise InputError(
+                f"{path} has the columns {columns}. Its first row must be a header that calls one 'prompt'."
+            )
         if len({name.lower() for name in names if name}) < len([name for name in names if name]):
             raise InputError(f"{path} has the columns {listing(names, 12)}, and two have one name. Rename one.")
         for row in filled:
@@ -128,7 +130,7 @@ def _table(text: str, header: str, path: Path, usual: str) -> Entries:
                 )
             yield f"line {rows.line_num}", {name: cell for name, cell in zip(names, row, strict=False) if cell}
     except csv.Error as error:
-        raise InputError(f"{path}, line {rows.line_num} cannot be read: {error}. Mend its quotes.") from None
+        raise InputError(f"{path}, line {rows.line_num} cannot be read: {error}. Fix its quotes.") from None
 
 
 def _parquet(path: Path) -> Entries:

@@ -55,12 +55,12 @@ class Reader:
                 f"{place} has {kind}, and only text can be checked. Leave out the prompts that are not text."
             )
         before = list(record)
-        given = self._fields(record, place)
+        fields = self._fields(record, place)
         self._read |= dict.fromkeys(key for key in before if key not in record)
         self._unread |= dict.fromkeys(record)
-        if re.search("[\ud800-\udfff]", json.dumps(given, ensure_ascii=False, default=str)):
+        if re.search("[\ud800-\udfff]", json.dumps(fields, ensure_ascii=False, default=str)):
             raise InputError(f"{place} has half of a surrogate pair, which is not text. Remove that escape.")
-        prompt = parse(Prompt, given, place)
+        prompt = parse(Prompt, fields, place)
         if any(token < 0 for token in prompt.token_ids or ()):
             raise InputError(f"{place}: token ids cannot be negative.")
         return prompt
@@ -110,13 +110,13 @@ def _main_key(record: dict[str, Any], place: str) -> str:
     keys = [key for key in _OWN_KEYS if key in record] or others
     if len(keys) == 1:
         return keys[0]
-    found = listing(map(repr, record), 12) or "none"
+    shown_keys = listing(map(repr, record), 12) or "none"
     if keys:
         raise InputError(
-            f"{place} has {' and '.join(keys)}, and only one can be the prompt. Its keys are {found}. Keep one."
+            f"{place} has {' and '.join(keys)}, and only one can be the prompt. Its keys are {shown_keys}. Keep one."
         )
     hint = next(filter(None, (did_you_mean(key, _OWN_KEYS) for key in record)), "")
-    raise InputError(f"{place} has no prompt. Its keys are {found}.{hint} Call it prompt, messages or token_ids.")
+    raise InputError(f"{place} has no prompt. Its keys are {shown_keys}.{hint} Call it prompt, messages or token_ids.")
 
 
 def _decoded(value: Any, key: str, place: str) -> Any:
@@ -171,7 +171,9 @@ def _other_than_text(item: dict[str, Any]) -> str | None:
     """Beside the prompt, or as a part of a message."""
     lists = (item[key] for key in (*_CHATS, "prompt", "input") if isinstance(item.get(key), list))
     holders = [item, *(message for messages in lists for message in messages if isinstance(message, dict))]
-    parts = [part for one in holders if isinstance(one.get("content"), list) for part in one["content"]]
-    names = [str(key) for one in (*holders, *parts) if isinstance(one, dict) for key, value in one.items() if value]
+    parts = [part for holder in holders if isinstance(holder.get("content"), list) for part in holder["content"]]
+    names = [
+        str(key) for holder in (*holders, *parts) if isinstance(holder, dict) for key, value in holder.items() if value
+    ]
     names += [str(part.get("type")) for part in parts if isinstance(part, dict)]
     return next((kind for kind, sign in _MEDIA.items() if any(map(sign.fullmatch, names))), None)

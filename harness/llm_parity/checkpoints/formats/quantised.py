@@ -72,8 +72,8 @@ def settings(kind: str, layout: Layout) -> dict[str, Any]:
     others = {layout.head_tensor, *matrices} - layout.projections - {layout.embedding_tensor}
     left_out, group = sorted(name.removesuffix(".weight") for name in others), group_size(layout)
     if kind == "awq":
-        own = {"zero_point": True, "version": "gemm", "modules_to_not_convert": left_out}
-        return {"quant_method": "awq", "bits": 4, "group_size": group} | own
+        awq = {"zero_point": True, "version": "gemm", "modules_to_not_convert": left_out}
+        return {"quant_method": "awq", "bits": 4, "group_size": group} | awq
     if kind == "gptq":
         return {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": True, "desc_act": False}
     numbers = {"num_bits": 8, "type": "float" if kind == "fp8" else "int", "symmetric": True}

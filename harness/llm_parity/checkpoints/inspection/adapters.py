@@ -9,7 +9,7 @@ from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.adapter_keys import AdapterKey
 from llm_parity.checkpoints.adapter_settings import unhonoured, why_unmergeable
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.inspection.codes import abridged, file_finding
 from llm_parity.checkpoints.inspection.saving import ungathered
 from llm_parity.checkpoints.inspection.tensors import inspect_finiteness
 from llm_parity.checkpoints.weights import FileWeights, is_transposed
@@ -22,7 +22,7 @@ Extra = Literal["equal", "changed", "larger", "unchecked"]
 
 def inspect_adapter(adapter: Checkpoint, base: Checkpoint | None) -> Iterator[Finding]:
     if adapter.config["peft_type"] != "LORA":
-        yield found("adapter-not-lora", f"This is {adapter.config['peft_type']}, and engines serve LoRA only.")
+        yield file_finding("adapter-not-lora", f"This is {adapter.config['peft_type']}, and engines serve LoRA only.")
         return
     if cause := ungathered(adapter):
         yield cause
@@ -46,20 +46,24 @@ def _of_whole_lora(adapter: Checkpoint, base: Checkpoint | None) -> Iterator[Fin
 def _features(adapter: Checkpoint) -> Iterator[Finding]:
     for name in unhonoured(adapter):
         text = f"The adapter has {name}={adapter.config[name]}, which engines may refuse or ignore."
-        yield found("adapter-feature", f"{text} {why_unmergeable(adapter) or _MERGE}", name)
+        yield file_finding("adapter-feature", f"{text} {why_unmergeable(adapter) or _MERGE}", name)
     if (rank := adapter_keys.largest_rank(adapter)) > _DEFAULT_MAX_RANK:
-        yield found("adapter-rank", f"The rank is {rank}, above vLLM's default limit. Serve it with max_lora_rank.")
+        yield file_finding(
+            "adapter-rank", f"The rank is {rank}, above vLLM's default limit. Serve it with max_lora_rank."
+        )
 
 
 def _pairs(adapter: Checkpoint, keys: list[AdapterKey]) -> Iterator[Finding]:
     halves = {kind: {key.module: key.key for key in keys if key.kind == kind} for kind in "AB"}
     if lone := sorted(halves["A"].keys() ^ halves["B"].keys()):
-        yield found("adapter-pair-incomplete", f"{listing(lone)} lacks lora_A or lora_B. Save it again.", lone[0])
+        yield file_finding(
+            "adapter-pair-incomplete", f"{listing(lone)} lacks lora_A or lora_B. Save it again.", lone[0]
+        )
 
 
 def _without_effect(adapter: Checkpoint, base: Checkpoint | None, keys: list[AdapterKey]) -> Iterator[Finding]:
     if not adapter.has_data:
-        yield found("data-not-read", "The adapter's values were not downloaded, so it may still be all zeros.")
+        yield file_finding("data-not-read", "The adapter's values were not downloaded, so it may still be all zeros.")
         return
     others = [key for key in keys if key.kind not in ("A", "B")]
     if any(base is None or key.is_lora or compare_extra(adapter, base, key) != "equal" for key in others):
@@ -68,13 +72,13 @@ def _without_effect(adapter: Checkpoint, base: Checkpoint | None, keys: list[Ada
     modules = [module for module in halves["A"] if module in halves["B"]]
     trained = [module for module in modules if all(adapter.read(halves[kind][module]).any() for kind in "AB")]
     if not trained:
-        yield found(
+        yield file_finding(
             "adapter-zero",
             "In every module lora_A or lora_B is all zeros, so the adapter has no effect. It was saved before "
             "training, or from a wrapped or sharded model. Save the trained one again.",
         )
     elif len(silenced := [module for module in trained if _alpha_of(adapter, module) == 0]) >= len(trained) / 2:
-        yield found(
+        yield file_finding(
             "adapter-zero",
             f"lora_alpha or alpha_pattern in adapter_config.json is 0 for {len(silenced)} of {len(trained)} trained "
             "modules, so 0% of their update is served. Set the value that training used.",
@@ -94,14 +98,16 @@ def _alpha_of(adapter: Checkpoint, module: str) -> object:
 
 def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> Iterator[Finding]:
     if not base.expected:
-        yield found("layout-unknown", "The base's modules are not known, so the adapter's keys were not matched.")
+        yield file_finding(
+            "layout-unknown", "The base's modules are not known, so the adapter's keys were not matched."
+        )
         return
     modules = adapter_keys.modules_of(base)
     if lost := [key for key in keys if not adapter_keys.is_matched(key, modules)]:
-        meant = adapter_keys.mended(lost[0], modules)
+        meant = adapter_keys.fixed(lost[0], modules)
         effect = "the adapter has no effect" if len(lost) == len(keys) else "part of the adapter has no effect"
         way_out = f"It should be {meant}." if meant else "Is this the right base?"
-        finding = found(
+        finding = file_finding(
             "adapter-key-unmatched",
             f"{len(lost)} of {len(keys)} keys, such as {lost[0].key}, match no module of the base. PEFT and engines "
             f"skip them in silence, so {effect}. {way_out}",
@@ -116,7 +122,9 @@ def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) ->
             rows, columns = wanted[::-1] if is_transposed(base, tensor) else wanted
             if (shape[1:] != (columns,)) if key.kind == "A" else (shape[:1] != (rows,)):
                 text = f"{key.key} has shape {list(shape)}, and the base's layer is {rows} × {columns}."
-                misfits.append(found("adapter-shape", f"{text} Name the base it was trained on with --base.", key.key))
+                misfits.append(
+                    file_finding("adapter-shape", f"{text} Name the base it was trained on with --base.", key.key)
+                )
     yield from abridged(misfits)
 
 
@@ -167,17 +175,17 @@ def _extras(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) -> It
         ),
     }
     if unsaved := _unsaved_rows(adapter, base, keys, size):
-        yield found(
+        yield file_finding(
             "adapter-tokens-unsaved",
             f"The vocabulary grew from {base.vocab_size:,} to {size:,} tokens, but the new rows of {unsaved} were "
-            "never saved. They are lost, and `parity repair` cannot mend that. Save again from the trained model with "
+            "never saved. They are lost, and `parity repair` cannot fix that. Save again from the trained model with "
             "save_embedding_layers=True, or train again with modules_to_save or trainable_token_indices.",
             unsaved,
         )
     for state, (code, text) in texts.items():
         if names := [key for key, found_state in states.items() if found_state == state]:
             lead = added if state == "larger" else "The adapter has tensors that are not LoRA"
-            yield found(code, f"{lead}: {listing(names)}. {text}", names[0])
+            yield file_finding(code, f"{lead}: {listing(names)}. {text}", names[0])
 
 
 def _unsaved_rows(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey], size: int) -> str | None:

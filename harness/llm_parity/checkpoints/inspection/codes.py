@@ -11,19 +11,19 @@ class Code:
     severity: Severity
     decisive: bool = False
     """The served model is wrong whatever the engine does. Other errors are risks, which a real run can clear."""
-    mendable: bool = False
+    repairable: bool = False
     unloadable: bool = False
     """A side that fails to load it is not to blame."""
 
 
 CODES = {
     "file-unreadable": Code("error", decisive=True),
-    "config-encoding": Code("error", mendable=True),
+    "config-encoding": Code("error", repairable=True),
     "config-architecture": Code("error"),
     "layout-unknown": Code("info"),
     "data-not-read": Code("info"),
-    "keys-renamed": Code("error", decisive=True, mendable=True, unloadable=True),
-    "peft-state": Code("error", decisive=True, mendable=True, unloadable=True),
+    "keys-renamed": Code("error", decisive=True, repairable=True, unloadable=True),
+    "peft-state": Code("error", decisive=True, repairable=True, unloadable=True),
     "shards-not-gathered": Code("error", decisive=True, unloadable=True),
     "nothing-merged": Code("error", decisive=True),
     "update-lost": Code("error", decisive=True),
@@ -32,12 +32,12 @@ CODES = {
     "tensor-duplicated": Code("error"),
     "tensor-shape": Code("error", decisive=True),
     "tensor-not-finite": Code("error", decisive=True),
-    "tied-head-differs": Code("error", mendable=True),
-    "index-mismatch": Code("error", mendable=True),
-    "index-missing": Code("error", mendable=True),
-    "two-weight-sets": Code("error", mendable=True),
-    "spare-weight-set": Code("warning", mendable=True),
-    "stray-bin": Code("warning", mendable=True),
+    "tied-head-differs": Code("error", repairable=True),
+    "index-mismatch": Code("error", repairable=True),
+    "index-missing": Code("error", repairable=True),
+    "two-weight-sets": Code("error", repairable=True),
+    "spare-weight-set": Code("warning", repairable=True),
+    "stray-bin": Code("warning", repairable=True),
     "pickled-weights": Code("info"),
     "bnb-state": Code("error", decisive=True),
     "quantisation-mismatch": Code("error"),
@@ -47,28 +47,28 @@ CODES = {
     "text-only": Code("info"),
     "tokenizer-too-large": Code("error", decisive=True),
     "tokenizer-too-small": Code("warning"),
-    "tokenizer-misread": Code("error", decisive=True, mendable=True),
-    "tokenizer-adds-eos": Code("error", decisive=True, mendable=True),
-    "tokenizer-splits-special": Code("error", decisive=True, mendable=True),
-    "tokenizer-truncates": Code("warning", mendable=True),
+    "tokenizer-misread": Code("error", decisive=True, repairable=True),
+    "tokenizer-adds-eos": Code("error", decisive=True, repairable=True),
+    "tokenizer-splits-special": Code("error", decisive=True, repairable=True),
+    "tokenizer-truncates": Code("warning", repairable=True),
     "tokenizer-round-trip": Code("warning"),
-    "turn-end-not-a-stop": Code("warning", mendable=True),
+    "turn-end-not-a-stop": Code("warning", repairable=True),
     "special-token-range": Code("warning"),
     "eos-mismatch": Code("warning"),
     "rope-policy": Code("warning"),
     "adapter-folder": Code("info"),
     "base-not-found": Code("error", decisive=True),
     "adapter-not-lora": Code("error"),
-    "adapter-feature": Code("warning", mendable=True),
+    "adapter-feature": Code("warning", repairable=True),
     "adapter-rank": Code("warning"),
-    "adapter-key-unmatched": Code("error", decisive=True, mendable=True, unloadable=True),
+    "adapter-key-unmatched": Code("error", decisive=True, repairable=True, unloadable=True),
     "adapter-pair-incomplete": Code("error", decisive=True),
     "adapter-shape": Code("error", decisive=True),
     "adapter-zero": Code("error", decisive=True),
-    "adapter-extra-equal": Code("warning", mendable=True),
-    "adapter-extra-changed": Code("error", mendable=True),
+    "adapter-extra-equal": Code("warning", repairable=True),
+    "adapter-extra-changed": Code("error", repairable=True),
     "adapter-extra-unchecked": Code("warning"),
-    "adapter-vocabulary-larger": Code("error", decisive=True, mendable=True),
+    "adapter-vocabulary-larger": Code("error", decisive=True, repairable=True),
     "adapter-tokens-unsaved": Code("error", decisive=True),
     "conversion-tensor": Code("error", decisive=True),
     "weights-moved": Code("info"),
@@ -80,15 +80,17 @@ _MOST_OF_A_KIND = 8
 _ITS_OWN = "PATH"
 
 
-def found(code: str, message: str, where: str | None = None) -> Finding:
+def file_finding(code: str, message: str, where: str | None = None) -> Finding:
     kind = CODES[code]
     finding = Finding(check="checkpoint", severity=kind.severity, code=code, where=where, message=message)
-    return finding.but(is_cause=kind.decisive, mend=(_ITS_OWN,) if kind.mendable else ())
+    return finding.but(is_cause=kind.decisive, mend=(_ITS_OWN,) if kind.repairable else ())
 
 
-def mended_at(findings: Iterable[Finding], source: str, *options: str) -> list[Finding]:
+def repairable_at(findings: Iterable[Finding], source: str, *options: str) -> list[Finding]:
     """Says which checkpoint `parity repair` is to be given for them."""
-    return [one.but(mend=(source, *one.mend[1:], *options)) if one.mend else one for one in findings]
+    return [
+        finding.but(mend=(source, *finding.mend[1:], *options)) if finding.mend else finding for finding in findings
+    ]
 
 
 def abridged(findings: list[Finding]) -> list[Finding]:

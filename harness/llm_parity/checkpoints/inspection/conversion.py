@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from llm_parity.checkpoints import gguf_layout
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.gguf_weights import GgufWeights
-from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.inspection.codes import abridged, file_finding
 from llm_parity.checkpoints.inspection.settings import id_list
 from llm_parity.checkpoints.schemes.scheme import Scheme
 from llm_parity.checkpoints.weights import FileWeights, Weights, is_transposed
@@ -38,7 +38,9 @@ class Distance:
 
     def finding(self, label: str | None = None) -> Finding:
         problem = f"differs from the original by {self.value:.1%}, and its type explains {self.limit:.1%}"
-        return found("conversion-tensor", f"{label or self.tensor} {self.problem or problem}. {_AGAIN}", self.tensor)
+        return file_finding(
+            "conversion-tensor", f"{label or self.tensor} {self.problem or problem}. {_AGAIN}", self.tensor
+        )
 
     @property
     def is_explained(self) -> bool:
@@ -82,18 +84,20 @@ def as_rounded(matrix: "torch.Tensor", scheme: Scheme) -> "torch.Tensor":
 
 def inspect_gguf(file: Checkpoint, original: Checkpoint) -> Iterator[Finding]:
     if original.config["model_type"] not in gguf_layout.ARCHITECTURES:
-        yield found("layout-unknown", f"GGUF's layout for {original.config['model_type']} is not known.")
+        yield file_finding("layout-unknown", f"GGUF's layout for {original.config['model_type']} is not known.")
         return
     copy = GgufWeights(file, original)
     yield from _metadata(copy, original)
     yield from _tokenizer(copy, original)
     if not original.has_data:
-        yield found("data-not-read", "The original's weights were not downloaded, so no tensor was compared.")
+        yield file_finding("data-not-read", "The original's weights were not downloaded, so no tensor was compared.")
         return
-    far = (one for one in distances(copy, FileWeights(original), original) if not one.is_explained)
-    yield from abridged([one.finding(f"{one.tensor} ({copy.names.get(one.tensor)})") for one in far])
+    far = (distance for distance in distances(copy, FileWeights(original), original) if not distance.is_explained)
+    yield from abridged(
+        [distance.finding(f"{distance.tensor} ({copy.names.get(distance.tensor)})") for distance in far]
+    )
     if extra := sorted(copy.stored.keys() - {*copy.names.values(), "output.weight", "rope_freqs.weight"}):
-        yield found("tensor-unexpected", f"{listing(extra)} is in no module of the original. {_AGAIN}", extra[0])
+        yield file_finding("tensor-unexpected", f"{listing(extra)} is in no module of the original. {_AGAIN}", extra[0])
 
 
 def _metadata(copy: GgufWeights, original: Checkpoint) -> Iterator[Finding]:
@@ -108,16 +112,18 @@ def _metadata(copy: GgufWeights, original: Checkpoint) -> Iterator[Finding]:
         held = defaults.get(key.partition(".")[2]) if held is None else held
         close = isinstance(wanted, float) and isinstance(held, (int, float)) and abs(held - wanted) <= 1e-6 * wanted
         if held != wanted and not close:
-            yield found("conversion-metadata", f"{key} is {held}, and the original has {wanted}. {_AGAIN}", key)
+            yield file_finding("conversion-metadata", f"{key} is {held}, and the original has {wanted}. {_AGAIN}", key)
     if gguf_layout.frequency_divisors(original) and "rope_freqs.weight" not in copy.stored:
-        yield found("conversion-metadata", f"rope_freqs.weight is missing: RoPE is not scaled. {_AGAIN}")
+        yield file_finding("conversion-metadata", f"rope_freqs.weight is missing: RoPE is not scaled. {_AGAIN}")
 
 
 def _tokenizer(copy: GgufWeights, original: Checkpoint) -> Iterator[Finding]:
     tokenizer, tokens = original.json("tokenizer.json"), copy.metadata("tokenizer.ggml.tokens") or []
     vocabulary = tokenizer.get("model", {}).get("vocab")
     if not isinstance(vocabulary, dict):
-        yield found("data-not-read", "The original has no BPE tokenizer.json, so the vocabulary was not compared.")
+        yield file_finding(
+            "data-not-read", "The original has no BPE tokenizer.json, so the vocabulary was not compared."
+        )
         return
     wanted = {index: token for token, index in vocabulary.items()}
     wanted |= {added["id"]: added["content"] for added in tokenizer.get("added_tokens", [])}
@@ -126,15 +132,15 @@ def _tokenizer(copy: GgufWeights, original: Checkpoint) -> Iterator[Finding]:
     wrong = [i for i, t in wanted.items() if i < original.vocab_size and plain[i : i + 1] != [t.replace("▁", " ")]]
     if wrong:
         text = f"{len(wrong)} tokens differ from the original's, such as {wrong[0]} ({wanted[wrong[0]]!r}). {_AGAIN}"
-        yield found("conversion-tokenizer", text, "tokenizer.ggml.tokens")
+        yield file_finding("conversion-tokenizer", text, "tokenizer.ggml.tokens")
     merges, wanted_merges = copy.metadata("tokenizer.ggml.merges"), tokenizer["model"].get("merges", [])
     if copy.metadata("tokenizer.ggml.model") == "gpt2" and len(merges or []) != len(wanted_merges):
         text = f"There are {len(merges or [])} merges, and the original has {len(wanted_merges)}. {_AGAIN}"
-        yield found("conversion-tokenizer", text, "tokenizer.ggml.merges")
+        yield file_finding("conversion-tokenizer", text, "tokenizer.ggml.merges")
     stops = id_list(original.json("generation_config.json").get("eos_token_id"))
     stops += id_list(original.config.get("eos_token_id"))
     end = copy.metadata("tokenizer.ggml.eos_token_id")
     named = original.json("tokenizer_config.json").get("eos_token")
     if stops and end not in stops and wanted.get(end) != (named.get("content") if isinstance(named, dict) else named):
         text = f"The EOS token is {end}, and the original stops at {sorted(set(stops))}. {_AGAIN}"
-        yield found("conversion-tokenizer", text, "tokenizer.ggml.eos_token_id")
+        yield file_finding("conversion-tokenizer", text, "tokenizer.ggml.eos_token_id")

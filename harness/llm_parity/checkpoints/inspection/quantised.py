@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.inspection.codes import abridged, file_finding
 from llm_parity.checkpoints.schemes.keys import part_of
 from llm_parity.checkpoints.stored_schemes import declared_for, is_stored_quantised, why_undecodable
 from llm_parity.records.finding import Finding
@@ -27,12 +27,12 @@ def _of_tensor(model: Checkpoint, name: str) -> Iterator[Finding]:
                 f"{module} is not quantised ({dtype}), and `{setting}` in quantization_config does not leave it out. "
                 f"An engine may read its values as codes. Leave it out there, or quantise it."
             )
-            yield found("quantisation-mismatch", text, name)
+            yield file_finding("quantisation-mismatch", text, name)
     elif scheme is None:
-        text = f"{module} is quantised ({dtype}), and quantization_config says that it is not. Mend `{setting}` there."
-        yield found("quantisation-state", text, name)
+        text = f"{module} is quantised ({dtype}), and quantization_config says that it is not. Fix `{setting}` there."
+        yield file_finding("quantisation-state", text, name)
     elif problem := why_undecodable(model, name, scheme) or _why_scales_are_void(model, name):
-        yield found("quantisation-state", f"{name} is broken: {problem}. {_AGAIN}", name)
+        yield file_finding("quantisation-state", f"{name} is broken: {problem}. {_AGAIN}", name)
 
 
 def _why_scales_are_void(model: Checkpoint, name: str) -> str | None:

@@ -4,7 +4,7 @@ import math
 
 from llm_parity.checkpoints import wrapped
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.checkpoints.inspection.codes import file_finding
 from llm_parity.records.finding import Finding
 
 _GATHER = (
@@ -18,7 +18,7 @@ def ungathered(checkpoint: Checkpoint) -> Finding | None:
     tensors, count = checkpoint.tensors, len(checkpoint.tensors)
     if empty := [name for name, info in tensors.items() if info.shape == (0,)]:
         text = f"ZeRO-3's shards were not gathered before saving: {len(empty)} of {count} tensors are empty"
-        return found("shards-not-gathered", f"{text}, such as {empty[0]}. {_GATHER}", empty[0])
+        return file_finding("shards-not-gathered", f"{text}, such as {empty[0]}. {_GATHER}", empty[0])
 
     def is_slice(name: str) -> bool:
         wanted, info = checkpoint.expected.get(name, ()), tensors[name]
@@ -30,7 +30,7 @@ def ungathered(checkpoint: Checkpoint) -> Finding | None:
         text = (
             f"FSDP's shards were not gathered before saving: {len(flat)} of {count} tensors are one rank's flat slice"
         )
-        return found("shards-not-gathered", f"{text}, such as {flat[0]}. {_GATHER}", flat[0])
+        return file_finding("shards-not-gathered", f"{text}, such as {flat[0]}. {_GATHER}", flat[0])
     return None
 
 
@@ -44,7 +44,7 @@ def saved_wrapped(model: Checkpoint) -> Finding | None:
             f"beside {len(of_adapter)} of the adapter's, so no engine finds them. No tensor is lost, but the files do "
             f"not record lora_alpha. The command takes it as {alpha}, twice the rank: put in the one you trained with."
         )
-        finding = found("peft-state", text)
+        finding = file_finding("peft-state", text)
         return finding.but(mend=(*finding.mend, "--lora-alpha", str(alpha)))
     moved = {key: info.key for key, info in meant[0].stored.items() if key != info.key}
     right, wrong = next(iter(moved.items()))
@@ -52,4 +52,4 @@ def saved_wrapped(model: Checkpoint) -> Finding | None:
         f"The model was saved with a wrapper around it, which renamed {len(moved)} of its {len(model.stored)} tensors: "
         f"{wrong} should be {right}. Loaders find nothing under the names that they need. No tensor is lost."
     )
-    return found("keys-renamed", text)
+    return file_finding("keys-renamed", text)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection.codes import found
+from llm_parity.checkpoints.inspection.codes import file_finding
 from llm_parity.records.finding import Finding
 
 _PADDED_TO = 8
@@ -43,22 +43,22 @@ def inspect_settings(model: Checkpoint) -> Iterator[Finding]:
         and "auto_map" not in config
         and not any(_is_like(name, model.layout.model_class) for name in classes)
     ):
-        yield found(
+        yield file_finding(
             "config-architecture",
             f"transformers goes by model_type ({config['model_type']}), and engines by architectures ({classes}). "
             "Make the two agree in config.json.",
             "config.json",
         )
     if not model.has_tokenizer:
-        yield found("tokenizer-missing", "There is no tokenizer. Save the model's own into the folder.")
+        yield file_finding("tokenizer-missing", "There is no tokenizer. Save the model's own into the folder.")
     elif model.token_count > size:
-        yield found(
+        yield file_finding(
             "tokenizer-too-large",
             f"The tokenizer has {model.token_count:,} tokens, and the embedding {size:,} rows: a prompt with one of "
             "the last tokens fails. Resize the embeddings and save again, or ship the tokenizer that fits.",
         )
     elif 0 < model.token_count < size and size % _PADDED_TO:
-        yield found(
+        yield file_finding(
             "tokenizer-too-small",
             f"The embedding has {size:,} rows and the tokenizer {model.token_count:,} tokens: no usual padding. "
             "If tokens were added in training, this is the base's tokenizer. By itself the model is compared only with "
@@ -69,26 +69,28 @@ def inspect_settings(model: Checkpoint) -> Iterator[Finding]:
             "The processor's files, such as preprocessor_config.json, are missing, so vLLM cannot start on this model "
             "by default. Save the base's processor into the folder, or serve text alone with --language-model-only."
         )
-        yield found("processor-missing", text, "preprocessor_config.json").but(is_cause=True)
+        yield file_finding("processor-missing", text, "preprocessor_config.json").but(is_cause=True)
     elif _has_towers_only(model):
         text = "It has a tower, and neither a processor nor tokens for images. Serve it with --language-model-only."
-        yield found("text-only", text)
+        yield file_finding("text-only", text)
     generation = model.json("generation_config.json") or config
     stops = id_list(generation.get("eos_token_id"))
     if outside := [token for token in stops + id_list(generation.get("bos_token_id")) if size and token >= size]:
-        yield found("special-token-range", f"BOS or EOS id {outside[0]} is not among the {size:,} tokens. Mend it.")
+        yield file_finding(
+            "special-token-range", f"BOS or EOS id {outside[0]} is not among the {size:,} tokens. Fix it."
+        )
     end = model.json("tokenizer_config.json").get("eos_token")
     end = end.get("content") if isinstance(end, dict) else end
     added = model.json("tokenizer.json").get("added_tokens", []) if end else []
     end_id = next((token["id"] for token in added if token.get("content") == end), None)
     if end_id is not None and stops and end_id not in stops:
-        yield found(
+        yield file_finding(
             "eos-mismatch",
             f"The tokenizer ends texts with {end!r} ({end_id}), and eos_token_id is {stops}. transformers stops at the "
             "latter only, and engines differ. List both in generation_config.json.",
         )
     if (kind := model.rope.get("rope_type")) in ("dynamic", "longrope", "su"):
-        yield found(
+        yield file_finding(
             "rope-policy",
             f"With {kind} RoPE, transformers picks its frequencies by each sequence's length, and vLLM picks them once "
             "for all. The two then differ by policy, not by fault. Use a static scaling such as yarn, or keep "

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection.codes import abridged, found
+from llm_parity.checkpoints.inspection.codes import abridged, file_finding
 from llm_parity.checkpoints.inspection.quantised import inspect_quantised
 from llm_parity.checkpoints.inspection.saving import saved_wrapped, ungathered
 from llm_parity.checkpoints.schemes.keys import is_bnb_state, is_state, part_of
@@ -28,22 +28,26 @@ def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
     yield from abridged(list(_bnb_state(model)))
     if layout is None or model.unknown_quantisation:
         what = model.unknown_quantisation or f"{model.config['model_type']} checkpoints"
-        yield found("layout-unknown", f"The tensors of {what} are not known, so they were not counted.")
+        yield file_finding("layout-unknown", f"The tensors of {what} are not known, so they were not counted.")
         return
     if not tensors and not model.has_data:
-        yield found("data-not-read", "The weights are pickled and have no header, so they were not counted.")
+        yield file_finding("data-not-read", "The weights are pickled and have no header, so they were not counted.")
         return
     if cause := ungathered(model) or saved_wrapped(model):
         yield cause
         return
     yield from inspect_quantised(model)
     if model.has_data and model.weight_bytes > _MOST_SEARCHED:
-        yield found("data-not-read", "The weights are large, so they are searched for NaN only if the logits have one.")
+        yield file_finding(
+            "data-not-read", "The weights are large, so they are searched for NaN only if the logits have one."
+        )
     elif model.has_data:
         yield from inspect_finiteness(model, [name for name in tensors if name in layout.parameters])
     head, embedding = layout.head_tensor, layout.embedding_tensor
     text = "{} is in no weight file, so the engine runs on uninitialised memory. " + _AGAIN
-    yield from abridged([found("tensor-missing", text.format(name), name) for name in expected if name not in tensors])
+    yield from abridged(
+        [file_finding("tensor-missing", text.format(name), name) for name in expected if name not in tensors]
+    )
     text = (
         "{} belongs to no module of the model in config.json. transformers skips it, and an engine skips it or fails "
         "to load. Check config.json (sizes, biases, number of layers) and the key's name."
@@ -52,20 +56,20 @@ def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
     extra = [
         n for n in tensors if n not in layout.parameters and not _is_state(model, n) and not re.search(harmless, n)
     ]
-    yield from abridged([found("tensor-unexpected", text.format(name), name) for name in extra])
-    text = "{} has shape {}, and config.json calls for {}. Mend config.json, or export the checkpoint again."
+    yield from abridged([file_finding("tensor-unexpected", text.format(name), name) for name in extra])
+    text = "{} has shape {}, and config.json calls for {}. Fix config.json, or export the checkpoint again."
     yield from abridged(
         [
-            found("tensor-shape", text.format(name, list(tensors[name].shape), list(shape)), name)
+            file_finding("tensor-shape", text.format(name, list(tensors[name].shape), list(shape)), name)
             for name, shape in expected.items()
             if name in tensors and not _fits(model, name, shape)
         ]
     )
     if head not in expected and head in tensors and embedding in tensors:
         if not model.has_data:
-            yield found("data-not-read", f"{head} was not compared with the embedding that it is tied to.", head)
+            yield file_finding("data-not-read", f"{head} was not compared with the embedding that it is tied to.", head)
         elif not model.read(head).equal(model.read(embedding)):
-            yield found(
+            yield file_finding(
                 "tied-head-differs",
                 f"config.json ties {head} to the embedding, and the file holds another one. transformers uses the "
                 "file's, and an engine may not. Set tie_word_embeddings to false: `parity repair` does.",
@@ -85,7 +89,7 @@ def inspect_finiteness(checkpoint: Checkpoint, names: list[str] | None = None) -
                 f"{name} has {count:,} of {values.numel():,} values that are NaN or infinite, so nothing computed from "
                 "it is a number. Training diverged or the file is damaged: use an earlier checkpoint."
             )
-            findings.append(found("tensor-not-finite", text, name))
+            findings.append(file_finding("tensor-not-finite", text, name))
     return abridged(findings)
 
 
@@ -114,7 +118,9 @@ def _fits(model: Checkpoint, name: str, shape: tuple[int, ...]) -> bool:
 def _bnb_state(model: Checkpoint) -> Iterator[Finding]:
     tensors = model.tensors
     if not model.quantisation and (state := next((name for name in tensors if is_bnb_state(name)), None)):
-        yield found("bnb-state", f"{state} is BNB state, but config.json has no quantization_config. {_AGAIN}", state)
+        yield file_finding(
+            "bnb-state", f"{state} is BNB state, but config.json has no quantization_config. {_AGAIN}", state
+        )
     if not model.bnb_bits:
         return
     quantised = False
@@ -127,9 +133,13 @@ def _bnb_state(model: Checkpoint) -> Iterator[Finding]:
             needed = _state_of_4bit(model, name) if info.shape[1:] == (1,) else []
         quantised |= bool(needed)
         if absent := [key for key in needed if key not in tensors]:
-            yield found("bnb-state", f"{name} is quantised, and cannot be decoded without {absent[0]}. {_AGAIN}", name)
+            yield file_finding(
+                "bnb-state", f"{name} is quantised, and cannot be decoded without {absent[0]}. {_AGAIN}", name
+            )
     if tensors and not quantised:
-        yield found("bnb-state", "config.json says BNB, but no tensor is quantised. Remove its quantization_config.")
+        yield file_finding(
+            "bnb-state", "config.json says BNB, but no tensor is quantised. Remove its quantization_config."
+        )
 
 
 def _state_of_4bit(model: Checkpoint, name: str) -> list[str]:

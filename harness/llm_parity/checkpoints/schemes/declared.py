@@ -99,8 +99,8 @@ def _compressed_tensors(settings: dict[str, Any]) -> Declared:
     for group in (config.config_groups or {}).values():
         if (stored_as := group.format or config.format) not in _STORAGE:
             raise UnknownSchemeError(f"compressed-tensors in the format {stored_as}")
-        given = group.input_activations
-        activations = Activations(given.grid, is_static=not given.dynamic) if given else None
+        inputs = group.input_activations
+        activations = Activations(inputs.grid, is_static=not inputs.dynamic) if inputs else None
         targets |= dict.fromkeys(group.targets, Scheme(_STORAGE[stored_as], group.weights.grid, activations))
     if config.kv_cache_scheme:
         if config.kv_cache_scheme.grid != Grid("e4m3", 8, rows=0):
@@ -111,7 +111,10 @@ def _compressed_tensors(settings: dict[str, Any]) -> Declared:
         return re.compile(target.removeprefix("re:") if target.startswith("re:") else f"{re.escape(target)}$")
 
     named = sorted(targets, key=lambda target: (target.startswith("re:"), target))
-    rules = [*((pattern(one), None) for one in config.ignore or ()), *((pattern(one), targets[one]) for one in named)]
+    rules = [
+        *((pattern(target), None) for target in config.ignore or ()),
+        *((pattern(target), targets[target]) for target in named),
+    ]
     return Declared(tuple(rules), targets.get("Linear"), "ignore", cache)
 
 
@@ -170,12 +173,17 @@ class _Gptq(BaseModel):
 def _gptq(settings: dict[str, Any]) -> Declared:
     config = _Gptq(**settings)
     rules = [
-        (re.compile(re.sub("^[-+]:", "", rule)), None if rule.startswith("-:") else _Gptq(**settings | own).scheme)
-        for rule, own in (config.dynamic or {}).items()
+        (
+            re.compile(re.sub("^[-+]:", "", rule)),
+            None if rule.startswith("-:") else _Gptq(**settings | overrides).scheme,
+        )
+        for rule, overrides in (config.dynamic or {}).items()
     ]
     if not config.modules_in_block_to_quantize:
         return Declared(tuple(rules), config.scheme, "dynamic")
-    listed = [name for one in config.modules_in_block_to_quantize for name in ([one] if isinstance(one, str) else one)]
+    listed = [
+        name for entry in config.modules_in_block_to_quantize for name in ([entry] if isinstance(entry, str) else entry)
+    ]
     rules += [(rule, config.scheme) for rule, _ in _left_out(listed)]
     return Declared(tuple(rules), None, "modules_in_block_to_quantize")
 

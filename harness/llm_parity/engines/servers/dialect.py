@@ -100,8 +100,8 @@ def token_ids(values: Any) -> list[int]:
 
 
 def logprobs(pairs: Any) -> dict[int, float]:
-    found = {token: number(value) for token, value in pairs}
-    return dict(zip(token_ids(found), found.values(), strict=True))
+    by_token = {token: number(value) for token, value in pairs}
+    return dict(zip(token_ids(by_token), by_token.values(), strict=True))
 
 
 def prompt_text(request: Request, vocabulary: Vocabulary) -> str:

@@ -48,14 +48,14 @@ class LlamaServer(Dialect):
         top: list[dict[int, float]] = []
         while len(ids) < request.max_tokens:
             step = request.with_prompt((*request.token_ids, *ids)).with_task(max_tokens=1, stop=())
-            given = self._ask(step, model)
-            if given is not None and given.finish == "stop":
-                return Generated([*ids, *given.token_ids], None, [*top, *given.top], "stop")
-            if given is None or not given.top[0]:
-                given = self._ask(step, model, logit_bias=letter)
-            if given is None:
+            completion = self._ask(step, model)
+            if completion is not None and completion.finish == "stop":
+                return Generated([*ids, *completion.token_ids], None, [*top, *completion.top], "stop")
+            if completion is None or not completion.top[0]:
+                completion = self._ask(step, model, logit_bias=letter)
+            if completion is None:
                 raise EngineFailure("inconclusive", f"{_NO_ANSWER}, even with a letter forced. Use other prompts.")
-            top.append(given.top[0])
+            top.append(completion.top[0])
             ids.append(max(top[-1], key=top[-1].__getitem__))
             if any(stop in vocabulary.decode(ids) for stop in request.task.stop):
                 return Generated(ids, None, top, "stop")
@@ -85,8 +85,8 @@ class LlamaServer(Dialect):
         top = []
         for token in ids:
             # It gives no probabilities for a token that ends in the middle of a character.
-            given = steps.pop(0)["top_logprobs"] if steps and steps[0]["id"] == token else []
-            top.append(logprobs((item["id"], item["logprob"]) for item in given))
+            candidates = steps.pop(0)["top_logprobs"] if steps and steps[0]["id"] == token else []
+            top.append(logprobs((item["id"], item["logprob"]) for item in candidates))
         finish = "length" if reply.get("stop_type") == "limit" else "stop"
         return Generated(ids, text_of(reply["content"]), top, finish)
 

@@ -98,17 +98,19 @@ class LoadedServer:
             return Listed(wanted)
         if wanted:
             raise EngineFailure("inconclusive", f"The server has no model {wanted!r}. It lists: {names}.")
-        if adapter and (own := _matching(offered, adapter) or [model for model in offered if model.is_adapter]):
-            if len(own) == 1 and own[0].name not in (adapter.source, short_name(adapter.source)):
-                self.notes.append(f"The adapter is served under the name {own[0].name!r}: requests must ask for that.")
+        if adapter and (candidates := _matching(offered, adapter) or [model for model in offered if model.is_adapter]):
+            if len(candidates) == 1 and candidates[0].name not in (adapter.source, short_name(adapter.source)):
+                self.notes.append(
+                    f"The adapter is served under the name {candidates[0].name!r}: requests must ask for that."
+                )
         else:
             bases = [model for model in offered if not model.is_adapter]
-            own = _matching(bases, deployment.model) or bases
+            candidates = _matching(bases, deployment.model) or bases
             if adapter:
                 self.notes.append("The server lists no adapter, so its model is checked as if the adapter were merged.")
-        if len(own) != 1 and len({model.path or model.name for model in own}) != 1:
+        if len(candidates) != 1 and len({model.path or model.name for model in candidates}) != 1:
             raise EngineFailure("inconclusive", f"Name the model with --served-model. The server lists: {names}.")
-        return own[0]
+        return candidates[0]
 
     def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Generated]:
         completions: dict[int, Generated] = {}

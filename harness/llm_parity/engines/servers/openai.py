@@ -53,20 +53,20 @@ class OpenAi(Dialect):
         return int(self._call({"model": model.name, "prompt": text, "max_tokens": 1})["usage"]["prompt_tokens"])
 
 
-def _pieces(given: dict[str, Any]) -> list[Piece]:
-    if "content" in given:  # The shape of the chat route, which some servers use here too.
-        return [piece_of(step) for step in given["content"] or ()]
-    names = given.get("tokens") or []
-    tops = [step or {} for step in given.get("top_logprobs") or [{}] * len(names)]
+def _pieces(reported: dict[str, Any]) -> list[Piece]:
+    if "content" in reported:  # The shape of the chat route, which some servers use here too.
+        return [piece_of(step) for step in reported["content"] or ()]
+    names = reported.get("tokens") or []
+    tops = [step or {} for step in reported.get("top_logprobs") or [{}] * len(names)]
     pieces = []
-    own: float | None
+    chosen_logprob: float | None
     for at, (name, top) in enumerate(zip(names, tops, strict=True)):
         values = {text_of(other): number(logprob) for other, logprob in top.items()}
-        if given.get("token_logprobs"):
-            own = number(given["token_logprobs"][at])
+        if reported.get("token_logprobs"):
+            chosen_logprob = number(reported["token_logprobs"][at])
         else:  # All parts of characters have one name, so they overwrite each other's values.
-            own = None if "\ufffd" in name else values[text_of(name)]
-        pieces.append(Piece(text_of(name), own, values))
+            chosen_logprob = None if "\ufffd" in name else values[text_of(name)]
+        pieces.append(Piece(text_of(name), chosen_logprob, values))
     return pieces
 
 

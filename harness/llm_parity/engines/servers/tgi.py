@@ -29,8 +29,8 @@ def read_reply(reply: Any, request: Request, prompt_ids: list[int] | None = None
     tokens = details["tokens"]
     others = details.get("top_tokens") or [[]] * len(tokens)
     top = [
-        logprobs((item["id"], item["logprob"]) for item in [*step, own])
-        for own, step in zip(tokens, others, strict=True)
+        logprobs((item["id"], item["logprob"]) for item in [*step, chosen])
+        for chosen, step in zip(tokens, others, strict=True)
     ]
     # TGI leaves the stop string in its text.
     ends = [

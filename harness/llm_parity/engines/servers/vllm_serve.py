@@ -37,9 +37,9 @@ class VllmServe(Dialect):
         def token_of(name: str) -> int:
             return int(name.removeprefix("token_id:"))
 
-        given = choice["logprobs"]
-        top = [logprobs((token_of(name), value) for name, value in step.items()) for step in given["top_logprobs"]]
-        ids = token_ids(map(token_of, given["tokens"]))
+        reported = choice["logprobs"]
+        top = [logprobs((token_of(name), value) for name, value in step.items()) for step in reported["top_logprobs"]]
+        ids = token_ids(map(token_of, reported["tokens"]))
         return Generated(ids, text_of(choice["text"]), top, text_of(choice["finish_reason"]))
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:

@@ -57,8 +57,8 @@ class TransformersEngine(ProbedEngine):
         return self.existing_python()
 
     def variables(self, compiled: bool) -> dict[str, str]:
-        own = {"HF_HUB_DISABLE_TELEMETRY": "1"} | ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if hardware.gpus() else {})
-        return own | self._case.engine_env
+        needed = {"HF_HUB_DISABLE_TELEMETRY": "1"} | ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if hardware.gpus() else {})
+        return needed | self._case.engine_env
 
     def environment(self, python: str, variables: dict[str, str]) -> dict[str, str]:
         return {**os.environ, **variables}

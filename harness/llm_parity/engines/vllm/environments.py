@@ -65,11 +65,11 @@ def requirement(spec: str) -> str:
 
 
 def python_for(case: Case, say: Say) -> str:
-    found = existing_python(case)
-    if found and (case.engine_python or found == sys.executable):
-        return found
+    python = existing_python(case)
+    if python and (case.engine_python or python == sys.executable):
+        return python
     wanted = requirement(case.engine)
-    if case.no_install and not found:
+    if case.no_install and not python:
         raise SetupError(
             f"{secrets.scrub(wanted)} is not installed, and --no-install forbids building an environment. "
             "Install vLLM beside llm-parity, or name an interpreter that has it with --engine-python."

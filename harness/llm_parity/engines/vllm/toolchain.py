@@ -42,25 +42,25 @@ def once_installed(release: str | None, cuda: int | None, variables: dict[str, s
     return of_interpreter(sys.executable, variables).model_copy(update=brought | {"vllm": release})
 
 
-def problems(found: Toolchain, compiled: bool, variables: dict[str, str]) -> list[str]:
+def problems(toolchain: Toolchain, compiled: bool, variables: dict[str, str]) -> list[str]:
     """Each with its remedy."""
-    if found.for_cpu:
+    if toolchain.for_cpu:
         return []
     lines = []
-    if found.cuda is None and found.torch is not None:
-        lines.append(f"The engine's torch ({found.torch}) has no CUDA. Install vLLM again, with torch from PyPI.")
-    if found.cuda and (too_old := nvidia.driver_problem(int(found.cuda.partition(".")[0]))):
+    if toolchain.cuda is None and toolchain.torch is not None:
+        lines.append(f"The engine's torch ({toolchain.torch}) has no CUDA. Install vLLM again, with torch from PyPI.")
+    if toolchain.cuda and (too_old := nvidia.driver_problem(int(toolchain.cuda.partition(".")[0]))):
         lines.append(too_old)
-    if not found.compiler:
+    if not toolchain.compiler:
         lines.append(f"Triton needs a C compiler, even in eager mode. {lacking.COMPILER}")
-    if not found.python_headers:
+    if not toolchain.python_headers:
         lines.append(f"Triton needs Python.h, even in eager mode. {lacking.PYTHON_HEADERS}")
     asked = {**os.environ, **variables}.get("VLLM_USE_FLASHINFER_SAMPLER")
-    falls_back = found.vllm is not None and Version(found.vllm).release >= _SAMPLES_WITHOUT_NVCC
+    falls_back = toolchain.vllm is not None and Version(toolchain.vllm).release >= _SAMPLES_WITHOUT_NVCC
     sampler = asked != "0" and (asked is not None or not falls_back)
-    if compiled and sampler and found.compiles_sampler:
-        if not found.nvcc:
+    if compiled and sampler and toolchain.compiles_sampler:
+        if not toolchain.nvcc:
             lines.append(f"In compiled mode vLLM builds FlashInfer's sampler, which needs nvcc. {lacking.NVCC}")
-        if not found.ninja:
+        if not toolchain.ninja:
             lines.append(f"In compiled mode vLLM builds FlashInfer's sampler, which needs ninja. {lacking.NINJA}")
     return lines

@@ -33,31 +33,34 @@ class Shown:
     @property
     def outputs(self) -> list[object]:
         """All that a user of its API gets."""
-        return [(one.token_ids, one.top, one.prompt_logprobs, one.text) for one in self.trace.completions]
+        return [
+            (completion.token_ids, completion.top, completion.prompt_logprobs, completion.text)
+            for completion in self.trace.completions
+        ]
 
 
 def with_comparison(
     result: CaseResult, pair: Pair, first: Shown | None, free: Shown | None, forced: Shown | None, limits: Limits
 ) -> CaseResult:
-    result, found = (
+    result, comparison = (
         result.but(command=pair.command),
         CaseComparison(identical=False, first_case=case_id(pair.first), compared="nothing"),
     )
     if not first or not free or not forced:
         if result.verdict == "pass":
             result = _with(result, [error("comparison", "not-compared", _NOTHING)]).but(verdict="inconclusive")
-        return result.but(evidence=result.evidence.but(comparison=found))
+        return result.but(evidence=result.evidence.but(comparison=comparison))
     depth, equal, module = first_difference(first.workload, first.trace, forced.trace, [*first.plan.taps], first.layout)
     blocks = block_pairs(first.numbers, forced.numbers, limits) if first.trace.tokens == forced.trace.tokens else ()
     identical = equal and first.outputs == free.outputs
-    found = found.but(identical=identical, first_difference=module, compared=depth, blocks=blocks)
+    comparison = comparison.but(identical=identical, first_difference=module, compared=depth, blocks=blocks)
     errors = [] if identical else where_worse(first.numbers, forced.numbers, limits)
     if pair.bitwise and not identical:
         text = "The two engines differ, and --bitwise allows no difference."
         errors.append(error("comparison", "not-identical", text, module))
     if errors and result.verdict not in FAILURES:
         result = result.but(verdict="diverged", first_fault=errors[0].where)
-    return _with(result, errors).but(evidence=result.evidence.but(comparison=found))
+    return _with(result, errors).but(evidence=result.evidence.but(comparison=comparison))
 
 
 def _with(result: CaseResult, findings: list[Finding]) -> CaseResult:

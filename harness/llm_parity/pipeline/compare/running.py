@@ -43,10 +43,12 @@ def run_pairs(
     try:
         for pair in pairs:
             first, second = prepared[case_id(pair.first)], prepared[case_id(pair.second)]
-            with cache.scratch() as one, cache.scratch() as other, cache.scratch() as forced:
+            with cache.scratch() as first_folder, cache.scratch() as other, cache.scratch() as forced:
                 session.say(Milestone(f"[first] {case_id(pair.first)}"))
                 before = (
-                    _Side(not_started(pair.first, first)) if isinstance(first, Exception) else _run(session, first, one)
+                    _Side(not_started(pair.first, first))
+                    if isinstance(first, Exception)
+                    else _run(session, first, first_folder)
                 )
                 on_result(writer.add(before.done.result, before.done.log))
                 session.say(Milestone(f"[second] {case_id(pair.second)}"))
@@ -82,26 +84,39 @@ def _run(session: Session, prepared: PreparedCase, folder: Path) -> _Side:
 
 
 def _forced(
-    session: Session, prepared: PreparedCase, first: Shown | None, own: Shown | None, folder: Path
+    session: Session, prepared: PreparedCase, first: Shown | None, second: Shown | None, folder: Path
 ) -> Shown | None:
     """The second engine on the first's tokens. Where it chose those by itself, or cannot be forced, its own run."""
-    if not first or not own or first.trace.tokens == own.trace.tokens or not traits_of(prepared.case).forced_tokens:
-        return own
+    if (
+        not first
+        or not second
+        or first.trace.tokens == second.trace.tokens
+        or not traits_of(prepared.case).forced_tokens
+    ):
+        return second
     if not all(first.trace.tokens) or max(map(max, first.trace.tokens)) >= prepared.files.sources.original.vocab_size:
-        return own
+        return second
     session.say("Forcing the second engine onto the first's tokens")
     try:
         probes = TraceRequest(
-            folder, [*own.plan.taps], [*own.plan.replayed], [*own.plan.without_logits], forced_tokens=first.trace.tokens
+            folder,
+            [*second.plan.taps],
+            [*second.plan.replayed],
+            [*second.plan.without_logits],
+            forced_tokens=first.trace.tokens,
         )
         trace = load_engine(session, prepared).trace(prepared.workload, probes, prepared.files.tokenizer)
-        reference = references_of(session, prepared, own.plan.kernels).truth
-        return replace(own, trace=trace, numbers=measure(reference, prepared.workload, trace, probes.taps, lens=False))
+        reference = references_of(session, prepared, second.plan.kernels).fp32
+        return replace(
+            second, trace=trace, numbers=measure(reference, prepared.workload, trace, probes.taps, lens=False)
+        )
     except (EngineFailure, InputError, SetupError):
         return None
 
 
 def _overall(report: Report) -> Comparison:
     each = [case.evidence.comparison for case in report.cases if case.evidence.comparison]
-    first = next((one.first_difference for one in each if one.first_difference), None)
-    return Comparison(identical=not report.pending and all(one.identical for one in each), first_difference=first)
+    first = next((comparison.first_difference for comparison in each if comparison.first_difference), None)
+    return Comparison(
+        identical=not report.pending and all(comparison.identical for comparison in each), first_difference=first
+    )

@@ -66,8 +66,8 @@ def likely_causes(
     faulty = faulty_weights(measured.numbers.weights, limits)
     wrong = {name for weight in faulty for name in (weight.name, *weight.covers)}
     stale = [Cause(finding) for finding in stale_tensors(answers.reload, wrong)] if answers.reload else []
-    stale += [Cause(found, (at,)) for found, at in stale_prefix(measured.workload, measured.completions, failing)]
-    adapters = [] if stale else _wrong_adapter(case, answers, files, measured, failing, references.truth, limits)
+    stale += [Cause(finding, (at,)) for finding, at in stale_prefix(measured.workload, measured.completions, failing)]
+    adapters = [] if stale else _wrong_adapter(case, answers, files, measured, failing, references.fp32, limits)
     return stale or [*adapters, *map(Cause, _wrong_path(measured, failing))]
 
 
@@ -78,7 +78,9 @@ def failing_requests(results: list[CheckResult]) -> list[int]:
 def wraps_prompts(files: CaseFiles, measured: Measured, reference: Reference, limits: Limits) -> bool:
     """Does a server's text fit its prompt put into the chat template, where it does not fit the prompt itself?"""
     tokenizer = files.tokenizer
-    greedy = [at for at, one in enumerate(measured.completions) if measured.workload.requests[at].sampling.is_greedy]
+    greedy = [
+        at for at, completion in enumerate(measured.completions) if measured.workload.requests[at].sampling.is_greedy
+    ]
     from_text = [at for at in greedy if measured.completions[at].ids_from_text and measured.completions[at].text][:4]
     if not from_text or not tokenizer.has_chat_template:
         return False
@@ -91,8 +93,8 @@ def wraps_prompts(files: CaseFiles, measured: Measured, reference: Reference, li
         reference, workload, [measured.completions[at] for at in from_text], tokenizer
     )
     whole = all(
-        len(one.token_ids) == request.max_tokens or set(one.token_ids[-1:]) & tokenizer.stop_tokens
-        for request, one in zip(requests, completions, strict=True)
+        len(completion.token_ids) == request.max_tokens or set(completion.token_ids[-1:]) & tokenizer.stop_tokens
+        for request, completion in zip(requests, completions, strict=True)
     )
     trial = measure(reference, workload, Trace(completions))
     return whole and not requests_without_token_ids and check_tokens(trial, limits, str).state == "passed"
@@ -159,7 +161,7 @@ def _served_instead(index: int, asked: int | None, served: int | None, case: Cas
     if served is None:
         text += f" The engine ignores the adapter.{settings_hint(config_of(case).lora_flags)}"
     elif asked is None:
-        text += " Until the engine is mended, do not batch requests for the base with those for adapters."
+        text += " Until the engine is fixed, do not batch requests for the base with those for adapters."
     return error("logits", "adapter-ignored" if served is None else "adapter-leaked", text).but(is_cause=True)
 
 

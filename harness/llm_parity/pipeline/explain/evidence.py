@@ -53,7 +53,15 @@ def _blocks(scored: list[Scored]) -> tuple[BlockSummary, ...]:
     for name in dict.fromkeys(item.block.name for item in scored):
         items = [item for item in scored if item.block.name == name]
         scores = {
-            phase: max((_short(one.score) for item in items for one in item.phases if one.name == phase), default=None)
+            phase: max(
+                (
+                    _short(scored_phase.score)
+                    for item in items
+                    for scored_phase in item.phases
+                    if scored_phase.name == phase
+                ),
+                default=None,
+            )
             for phase in ("prefill", "decode")
         }
         worst, faulty = max(float(item.rows.max()) for item in items), any(item.is_faulty for item in items)
@@ -166,12 +174,12 @@ def parting(
         measured.workload.requests[position.request],
         measured.trace.completions[position.request].token_ids,
     )
-    shared, own = [*request.token_ids, *generated[: position.index]], position.truth_top[0][0]
-    rest = reference.continuation([*shared, own], request.adapter, _CONTINUATION - 1, _CONTINUATION_SECONDS)
+    shared, preferred = [*request.token_ids, *generated[: position.index]], position.truth_top[0][0]
+    rest = reference.continuation([*shared, preferred], request.adapter, _CONTINUATION - 1, _CONTINUATION_SECONDS)
     return Parting(
         request=position.request,
         shared=tokenizer.decode(shared[-12:]),
         engine=tokenizer.decode_after(shared, generated[position.index :][:_CONTINUATION]),
-        reference=tokenizer.decode_after(shared, [own, *rest]),
+        reference=tokenizer.decode_after(shared, [preferred, *rest]),
         near_tie=position.finite and position not in faults,
     )

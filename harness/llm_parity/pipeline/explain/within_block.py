@@ -23,7 +23,7 @@ def narrow(
         return []
     if not (wanted := taps_within(layout, block, engine.taps.pair_modules().taps)):
         return []
-    found: list[Part] = []
+    parts_found: list[Part] = []
     with cache.scratch() as folder, computing():
         trace = engine.trace(workload, TraceRequest(folder, wanted), vocabulary)
         taps = [tap for tap in wanted if all(tap.key in rank.taps for rank in trace.ranks)]
@@ -35,8 +35,8 @@ def narrow(
             variant, parts = reference.variant(adapter), Parts(layout, taps, Ledger(batch, alignment))
             assert isinstance(variant, StreamedReference)
             variant.run(batch, parts)
-            found += parts.parts(variant.sides[1].unit(block))
-    faulty = [part for part in found if max(part.score, *part.heads.values(), 0) > limits.block]
+            parts_found += parts.parts(variant.sides[1].unit(block))
+    faulty = [part for part in parts_found if max(part.score, *part.heads.values(), 0) > limits.block]
     if not faulty:
         return []
     # A wrong projection makes everything after it wrong too.

@@ -110,7 +110,7 @@ def plan(
     usual = _default_dtype(traits, sources)
     cases = [shared.but(format=kind, dtype=dtype or usual, scenario=scenario) for kind, dtype, scenario in axes]
     if not mix_adapters:
-        cases = [one for case in cases for one in _by_adapter(case, sources)]
+        cases = [variant for case in cases for variant in _by_adapter(case, sources)]
     for case in cases:
         traits_of(case)
         formats.require_derivable(case.format, sources.model)

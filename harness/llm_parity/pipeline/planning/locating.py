@@ -17,20 +17,22 @@ from llm_parity.reference.case_files import CaseFiles, reference_tokenizer
 from llm_parity.system.progress import Say
 
 
-def require_all_used(captures: list[Capture], given: Sequence[Checkpoint]) -> None:
-    recorded = [found for capture in captures for found in capture.checkpoints]
-    for checkpoint in given:
-        if recorded and all(checkpoint.hashes != found.files for found in recorded):
-            raise _other_hashes(checkpoint, min(recorded, key=lambda found: len(_differences(found, checkpoint))))
+def require_all_used(captures: list[Capture], named: Sequence[Checkpoint]) -> None:
+    recorded = [provenance for capture in captures for provenance in capture.checkpoints]
+    for checkpoint in named:
+        if recorded and all(checkpoint.hashes != provenance.files for provenance in recorded):
+            raise _other_hashes(
+                checkpoint, min(recorded, key=lambda provenance: len(_differences(provenance, checkpoint)))
+            )
 
 
-def files_of(capture: Capture, given: Sequence[Checkpoint], trust_remote_code: bool, say: Say) -> CaseFiles:
+def files_of(capture: Capture, named: Sequence[Checkpoint], trust_remote_code: bool, say: Say) -> CaseFiles:
     """Each is one of those `given`, or else is looked for where it was."""
     case = capture.case
     by_role: dict[str, list[Checkpoint]] = {"model": [], "adapter": [], "reference": [], "reference adapter": []}
     for recorded in capture.checkpoints:
         if recorded.role in by_role:
-            by_role[recorded.role].append(_among(given, recorded) or _where_it_was(recorded))
+            by_role[recorded.role].append(_among(named, recorded) or _where_it_was(recorded))
     known = {case.format, case.reference_format or "as-is"} <= formats.FORMATS.keys() and case.dtype in DTYPES
     if not by_role["model"] or not known:
         raise InputError(f"{capture.folder} names no model, or a format that this release lacks. Upgrade llm-parity.")
@@ -49,7 +51,7 @@ def files_of(capture: Capture, given: Sequence[Checkpoint], trust_remote_code: b
     sources = sources.trusted() if trust else sources
     tokenizer = reference_tokenizer(sources, trust)
     seeded = map(in_folder, sorted((capture.folder / capture_folder.ADAPTERS).glob("[0-9]")))
-    model = _engine_model(capture, sources.model, given, say)
+    model = _engine_model(capture, sources.model, named, say)
     return CaseFiles.inspected(sources, model, (*sources.adapters, *seeded), tokenizer)
 
 
@@ -57,25 +59,25 @@ def _has_own_code(checkpoint: Checkpoint) -> bool:
     return any("auto_map" in checkpoint.json(name) for name in ("config.json", "tokenizer_config.json"))
 
 
-def _among(given: Sequence[Checkpoint], recorded: Provenance) -> Checkpoint | None:
-    return next((checkpoint for checkpoint in given if checkpoint.hashes == recorded.files), None)
+def _among(named: Sequence[Checkpoint], recorded: Provenance) -> Checkpoint | None:
+    return next((checkpoint for checkpoint in named if checkpoint.hashes == recorded.files), None)
 
 
 def _where_it_was(recorded: Provenance) -> Checkpoint:
     try:
-        found = require_weights(find(recorded.source, recorded.revision))
+        checkpoint = require_weights(find(recorded.source, recorded.revision))
     except InputError as error:
         raise InputError(f"The capture's {recorded.role} is not here. {error} Name a copy with --model.") from None
-    if found.hashes != recorded.files:
-        raise _other_hashes(found, recorded)
-    return found
+    if checkpoint.hashes != recorded.files:
+        raise _other_hashes(checkpoint, recorded)
+    return checkpoint
 
 
-def _engine_model(capture: Capture, model: Checkpoint, given: Sequence[Checkpoint], say: Say) -> Checkpoint:
-    recorded = next((found for found in capture.checkpoints if found.role == "derived"), None)
+def _engine_model(capture: Capture, model: Checkpoint, named: Sequence[Checkpoint], say: Say) -> Checkpoint:
+    recorded = next((provenance for provenance in capture.checkpoints if provenance.role == "derived"), None)
     if recorded is None:
         return model
-    derived = _among(given, recorded) or formats.derive(capture.case.format, model, say)
+    derived = _among(named, recorded) or formats.derive(capture.case.format, model, say)
     # Other files with the same tensors will do. Quantising may round otherwise on this machine.
     weights = [name for name in _differences(recorded, derived) if name not in derived.small_files]
     if weights and formats.FORMATS[capture.case.format].quantises:

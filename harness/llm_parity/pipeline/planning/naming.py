@@ -44,11 +44,11 @@ def with_secrets(case: Case) -> Case:
     def restored(settings: dict[str, Any]) -> dict[str, Any]:
         values = {}
         for name, stored in settings.items():
-            given = os.environ.get(name, os.environ.get(name.upper()))
+            from_shell = os.environ.get(name, os.environ.get(name.upper()))
             if secrets.REDACTED not in str(stored):
                 values[name] = stored
-            elif given is not None:
-                values[name] = given
+            elif from_shell is not None:
+                values[name] = from_shell
             elif not secrets.is_secret(name):  # A key may not be needed. Anything else may decide the verdict.
                 raise InputError(
                     f"The run folder does not keep the value of {name}, which might be a secret. "

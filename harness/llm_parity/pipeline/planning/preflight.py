@@ -63,7 +63,7 @@ def require_disk(cases: Iterable[Case]) -> None:
     derived: dict[tuple[str, str], int] = {}
     for case in cases:
         sources = resolve(case, download=False)
-        downloads |= {found.folder: sum(found.remote_sizes.values()) for found in sources.all}
+        downloads |= {checkpoint.folder: sum(checkpoint.remote_sizes.values()) for checkpoint in sources.all}
         wanted: list[tuple[Checkpoint, str]] = [(sources.model, case.format)]
         if case.reference_format and not sources.original.quantisation:
             wanted.append((sources.original, case.reference_format))

@@ -131,7 +131,7 @@ def material(case: Case, sources: Sources, tokenizer: ReferenceTokenizer, with_a
     for number, ids in enumerate(prompts, 1):
         if not ids or max(ids) >= size:
             problem = f"has token {max(ids)}, and the model has {size:,} tokens" if ids else "gives no tokens"
-            raise InputError(f"Prompt {number} {problem}. Mend or remove it.")
+            raise InputError(f"Prompt {number} {problem}. Fix or remove it.")
     chats = []
     if tokenizer.has_chat_template and case.scenario in ("chat", "stop"):
         asked = [

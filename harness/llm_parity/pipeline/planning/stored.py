@@ -38,7 +38,7 @@ def _require_known_names(case: Case) -> None:
 
 
 def what_has_changed(result: CaseResult, case: Case) -> list[Finding]:
-    now = {(found.role, found.source): found for found in resolve(case).provenance()}
+    now = {(provenance.role, provenance.source): provenance for provenance in resolve(case).provenance()}
     findings = []
     for then in result.checkpoints:
         if (current := now.get((then.role, then.source))) is None:

@@ -22,14 +22,15 @@ _MOST_MISFIT = 0.005
 def kernels_of(source: WeightSource, model: Checkpoint, inflight: Scheme | None) -> tuple[Kernel, ...]:
     """Where nothing fits, a kernel is held to the size of the error that its scheme allows."""
     chosen, alike = source.kernels, defaultdict(list)
-    for one in chosen:
-        alike[_kind_of(one, model, inflight)].append(one)
+    for candidate in chosen:
+        alike[_kind_of(candidate, model, inflight)].append(candidate)
     fitted = {
-        kind: next(filter(None, (_fitting(one, model, inflight) for one in group[:_TRIED])), None)
+        kind: next(filter(None, (_fitting(candidate, model, inflight) for candidate in group[:_TRIED])), None)
         for kind, group in alike.items()
     }
     kernels = (
-        one.kernel.but(arithmetic=fitted[_kind_of(one, model, inflight)] or one.kernel.arithmetic) for one in chosen
+        candidate.kernel.but(arithmetic=fitted[_kind_of(candidate, model, inflight)] or candidate.kernel.arithmetic)
+        for candidate in chosen
     )
     return tuple(
         kernel if _can_be_copied(kernel, model, inflight) else kernel.but(arithmetic="unknown") for kernel in kernels

@@ -1,1 +1,1 @@
-"""The truth and the twin: loading them, and running them."""
+"""The FP32 reference and the same-dtype reference: loading them, and running them."""

@@ -6,8 +6,8 @@ from llm_parity.checkpoints.schemes import rounding
 from llm_parity.checkpoints.schemes.scheme import Activations, Scheme
 
 NUDGE = 2.0**-21
-"""Many 16-bit values lie halfway between two codes, and a kernel's last bit decides which they get. So the truth's
-scale is this much too large and the twin's this much too small, and the floor has what that decides."""
+"""Many 16-bit values lie halfway between two codes, and a kernel's last bit decides which they get. So the FP32
+scale is this much too large and the same-dtype reference's this much too small, and the floor has what that decides."""
 _VALUES_AT_ONCE = 2**18
 
 

@@ -1,4 +1,4 @@
-"""The twin's arithmetic: what an honest engine does in a given dtype and format.
+"""The same-dtype reference's arithmetic: what an honest engine does in a given dtype and format.
 
 Matrix products are summed in float32 and rounded once, as 16-bit kernels do. That is also several times faster than
 16-bit products on a CPU that lacks them.
@@ -23,7 +23,7 @@ def rounding_unit(dtype: torch.dtype) -> float:
 
 
 def order_spread(dtype: torch.dtype) -> float:
-    """How much more than the twin an honest kernel may err, by summing in another order.
+    """How much more than the same-dtype reference an honest kernel may err, by summing in another order.
 
     In 16 bits the sums are exact next to the roundings. In float32 they are all of the error, and oneDNN's order has
     twice the error of MKL's on rows of 576, with more to come on longer ones.
@@ -31,7 +31,7 @@ def order_spread(dtype: torch.dtype) -> float:
     return 3.0 if dtype == torch.float32 else 1.0
 
 
-def truth_dtype(dtype: torch.dtype) -> torch.dtype:
+def fp32_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float32 else torch.float32
 
 
@@ -55,15 +55,15 @@ def imitate(module: nn.Module, dtype: torch.dtype, scheme: Scheme | None = None)
 
 def _project(module: nn.Module, dtype: torch.dtype, scheme: Scheme | None, rows: torch.Tensor) -> torch.Tensor:
     inner = compute_dtype(dtype, scheme)
-    values = given = rows.to(inner).float()
+    values = inputs = rows.to(inner).float()
     if scheme and scheme.activations:
-        values = rounded_rows(scheme.activations, given, -NUDGE)
+        values = rounded_rows(scheme.activations, inputs, -NUDGE)
     weight = matrix_of(module)
     rows_at_once = len(weight) if weight.dtype == torch.float32 else max(1, _SLICE // weight.shape[1])
     parts = [values @ part.float().T for part in weight.split(rows_at_once)]
     result = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if scheme and scheme.row_scales is not None:
-        result += saturation(scheme, given, weight, -NUDGE)
+        result += saturation(scheme, inputs, weight, -NUDGE)
     if module.bias is not None:
         result = (result.to(inner).float() if scheme else result) + module.bias.float()
     return result.to(inner).to(dtype)

@@ -1,4 +1,7 @@
-"""Rounds the KV cache, and the truth's activations, as the engine's kernels do. The twin's projections always do."""
+"""Rounds the KV cache, and the FP32 reference's activations, as the engine's kernels do.
+
+The same-dtype reference's projections always round theirs.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -21,9 +24,9 @@ from llm_parity.reference.models.taps import watching_operands
 def rounding_as_served(side: LayerwiseModel, watching: contextlib.AbstractContextManager[None]) -> Iterator[None]:
     """An observer sees rows before they are rounded, and those that it puts in their place are rounded too."""
     with contextlib.ExitStack() as stack:
-        for name, (module, scheme) in () if side.is_twin else side.rounding.items():
+        for name, (module, scheme) in () if side.is_same_dtype else side.rounding.items():
             stack.enter_context(wrapped(module, partial(_project, name, module, scheme)))
-        for name, schemes in () if side.is_twin else side.rounding_experts.items():
+        for name, schemes in () if side.is_same_dtype else side.rounding_experts.items():
             stack.enter_context(wrapped(side.module(name), partial(_run_experts, name, side.module(name), schemes)))
         stack.enter_context(watching)
         for block in side.caches:
@@ -42,12 +45,12 @@ def everywhere(side: LayerwiseModel) -> set[str]:
     return {*side.rounding, *side.rounding_experts, *side.caches}
 
 
-def _cached(one: Pass, tap: Tap, rows: torch.Tensor) -> torch.Tensor | None:
-    how = next((how for part, how in one.side.caches[tap.module].items() if part == tap.part), None)
-    if how is None or not (one.side.is_twin or tap.module in one.rounds):
+def _cached(forward_pass: Pass, tap: Tap, rows: torch.Tensor) -> torch.Tensor | None:
+    how = next((how for part, how in forward_pass.side.caches[tap.module].items() if part == tap.part), None)
+    if how is None or not (forward_pass.side.is_same_dtype or tap.module in forward_pass.rounds):
         return None
     # With a scale of one, no last bit decides a tie.
-    return rounded_rows(how, rows, 0.0 if how.scale == 1 else -NUDGE if one.side.is_twin else NUDGE)
+    return rounded_rows(how, rows, 0.0 if how.scale == 1 else -NUDGE if forward_pass.side.is_same_dtype else NUDGE)
 
 
 def _project(name: str, module: Any, scheme: Scheme, forward: Callable[..., Any], rows: torch.Tensor) -> torch.Tensor:

@@ -46,8 +46,8 @@ def _attend(kernel: str, module: Any, *operands: Any, **settings: Any) -> tuple[
     for start in range(0, length, step):
         queries = slice(start, min(start + step, length))
         keys = mask.keys_of(queries)
-        own = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-        parts.append(attend(module, *own, mask.part(queries, keys), **settings)[0])
+        block_operands = query[:, :, queries], key[:, :, keys], value[:, :, keys]
+        parts.append(attend(module, *block_operands, mask.part(queries, keys), **settings)[0])
     return torch.cat(parts, 1), None
 
 

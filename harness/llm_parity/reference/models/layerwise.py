@@ -1,4 +1,4 @@
-"""One transformers model, truth or twin, whose layers hold weights only while they are in use."""
+"""One transformers model, in FP32 or the same dtype, whose layers hold weights only while they are in use."""
 
 import re
 from dataclasses import dataclass
@@ -44,13 +44,13 @@ class Slot:
 
 
 class LayerwiseModel:
-    def __init__(self, spec: ReferenceSpec, adapter: Checkpoint | None, twin: bool) -> None:
+    def __init__(self, spec: ReferenceSpec, adapter: Checkpoint | None, same_dtype: bool) -> None:
         layout = spec.layout
         assert layout is not None
-        self.layout, self._spec, self.is_twin = layout, spec, twin
+        self.layout, self._spec, self.is_same_dtype = layout, spec, same_dtype
         self.device = torch.device(spec.device)
         self.engine_dtype = getattr(torch, spec.dtype)
-        self.dtype = self.engine_dtype if twin else arithmetic.truth_dtype(self.engine_dtype)
+        self.dtype = self.engine_dtype if same_dtype else arithmetic.fp32_dtype(self.engine_dtype)
         self.model = self._build(adapter)
         self.config = self.model.config.get_text_config()
         self.reader = ParameterReader(self.model, layout, spec.weights)
@@ -58,7 +58,7 @@ class LayerwiseModel:
         self.streamed: dict[int, list[Slot]] = {index: [] for index in range(layout.depth)}
         self._quantised = {name: kind for name in self.slots if (kind := self.quantisation(name))}
         self._fill_residents(adapter)
-        self.imitated = self._projections() if twin else {}
+        self.imitated = self._projections() if same_dtype else {}
         self.skipped_keys = attach_adapter(self.model, adapter)[1] if adapter else []
         self.caches, self.has_merged_weights = spec.caches, spec.is_merged
         self.rounding: dict[str, tuple[nn.Module, Scheme]] = {}
@@ -68,10 +68,10 @@ class LayerwiseModel:
             scheme = self._quantised.get(f"{name}.weight")
             if scheme and scheme.activations:
                 self.rounding[name] = module, scheme
-            if twin:
+            if same_dtype:
                 arithmetic.imitate(module, self.dtype, scheme)
         self.rounding_experts = self._rounding_experts()
-        for name, schemes in self.rounding_experts.items() if twin else ():
+        for name, schemes in self.rounding_experts.items() if same_dtype else ():
             experts = self.module(name)
             experts.forward = partial(run_rounding_inputs, experts, schemes, experts.forward)
 
@@ -147,9 +147,9 @@ class LayerwiseModel:
         source = self.slots.get(self.reader.tied_to(slot.name) or "")
         if source is None or self.is_streamed(source) or slot.attribute in slot.module._buffers:
             return None
-        own = self.reader.read_tensor(self.reader.tensor_of(slot.name))
-        shared = None if own is None else self.reader.read(source.name)
-        return source if own is None or (shared is not None and own.equal(shared)) else None
+        values_read = self.reader.read_tensor(self.reader.tensor_of(slot.name))
+        shared = None if values_read is None else self.reader.read(source.name)
+        return source if values_read is None or (shared is not None and values_read.equal(shared)) else None
 
     def is_streamed(self, slot: Slot) -> bool:
         return slot in self.streamed.get(self.layout.layer_of(slot.name) or 0, [])
@@ -166,9 +166,9 @@ class LayerwiseModel:
         return values
 
     def values_of(self, slot: Slot, stored: torch.Tensor | None = None) -> torch.Tensor:
-        """The file's values; for the twin, as the engine holds them. `stored` comes back where that loses nothing."""
+        """Return the file's values, or in the same dtype the engine's. `stored` comes back where that loses nothing."""
         kind, files, tensor = self.quantisation(slot.name), self._spec.weights, self.reader.tensor_of(slot.name)
-        packed = self.is_twin and files.quantisation(tensor) == kind == BNB_4BIT
+        packed = self.is_same_dtype and files.quantisation(tensor) == kind == BNB_4BIT
         is_as_stored = tensor not in self.layout.transposed and not self.reader.is_converted(slot.name)
         if packed and isinstance(files, FileWeights) and is_as_stored:
             stored = files.get(tensor, scalars=self.dtype)
@@ -176,7 +176,7 @@ class LayerwiseModel:
 
     def as_held(self, values: torch.Tensor, slot: Slot) -> torch.Tensor:
         kind = self.quantisation(slot.name)
-        if not self.is_twin or kind == BNB_INT8 or not slot.dtype.is_floating_point:
+        if not self.is_same_dtype or kind == BNB_INT8 or not slot.dtype.is_floating_point:
             return values
         if self._spec.stored_dtype and not kind:
             values = values.to(getattr(torch, self._spec.stored_dtype))

@@ -10,7 +10,7 @@ def attach_adapter(model: torch.nn.Module, adapter: Checkpoint) -> tuple[torch.n
     """Lets PEFT load the adapter into the model. Also returns the LoRA keys that it skipped in silence."""
     from peft import PeftModel, get_peft_model_state_dict
 
-    # Seeded, so that whatever the file lacks is filled alike in truth and twin.
+    # Seeded, so that whatever the file lacks is filled alike in the two references.
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         wrapped = PeftModel.from_pretrained(

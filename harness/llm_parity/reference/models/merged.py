@@ -25,7 +25,7 @@ class MergedWeights:
     def _side(self) -> LayerwiseModel:
         if self._adapter.config["peft_type"] != "LORA" or self._adapter.config.get("target_parameters"):
             raise SetupError(f"{self._adapter.source} is not LoRA on linear layers or embeddings, so it is not merged.")
-        return LayerwiseModel(self._base, self._adapter, twin=False)
+        return LayerwiseModel(self._base, self._adapter, same_dtype=False)
 
     def quantisation(self, name: str) -> None:
         return None
@@ -46,9 +46,9 @@ class MergedWeights:
                 return side.read(slot) if streamed else before[slot.attribute].data
             # Merging writes in place, and a tied weight is shared, so it gets copies.
             for attribute in (attribute for attribute, values in before.items() if values is not None):
-                own = side.slots[f"{slot.name.rpartition('.')[0]}.{attribute}"]
-                values = side.read(own) if streamed and own is slot else before[attribute].data
-                own.put(values.to(side.dtype, copy=True))
+                other_slot = side.slots[f"{slot.name.rpartition('.')[0]}.{attribute}"]
+                values = side.read(other_slot) if streamed and other_slot is slot else before[attribute].data
+                other_slot.put(values.to(side.dtype, copy=True))
             try:
                 module.merge()
                 return getattr(slot.module, slot.attribute).data

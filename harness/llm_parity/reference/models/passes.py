@@ -12,9 +12,9 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from llm_parity.reference.models.batch import Batch
 from llm_parity.reference.models.layerwise import LayerwiseModel
 
-_MOST_LANE_ROWS = 1024
+_MOST_PADDED_ROWS = 1024
 _MOST_PADDING = 0.15
-_ROWS_PER_LANE = 48  # A lane of its own reads every weight again, which costs as much as this many rows.
+_ROWS_PER_BATCH = 48  # A padded batch of its own reads every weight again, which costs as much as this many rows.
 
 
 class PaddedBatch:
@@ -24,13 +24,13 @@ class PaddedBatch:
         tokens = [batch.sequences[at].tokens for at in members]
         self._lengths = list(map(len, tokens))
         length = max(self._lengths)
-        self.tokens = torch.tensor([own + own[-1:] * (length - len(own)) for own in tokens], device=device)
+        self.tokens = torch.tensor([ids + ids[-1:] * (length - len(ids)) for ids in tokens], device=device)
         self.rows = np.concatenate([np.arange(batch.starts[at], batch.starts[at + 1]) for at in members])
         """Where its real rows are in the batch."""
         self.real = (torch.arange(length) < torch.tensor(self._lengths)[:, None]).to(device)
 
     def holds(self, values: torch.Tensor) -> bool:
-        """Whether these are rows of the lane, by sequence or laid end to end."""
+        """Whether these are rows of the padded batch, by sequence or laid end to end."""
         return values.ndim > 1 and (values.shape[:2] == self.real.shape or len(values) == self.real.numel())
 
     def _grid(self, values: torch.Tensor) -> torch.Tensor:
@@ -44,19 +44,19 @@ class PaddedBatch:
         """In place."""
         grid = self._grid(values)
         rows = rows.view(-1, *grid.shape[2:])
-        for sequence, own in zip(grid, rows.split(self._lengths), strict=True):
-            sequence[: len(own)] = own
+        for sequence, sequence_rows in zip(grid, rows.split(self._lengths), strict=True):
+            sequence[: len(sequence_rows)] = sequence_rows
         return values
 
 
-def lanes_of(batch: Batch, device: torch.device, together: bool) -> list[PaddedBatch]:
+def padded_batches_of(batch: Batch, device: torch.device, together: bool) -> list[PaddedBatch]:
     """The shortest first. Unless `together`, each sequence has its own."""
     groups: list[list[int]] = []
     lengths = [len(sequence.tokens) for sequence in batch.sequences]
     for at in sorted(range(len(lengths)), key=lengths.__getitem__):
         group = [*groups[-1], at] if groups and together else []
-        worthwhile = (1 + _MOST_PADDING) * sum(lengths[member] for member in group) + _ROWS_PER_LANE
-        if group and len(group) * lengths[at] <= min(_MOST_LANE_ROWS, worthwhile):
+        worthwhile = (1 + _MOST_PADDING) * sum(lengths[member] for member in group) + _ROWS_PER_BATCH
+        if group and len(group) * lengths[at] <= min(_MOST_PADDED_ROWS, worthwhile):
             groups[-1] = group
         else:
             groups.append([at])
@@ -66,29 +66,29 @@ def lanes_of(batch: Batch, device: torch.device, together: bool) -> list[PaddedB
 class Pass(greenlet):
     """`switch` runs it up to its next layer, and gives that layer's number. At its end that gives None."""
 
-    def __init__(self, side: LayerwiseModel, lane: PaddedBatch, is_fed: bool, rounds: Container[str] = ()) -> None:
+    def __init__(self, side: LayerwiseModel, padded: PaddedBatch, is_fed: bool, rounds: Container[str] = ()) -> None:
         super().__init__()
-        self.side, self.lane = side, lane
+        self.side, self.padded = side, padded
         self.is_fed = is_fed
         """It gets the engine's rows in place of its own."""
         self.rounds = rounds
-        """The projections and KV caches at which even the truth rounds as the engine does."""
+        """The projections and KV caches at which even the FP32 reference rounds as the engine does."""
         self.output: Any = None
         """The decoder's."""
 
     def run(self) -> None:
         with contextlib.suppress(GreenletExit):
-            self.side.model(input_ids=self.lane.tokens, use_cache=False)
+            self.side.model(input_ids=self.padded.tokens, use_cache=False)
 
     @property
     def hidden(self) -> torch.Tensor:
-        return self.lane.take(first_tensor(self.output))
+        return self.padded.take(first_tensor(self.output))
 
 
 def current_pass() -> Pass:
-    one = getcurrent()
-    assert isinstance(one, Pass)
-    return one
+    forward_pass = getcurrent()
+    assert isinstance(forward_pass, Pass)
+    return forward_pass
 
 
 def first_tensor(output: Any) -> torch.Tensor:
@@ -144,4 +144,4 @@ def logits_from(done: Pass, hidden: torch.Tensor) -> torch.Tensor:
     side = done.side
     output = with_first_tensor(done.output, hidden.to(side.device, side.dtype)[None])
     with wrapped(side.module(side.layout.decoder), lambda *args, **options: output):
-        return side.model(input_ids=done.lane.tokens[:1, :1].expand(1, len(hidden)), use_cache=False).logits[0]
+        return side.model(input_ids=done.padded.tokens[:1, :1].expand(1, len(hidden)), use_cache=False).logits[0]

@@ -19,7 +19,7 @@ from llm_parity.reference.spec import ReferenceSpec, are_plain_lora
 
 Variant = StreamedReference | WholeReference
 Logits = Callable[[np.ndarray], list[torch.Tensor]]
-"""For some rows of a batch: the truth's logits, then the twin's."""
+"""For some rows of a batch: the FP32 reference's logits, then the same-dtype reference's."""
 
 
 @contextlib.contextmanager
@@ -42,8 +42,8 @@ def computing() -> Iterator[None]:
 
 
 class Reference:
-    def __init__(self, spec: ReferenceSpec, adapters: tuple[Checkpoint | None, ...], twin: bool = True) -> None:
-        self.spec, self._adapters, self._twin = spec, adapters, twin
+    def __init__(self, spec: ReferenceSpec, adapters: tuple[Checkpoint | None, ...], same_dtype: bool = True) -> None:
+        self.spec, self._adapters, self._same_dtype = spec, adapters, same_dtype
         self._variants: dict[int | None, Variant] = {}
 
     @property
@@ -56,7 +56,7 @@ class Reference:
             with computing():
                 _require_causal(self.spec)
                 chosen = None if adapter is None else self._adapters[adapter]
-                self._variants[adapter] = kind(self.spec, chosen, self._twin)
+                self._variants[adapter] = kind(self.spec, chosen, self._same_dtype)
         return self._variants[adapter]
 
     def batches(self, workload: Workload, sequences: list[Sequence]) -> Iterator[tuple[int | None, Batch]]:
@@ -72,11 +72,11 @@ class Reference:
             yield from ((adapter, batch) for batch in batches_of(kept))
 
     def continuation(self, tokens: list[int], adapter: int | None, count: int, seconds: float) -> list[int]:
-        """The truth's own greedy tokens, as many as the time allows."""
+        """The FP32 reference's own greedy tokens, as many as the time allows."""
         deadline, every = time.monotonic() + seconds, list(tokens)
         with computing():
             while len(every) < min(len(tokens) + count, self.spec.model.context) and time.monotonic() < deadline:
-                logits = self.variant(adapter).run(Batch.of(every), twin=False)
+                logits = self.variant(adapter).run(Batch.of(every), same_dtype=False)
                 every.append(int(logits(np.array([len(every) - 1]))[0].argmax()))
         return every[len(tokens) :]
 

@@ -1,4 +1,4 @@
-"""Truth and twin walk the model together, with one layer's weights in memory."""
+"""The FP32 and the same-dtype reference walk the model together, with one layer's weights in memory."""
 
 import contextlib
 import math
@@ -13,13 +13,13 @@ from llm_parity.reference.models.as_served import rounding_as_served
 from llm_parity.reference.models.batch import Batch
 from llm_parity.reference.models.blockwise import in_blocks
 from llm_parity.reference.models.layerwise import LayerwiseModel, Slot
-from llm_parity.reference.models.passes import PaddedBatch, Pass, lanes_of, logits_from, pausing
+from llm_parity.reference.models.passes import PaddedBatch, Pass, logits_from, padded_batches_of, pausing
 from llm_parity.reference.spec import ReferenceSpec
 
 
 class Observer(Protocol):
     feeds: bool
-    """It needs passes of its own, to put the engine's rows into. In each layer they go first, the truth's leading."""
+    """It needs passes of its own, to put the engine's rows into. In each layer they go first, led by FP32's."""
 
     def watch(self, side: LayerwiseModel) -> contextlib.AbstractContextManager[None]: ...
 
@@ -29,38 +29,49 @@ class Outcome:
 
     def __init__(self, passes: list[Pass]) -> None:
         self._ends: dict[tuple[bool, bool], tuple[Pass, torch.Tensor]] = {}
-        for kind in dict.fromkeys((one.is_fed, one.side.is_twin) for one in passes):
-            lanes = [one for one in passes if (one.is_fed, one.side.is_twin) == kind]
-            order = np.concatenate([one.lane.rows for one in lanes]).argsort()
-            self._ends[kind] = lanes[0], torch.cat([one.hidden for one in lanes])[order]
+        for kind in dict.fromkeys((forward_pass.is_fed, forward_pass.side.is_same_dtype) for forward_pass in passes):
+            padded_batches = [
+                forward_pass
+                for forward_pass in passes
+                if (forward_pass.is_fed, forward_pass.side.is_same_dtype) == kind
+            ]
+            order = np.concatenate([forward_pass.padded.rows for forward_pass in padded_batches]).argsort()
+            self._ends[kind] = (
+                padded_batches[0],
+                torch.cat([forward_pass.hidden for forward_pass in padded_batches])[order],
+            )
 
     def __call__(self, rows: np.ndarray, fed: bool = False) -> list[torch.Tensor]:
-        """For some rows of the batch: the truth's logits, then the twin's."""
-        return [logits_from(one, hidden[rows]) for one, hidden in self._ends.values() if one.is_fed == fed]
+        """For some rows of the batch: the FP32 reference's logits, then the same-dtype reference's."""
+        return [
+            logits_from(forward_pass, hidden[rows])
+            for forward_pass, hidden in self._ends.values()
+            if forward_pass.is_fed == fed
+        ]
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """The truth's logits for any hidden states."""
+        """The FP32 reference's logits for any hidden states."""
         return logits_from(self._ends[False, False][0], hidden)
 
 
 class StreamedReference:
-    def __init__(self, spec: ReferenceSpec, adapter: Checkpoint | None, twin: bool = True) -> None:
-        self.truth = LayerwiseModel(spec, adapter, twin=False)
-        self.sides = [self.truth, LayerwiseModel(spec, adapter, twin=True)] if twin else [self.truth]
-        self.layout, self.vocab_size = self.truth.layout, int(self.truth.config.vocab_size)
-        self.skipped_keys = self.truth.skipped_keys
+    def __init__(self, spec: ReferenceSpec, adapter: Checkpoint | None, same_dtype: bool = True) -> None:
+        self.fp32 = LayerwiseModel(spec, adapter, same_dtype=False)
+        self.sides = [self.fp32, LayerwiseModel(spec, adapter, same_dtype=True)] if same_dtype else [self.fp32]
+        self.layout, self.vocab_size = self.fp32.layout, int(self.fp32.config.vocab_size)
+        self.skipped_keys = self.fp32.skipped_keys
         self.missing_tensors: list[str] = []  # Inspecting has named them already.
-        rope = str(getattr(self.truth.config, "rope_parameters", ""))
+        rope = str(getattr(self.fp32.config, "rope_parameters", ""))
         self.rope_follows_length = "dynamic" in rope or "longrope" in rope
         self._has_own_code = spec.trust_remote_code and "auto_map" in spec.model.config
-        if twin:
+        if same_dtype:
             self._share_head(self.sides[1])
 
-    def _share_head(self, twin: LayerwiseModel) -> None:
-        """The twin multiplies in float32 anyway. Where the values are the same, that saves widening them each time."""
+    def _share_head(self, same_dtype: LayerwiseModel) -> None:
+        """Both references multiply in float32. Where the values are the same, this saves widening them each time."""
         exact, rounded = (side.slots[f"{self.layout.head}.weight"] for side in self.sides)
-        is_plain = twin.module(self.layout.head) is rounded.module and rounded.module in twin.imitated
-        if self.truth.dtype == torch.float32 and is_plain:
+        is_plain = same_dtype.module(self.layout.head) is rounded.module and rounded.module in same_dtype.imitated
+        if self.fp32.dtype == torch.float32 and is_plain:
             slices = zip(exact.values.split(1024), rounded.values.split(1024), strict=True)
             if all(ours.equal(theirs.float()) for ours, theirs in slices):
                 rounded.put(exact.values)
@@ -69,11 +80,11 @@ class StreamedReference:
     def layer(self, index: int) -> Iterator[None]:
         try:
             for slots in zip(*(side.streamed[index] for side in self.sides), strict=True):
-                stored = self.truth.read(slots[0])
-                exact = stored.to(self.truth.device, slots[0].dtype)
+                stored = self.fp32.read(slots[0])
+                exact = stored.to(self.fp32.device, slots[0].dtype)
                 slots[0].put(exact)
                 for side, slot in zip(self.sides[1:], slots[1:], strict=True):
-                    rounded, dtype = side.values_of(slot, stored), self._twin_dtype(side, slot)
+                    rounded, dtype = side.values_of(slot, stored), self._engine_dtype(side, slot)
                     slot.put(exact if rounded is stored and exact.dtype == dtype else rounded.to(side.device, dtype))
             yield
         finally:
@@ -81,22 +92,29 @@ class StreamedReference:
                 for slot in side.streamed[index]:
                     side.empty(slot)
 
-    def _twin_dtype(self, twin: LayerwiseModel, slot: Slot) -> torch.dtype:
+    def _engine_dtype(self, same_dtype: LayerwiseModel, slot: Slot) -> torch.dtype:
         """Projections multiply in float32. But Mamba's mixers also use such a weight without calling its module."""
         in_mixer = self.layout.blocks.get(self.layout.block_of(slot.name)) == "mixer"
-        return torch.float32 if slot.module in twin.imitated and not in_mixer else slot.dtype
+        return torch.float32 if slot.module in same_dtype.imitated and not in_mixer else slot.dtype
 
-    def lanes(self, batch: Batch) -> list[PaddedBatch]:
-        return lanes_of(batch, self.truth.device, together=not self.rope_follows_length and not self._has_own_code)
+    def padded_batches(self, batch: Batch) -> list[PaddedBatch]:
+        return padded_batches_of(
+            batch, self.fp32.device, together=not self.rope_follows_length and not self._has_own_code
+        )
 
     def run(
-        self, batch: Batch, observer: Observer | None = None, twin: bool = True, rounds: Container[str] = ()
+        self, batch: Batch, observer: Observer | None = None, same_dtype: bool = True, rounds: Container[str] = ()
     ) -> Outcome:
         """`rounds` is for the fed passes."""
-        sides = self.sides[: 2 if twin else 1]
+        sides = self.sides[: 2 if same_dtype else 1]
         kinds = (True, False) if observer and observer.feeds else (False,)
-        lanes = self.lanes(batch)
-        passes = [Pass(side, lane, fed, rounds if fed else ()) for lane in lanes for fed in kinds for side in sides]
+        padded_batches = self.padded_batches(batch)
+        passes = [
+            Pass(side, padded, fed, rounds if fed else ())
+            for padded in padded_batches
+            for fed in kinds
+            for side in sides
+        ]
         walk([self], passes, observer)
         return Outcome(passes)
 
@@ -106,29 +124,31 @@ def walk(
 ) -> None:
     """Runs the passes to their ends, or through `last_layer`. In each layer they go in their order."""
     with contextlib.ExitStack() as stack:
-        for side in dict.fromkeys(one.side for one in passes):
+        for side in dict.fromkeys(forward_pass.side for forward_pass in passes):
             stack.enter_context(
                 rounding_as_served(side, observer.watch(side) if observer else contextlib.nullcontext())
             )
             stack.enter_context(pausing(side))
-            stack.enter_context(in_blocks(side.model, max(one.lane.tokens.shape[1] for one in passes)))
+            stack.enter_context(
+                in_blocks(side.model, max(forward_pass.padded.tokens.shape[1] for forward_pass in passes))
+            )
             if references[0].rope_follows_length:
                 _forget_longest_sequence(side)
-        for one in passes:
-            stack.callback(one.throw)  # After a failure, the others are still waiting.
-        waiting = {one: one.switch() for one in passes}
+        for forward_pass in passes:
+            stack.callback(forward_pass.throw)  # After a failure, the others are still waiting.
+        waiting = {forward_pass: forward_pass.switch() for forward_pass in passes}
         while (
             index := next((at for at in waiting.values() if at is not None), None)
         ) is not None and index <= last_layer:
             with contextlib.ExitStack() as layers:
                 for reference in references:
                     layers.enter_context(reference.layer(index))
-                waiting |= {one: one.switch() for one, at in waiting.items() if at == index}
+                waiting |= {forward_pass: forward_pass.switch() for forward_pass, at in waiting.items() if at == index}
 
 
 def _forget_longest_sequence(side: LayerwiseModel) -> None:
     """Dynamic RoPE remembers it, until a short one resets it."""
-    (lane,) = lanes_of(Batch.of([0]), side.device, together=False)
-    one = Pass(side, lane, is_fed=False)
-    one.switch()
-    one.throw()
+    (padded,) = padded_batches_of(Batch.of([0]), side.device, together=False)
+    forward_pass = Pass(side, padded, is_fed=False)
+    forward_pass.switch()
+    forward_pass.throw()

@@ -48,15 +48,20 @@ def watching_operands(side: LayerwiseModel, block: str, see: See) -> Iterator[No
 
 
 def _around(name: str, parts: set[str], see: See, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    one = current_pass()
+    forward_pass = current_pass()
     for tap in (Tap(name, part) for part in ("stream", "input") if part in parts):
-        given = args[0] if args else options["hidden_states"]
-        if one.lane.holds(given) and (rows := see(one, tap, one.lane.take(given).flatten(1))) is not None:
-            one.lane.put(given, rows)  # In place, since the layer keeps this very tensor for its residual sum.
+        inputs = args[0] if args else options["hidden_states"]
+        if (
+            forward_pass.padded.holds(inputs)
+            and (rows := see(forward_pass, tap, forward_pass.padded.take(inputs).flatten(1))) is not None
+        ):
+            forward_pass.padded.put(
+                inputs, rows
+            )  # In place, since the layer keeps this very tensor for its residual sum.
     output = forward(*args, **options)
-    if "output" in parts and one.lane.holds(own := first_tensor(output)):
-        rows = see(one, Tap(name), one.lane.take(own).flatten(1))
-        return output if rows is None else with_first_tensor(output, one.lane.put(own.clone(), rows))
+    if "output" in parts and forward_pass.padded.holds(output_rows := first_tensor(output)):
+        rows = see(forward_pass, Tap(name), forward_pass.padded.take(output_rows).flatten(1))
+        return output if rows is None else with_first_tensor(output, forward_pass.padded.put(output_rows.clone(), rows))
     return output
 
 
@@ -71,18 +76,22 @@ def _with_sum_apart(forward: Callable[..., Any], /, *args: Any, **options: Any) 
 def _with_open_kernel(
     module: Any, name: str, see: See, forward: Callable[..., Any], /, *args: Any, **options: Any
 ) -> Any:
-    one, usual = current_pass(), module.config._attn_implementation
+    forward_pass, usual = current_pass(), module.config._attn_implementation
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
     outer = getattr(module, "parity_attend", None)
     kernel = outer or partial(AttentionInterface().get_interface(usual, eager), module)
 
-    def attend(*given: Any, **settings: Any) -> Any:
+    def attend(*tensors: Any, **settings: Any) -> Any:
         operands = []
-        for part, own in zip(OPERANDS, given, strict=False):
-            by_row = own.transpose(1, 2)
-            rows = see(one, Tap(name, part), one.lane.take(by_row)) if one.lane.holds(by_row) else None
-            operands.append(own if rows is None else one.lane.put(by_row.clone(), rows).transpose(1, 2))
-        return kernel(*operands, *given[3:], **settings)
+        for part, operand in zip(OPERANDS, tensors, strict=False):
+            by_row = operand.transpose(1, 2)
+            rows = (
+                see(forward_pass, Tap(name, part), forward_pass.padded.take(by_row))
+                if forward_pass.padded.holds(by_row)
+                else None
+            )
+            operands.append(operand if rows is None else forward_pass.padded.put(by_row.clone(), rows).transpose(1, 2))
+        return kernel(*operands, *tensors[3:], **settings)
 
     # The name is changed for this call only, since transformers also makes its masks by it.
     module.config._attn_implementation_internal, module.parity_attend = _NAME, attend

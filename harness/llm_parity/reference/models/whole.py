@@ -19,13 +19,13 @@ from llm_parity.reference.spec import ReferenceSpec
 
 
 class WholeReference:
-    def __init__(self, spec: ReferenceSpec, adapter: Checkpoint | None, twin: bool = True) -> None:
+    def __init__(self, spec: ReferenceSpec, adapter: Checkpoint | None, same_dtype: bool = True) -> None:
         self._spec = spec
         self.skipped_keys: list[str] = []
         self.missing_tensors: list[str] = []
         dtype = getattr(torch, spec.dtype)
-        self._models = [self._load(adapter, arithmetic.truth_dtype(dtype))]
-        if twin:
+        self._models = [self._load(adapter, arithmetic.fp32_dtype(dtype))]
+        if same_dtype:
             self._models.append(self._load(adapter, dtype))
             for path, module in self._models[1].named_modules():
                 if arithmetic.is_projection(module):
@@ -63,14 +63,14 @@ class WholeReference:
     def merged(self) -> torch.nn.Module:
         return self._models[0].merge_and_unload()
 
-    def run(self, batch: Batch, twin: bool = True) -> Callable[[np.ndarray], list[torch.Tensor]]:
+    def run(self, batch: Batch, same_dtype: bool = True) -> Callable[[np.ndarray], list[torch.Tensor]]:
         def logits_of(model: torch.nn.Module) -> torch.Tensor:
             inputs = (torch.tensor([sequence.tokens], device=self._spec.device) for sequence in batch.sequences)
             # Prompt tuning puts rows of its own in front.
             with in_blocks(model, max(len(sequence.tokens) for sequence in batch.sequences)):
                 return torch.cat([model(input_ids=ids, use_cache=False).logits[0, -ids.shape[1] :] for ids in inputs])
 
-        every = [logits_of(model) for model in self._models[: 2 if twin else 1]]
+        every = [logits_of(model) for model in self._models[: 2 if same_dtype else 1]]
 
         def at(rows: np.ndarray) -> list[torch.Tensor]:
             return [logits[rows] for logits in every]

@@ -34,13 +34,13 @@ function comparisonChart({ blocks, first_difference }) {
     title: "Both engines, module by module", note: "Each module's error on the same tokens, as a multiple of the noise floor.",
     xName: "module", labels: [...blocks.keys()], least: 0.1, rules: [{ at: 1, name: "floor" }],
     series: ["first", "second"].map((side) => ({ name: `${side} engine`, values: blocks.map((block) => block[side]) })),
-    notes: blocks.map((block) => `${block.name}: ${block.nearer ? `the ${block.nearer} is nearer the truth` : "equally near"}`),
+    notes: blocks.map((block) => `${block.name}: ${block.nearer ? `the ${block.nearer} is nearer the FP32 reference` : "equally near"}`),
     marks: start < 0 ? [] : [{ at: start, name: "first difference" }],
   });
 }
 
 const logitChart = (depths) => lineChart({
-  title: "Logits per layer", note: "KL from the truth, with each layer's hidden state read through the head.",
+  title: "Logits per layer", note: "KL from the FP32 reference, with each layer's hidden state read through the head.",
   xName: "layer", labels: [...depths.keys()], least: 1e-14,
   series: [{ name: "engine", values: depths.map((depth) => depth.kl) }, { name: "noise floor", values: depths.map((depth) => depth.floor) }],
   notes: depths.map((depth) => `${Math.round(100 * depth.agreement)}% of top tokens agree`),
