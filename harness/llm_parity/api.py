@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def check(model: Location, *, out: Location | None = None, **options: Any) -> Report:
-    """Does what `parity check` does. Options have the flags' names, with underscores.
+    """Do what `parity check` does. Options have the flags' names, with underscores.
 
     A run folder is written only where `out` names one. Bad input raises InputError; all else is a verdict.
     """
@@ -43,7 +43,7 @@ def check_live(
     lora_request: Any = None,
     out: Location | None = None,
 ) -> Report:
-    """Does this running `vllm.LLM` serve this transformers or PEFT model, as it is in memory now?
+    """Check that this running `vllm.LLM` serves this transformers or PEFT model, as it is in memory now.
 
     A PEFT model's adapter is looked for under `lora_request`, or else merged into the engine's weights.
     The model, the engine's weights and the random state stay as they are.
@@ -61,12 +61,12 @@ def check_live(
 
 
 def load_report(run_dir: Location) -> Report:
-    """The report in a run folder."""
+    """Return the report in a run folder."""
     return run_folder.load(Path(run_dir))
 
 
 def history(folder: Location = "reports/history") -> pandas.DataFrame:
-    """One row for each case of each run, oldest first."""
+    """Return one row for each case of each run, oldest first."""
     from llm_parity.report.history import read
 
     return read(Path(folder))

@@ -23,7 +23,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def choose(kind: str, name: str, choices: Iterable[str]) -> str:
-    """The valid name that `name` spells, in any letter case."""
+    """Return the valid name that `name` spells, in any letter case."""
     valid, wanted = list(choices), name.strip().lower()
     if wanted not in valid:
         raise InputError(f"Unknown {kind} {name!r}.{did_you_mean(wanted, valid)} Choose from: {', '.join(valid)}.")
@@ -31,5 +31,5 @@ def choose(kind: str, name: str, choices: Iterable[str]) -> str:
 
 
 def describe(error: BaseException, limit: int = 600) -> str:
-    """A library's exception in one line."""
+    """Return a library's exception in one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:limit]

@@ -16,7 +16,7 @@ from llm_parity.records.report import CaseResult
 
 
 def choose(run_dir: Path, result: CaseResult, out: Path | None) -> Path:
-    """By default the run folder itself, or a folder within it where the run has several failures."""
+    """Return by default the run folder itself, or a folder within it where the run has several failures."""
     if result.verdict not in (*FAILURES, "unsupported"):
         raise InputError(f"{result.id} has the verdict {result.verdict}, so there is no fault to search for.")
     if out is None:
@@ -44,7 +44,7 @@ def bisect_into(
 
 
 def link(run_dir: Path, result: CaseResult, folder: Path) -> None:
-    """Lets the run's page show the result."""
+    """Let the run's page show the result."""
     writer = RunWriter(run_folder.load(run_dir), run_dir, resume=True)
     place = (folder / bisection.RESULT).relative_to(run_dir).as_posix()
     writer.update(cases=tuple(c.but(bisect=place) if c.id == result.id else c for c in writer.report.cases))

@@ -55,7 +55,10 @@ class Commits:
 
     @classmethod
     def between(cls, repo: Path, good: str, bad: str, build: str | None) -> "Commits":
-        """Along first parents, so that a merged branch counts as one step. Either end may be the older."""
+        """List the commits along first parents, so that a merged branch counts as one step.
+
+        Either end may be the older.
+        """
         repo = Path(_git(repo, "rev-parse", "--show-toplevel"))
         ends = [_git(repo, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}") for name in (good, bad)]
         for old, new in (ends, ends[::-1]):
@@ -94,7 +97,10 @@ class Commits:
                 _git(self.repo, "worktree", "remove", "--force", str(tree))
 
     def _in_tree(self, case: Case, tree: Path) -> Case:
-        """The worktree comes first on the engine's path, and takes the checkout's place in its other settings."""
+        """Return the case on the worktree.
+
+        The worktree comes first on the engine's path, and takes the checkout's place in its other settings.
+        """
 
         def moved(path: str) -> str:
             inside = Path(path).is_absolute() and Path(path).is_relative_to(self.repo)
@@ -112,7 +118,7 @@ class Commits:
 def search(
     points: Versions | Commits, trials: Trials, case: Case, on_boundary: Callable[[Boundary], None]
 ) -> str | None:
-    """`on_boundary` hears each better answer. Returns the reason, where there is no boundary to find."""
+    """Tell `on_boundary` each better answer. Return the reason, where there is no boundary to find."""
     names = points.names
     with points.trying(trials, case) as attempt:
 

@@ -122,7 +122,10 @@ class Investigation:
             self._minimise()
 
     def _confirm(self) -> None:
-        """A loaded engine keeps state, so the result counts only if a fresh one shows it too."""
+        """Run the smallest case again.
+
+        A loaded engine keeps state, so the result counts only if a fresh one shows it too.
+        """
         for _ in range(1 if self.bisection.rate is None else _FIRST_TRIES * 2):
             outcome, result = self._trials.live("confirm", "on a fresh engine", self._case, fresh=True)
             if outcome == "hit":

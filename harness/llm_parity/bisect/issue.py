@@ -85,7 +85,7 @@ def _fault(result: CaseResult) -> list[str]:
 
 
 def _what_happens(bisection: Bisection, smallest: CaseResult) -> list[str]:
-    """Findings are used only where they are of the very case that the script runs."""
+    """Describe the fault. Findings are used only where they are of the very case that the script runs."""
     is_same = smallest.workload == bisection.case.workload and smallest.dtype == bisection.case.dtype
     lines = _fault(smallest) if is_same else ["The engine does not give what transformers does for the case below."]
     if bisection.layers and bisection.layers[0].proved:

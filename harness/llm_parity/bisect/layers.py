@@ -35,7 +35,7 @@ def prove(session: Session, case: Case, first: str, require_time: Callable[[], N
     taps, order = fit.taps, [tap.module for tap in fit.taps if tap.part == "output"]
 
     def run(replaced: list[str], earlier: Trace | None) -> tuple[Trace, list[str], float | None, bool]:
-        """The modules that are still faulty, and whether the logits are within noise."""
+        """Return the modules that are still faulty, and whether the logits are within noise."""
         require_time()
         with cache.scratch() as folder:
             probes = TraceRequest(folder, taps)

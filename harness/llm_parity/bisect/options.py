@@ -53,7 +53,10 @@ def _without(field: str, key: str, case: Case) -> Case:
 
 
 def moves(case: Case, sets_dtype: bool) -> Iterator[tuple[str, Move]]:
-    """Each takes one option away, and has that option's name. Those that keep the engine loaded come first."""
+    """Yield moves that each take one option away, with that option's name.
+
+    Those that keep the engine loaded come first.
+    """
     workload = _workload(case)
     requests = workload.requests
     if any(request.schedule.aborted for request in requests):

@@ -79,7 +79,10 @@ def _numeric_fault(prepared: PreparedCase, fault: Fault, limits: Limits, blames:
 
 
 def _can_be_replayed(prepared: PreparedCase, block: str) -> bool:
-    """The script follows no choice of experts, no mixer's state, and no row computed twice or by another rank."""
+    """Return whether repro.py can replay this block.
+
+    The script follows no choice of experts, no mixer's state, and no row computed twice or by another rank.
+    """
     layout = prepared.files.sources.original.layout
     if prepared.config.ranks > 1 or prepared.deployment.compiled or prepared.workload.cache_tokens:
         return False

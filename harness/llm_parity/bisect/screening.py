@@ -17,7 +17,10 @@ from llm_parity.system import cache
 
 
 def screened(session: Session, case: Case, fault: Fault, fresh: bool) -> CaseResult | None:
-    """None for a plain hit. Any other run is measured whole, so screening never decides that a fault is gone."""
+    """Return None where the fault plainly shows.
+
+    Any other run is measured whole: screening never says that it is gone.
+    """
     with contextlib.suppress(InputError, SetupError, OSError, ValueError), cache.scratch() as folder:
         prepared = prepare_case(session, case)
         capture = record_case(session, prepared, folder, fault.scope, fresh)

@@ -7,7 +7,7 @@ Item = TypeVar("Item")
 
 
 def least(high: int, holds: Callable[[int], bool]) -> int:
-    """The least number from 1 up for which `holds` is true, given that it is true for `high`.
+    """Return the least number from 1 up for which `holds` is true, given that it is true for `high`.
 
     Small numbers are tried first: most faults need little, and small trials are quick. Whatever the predicate, the
     result is `high` or a number for which it held.
@@ -25,7 +25,7 @@ def least(high: int, holds: Callable[[int], bool]) -> int:
 
 
 def fewest(items: Sequence[Item], holds: Callable[[list[Item]], bool]) -> list[Item]:
-    """A subset for which `holds` is true, and from which no one item can be dropped. It is never empty."""
+    """Return a subset for which `holds` is true, and from which no one item can be dropped. It is never empty."""
     kept, size = list(items), max(1, len(items) // 2)
     while True:
         start, dropped = 0, False
@@ -41,7 +41,7 @@ def fewest(items: Sequence[Item], holds: Callable[[list[Item]], bool]) -> list[I
 
 
 def boundary(low: int, high: int, like_low: Callable[[int], bool | None], narrowed: Callable[[int, int], None]) -> None:
-    """Narrows down where the answer changes, between two indexes that differ. None means: skip this one.
+    """Narrow down where the answer changes, between two indexes that differ. None means: skip this one.
 
     `narrowed` hears each better pair, so that a search that is cut short still has a result. In the last pair, all
     that lies between was skipped.

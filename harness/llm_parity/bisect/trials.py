@@ -34,7 +34,7 @@ class Trials:
         self._context: object = None
 
     def remember_for(self, result: CaseResult) -> None:
-        """Trials are kept for this engine, by its identity and not its version alone, and for these very files."""
+        """Keep trials for this engine, by its identity and not its version alone, and for these very files."""
         engine = result.engine
         files = [checkpoint.files for checkpoint in result.checkpoints]
         if engine.code:
@@ -50,7 +50,7 @@ class Trials:
             self._memory = cache.entry("trials", cache.digest(self._context), lambda folder: None)
 
     def allow_for(self, rate: float) -> None:
-        """A fault that comes and goes gets enough tries that a miss is unlikely."""
+        """Give a fault that comes and goes enough tries that a miss is unlikely."""
         if rate < 1:
             self._tries = min(_MOST_TRIES, math.ceil(math.log(_MISS_CHANCE) / math.log(1 - max(rate, 0.01))))
 
@@ -65,7 +65,7 @@ class Trials:
         return self._noted(stage, change, result, started), result
 
     def quick(self, stage: str, change: str, case: Case) -> TrialOutcome:
-        """For a trial of which only the outcome is needed."""
+        """Run a trial of which only the outcome is needed."""
         if not self.fault.shows_in_replay:
             return self.live(stage, change, case)[0]
         self.require_time()
@@ -95,7 +95,10 @@ class Trials:
     def run(
         self, stage: str, change: str, case: Case, key: object = None, set_up: Callable[[], str | None] = lambda: None
     ) -> TrialOutcome:
-        """`key` stands for the case in the cache, and `set_up` may give a reason to skip it."""
+        """Run a trial, or recall it.
+
+        `key` stands for the case in the cache, and `set_up` may give a reason to skip it.
+        """
         note = self._memory / f"{cache.digest(key or case.model_dump(), self.always_fresh, self._tries)}.json"
         if self._context and note.is_file():
             trial = Trial.model_validate_json(note.read_bytes())

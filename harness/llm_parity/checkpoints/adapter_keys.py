@@ -46,18 +46,18 @@ def keys_of(adapter: Checkpoint) -> list[AdapterKey]:
 
 
 def modules_of(base: Checkpoint) -> set[str]:
-    """As transformers names them, and as the files do, since PEFT takes either."""
+    """Return the base's modules as transformers names them, and as the files do, since PEFT takes either."""
     names = {*base.layout.parameters, *base.layout.parameters.values()} if base.layout else {*base.tensors, _HEAD}
     return {name.rpartition(".")[0] for name in names}
 
 
 def base_tensor(key: AdapterKey, base: Checkpoint) -> str:
-    """What the base's files call the tensor that a key adapts or replaces."""
+    """Return what the base's files call the tensor that a key adapts or replaces."""
     return base.layout.tensor_of(key.tensor) if base.layout and key.tensor not in base.expected else key.tensor
 
 
 def is_matched(key: AdapterKey, modules: set[str]) -> bool:
-    """Whether PEFT would load this key."""
+    """Return whether PEFT would load this key."""
     module = key.module.removesuffix(".base_layer")
     return (
         key.key.startswith(PREFIX)
@@ -68,7 +68,7 @@ def is_matched(key: AdapterKey, modules: set[str]) -> bool:
 
 
 def fixed(key: AdapterKey, modules: set[str]) -> str | None:
-    """The key that was meant, where only the path before the layer differs."""
+    """Return the key that was meant, where only the path before the layer differs."""
     numbered = re.search(r"\w+\.\d+\..*", without_wrappers(f"{key.module}.").removesuffix("."))
     tail = numbered[0] if numbered else key.module.rpartition(".")[2]
     matches = [module for module in modules if f".{module}".endswith(f".{tail}")]
@@ -85,14 +85,14 @@ def largest_rank(adapter: Checkpoint) -> int:
 
 
 def vocabulary_tensors(base: Checkpoint) -> tuple[str, str]:
-    """The embedding and the head, as an adapter's keys name them."""
+    """Return the embedding and the head, as an adapter's keys name them."""
     if base.layout is None:
         return "model.embed_tokens.weight", _HEAD
     return f"{base.layout.embedding}.weight", f"{base.layout.head}.weight"
 
 
 def vocabulary_size(adapter: Checkpoint, base: Checkpoint) -> int:
-    """The size that the model had in training, as far as the adapter shows it."""
+    """Return the size that the model had in training, as far as the adapter shows it."""
     sizes = [base.vocab_size, adapter.token_count]
     embedding, head = vocabulary_tensors(base)
     for key in keys_of(adapter):
@@ -111,5 +111,5 @@ def trained_tokens(adapter: Checkpoint) -> set[int]:
 
 
 def changes_base_on_load(adapter: Checkpoint) -> bool:
-    """PEFT rewrites the base's weights for these ways of initialising."""
+    """Return whether PEFT rewrites the base's weights, as it does for some ways of initialising."""
     return str(adapter.config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "corda", "loftq"))

@@ -28,7 +28,7 @@ _ROUTER = re.compile(r"(.*?\.(gate|router))\.")
 
 
 def layout_of(checkpoint: ConfigSource, stored: Shapes) -> Layout | None:
-    """None where transformers has no language model for it, or may not run the checkpoint's own."""
+    """Return None where transformers has no language model for it, or may not run the checkpoint's own."""
     has_own_code = "auto_map" in checkpoint.config and checkpoint.trusted
     if checkpoint.config["model_type"] not in CONFIG_MAPPING and not has_own_code:
         return None
@@ -123,7 +123,7 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _layers(modules: dict[str, nn.Module], text_config: Any) -> str:
-    """The largest list of modules in the language model, which is the part that has the text's config."""
+    """Return the largest list of modules in the language model, which is the part that has the text's config."""
     text = [
         name for name, module in modules.items() if isinstance(module, PreTrainedModel) and module.config is text_config
     ]
@@ -182,7 +182,7 @@ def _towers(module: nn.Module, path: str, for_text: list[str]) -> Iterator[str]:
 
 
 def _last_projections(modules: dict[str, nn.Module], blocks: dict[str, Kind], config: Any) -> Iterator[str]:
-    """As the model's plan for tensor parallelism has it, or else the last that each block has."""
+    """Yield each block's output projections, by the model's plan for tensor parallelism, or else its last one."""
     plan = getattr(config, "base_model_tp_plan", None) or {}
     leaves = {pattern.rpartition(".")[2] for pattern, style in plan.items() if "rowwise" in style}
     for block in (name for name, kind in blocks.items() if kind != "projection"):

@@ -82,7 +82,7 @@ class Checkpoint:
         return config
 
     def json(self, name: str) -> dict[str, Any]:
-        """Empty where there is no such file."""
+        """Read a JSON file. The result is empty where there is no such file."""
         if name not in self.files:
             return {}
         refuse_pointer(self.folder / name)
@@ -283,7 +283,7 @@ def _is_size(value: object, most: int) -> bool:
 
 
 def is_read_by_loaders(name: str) -> bool:
-    """A trainer's folder has many other files, whose state does not matter."""
+    """Return whether a loader reads this file. A trainer's folder has many other files, whose state does not matter."""
     return bool(_READ_BY_LOADERS.fullmatch(name))
 
 

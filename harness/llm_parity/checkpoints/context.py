@@ -9,7 +9,7 @@ _USUAL_LENGTH = 2048
 
 
 def rope_in(config: dict[str, Any]) -> dict[str, Any]:
-    """Settings that each type of layer has for itself count as no scaling, since they stretch only some layers."""
+    """Return the scaling of RoPE. Settings for each type of layer count as none: they stretch only some layers."""
     settings = config.get("rope_scaling") or config.get("rope_parameters")
     if not isinstance(settings, dict) or any(isinstance(value, dict) for value in settings.values()):
         return {}

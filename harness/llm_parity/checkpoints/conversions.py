@@ -39,7 +39,7 @@ class Conversions:
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
 
     def route(self, key: str) -> Route | None:
-        """None for a key that goes nowhere."""
+        """Return None for a key that goes nowhere."""
         prefix = self._model.base_model_prefix
         target, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
         if target not in self._state and key in self._state:
@@ -52,7 +52,10 @@ class Conversions:
         return {key: route for key in sorted(keys, key=dot_natural_key) if (route := self.route(key))}
 
     def saved_shapes(self, stored: Shapes) -> Shapes:
-        """What `save_pretrained` would write. Where the files have another form that transformers reads, that form."""
+        """Return what `save_pretrained` would write.
+
+        Where the files have another form that transformers reads, that form.
+        """
         state = {name: values.to("meta") for name, values in self._model.state_dict().items()}
         saved, in_files = self._reverted(state), self.routes(stored)
         usual = self.routes(saved)
@@ -78,7 +81,7 @@ class Conversions:
         return {name: tuple(values.shape) for name, values in revert_weight_conversion(self._model, state).items()}
 
     def groups(self, tensors: Iterable[str]) -> dict[str, dict[str, str]]:
-        """For each first parameter of a converter: its tensors, each with the pattern that it matches."""
+        """Return, for each first parameter of a converter, its tensors, each with the pattern that it matches."""
         groups: dict[str, dict[str, str]] = defaultdict(dict)
         for name, route in self.routes(tensors).items():
             groups[route.parameter][name] = route.pattern or ""
@@ -87,7 +90,7 @@ class Conversions:
     def convert(
         self, first: str, patterns: dict[str, str], read: Callable[[str], torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        """The parameters that one group of tensors gives."""
+        """Return the parameters that one group of tensors gives."""
         pattern = next(iter(patterns.values()))
         converter = copy.deepcopy([rule for rule in self._converters if pattern in rule.source_patterns][-1])
         for name, pattern in patterns.items():

@@ -19,7 +19,7 @@ class BaseNotFoundError(InputError):
 
 
 def absolute(source: str) -> str:
-    """A local path in a form that holds from any working folder. Links stay as they are."""
+    """Return a local path in a form that holds from any working folder. Links stay as they are."""
     path = Path(source).expanduser()
     return str(path.absolute()) if source and path.exists() else source
 
@@ -67,7 +67,7 @@ def _local(folder: Path, revision: str | None) -> Checkpoint:
 
 
 def find_base(adapter: Checkpoint, base: str | None, weights: bool = True) -> Checkpoint:
-    """The model that an adapter belongs on: `base` if given, else the one that the adapter names."""
+    """Return the model that an adapter belongs on: `base` if given, else the one that the adapter names."""
     if base:
         checkpoint = find(base, weights=weights)
     else:
@@ -89,7 +89,7 @@ def find_base(adapter: Checkpoint, base: str | None, weights: bool = True) -> Ch
 
 
 def require_weights(checkpoint: Checkpoint) -> Checkpoint:
-    """Reads every header, so that a damaged file is refused before any work starts."""
+    """Read every header, so that a damaged file is refused before any work starts."""
     if checkpoint.gguf:
         return checkpoint
     if absent := sorted(set(checkpoint.weight_map.values()) - set(checkpoint.files)):
@@ -105,7 +105,10 @@ def require_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def require_generative(model: Checkpoint) -> None:
-    """Engines go by these signs too, and would serve it for embeddings or scores."""
+    """Refuse a model that does not generate text.
+
+    Engines go by these signs too, and would serve it for embeddings or scores.
+    """
     classes = [str(name) for name in model.config.get("architectures") or ()]
     if "modules.json" in model.files and b"Pooling" in (model.folder / "modules.json").read_bytes():
         sign = "its modules.json pools the tokens into an embedding"

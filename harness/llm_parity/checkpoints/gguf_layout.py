@@ -28,7 +28,7 @@ def architecture(model: Checkpoint) -> str:
 
 
 def tensor_names(model: Checkpoint) -> dict[str, str]:
-    """GGUF's name for each tensor of the model."""
+    """Return GGUF's name for each tensor of the model."""
     gguf = library()
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture(model))
     table = gguf.get_tensor_name_map(kind, model.config["num_hidden_layers"])
@@ -37,7 +37,10 @@ def tensor_names(model: Checkpoint) -> dict[str, str]:
 
 
 def permuted_heads(model: Checkpoint, name: str) -> int | None:
-    """llama.cpp's Llama rotates neighbouring rows where transformers rotates halves, so these rows are reordered."""
+    """Return the number of heads whose rows GGUF reorders, if any.
+
+    llama.cpp's Llama rotates neighbouring rows where transformers rotates halves, so these rows are reordered.
+    """
     heads = model.config["num_attention_heads"]
     counts = {"q_proj": heads, "k_proj": model.config.get("num_key_value_heads") or heads}
     return counts.get(name.split(".")[-2]) if architecture(model) == "llama" else None
@@ -62,7 +65,7 @@ def _head_size(model: Checkpoint) -> int:
 
 
 def metadata(model: Checkpoint) -> dict[str, Any]:
-    """The keys that decide what llama.cpp computes."""
+    """Return the keys that decide what llama.cpp computes."""
     config, size = model.config, _head_size(model)
     values: dict[str, Any] = {
         "block_count": config["num_hidden_layers"],
@@ -84,7 +87,7 @@ def metadata(model: Checkpoint) -> dict[str, Any]:
 
 
 def frequency_divisors(model: Checkpoint) -> list[float] | None:
-    """Llama 3 slows its long waves down. GGUF stores that as a tensor."""
+    """Return the factors by which Llama 3 slows its long waves down. GGUF stores them as a tensor."""
     rope = model.rope
     if rope.get("rope_type") != "llama3":
         return None

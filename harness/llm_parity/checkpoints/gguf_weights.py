@@ -18,7 +18,7 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 
 @functools.lru_cache(maxsize=2)
 def _open(path: str, fingerprint: str) -> Any:
-    """Parsing a vocabulary takes the library seconds."""
+    """Open the file once. Parsing a vocabulary takes the library seconds."""
     return gguf_layout.library().GGUFReader(path)
 
 

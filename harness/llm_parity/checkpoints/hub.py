@@ -24,7 +24,7 @@ _patiently = tenacity.Retrying(
 
 @functools.cache
 def fetch(repo: str, revision: str | None, weights: bool) -> Checkpoint:
-    """Downloads the small files, and the weights that transformers would read if they are wanted.
+    """Download the small files, and the weights that transformers would read if they are wanted.
 
     A branch is resolved once for each process, so that all files are of one commit though the branch moves.
     """
@@ -48,7 +48,7 @@ def _for_each(names: list[str], ask: Callable[[str], Any]) -> dict[str, Any]:
 
 
 def _without_weights(repo: str, revision: str | None) -> Checkpoint:
-    """Asking for the weights' sizes also shows whether this user may download them."""
+    """Download the small files. Asking for the weights' sizes also shows whether this user may download them."""
     from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     api = HfApi()
@@ -85,7 +85,7 @@ def _status(error: BaseException) -> int | None:
 
 
 def _from_cache(repo: str, revision: str | None, error: Exception) -> Checkpoint:
-    """With the hub out of reach, an earlier download will do."""
+    """Return an earlier download, for when the hub is out of reach."""
     from huggingface_hub import try_to_load_from_cache
 
     if _status(error) != 404 and not isinstance(error, ValueError):

@@ -48,12 +48,15 @@ class KernelWeights(FileWeights):
         )
 
     def _joined_with(self, name: str) -> Sequence[str]:
-        """Each expert's gate and up projections are joined apart from the other experts'."""
+        """Return the tensors that are fused with this one.
+
+        Each expert's gate and up projections are joined apart from the other experts'.
+        """
         expert = name.rsplit(".", 2)[0] + "." if self._kernels[name].experts else ""
         return [other for other in self._sharing_an_input(name) if other.startswith(expert)]
 
     def _input_scale(self, name: str) -> float | None:
-        """Joined projections share the largest."""
+        """Return the static input scale. Fused projections share the largest."""
         tensors = self._sharing_an_input(name)
         if tensors[0] not in self._input_scales:
             scales = (self.scalar(part_of(tensor, "input_scale")) for tensor in tensors)
@@ -108,7 +111,10 @@ class KernelWeights(FileWeights):
 
 
 def caches_of(model: Checkpoint, kernels: tuple[Kernel, ...] | None) -> Caches:
-    """Where the engine does not tell its kernels, it is taken to do as the config says, in the coarser way."""
+    """Return how each KV cache is quantised.
+
+    Where the engine does not tell its kernels, it is taken to do as the config says, in the coarser way.
+    """
     if model.layout is None:
         return {}
     grids = {
@@ -133,6 +139,6 @@ def caches_of(model: Checkpoint, kernels: tuple[Kernel, ...] | None) -> Caches:
 
 
 def _cache_scale(model: Checkpoint, block: str, part: str) -> float:
-    """Writers put it at several places within the block."""
+    """Return the cache's scale. Writers put it at several places within the block."""
     within = re.compile(rf"\.{re.escape(re.sub(r'^.*?[.](?=[0-9]+[.])', '', block))}\.(\w+\.)?({part}|kv)_scale$")
     return next((FileWeights(model).scalar(name) for name in model.tensors if within.search(name)), None) or 1.0

@@ -68,7 +68,7 @@ class Layout(Record):
         return next((name for name, target in self.parameters.items() if target == parameter), parameter)
 
     def module_name(self, tensor: str) -> str:
-        """What transformers calls the tensor once it is loaded."""
+        """Return what transformers calls the tensor once it is loaded."""
         return tensor if tensor in self.converted else self.parameters.get(tensor, tensor)
 
     @property
@@ -102,12 +102,12 @@ class Layout(Record):
         return f"{self.layers}.{index}"
 
     def layer_of(self, name: str) -> int | None:
-        """`name` is a module, a parameter or a tensor."""
+        """Return the layer of a module, a parameter or a tensor."""
         match = re.match(rf"{re.escape(self.layers)}\.(\d+)", self.parameters.get(name, name))
         return int(match[1]) if match else None
 
     def block_of(self, name: str) -> str:
-        """The block that a tensor or an inner module belongs to."""
+        """Return the block that a tensor or an inner module belongs to."""
         inner, layer = self.parameters.get(name, name), self.layer_of(name)
         if layer is None:
             return re.sub(r"\.(weight|bias)$", "", inner)
@@ -116,7 +116,7 @@ class Layout(Record):
         return inner
 
     def in_order(self, blocks: Iterable[str], order: list[str]) -> list[str]:
-        """As the data passes them. `order` has the blocks as they ran, where that is known."""
+        """Sort blocks as the data passes them. `order` has the blocks as they ran, where that is known."""
         order = order or list(self.blocks)
 
         def place(block: str) -> tuple[int, int]:
@@ -134,5 +134,5 @@ def is_within(name: str, module: str) -> bool:
 
 
 def in_any_layer(name: str) -> str:
-    """Equal for the same module or tensor of two layers."""
+    """Return a name that is equal for the same module or tensor of two layers."""
     return re.sub(r"\.\d+(?=\.|$)", ".*", name, count=1)

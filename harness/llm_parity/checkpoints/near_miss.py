@@ -27,12 +27,12 @@ def _is_model(folder: Path) -> bool:
 
 
 def _in_order(folder: Path) -> list[str]:
-    """checkpoint-1000 comes after checkpoint-500."""
+    """Return a sort key by which checkpoint-1000 comes after checkpoint-500."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", str(folder))]
 
 
 def what_is_near(folder: Path) -> str | None:
-    """What to do in place of naming this folder."""
+    """Return what to do in place of naming this folder."""
     below = _folders_below(folder)
     models = sorted(filter(_is_model, below), key=_in_order)
     if models := models or [path for path in [folder.absolute().parent] if _is_model(path)]:

@@ -17,7 +17,7 @@ _MULTIMODAL = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The libraries' warnings are about things that the findings say better."""
+    """Silence the libraries' warnings, which are about things that the findings say better."""
     bars, logs = transformers.utils.logging, logging.root.manager.disable
     shown = bars.is_progress_bar_enabled()
     bars.disable_progress_bar()
@@ -49,6 +49,6 @@ def load_config(model: ConfigSource, trust_remote_code: bool) -> Any:
 
 
 def auto_class(config: Any) -> Any:
-    """Most multimodal models are not among transformers' causal language models."""
+    """Return the Auto class for a config. Most multimodal models are not among transformers' causal language models."""
     is_wrapped = config.get_text_config() is not config
     return AutoModelForImageTextToText if is_wrapped and type(config) in _MULTIMODAL else AutoModelForCausalLM

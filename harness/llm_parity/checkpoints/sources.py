@@ -24,7 +24,7 @@ class Sources:
         return list(filter(None, (self.model, *self.adapters, self.reference_model, self.reference_adapter)))
 
     def trusted(self) -> "Sources":
-        """With the models' own Python code allowed."""
+        """Return a copy with the models' own Python code allowed."""
         reference = self.reference_model and replace(self.reference_model, trusted=True)
         return replace(self, model=replace(self.model, trusted=True), reference_model=reference)
 

@@ -7,7 +7,7 @@ from llm_parity.checkpoints.schemes.scheme import Scheme
 
 
 def declared_for(model: Checkpoint, tensor: str) -> Scheme | None:
-    """If it is the matrix of a linear module."""
+    """Return the tensor's scheme, if it is the matrix of a linear module."""
     if model.declared is None or model.layout is None:
         return None
     names = (
@@ -28,7 +28,7 @@ def stored_scheme(model: Checkpoint, tensor: str) -> Scheme | None:
 
 
 def matrix_shape(model: Checkpoint, tensor: str) -> tuple[int, ...]:
-    """As quantised files have it: with the outputs first."""
+    """Return the shape as quantised files have it: with the outputs first."""
     layout = model.layout
     assert layout is not None
     shape = layout.expected.get(tensor) or layout.expected[layout.embedding_tensor]

@@ -40,7 +40,7 @@ class TensorInfo:
 
 
 def refuse_pointer(path: Path) -> bytes:
-    """The file's first bytes."""
+    """Refuse a Git LFS pointer, and return the file's first bytes."""
     try:
         with path.open("rb") as file:
             start = file.read(64)

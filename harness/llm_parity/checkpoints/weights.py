@@ -23,10 +23,10 @@ _SCALE_BLOCK = 256
 
 class Weights(Protocol):
     def get(self, name: str) -> torch.Tensor | None:
-        """None where there is no such tensor. Quantised values come back in float32."""
+        """Return None where there is no such tensor. Quantised values come back in float32."""
 
     def quantisation(self, name: str) -> Scheme | None:
-        """How the tensor is quantised, if it is."""
+        """Return how the tensor is quantised, if it is."""
 
 
 class FileWeights:
@@ -54,7 +54,10 @@ class FileWeights:
         return replace(scheme, activations=replace(scheme.activations, scale=scale, zero=zero or 0.0))
 
     def get(self, name: str, scalars: torch.dtype | None = None) -> torch.Tensor | None:
-        """`scalars` rounds the offset of doubly quantised scales, as an engine that loads it in the model's dtype."""
+        """Return the values.
+
+        `scalars` rounds the offset of doubly quantised scales, as an engine that loads it in the model's dtype.
+        """
         checkpoint = self.checkpoint
         if name not in checkpoint.tensors:
             return None
@@ -118,7 +121,7 @@ class InflightWeights:
 
 
 def _scales_as_on_cuda(scales: torch.Tensor) -> torch.Tensor:
-    """The block scales after their own quantising to 8 bits.
+    """Return the block scales after their own quantising to 8 bits.
 
     bitsandbytes' CUDA kernel takes the nearest code. Its CPU kernel looks codes up in a table, and now and then gets
     the neighbour, which would look like an altered weight.
@@ -133,12 +136,15 @@ def _scales_as_on_cuda(scales: torch.Tensor) -> torch.Tensor:
 
 
 def is_projection(checkpoint: Checkpoint, name: str) -> bool:
-    """Whether this is the matrix of a linear layer within the stack, as LoRA adapts and BNB quantises."""
+    """Return whether this is the matrix of a linear layer within the stack, as LoRA adapts and BNB quantises."""
     return checkpoint.layout is not None and name in checkpoint.layout.projections
 
 
 def is_transposed(checkpoint: Checkpoint, name: str) -> bool:
-    """GPT-2's projections are stored input first, unless they are quantised."""
+    """Return whether it is stored input first.
+
+    GPT-2's projections are stored input first, unless they are quantised.
+    """
     return checkpoint.layout is not None and name in checkpoint.layout.transposed
 
 

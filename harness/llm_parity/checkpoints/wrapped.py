@@ -11,17 +11,20 @@ _OF_THE_ADAPTER = re.compile(r"(.+)\.(lora_\w+)\.(\w+)(\.weight|\.bias)?")
 
 
 def without_wrappers(key: str) -> str:
-    """Without the names that torch.compile, DDP, FSDP and activation checkpointing put into it."""
+    """Return the key without the names that torch.compile, DDP, FSDP and activation checkpointing put into it."""
     return _WRAPPER.sub("", key)
 
 
 def adapter_tensors(model: Checkpoint) -> dict[str, re.Match[str]]:
-    """Where a PEFT model's whole state was saved: each LoRA key, as its module, its part, its adapter and its leaf."""
+    """Return each LoRA key in a PEFT model's whole state, as its module, its part, its adapter and its leaf."""
     return {key: match for key in model.stored if (match := _OF_THE_ADAPTER.fullmatch(without_wrappers(key)))}
 
 
 def as_meant(model: Checkpoint) -> tuple[Checkpoint, str] | None:
-    """A view with the keys that were meant, and the prefix that was taken off. None unless that makes it whole."""
+    """Return a view with the keys that were meant, and the prefix that was taken off.
+
+    None unless that makes it whole.
+    """
     missing, of_adapter = [name for name in model.expected if name not in model.tensors], adapter_tensors(model)
     if not missing:
         return None
@@ -36,7 +39,7 @@ def as_meant(model: Checkpoint) -> tuple[Checkpoint, str] | None:
 
 
 def rank_of(model: Checkpoint) -> int:
-    """The commonest rank among the LoRA tensors of a whole state."""
+    """Return the commonest rank among the LoRA tensors of a whole state."""
     downs = [key for key, match in adapter_tensors(model).items() if match[2].endswith("_A")]
     ranks = [model.stored[key].shape[0] for key in downs if model.stored[key].shape]
     return max(ranks, key=ranks.count, default=1)

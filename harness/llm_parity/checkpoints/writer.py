@@ -17,7 +17,7 @@ SHARD_BYTES = 2 * 10**9
 
 
 def stored_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-    """Under the names that they have in the files."""
+    """Yield the tensors under the names that they have in the files."""
     return ((info.key, checkpoint.read(name)) for name, info in checkpoint.tensors.items())
 
 

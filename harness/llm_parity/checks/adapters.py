@@ -25,7 +25,7 @@ def is_known(share: Share) -> bool:
 def check_adapters(
     measured: Measurements, workload: Workload, limits: Limits, lora_flags: Mapping[str, object]
 ) -> CheckResult:
-    """Over each adapter's requests together, and over each of them."""
+    """Judge the share of the update over each adapter's requests together, and over each of them."""
     noise, by_adapter = noise_at(measured), defaultdict(list)
     for position in measured.positions:
         if position.effect:
@@ -35,7 +35,10 @@ def check_adapters(
         return share_of([p.effect for p in positions if p.effect], list(map(noise, positions)))
 
     def is_gone(positions: list[Position]) -> bool:
-        """The base must explain the error: another fault moves the logits too, in a direction of its own."""
+        """Return whether the update is lost.
+
+        The base must explain the error: another fault moves the logits too, in a direction of its own.
+        """
         share, effects = share_in(positions), [p.effect for p in positions if p.effect]
         if share is None or not is_mostly_gone(share):
             return False
@@ -65,7 +68,10 @@ def settings_hint(lora_flags: Mapping[str, object]) -> str:
 
 
 def lost_to_rounding(measured: Measurements, dtype: str | None) -> list[Finding]:
-    """Such an adapter does nothing on any engine, and so the two sides agree."""
+    """Report an update that rounding removes.
+
+    Such an adapter does nothing on any engine, and so the two sides agree.
+    """
     kept = min(measured.kept_by_rounding.values(), default=1.0)
     if kept >= LEAST_SHARE:
         return []

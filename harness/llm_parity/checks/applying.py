@@ -43,7 +43,7 @@ def exchanges_of(answers: Answers, measured: Measured, tokenizer: Tokenizer) -> 
 def apply_checks(
     capture: Capture, answers: Answers, measured: Measured, every: list[Exchange], tokenizer: Tokenizer, limits: Limits
 ) -> tuple[list[CheckResult], list[Gap]]:
-    """All but `checkpoint`. The gaps are those that only judging shows."""
+    """Apply all checks but `checkpoint`. The gaps are those that only judging shows."""
     numbers, plan = measured.numbers, answers.plan
     exchanges = [exchange for exchange in every if exchange.number not in measured.requests_without_token_ids]
     run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled, answers.reload)
@@ -66,7 +66,7 @@ def apply_checks(
 
 
 def ran_past_turn(exchanges: list[Exchange], tokenizer: Tokenizer) -> bool:
-    """A request that was to stop by itself went on after the token that ends a turn."""
+    """Return whether a request that was to stop by itself went on after the token that ends a turn."""
     return any(
         exchange.request.task.stop_at_eos and tokenizer.turn_end in exchange.completion.token_ids[:-1]
         for exchange in exchanges
@@ -74,7 +74,10 @@ def ran_past_turn(exchanges: list[Exchange], tokenizer: Tokenizer) -> bool:
 
 
 def checkpoint_result(findings: list[Finding], engine: CheckState, past_turn: bool = False) -> CheckResult:
-    """A risk is an error only where the run bore it out. One that no run tries is decisive, and always an error."""
+    """Weigh the findings on the files.
+
+    A risk is an error only where the run bore it out. One that no run tries is decisive, and always an error.
+    """
 
     def weighed(finding: Finding) -> Finding:
         if finding.code == "turn-end-not-a-stop" and past_turn:
@@ -89,7 +92,10 @@ def checkpoint_result(findings: list[Finding], engine: CheckState, past_turn: bo
 
 
 def untried_risks(findings: list[Finding], results: list[CheckResult]) -> list[Gap]:
-    """Rows of an embedding that no prompt has are tried by the audit of the weights alone."""
+    """Return a gap for adapter tensors that nothing tried.
+
+    Rows of an embedding that no prompt has are tried by the audit of the weights alone.
+    """
     audited = any(result.check == "weights" and result.state != "not-run" for result in results)
     if audited or not any(finding.code == "adapter-extra-changed" for finding in findings):
         return []
@@ -135,7 +141,7 @@ def _unanswered_texts(case: Case, answers: Answers) -> list[Gap]:
 
 
 def _outputs(measured: Measured, tokenizer: Tokenizer, limits: Limits) -> tuple[list[CheckResult], list[Gap]]:
-    """The checks `tokens` and `logits`."""
+    """Apply the checks `tokens` and `logits`."""
     numbers = measured.numbers
     if measured.unmodelled:
         reason = f"the harness has no noise floor for {measured.unmodelled}"
@@ -161,7 +167,7 @@ def _for_outputs(reason: str, way_out: str) -> list[Gap]:
 
 
 def _kl_floor(numbers: Measurements) -> float:
-    """Without the worst eighth of the positions: rounding ruins a few in any model."""
+    """Return KL's mean noise floor without the worst eighth of the positions: rounding ruins a few in any model."""
     floors = sorted(position.kl_floor for position in numbers.positions if position.same_dtype_finite)
     return fmean(floors[: len(floors) - len(floors) // 8] or [0])
 

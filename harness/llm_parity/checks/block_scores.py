@@ -71,7 +71,10 @@ class Scored:
 
 
 def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
-    """An operand in an unknown form counts only where its block's output is wrong, which shows that it is no form."""
+    """Score each block.
+
+    An operand in an unknown form counts only where its block's output is wrong, which shows that it is no form.
+    """
     biases = _truncation(blocks)
     scored = [_score_block(block, biases.get(_kind_of(block), 0.0) * block.unit, limits) for block in blocks]
     wrong = {
@@ -84,7 +87,10 @@ def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
 
 
 def _truncation(blocks: list[Block]) -> dict[tuple[object, ...], float]:
-    """A kernel that cuts bits off shrinks every layer alike, so a change of scale is measured from the others'."""
+    """Return the usual change of scale of each kind of step.
+
+    A kernel that cuts bits off shrinks every layer alike, so a change of scale is measured from the others'.
+    """
     gains = defaultdict(list)
     for block in blocks:
         if block.may_truncate and (block.step or block.kind in _ROUND_IN_KERNELS):
@@ -93,7 +99,7 @@ def _truncation(blocks: list[Block]) -> dict[tuple[object, ...], float]:
 
 
 def _kind_of(block: Block) -> tuple[object, ...]:
-    """Equal for the same step of two layers."""
+    """Return a key that is equal for the same step of two layers."""
     return block.kind, (block.step or "").removeprefix(block.name), block.may_truncate
 
 
@@ -132,7 +138,7 @@ def request_phases(item: Scored, limits: Limits) -> list[Phase]:
 
 
 def _slots(rows: Rows, requests: dict[int, np.ndarray], faulty: set[int]) -> Iterator[tuple[int, np.ndarray]]:
-    """The rows of each place in the batch. A faulty request would spoil the others that had its place."""
+    """Return the rows of each place in the batch. A faulty request would spoil the others that had its place."""
     sound = ~np.isin(rows.request, list(faulty))
     for slot, chosen in (*_split_by(np.where(sound, rows.slot, -1)), (-1, np.flatnonzero(rows.is_last & sound))):
         if len(chosen) and not np.array_equal(chosen, requests.get(int(rows.request[chosen[0]]), ())):
@@ -173,6 +179,9 @@ def _score_rows(
 
 
 def _median(values: np.ndarray) -> float:
-    """Ten times as quick as numpy's on a few values, and there is a call for each request of each block."""
+    """Return the median.
+
+    Ten times as quick as numpy's on a few values, and there is a call for each request of each block.
+    """
     ordered = np.sort(values)
     return float(ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2

@@ -15,7 +15,7 @@ _MOST_FINDINGS = 4
 
 
 def _paired(first: Measurements, second: Measurements, limits: Limits) -> dict[str, list[tuple[Scored, Scored]]]:
-    """For each module, the steps of it that both engines showed."""
+    """Return, for each module, the steps of it that both engines showed."""
 
     def by_step(measured: Measurements) -> dict[tuple[str, str, str | None], Scored]:
         return {(s.block.name, s.block.kind, s.block.step): s for s in score_blocks(measured.blocks, limits)}
@@ -50,7 +50,10 @@ def where_worse(first: Measurements, second: Measurements, limits: Limits) -> li
 
 
 def _same_rows(first: Scored, second: Scored, limits: Limits) -> Iterator[tuple[Phase, Phase]]:
-    """Over all requests, and over each. Two engines may batch them differently, so their places do not pair."""
+    """Pair the scores over all requests, and over each.
+
+    Two engines may batch them differently, so their places do not pair.
+    """
     sides = [
         {(phase.name, phase.request): phase for phase in (*item.phases, *request_phases(item, limits))}
         for item in (first, second)

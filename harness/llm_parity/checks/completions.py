@@ -68,7 +68,7 @@ class Exchange:
             yield error("text", "too-many-tokens", text)
 
     def _is_part_of_a_character(self, index: int) -> bool:
-        """Some servers give no log-probabilities for such a token."""
+        """Return whether the token is part of a character. Some servers give no log-probabilities for such a token."""
         return self._decoded(index).endswith(_PART) or self._decoded(index + 1).endswith(_PART)
 
     def logprob_findings(self) -> Iterator[Finding]:
@@ -94,7 +94,7 @@ class Exchange:
             yield from self._wrong_text()
 
     def _first_stop(self, matches: Callable[[str, str], bool]) -> tuple[int, str] | None:
-        """After how many tokens the text first matches a stop string, and that string."""
+        """Return after how many tokens the text first matches a stop string, and that string."""
         counts = range(1, len(self._ids) + 1) if self._cuts else ()
         return next(
             ((n, stop) for n in counts for stop in self.request.task.stop if matches(self._decoded(n), stop)), None
@@ -126,5 +126,8 @@ class Exchange:
 
 
 def _settled(text: str) -> str:
-    """Decoders differ in how many marks they put for broken bytes, and in whether they hold back the last ones."""
+    """Return the text without the marks for broken bytes.
+
+    Decoders differ in how many marks they put for broken bytes, and in whether they hold back the last ones.
+    """
     return re.sub(f"{_PART}+", _PART, text).rstrip(f"{_PART} ")

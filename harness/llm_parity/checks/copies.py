@@ -34,7 +34,10 @@ def _by_block(scores: dict[str, float], distances: list[Distance], layout: Layou
         alike[in_any_layer(distance.tensor)].append(distance)
 
     def stands_out(distance: Distance) -> bool:
-        """Calibration may have moved a tensor further than damage did, so the largest distance proves nothing."""
+        """Return whether it is far off for its kind.
+
+        Calibration may have moved a tensor further than damage did, so the largest distance proves nothing.
+        """
         usual = median([other.value for other in alike[in_any_layer(distance.tensor)] if other is not distance] or [0])
         return not is_within(distance.value, STANDS_OUT * max(usual, distance.limit))
 
@@ -48,7 +51,10 @@ def _by_block(scores: dict[str, float], distances: list[Distance], layout: Layou
         ]
 
     def limit_of(block: str) -> float:
-        """Calibration lowers the error of rounding. It does not explain a block that is worse in most layers."""
+        """Return the block's limit.
+
+        Calibration lowers the error of rounding. It does not explain a block that is worse in most layers.
+        """
         same = [score for name, score in scores.items() if in_any_layer(name) == in_any_layer(block)]
         return CALIBRATED_BLOCK if len(same) < 2 or is_within(median(same), CALIBRATED_USUAL) else CALIBRATED_USUAL
 

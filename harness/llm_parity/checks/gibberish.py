@@ -14,7 +14,10 @@ from llm_parity.records.symptoms import in_requests
 
 
 def surprise(positions: list[Position]) -> float:
-    """Over new tokens only: once nonsense repeats, the FP32 reference learns to predict it."""
+    """Return how unlikely the tokens are.
+
+    Over new tokens only: once nonsense repeats, the FP32 reference learns to predict it.
+    """
     first_uses: dict[int, Position] = {}
     for position in positions:
         first_uses.setdefault(position.token, position)

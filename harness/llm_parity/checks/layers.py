@@ -62,7 +62,10 @@ def _symptoms(faulty: list[Scored], measured: Measurements) -> list[Symptom]:
 
 
 def _follows_from_rotary(item: Scored, faulty: list[Scored]) -> bool:
-    """Layers with equal settings share a rotary embedding, which is probed in the first of them only."""
+    """Return whether a faulty rotary embedding explains this.
+
+    Layers with equal settings share a rotary embedding, which is probed in the first of them only.
+    """
     rotary = next((other for other in faulty if other.block.kind == "rotary"), None)
     if rotary is None:
         return False
@@ -74,7 +77,10 @@ def _follows_from_rotary(item: Scored, faulty: list[Scored]) -> bool:
 
 
 def _skipped(item: Scored, measured: Measurements) -> Finding | None:
-    """A block that no probe saw run is at fault only where its layer is wrong too."""
+    """Report a block that the engine skipped.
+
+    A block that no probe saw run is at fault only where its layer is wrong too.
+    """
     block = next((name for name in item.block.spans if name in measured.uncalled_blocks), None)
     text = "the engine did not run it once for each token, and what its layer adds is wrong."
     return error("layers", "block-skipped", text, block) if block else None
@@ -145,7 +151,10 @@ def _is_right_at_first_position(item: Scored) -> bool:
 
 
 def _is_wrongly_rotated(item: Scored) -> bool:
-    """Nothing else that makes queries and keys depends on the position, but for a scale in a few models."""
+    """Return whether it is wrong only past position 0.
+
+    Nothing else that makes queries and keys depends on the position, but for a scale in a few models.
+    """
     later = item.rows[item.block.rows.position > 0]
     is_wrong_later = bool(item.pooled) and later.max(initial=0) > item.row_limit
     return bool(item.block.kind in _ROTATED and is_wrong_later and _is_right_at_first_position(item))

@@ -24,25 +24,31 @@ class Limits:
     weight_row: float = 8.0
 
     def logprob_for(self, count: int) -> float:
-        """For the mean log-probability error over `count` positions."""
+        """Return the limit for the mean log-probability error over `count` positions."""
         return for_sample(self.logprob, self.position, count)
 
     def widened_for(self, runs: int) -> "Limits":
-        """With many runs, some score high by chance. The highest grows with the logarithm of their number."""
+        """Return limits for so many runs.
+
+        With many runs, some score high by chance. The highest grows with the logarithm of their number.
+        """
         return Limits(**{name: limit * (1 + math.log10(runs) / 5) for name, limit in vars(self).items()})
 
     def for_groups(self, count: int) -> "Limits":
-        """For each of `count` requests or places in the batch. Up to a few dozen, each is judged as if it ran alone."""
+        """Return the limits for each of `count` requests or places in the batch.
+
+        Up to a few dozen, each is judged as if it ran alone.
+        """
         return self.widened_for(math.ceil(count / GROUPS_AS_ALONE))
 
 
 def is_within(score: float, limit: float) -> bool:
-    """Every limit is asked this way round, so that NaN never passes."""
+    """Return whether a score passes. Every limit is asked this way round, so that NaN never does."""
     return score <= limit
 
 
 def for_sample(many: float, single: float, count: float) -> float:
-    """The limit for a mean over `count` values: that of one value at first, and nearing that of many as 1/√count."""
+    """Return the limit for a mean over `count` values: from that of one value, it nears that of many as 1/√count."""
     return many + (single - many) * max(0.0, (count**-0.5 - 1 / 8) / (1 - 1 / 8))
 
 

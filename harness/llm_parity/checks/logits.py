@@ -32,14 +32,14 @@ def check_logits(measured: Measurements, limits: Limits) -> CheckResult:
 
 
 def logprob_scores(measured: Measurements) -> dict[int | None, tuple[float, int]]:
-    """The score and the number of positions of each request, and under None of all."""
+    """Return the score and the number of positions of each request, and under None of all."""
     positions, noise = [p for p in measured.positions if p.error is not None and p.finite], noise_at(measured)
     groups = [(None, positions), *by_request(positions).items()]
     return {request: (_score(group, noise), len(group)) for request, group in groups if group}
 
 
 def check_gross_divergence(measured: Measurements, arithmetic: str) -> CheckResult:
-    """In place of `check_logits`, for arithmetic that the same-dtype reference cannot copy."""
+    """Stand in for `check_logits`, with arithmetic that the same-dtype reference cannot copy."""
     divergences = [position.kl for position in measured.positions if position.kl is not None and position.finite]
     metrics = {"kl": fmean(divergences)} if divergences else {}
     if metrics and not is_within(metrics["kl"], GROSS_KL):
@@ -51,7 +51,7 @@ def check_gross_divergence(measured: Measurements, arithmetic: str) -> CheckResu
 
 
 def is_wrong_throughout(measured: Measurements, limits: Limits) -> bool:
-    """Three positions in four are over the limit, which a few other choices of experts do not explain."""
+    """Return whether three positions in four are over the limit, which a few choices of experts do not explain."""
     noise = noise_at(measured)
     scores = sorted(position.error / noise(position) for position in measured.positions if position.error is not None)
     return bool(scores) and not is_within(scores[len(scores) // 4], limits.logprob_for(len(scores)))
@@ -72,14 +72,14 @@ def _by_slot(positions: Iterable[Position]) -> dict[int, list[Position]]:
 
 
 def _failing(positions: list[Position], wrong: Iterable[list[Position]], is_over: IsOver) -> set[int]:
-    """The requests of the wrong groups. Or all, where the others are wrong too when they are taken together."""
+    """Return the requests of the wrong groups, or all where the others are wrong too when taken together."""
     failing = {position.request for group in wrong for position in group}
     rest = [position for position in positions if position.request not in failing]
     return {position.request for position in positions} if rest and is_over(rest) else failing
 
 
 def _errors(positions: list[Position], noise: Noise, limits: Limits) -> CheckResult:
-    """Over all positions, over each group, and at each position, since pooling hides one bad row."""
+    """Judge the errors over all positions, over each group, and at each position, since pooling hides one bad row."""
     count = len(by_request(positions))
     each = limits.for_groups(count)
 
@@ -127,7 +127,7 @@ def _divergence(positions: list[Position], noise: Noise, limits: Limits) -> Chec
 
 
 def _kl_score(positions: list[Position], noise: Noise, limits: Limits) -> tuple[float, float, float]:
-    """The mean KL, its multiple of the floor, and the limit for that.
+    """Return the mean KL, its multiple of the floor, and the limit for that.
 
     A few uncertain positions carry most of the KL, and the noise floor at those is a few draws that may be lucky.
     So the floor is no less than an eighth of what noise of that size gives on average, and the limit goes by

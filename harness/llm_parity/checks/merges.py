@@ -63,7 +63,7 @@ def _lost_in_merge(copy: Checkpoint, update: UpdateInWeights, share: Share) -> F
 
 
 def _left_out(update: UpdateInWeights) -> Finding | None:
-    """The other tensors must not hide those that the merge passed by."""
+    """Report the tensors that the merge passed by, which the others must not hide."""
     lacking = [
         name
         for name, sums in update.by_tensor.items()

@@ -36,7 +36,7 @@ def times(score: float, limit: float) -> str:
 
 
 def percent(share: float) -> str:
-    """In float32 a fault can be a few parts in a million, which must not read as 0.0%."""
+    """Format a share. In float32 a fault can be a few parts in a million, which must not read as 0.0%."""
     if share < 0.00995:
         return np.format_float_positional(100 * share, precision=2, fractional=False, trim="-") + "%"
     return f"{share:.1%}"

@@ -87,7 +87,10 @@ def _adapter_reload(run: Run) -> Shown:
 
 
 def _speculative(run: Run) -> Shown:
-    """Where a request's next step begins shows how many drafts were kept. So those of its last step do not count."""
+    """Count the speculative tokens.
+
+    Where a request's next step begins shows how many drafts were kept. So those of its last step do not count.
+    """
     spans: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for request, start, count in (span for step in run.steps for span in step):
         spans[request].append((start, count))

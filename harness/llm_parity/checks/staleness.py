@@ -8,7 +8,7 @@ from llm_parity.records.workload import Workload
 
 
 def stale_tensors(reload: Reload, wrong: set[str]) -> Iterator[Finding]:
-    """`wrong` are the tensors that the audit found wrong."""
+    """Report tensors that a reload left as they were. `wrong` are those that the audit found wrong."""
     stale = [
         name for name in reload.unchanged if name in wrong or any(tensor.startswith(f"{name}.") for tensor in wrong)
     ]
@@ -24,7 +24,7 @@ def stale_tensors(reload: Reload, wrong: set[str]) -> Iterator[Finding]:
 
 
 def stale_prefix(workload: Workload, completions: list[Generated], failing: list[int]) -> Iterator[tuple[Finding, int]]:
-    """Each failing request that got more from the cache than any request with the same weights had put there."""
+    """Return each failing request that got more from the cache than any request with the same weights had put there."""
     for index in failing:
         request, cached = workload.requests[index], completions[index].cached_tokens or 0
         shared = [

@@ -104,7 +104,10 @@ def check_tokens(measured: Measurements, limits: Limits, show: Callable[[int], s
 
 
 def _code_of(fault: Position) -> str:
-    """A token that the engine's own logits rule out is the sampler's doing, whatever else is wrong."""
+    """Return the finding's code.
+
+    A token that the engine's own logits rule out is the sampler's doing, whatever else is wrong.
+    """
     if fault.draw:
         return "token-outside-nucleus"
     return "token-differs" if is_within(fault.own_margin, fixed.OWN_MARGIN) else "token-not-greedy"

@@ -86,7 +86,10 @@ def _located(symptom: Symptom, layout: Layout | None) -> Symptom:
 
 
 def _not_compared(checks: set[str], symptoms: list[Symptom], measured: Measured) -> list[Symptom]:
-    """A failure that is excused must not take a gap along, unless the gap is what that failure leaves."""
+    """Return a symptom for each gap.
+
+    A failure that is excused must not take a gap along, unless the gap is what that failure leaves.
+    """
     codes = {symptom.code for symptom in symptoms}
     follow = {"stopped-early": ("tokens",), "block-skipped": ("layers",), "not-finite": (*OUTPUT_CHECKS, "layers")}
     checks = checks - {check for code in codes & follow.keys() for check in follow[code]}
@@ -95,7 +98,7 @@ def _not_compared(checks: set[str], symptoms: list[Symptom], measured: Measured)
 
 
 def unjudged(step: str, failure: Failure, inspection: list[Finding] | None = None, asked: int = 0) -> Judgement:
-    """The result of a case in which nothing was compared. `step` is the one that failed."""
+    """Return the result of a case in which nothing was compared. `step` is the one that failed."""
     results = [] if inspection is None else [checkpoint_result(inspection, "failed")]
     skipped = [did_not_run(name, f"the {step} failed") for name in CHECKS[len(results) :]]
     cause = error(step, failure.verdict, failure.message).but(ending=failure.ending)
@@ -119,7 +122,7 @@ def _state_of(results: list[CheckResult], required: set[str]) -> CheckState:
 
 
 def _short_of(result: CheckResult, gaps: list[Gap]) -> CheckResult:
-    """A check that compared less than it set out to has not run, unless that was enough to fail."""
+    """Mark a check that compared less than it set out to as not run, unless that was enough to fail."""
     gap = next((gap for gap in gaps if gap.check == result.check), None)
     if gap is None or result.state == "failed":
         return result
@@ -144,7 +147,7 @@ def _planned_checks(answers: Answers) -> set[str]:
 
 
 def _required_checks(case: Case, answers: Answers, is_compiled: bool) -> set[str]:
-    """A search is not held to those that it leaves out."""
+    """Return the checks that the user requires. A search is not held to those that it leaves out."""
     if not answers.plan.explain:
         return set()
     required = set(case.require)
@@ -164,7 +167,7 @@ def _why_inconclusive(unmet: list[str], gaps: list[Gap]) -> list[Finding]:
 
 
 def _first_faulty_module(findings: list[Finding], layout: Layout | None, order: list[str]) -> str | None:
-    """In the order that the data passes through them."""
+    """Return the first in the order that the data passes through them."""
     places = [
         finding.where.removeprefix(adapter_keys.PREFIX)
         for finding in errors_in(findings)

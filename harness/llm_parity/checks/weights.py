@@ -27,7 +27,10 @@ def _is_beyond_rounding(weight: Weight, limits: Limits) -> bool:
 
 
 def _without_truncation(weights: list[Weight]) -> list[Weight]:
-    """An expert rounds at several steps. A kernel that cuts bits off there shrinks every expert alike."""
+    """Take the usual change of scale out of the experts' errors.
+
+    An expert rounds at several steps. A kernel that cuts bits off there shrinks every expert alike.
+    """
     experts = [weight for weight in weights if weight.is_expert]
     if not experts:
         return weights
@@ -44,7 +47,10 @@ def _without_truncation(weights: list[Weight]) -> list[Weight]:
 def check_weights(
     weights: list[Weight], missing: list[str], unprobed: list[str], limits: Limits, replayed: bool = True
 ) -> CheckResult:
-    """`missing` are in no file. `unprobed` are in the files, and the engine gave no way to see them."""
+    """Judge the audit.
+
+    `missing` are in no file. `unprobed` are in the files, and the engine gave no way to see them.
+    """
     weights = _without_truncation(weights)
     faulty = [
         weight for weight in weights if is_faulty(weight, limits) and {weight.name, *weight.covers}.isdisjoint(missing)

@@ -44,7 +44,7 @@ _SIGNS = {
 
 
 def remedy_for(errors: str) -> str | None:
-    """What to install or free, where `errors` show that something is lacking."""
+    """Return what to install or free, where `errors` show that something is lacking."""
     if package := _PACKAGE.search(errors):
         name = next(filter(None, package.groups())).lower()
         return f"The engine's environment lacks the package {name}. Install it there."

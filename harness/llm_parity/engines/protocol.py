@@ -39,7 +39,10 @@ class EngineFailure(Exception):
 
     @classmethod
     def judged(cls, otherwise: Verdict, message: str, log: str = "") -> "EngineFailure":
-        """A refusal, and a lack of memory or of a tool, are not faults of the engine. `log` may hold the cause."""
+        """Return the failure with its verdict.
+
+        A refusal, and a lack of memory or of a tool, are not faults of the engine. `log` may hold the cause.
+        """
         if remedy := remedy_for(f"{message}\n{log}"):
             return cls("inconclusive", f"{remedy} {message}")
         return cls("unsupported" if _UNSUPPORTED.search(message) else otherwise, message)
@@ -64,7 +67,7 @@ def _lines(log: Path, start: int) -> list[str]:
 
 
 def _errors(lines: list[str]) -> list[str]:
-    """Without those that the engine only warned of: it logs a whole traceback for each optional package."""
+    """Return the error lines, without mere warnings: an engine logs a whole traceback for each optional package."""
     return [match[0] for line in lines if not _HARMLESS.search(line) and (match := _ERROR_LINE.search(line))]
 
 
@@ -77,7 +80,7 @@ def all_errors_in_log(log: Path, start: int = 0) -> str:
 
 
 def errors_in_log(log: Path, start: int = 0) -> str:
-    """The engine's own words on why it stopped. The first error is the cause, and the last is how it ended."""
+    """Return the engine's own words on why it stopped. The first error is the cause, and the last is how it ended."""
     lines = _lines(log, start)
     errors = _errors(lines)
     telling = list(dict.fromkeys(errors[:1] + errors[-1:])) or [line for line in lines if line.strip()][-1:]
@@ -271,7 +274,7 @@ class SharesCores(Protocol):
     def leaves_a_core(self) -> bool: ...
 
     def interrupt(self) -> None:
-        """From another thread: the call that is under way fails at once."""
+        """Make the call that is under way fail at once. It is called from another thread."""
 
 
 class Engine(Protocol):
@@ -282,19 +285,19 @@ class Engine(Protocol):
     def traits(self) -> Traits: ...
 
     def require_ready(self, compiled: bool) -> None:
-        """Raises SetupError where the machine lacks something that it needs. It downloads nothing."""
+        """Raise SetupError where the machine lacks something that it needs. It downloads nothing."""
 
     def warm_up(self, compiled: bool) -> None:
-        """Begins slow preparations, and returns at once."""
+        """Begin slow preparations, and returns at once."""
 
     def identity(self) -> EngineIdentity:
-        """As much as is known so far."""
+        """Return as much as is known so far."""
 
     def identify(self, case: Case, compiled: bool) -> EngineIdentity:
-        """As much as can be known without loading a model."""
+        """Return as much as can be known without loading a model."""
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
-        """Unless `fresh`, it may return the last one again, if that is the same deployment."""
+        """Load a model. Unless `fresh`, it may return the last one again, if that is the same deployment."""
 
     def unload(self) -> None: ...
     def close(self) -> None: ...

@@ -31,7 +31,7 @@ _WHEEL = "vllm@"
 
 
 def _kind(case: Case) -> Kind:
-    """Never raises, so that a stored case keeps its name whatever it holds. `traits_of` refuses unknown engines."""
+    """Return the engine's class. It never raises, so that a stored case keeps its name whatever it holds."""
     spec = case.engine.lower()
     if case.launch:
         return LaunchedEngine

@@ -77,7 +77,7 @@ class Campaign:
         return fault.outcome(self._run(workload, fresh=True)) == "hit"
 
     def search(self, seed: int, count: int) -> Case:
-        """The smallest failing case; or, where none fails, the last example."""
+        """Return the smallest failing case; or, where none fails, the last example."""
         prepared, usual = self.prepared, self.session.limits
         scheduler = traits_of(prepared.case).scheduler
         adapter_numbers = list(range(len(prepared.files.engine_adapters)))
@@ -116,7 +116,7 @@ class Campaign:
             self.session.limits = usual
 
     def final_run(self, case: Case) -> Finished:
-        """With every check. What the search found stands, also where this run does not show it."""
+        """Run the case with every check. What the search found stands, also where this run does not show it."""
         done = run_case(self.session, case, Scope(path=False), fresh=True)
         if self.found is None or done.result.verdict in FAILURES:
             return done

@@ -63,7 +63,10 @@ def workloads(
 
     @st.composite
     def traffic(draw: st.DrawFn) -> Workload:
-        """Requests come and go in a small cache. None shares a prefix, since an evicted one's rows cannot be told."""
+        """Draw a workload.
+
+        Requests come and go in a small cache. None shares a prefix, since an evicted one's rows cannot be told.
+        """
         firsts = list(dict.fromkeys(prose))[: draw(st.integers(2, _MOST_REQUESTS))]
         requests = [
             Request(

@@ -128,7 +128,7 @@ def _with_gap(result: CaseResult) -> CaseResult:
 
 
 def _without_files(result: CaseResult) -> CaseResult:
-    """There were none to inspect, so that check did not pass."""
+    """Mark `checkpoint` as not run, since there were no files to inspect."""
     if result.checks["checkpoint"] != "passed":
         return result
     skipped = did_not_run("checkpoint", "a model in memory has no files to inspect")

@@ -41,7 +41,7 @@ class InMemory(Checkpoint):
 
 
 def unwrapped(model: Any) -> Any:
-    """Without what DDP, DeepSpeed, FSDP and torch.compile put around it."""
+    """Return the model without what DDP, DeepSpeed, FSDP and torch.compile put around it."""
     from peft import PeftModel
 
     inner = model
@@ -73,7 +73,7 @@ def _require_whole(model: Any) -> None:
 
 
 def _is_cut(model: Any, name: str) -> bool:
-    """FSDP leaves each rank a flat slice of a matrix."""
+    """Return whether FSDP has left this rank a flat slice of the matrix."""
     module = model.get_submodule(name.rpartition(".")[0])
     return isinstance(module, (torch.nn.Linear, torch.nn.Embedding)) and module.weight.ndim == 1
 
@@ -101,7 +101,10 @@ def checkpoint_of(model: Any, folder: Path) -> InMemory:
 
 
 def adapter_of(model: Any, folder: Path) -> Checkpoint | None:
-    """A copy of the adapter that acts on top of the base's tensors. None where there is none, or it is merged in."""
+    """Return a copy of the adapter that acts on top of the base's tensors.
+
+    None where there is none, or it is merged in.
+    """
     from peft import get_peft_model_state_dict
     from peft.tuners.tuners_utils import BaseTunerLayer
 

@@ -31,7 +31,10 @@ class Share:
 
 
 def share_of(effects: list[Effect], noises: list[float]) -> Share | None:
-    """At worst a position's noise, or all that the slope leaves unexplained there, lies along the adapter's effect."""
+    """Regress the served change on the intended one.
+
+    At worst a position's noise, or all that the slope leaves unexplained there, lies along the adapter's effect.
+    """
     intended = sum(effect.intended for effect in effects)
     if not intended > 0:
         return None
@@ -49,7 +52,10 @@ def with_effects(
     base: torch.Tensor,
     engine: torch.Tensor | None,
 ) -> list[Position]:
-    """The tensors are logits, with a row for each position. Without the engine's, its API's top tokens serve."""
+    """Add the adapter's effect to each position.
+
+    The tensors are logits, with a row for each position. Without the engine's, its API's top tokens serve.
+    """
     fp32 = adapted.nan_to_num(0, 1e4, -1e4).log_softmax(-1)
     before, served = log_probabilities(base, fp32), None if engine is None else log_probabilities(engine, fp32)
     width, measured = min(fp32.shape[1], base.shape[1]), []

@@ -43,7 +43,7 @@ class Alignment:
         return None
 
     def _borrow_cached_rows(self, workload: Workload, sequences: list[Sequence]) -> None:
-        """Rows that the prefix cache supplied were computed for an earlier request with the same start."""
+        """Take the rows that the prefix cache supplied from the earlier request with the same start."""
         traced = [sequence for sequence in sequences if sequence.request in self._rows]
         for sequence in traced:
             rows, request = self._rows[sequence.request], workload.requests[sequence.request]
@@ -69,7 +69,7 @@ class Alignment:
         return np.concatenate([self._rows[sequence.request] for sequence in batch.sequences])
 
     def own(self, batch: Batch) -> np.ndarray:
-        """Which rows the engine computed for this very request."""
+        """Return which rows the engine computed for this very request."""
         return np.concatenate([self._own[sequence.request] for sequence in batch.sequences])
 
 

@@ -16,14 +16,14 @@ _ROWS_AT_ONCE = 256
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """NaN equals nothing, so two engines that both give it are not called identical."""
+    """Compare bit for bit. NaN equals nothing, so two engines that both give it are not called identical."""
     return first.shape == second.shape and torch.equal(first.double(), second.double())
 
 
 def first_difference(
     workload: Workload, first: Trace, second: Trace, taps: list[Tap], layout: Layout | None
 ) -> tuple[Depth, bool, str | None]:
-    """How deep both could be seen, whether they are equal there, and the first module that is not, if that is known."""
+    """Return how deep both could be seen, whether they are equal there, and the first unequal module, if known."""
     if not first.ranks or not second.ranks or first.tokens != second.tokens:
         return "outputs", True, None
     first_rank, other, sequences = first.ranks[0], second.ranks[0], sequences_of(workload, first.completions)

@@ -31,7 +31,7 @@ class _RoundedToNearest:
     copy: Weights
 
     def quantisation(self, name: str) -> Scheme | None:
-        """Smoothing moves error from the activations into the weights, so the floor has both."""
+        """Return the scheme. Smoothing moves error from the activations into the weights, so the floor has both."""
         scheme = self.copy.quantisation(name)
         if scheme is None or scheme.activations is None:
             return scheme
@@ -43,7 +43,7 @@ class _RoundedToNearest:
 
 
 def block_scores(spec: ReferenceSpec, copy: Weights, texts: list[list[int]]) -> dict[str, float]:
-    """Each block's error as a multiple of the floor. `spec` is the original's."""
+    """Return each block's error as a multiple of the floor. `spec` is the original's."""
     original, ours, nearest = (
         StreamedReference(replace(spec, weights=weights, engine_weights=weights, caches={}), None, same_dtype=False)
         for weights in (spec.weights, copy, _RoundedToNearest(spec.weights, copy))
@@ -73,6 +73,6 @@ def _error(values: torch.Tensor, wanted: torch.Tensor) -> float:
 
 
 def _rotation(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-    """The orthogonal matrix that brings one embedding nearest to the other."""
+    """Return the orthogonal matrix that brings one embedding nearest to the other."""
     left, _, right = torch.linalg.svd((before.T @ after).nan_to_num(0, 0, 0).double())
     return (left @ right).to(before.dtype)

@@ -131,7 +131,7 @@ def _missing(files: CaseFiles) -> list[str]:
 
 
 def _as_the_engine_read_it(capture: Capture, answers: Answers, adapters: int) -> tuple[Workload, list[Generated]]:
-    """A request that has no answer gets an empty one."""
+    """Return the requests with the prompts that the engine read, and a completion for each, if only an empty one."""
     requests = capture.workload.requests if capture.workload else ()
     if not capture.workload or not requests or len(answers.completions) > len(requests):
         raise SetupError("The capture has answers to requests that it does not have. Record it again.")

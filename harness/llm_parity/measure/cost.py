@@ -15,7 +15,10 @@ _LOGIT_ROWS = 64
 
 
 def measure_cost(original: StreamedReference, quantised: StreamedReference, texts: list[list[int]]) -> Cost:
-    """The quantised one also rounds its activations and its KV cache as the engine does."""
+    """Measure what quantising costs.
+
+    The quantised one also rounds its activations and its KV cache as the engine does.
+    """
     batch = Batch([Sequence(at, tokens[:-1], len(tokens) - 1) for at, tokens in enumerate(texts)])
     following = torch.tensor([token for tokens in texts for token in tokens[1:]])[:, None]
     padded_batches, rounds, beside = (

@@ -55,7 +55,10 @@ def audit_experts(probes: list[ExpertProbe], reference: StreamedReference, ranks
 
 
 def audit_expert_values(probes: list[ExpertValues], reference: StreamedReference) -> list[Weight]:
-    """One step of training moves an expert by less than its rounding, so only its very values show a missed one."""
+    """Compare the experts' values by their histogram.
+
+    One step of training moves an expert by less than its rounding, so only its very values show a missed one.
+    """
     layout, weights = reference.layout, []
     for layer, mixture in layout.mixtures.items():
         if not (shares := [probe.counts for probe in probes if probe.module == mixture.experts]):

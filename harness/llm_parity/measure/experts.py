@@ -56,7 +56,7 @@ class _Router(TorchFunctionMode):
         return logits if engine_logits is None else self._padded.put(logits.clone(), engine_logits)
 
     def _choose(self, every: torch.Tensor, top_k: Any) -> Any:
-        """Among experts, or among groups of them."""
+        """Make the engine's choice among experts, or among groups of them."""
         scores, top = self._padded.take(every), top_k.indices.shape[-1]
         if scores.ndim != 2 or self._count % scores.shape[1]:
             return top_k
@@ -78,7 +78,7 @@ class _Router(TorchFunctionMode):
 
 
 def _margin(scores: torch.Tensor, taken: torch.Tensor) -> torch.Tensor:
-    """`taken` is in descending order."""
+    """Return the margin of the choice. `taken` is in descending order."""
     best = scores.float().topk(taken.shape[1]).values
     size = scores.float().nan_to_num(0, 0, 0).abs().amax(1).clamp_min(1e-30)
     return ((best - taken).amax(1) / size).nan_to_num(0, _HUGE)
@@ -147,7 +147,10 @@ class Routing:
     def _see_logits(
         self, forward_pass: Pass, layer: int, mixture: Mixture, reference_logits: torch.Tensor
     ) -> torch.Tensor | None:
-        """A free pass gets them only where it can be made to follow in no other way."""
+        """Score the router's logits, and return the engine's.
+
+        A free pass gets them only where it can be made to follow in no other way.
+        """
         recorded = (
             self._engine_logits(forward_pass, mixture, reference_logits)
             if forward_pass.is_fed or self._choices[forward_pass.padded] is None
@@ -175,7 +178,7 @@ class Routing:
         return self._choice_from_output(forward_pass, mixture, call)
 
     def _choice_from_output(self, forward_pass: Pass, mixture: Mixture, call: Callable[[], Any]) -> torch.Tensor | None:
-        """Where the engine does not tell. Among scores that tie, its output shows which experts it took."""
+        """Find the experts that the engine took among scores that tie, from its output."""
 
         def see(reference_logits: torch.Tensor) -> torch.Tensor | None:
             return next(iter(self._engine_logits(forward_pass, mixture, reference_logits)), None)

@@ -17,7 +17,7 @@ from llm_parity.reference.models.streamed import StreamedReference, walk
 
 
 def replay_through(reference: Reference, workload: Workload, trace: Trace, taps: list[Tap], layer: int) -> list[Block]:
-    """Empty unless every request can be replayed."""
+    """Replay the layers up to this one. The result is empty unless every request can be replayed."""
     sequences = sequences_of(workload, trace.completions)
     alignment = Alignment(trace.ranks, taps, workload, sequences)
     if not all(map(alignment.covers, sequences)):

@@ -26,7 +26,7 @@ class Ledger:
         self.blocks: list[Block] = []
 
     def read(self, tap: Tap, rows: np.ndarray, device: torch.device) -> list[torch.Tensor]:
-        """What each rank recorded, for some rows of the batch."""
+        """Return what each rank recorded, for some rows of the batch."""
         return [rank.read(tap.key, self._trace_rows[rows]).to(device) for rank in self._ranks]
 
     def recorded(self, forward_pass: Pass, tap: Tap) -> list[torch.Tensor]:
@@ -78,7 +78,7 @@ class Ledger:
         scores: tuple[np.ndarray, np.ndarray, np.ndarray],
         unit: float,
     ) -> None:
-        """Rows that the prefix cache supplied count for the request that computed them."""
+        """Keep a block's scores. Rows that the prefix cache supplied count for the request that computed them."""
         is_own_row = self._own[forward_pass.padded.rows]
         error, floor, gain = (values[is_own_row] for values in scores)
         rows = self.rows_at(forward_pass.padded.rows[is_own_row])

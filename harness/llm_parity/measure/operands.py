@@ -29,7 +29,7 @@ AS_IT_IS = Form()
 
 
 def tap_for(operand: Tap, taps: set[Tap]) -> Tap | None:
-    """The engine's tap that answers to an operand of the reference."""
+    """Return the engine's tap that answers to an operand of the reference."""
     shared = Tap(operand.module, "shared-keys")
     return operand if operand in taps else shared if operand.part == "keys" and shared in taps else None
 
@@ -37,7 +37,10 @@ def tap_for(operand: Tap, taps: set[Tap]) -> Tap | None:
 def comparable(
     tap: Tap, shares: list[torch.Tensor], reference_rows: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """The engine's rows and the reference's, in one shape and split by head. None where they have no such shape."""
+    """Return the engine's rows and the reference's, in one shape and split by head.
+
+    None where they have no such shape.
+    """
     if tap.part == "shared-keys":
         return shares[0][:, None], reference_rows[:, :1, -shares[0].shape[1] :]
     heads, size = reference_rows.shape[1:]
@@ -49,14 +52,17 @@ def comparable(
 
 
 def in_place_of(reference_rows: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
-    """Shared keys are the end of each head."""
+    """Return the reference's rows with the engine's in place. Shared keys are the end of each head."""
     rows = reference_rows.clone()
     rows[..., -heads.shape[2] :] = heads
     return rows
 
 
 def fitting_form(engine: torch.Tensor, reference_rows: torch.Tensor, config: Any) -> Form | None:
-    """Found from rows at position 0, which RoPE leaves as they are. None where the two are unrelated."""
+    """Find how the engine lays the rows out, from those at position 0, which RoPE leaves alone.
+
+    None if they are unrelated.
+    """
 
     def misfit(form: Form) -> float:
         return float((form.apply(engine).to(reference_rows.dtype) - reference_rows).norm() / reference_rows.norm())

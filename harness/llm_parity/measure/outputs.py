@@ -49,7 +49,10 @@ def write_outputs(
     modules: list[str],
     path: Path,
 ) -> None:
-    """The embedding and the residual sums are no modules in the engine. They are the streams that they make."""
+    """Write the reference's outputs, for the engine to use in place of its own.
+
+    The embedding and the residual sums are no modules in the engine. They are the streams that they make.
+    """
     rows: dict[str, list[torch.Tensor]] = defaultdict(list)
     layout = reference.spec.layout
     assert layout is not None

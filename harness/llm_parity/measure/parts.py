@@ -19,7 +19,7 @@ from llm_parity.reference.models.taps import watching
 
 
 def taps_within(layout: Layout, block: str, planned: list[Tap]) -> list[Tap]:
-    """The block's input, its first projections, its operands, its last projection's input, and its output.
+    """Return the block's input, its first projections, its operands, its last projection's input, and its output.
 
     There are none for a block of another build, such as a mixture of experts.
     """
@@ -102,7 +102,10 @@ def _by_rank(
     head: int | None,
     in_any_order: bool = False,
 ) -> list[Part]:
-    """`in_any_order` is for projections, whose rows an engine may keep in an order of its own."""
+    """Score each rank's shard.
+
+    `in_any_order` is for projections, whose rows an engine may keep in an order of its own.
+    """
     parts = []
     for rank, rows in enumerate(shares):
         width = rows.shape[1]
@@ -123,6 +126,6 @@ def _by_rank(
 
 
 def _score(*rows: torch.Tensor, unit: float) -> float:
-    """Of the engine's rows, the FP32 reference's and the same-dtype reference's."""
+    """Return the score of the engine's rows, the FP32 reference's and the same-dtype reference's."""
     error, floor, _ = compare_rows(*rows)
     return float(np.sqrt(np.mean(error**2)) / max(np.sqrt(np.mean(floor**2)), unit))

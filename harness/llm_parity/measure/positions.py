@@ -21,7 +21,7 @@ def compare_positions(
     reference: list[torch.Tensor],
     engine: torch.Tensor | None,
 ) -> list[Position]:
-    """`places` has the request and the token's index for each row of the logits."""
+    """Compare each position. `places` has the request and the token's index for each row of the logits."""
     fp32_finite = reference[0].amax(1).isfinite().tolist()
     fp32 = reference[0].nan_to_num(0, 1e4, -1e4).log_softmax(-1)
     same_dtype, probabilities, top = log_probabilities(reference[1], fp32), fp32.exp(), fp32.topk(TOP)
@@ -69,13 +69,16 @@ def _pairs(top: torch.return_types.topk, row: int) -> Top:
 
 
 def _agree(served: torch.Tensor, reported: dict[int, float]) -> bool:
-    """What a user gets is what the API reports, so the recorded logits count only where they say the same."""
+    """Return whether the recorded logits match the API's.
+
+    What a user gets is what the API reports, so the recorded logits count only where they say the same.
+    """
     recorded = served[list(reported)].tolist()
     return all(abs(first - second) <= _SAME_NUMBER for first, second in zip(recorded, reported.values(), strict=True))
 
 
 def _from_api(position: Position, fp32: torch.Tensor, same_dtype: torch.Tensor, reported: dict[int, float]) -> Position:
-    """With the top tokens alone, all others count as one."""
+    """Compare the log-probabilities that the API gave. With the top tokens alone, all others count as one."""
     if any(math.isnan(value) or value == math.inf for value in reported.values()):
         return replace(position, finite=False)
     tokens = list(reported)

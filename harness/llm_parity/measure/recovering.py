@@ -26,7 +26,7 @@ _PART = "\ufffd"  # How part of a character reads.
 def with_token_ids(
     reference: Reference, workload: Workload, completions: list[Generated], tokenizer: ReferenceTokenizer
 ) -> tuple[list[Generated], list[int]]:
-    """Also gives the requests whose tokens could not be told. Their completions stay empty."""
+    """Return the completions with token ids, and the requests whose tokens could not be told. Those stay empty."""
     asked = {
         at: (workload.requests[at], completion) for at, completion in enumerate(completions) if completion.ids_from_text
     }
@@ -108,7 +108,7 @@ class _Search:
         return _Split(ids, top, worst, is_whole=len(ids) > self._request.max_tokens)
 
     def _choices(self, ids: list[int], row: torch.Tensor, guessed: int) -> dict[int, float]:
-        """The tokens that may come next, or the end, each with its margin."""
+        """Return the tokens that may come next, or the end, each with its margin."""
         past_pieces = len(ids) >= len(self._pieces)
         if past_pieces and self._has_ended(ids):
             return {_END: 0.0}
@@ -133,7 +133,10 @@ class _Search:
         )
 
     def _readings(self, ids: list[int]) -> set[str]:
-        """Servers differ in whether they show special tokens, a first space, and parts of characters."""
+        """Return the texts that a server may give for these tokens.
+
+        Servers differ in whether they show special tokens, a first space, and parts of characters.
+        """
         texts = [self._tokenizer.decode_after(self._prompt, ids, skip) for skip in (True, False)]
         return {text.replace(_PART, "") for text in (*texts, self._tokenizer.decode(ids, True))}
 
@@ -154,7 +157,10 @@ class _Search:
         return self._pieces[len(ids)] if len(ids) < len(self._pieces) else None
 
     def _named(self, ids: list[int]) -> list[int]:
-        """The tokens that the server's name for the next one may mean. None where that is part of a character."""
+        """Return the tokens that the server's name for the next one may mean.
+
+        None where that is part of a character.
+        """
         piece = self._piece(ids)
         named = self._tokenizer.tokens_reading(piece.text) if piece else []
         if self._within_character(ids) or self._ends_a_stop(ids):
@@ -162,7 +168,10 @@ class _Search:
         return named
 
     def _ends_a_stop(self, ids: list[int]) -> bool:
-        """A server may cut the last piece's name where the stop string begins."""
+        """Return whether a stop string ends here.
+
+        A server may cut the last piece's name where the stop string begins.
+        """
         return bool(self._request.task.stop) and len(ids) == len(self._pieces) - 1
 
     def _logprobs(self, ids: list[int], token: int, row: torch.Tensor) -> dict[int, float]:
@@ -184,7 +193,7 @@ class _Search:
         return top | {token: piece.logprob}
 
     def _guess_after(self, ids: list[int]) -> list[int]:
-        """The server's names where they tell, and else the tokenizer's own split of the rest."""
+        """Return the server's names where they tell, and else the tokenizer's own split of the rest."""
         guess = list(ids)
         while len(guess) <= self._request.max_tokens:
             if named := self._named(guess):

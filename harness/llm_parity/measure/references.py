@@ -22,7 +22,7 @@ class References:
     _memory: dict[str, tuple[str, Any]] = field(default_factory=dict)
 
     def remembered(self, work: Callable[[], Value], topic: str, *inputs: object) -> Value:
-        """The last result of each topic is kept."""
+        """Do the work, or recall it. The last result of each topic is kept."""
         key = cache.digest(*inputs)
         if topic not in self._memory or self._memory[topic][0] != key:
             self._memory[topic] = (key, work())
@@ -36,7 +36,10 @@ class References:
 def references_for(
     plan: ReferencePlan, device: str | None, gpus: tuple[str, ...], last: References | None
 ) -> References:
-    """Nothing is loaded until it is used. Without `device`, the first of `gpus` is taken if it has room."""
+    """Return the references for a plan.
+
+    Nothing is loaded until it is used. Without `device`, the first of `gpus` is taken if it has room.
+    """
     device = device or choose_device(plan.fp32.model, plan.fp32.dtype, gpus)
     key = cache.digest(plan.fp32.key, [adapter and adapter.fingerprint for adapter in plan.adapters], device)
     if last and last.key == key:

@@ -125,7 +125,10 @@ class Replay:
         trail.output, trail.least_floor = recorded[0], None
 
     def _step(self, forward_pass: Pass, tap: Tap, recorded: list[torch.Tensor], reference_rows: torch.Tensor) -> None:
-        """A quantised projection is judged by itself, since the rounding of its input would drown any other error."""
+        """Score one projection.
+
+        A quantised projection is judged by itself, since the rounding of its input would drown any other error.
+        """
         block, layer = self._layout.block_of(tap.module), self._layout.layer_of(tap.module) or 0
         kind: BlockKind = "projection" if tap.part == "output" else self._layout.blocks.get(block, "layer")
         self._ledger.score(forward_pass, block, layer, kind, recorded, reference_rows, step=tap.module)
@@ -151,7 +154,7 @@ class Replay:
         self._trails[forward_pass] = _Trail(recorded[0])
 
     def _operand(self, forward_pass: Pass, operand: Tap, reference_rows: torch.Tensor) -> torch.Tensor | None:
-        """Judges the engine's queries, keys or values, then gives them to the kernel.
+        """Judge the engine's queries, keys or values, then gives them to the kernel.
 
         The softmax magnifies their rounding, and every row attends to the same few keys. So taken as one step, a block
         would have a large error that does not average out.

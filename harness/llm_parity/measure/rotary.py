@@ -15,7 +15,10 @@ Angles = tuple[torch.Tensor, torch.Tensor]
 
 
 def angles_in(tables: Any) -> Angles | None:
-    """Models keep them as complex numbers, or once for each frequency, or once for each element of a head."""
+    """Return RoPE's angles.
+
+    Models keep them as complex numbers, or once for each frequency, or once for each element of a head.
+    """
     if isinstance(tables, torch.Tensor) and tables.is_complex():
         tables = tables.real, tables.imag
     if not isinstance(tables, (tuple, list)) or len(tables) != 2 or getattr(tables[0], "ndim", 0) != 3:
@@ -29,7 +32,10 @@ def angles_in(tables: Any) -> Angles | None:
 
 
 def replay_rotary(probe: RotaryProbe, layer: int, sides: list[Angles], dtype: torch.dtype, unit: float) -> Block | None:
-    """Which elements make a pair is the engine's to choose here. The queries show whether it chose right."""
+    """Score a rotary embedding.
+
+    Which elements make a pair is the engine's to choose here. The queries show whether it chose right.
+    """
     exact = sides[0][0]
     if 2 * exact.shape[1] > probe.before.shape[1]:
         return None

@@ -29,7 +29,7 @@ def compare_rows(
 
 
 def log_probabilities(logits: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """In the dtype and width of `like`. Tokens that `logits` lacks are all but impossible."""
+    """Return them in the dtype and width of `like`. Tokens that `logits` lacks are all but impossible."""
     values = logits.to(like.device, like.dtype)[:, : like.shape[1]].nan_to_num(0, 1e4, -1e4)
     if values.shape[1] < like.shape[1]:
         values = torch.nn.functional.pad(values, (0, like.shape[1] - values.shape[1]), value=-1e4)
@@ -37,7 +37,7 @@ def log_probabilities(logits: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def kl_divergence(fp32: torch.Tensor, other: torch.Tensor, probabilities: torch.Tensor | None = None) -> torch.Tensor:
-    """Written as a sum of terms that are never negative, so that a tiny divergence is not lost in rounding."""
+    """Return KL, as a sum of terms that are never negative, so that a tiny divergence is not lost in rounding."""
     change = (other - fp32).clamp_max_(60)
     return torch.linalg.vecdot(fp32.exp() if probabilities is None else probabilities, change.expm1().sub_(change))
 

@@ -19,7 +19,7 @@ _DRAWS = 3
 def sensitivity(
     fp32: Pass, forward: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], output: Any
 ) -> np.ndarray | None:
-    """The largest relative change of each row, when the block's input is moved as rounding would move it."""
+    """Return the largest relative change of each row, when the block's input is moved as rounding would move it."""
     inputs, exact = args[0] if args else options["hidden_states"], first_tensor(output)
     if not fp32.padded.holds(exact):
         return None

@@ -50,7 +50,7 @@ class SideBySide:
         return wanted
 
     def errors(self, copy: LayerwiseModel, of_stream: bool = False) -> dict[str, float]:
-        """The median over rows, relative to the block's output or to the stream after its layer.
+        """Return the median error over rows, relative to the block's output or to the stream after its layer.
 
         A layer's own name stands for what it does beside its blocks.
         """

@@ -5,7 +5,10 @@ from llm_parity.records.trace import Tap
 
 
 def layers_that_made(layout: Layout, taps: list[Tap]) -> dict[Tap, int]:
-    """A layer's first stream is that of the layer before it. The embedding counts as layer -1."""
+    """Return the layer that made each stream.
+
+    A layer's first stream is that of the layer before it. The embedding counts as layer -1.
+    """
     makers, last = {}, -1
     for tap in (tap for tap in taps if tap.part == "stream"):
         makers[tap], layer = last, layout.layer_of(tap.module)

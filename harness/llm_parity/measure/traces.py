@@ -45,7 +45,10 @@ def measure(
     lens: bool = True,
     effects: bool = False,
 ) -> Measurements:
-    """With `effects`, requests for an adapter also run on the base, to measure how much of its update is served."""
+    """Measure a trace.
+
+    With `effects`, requests for an adapter also run on the base, to measure how much of its update is served.
+    """
     measurements = Measurements(unit=arithmetic.rounding_unit(getattr(torch, reference.spec.dtype)))
     sequences = [s for s in sequences_of(workload, trace.completions) if only is None or s.request in only]
     if taps and (layout := reference.spec.layout):
@@ -92,14 +95,17 @@ def measure(
 
 
 def _base_logits(reference: Reference, batch: Batch) -> Logits | None:
-    """The base has no answer to a sequence with a token that the adapter added."""
+    """Return the base's logits, or None for a sequence with a token that the adapter added."""
     if max(max(sequence.tokens) for sequence in batch.sequences) >= reference.spec.model.vocab_size:
         return None
     return reference.variant(None).run(batch, same_dtype=False)
 
 
 def floor_spread(spec: ReferenceSpec) -> float:
-    """BNB's and GGUF's kernels round in 16 bits, whatever the dtype, so the order of their sums does not matter."""
+    """Return the factor on the noise floor.
+
+    BNB's and GGUF's kernels round in 16 bits, whatever the dtype, so the order of their sums does not matter.
+    """
     schemes = filter(None, map(spec.engine_weights.quantisation, spec.model.expected))
     return arithmetic.order_spread(getattr(torch, spec.dtype)) if all(scheme.grid for scheme in schemes) else 1.0
 
@@ -155,7 +161,10 @@ def _audit(measurements: Measurements, reference: Reference, workload: Workload,
 
 
 def _set_aside_unjudged(measurements: Measurements, dtype: str) -> None:
-    """Where the reference gives no number, a finite one of the engine's can be neither right nor wrong."""
+    """Turn rows that cannot be judged into gaps.
+
+    Where the reference gives no number, a finite one of the engine's can be neither right nor wrong.
+    """
     ill = [p for p in measurements.positions if p.finite and not (p.fp32_finite and p.same_dtype_finite)]
     of_all = f"at {len(ill)} of {len(measurements.positions)} positions"
     if any(not position.fp32_finite for position in ill):
@@ -251,7 +260,7 @@ def _compare_prompts(measurements: Measurements, trace: Trace, batch: Batch, log
 
 
 def joined_blocks(blocks: list[Block]) -> list[Block]:
-    """One block for each module, with the rows of every padded batch. They stay in the order that they ran."""
+    """Return one block for each module, with the rows of every padded batch. They stay in the order that they ran."""
     groups: dict[tuple[str, str, str | None], list[Block]] = defaultdict(list)
     for block in blocks:
         groups[block.name, block.kind, block.step].append(block)

@@ -30,7 +30,7 @@ class _Place:
 
 
 def audit_weights(probes: list[WeightProbe], same_dtype: LayerwiseModel) -> list[Weight]:
-    """Each tensor is compared with the file's values as an honest engine would hold them."""
+    """Compare each tensor with the file's values as an honest engine would hold them."""
     several_ranks = any(probe.rank for probe in probes)
     audited = [
         (probe, place, _compare(probe, place, same_dtype)) for probe in probes if (place := _locate(probe, same_dtype))
@@ -50,7 +50,7 @@ def audit_weights(probes: list[WeightProbe], same_dtype: LayerwiseModel) -> list
 
 
 def audit_adapter(probes: list[WeightProbe], fp32: LayerwiseModel) -> list[Weight]:
-    """What the engine's copy of an adapter adds to each projection, against what PEFT's does."""
+    """Compare what the engine's copy of an adapter adds to each projection, against what PEFT's does."""
     weights, several_ranks, dtype = [], any(probe.rank for probe in probes), fp32.engine_dtype
     for probe in probes:
         if (place := _locate(probe, fp32)) is None or place.tensor in fp32.layout.converted or probe.probe is None:
@@ -75,7 +75,10 @@ def audit_adapter(probes: list[WeightProbe], fp32: LayerwiseModel) -> list[Weigh
 
 
 def _unequal_products(engine: torch.Tensor, wanted: torch.Tensor) -> float:
-    """Both were summed in float64, so equal matrices give equal answers, but for storing those in float32."""
+    """Return how far two products differ.
+
+    Both were summed in float64, so equal matrices give equal answers, but for storing those in float32.
+    """
     allowed = 2.0**-22 * (wanted.abs() + wanted.square().mean().sqrt())
     return 1 - float(((engine - wanted).abs() <= allowed).double().mean())
 
@@ -98,7 +101,7 @@ def _shape(tensor: str, same_dtype: LayerwiseModel) -> tuple[int, ...]:
 
 
 def _held(tensor: str, same_dtype: LayerwiseModel) -> torch.Tensor:
-    """A matrix has its outputs first."""
+    """Return the tensor as the engine holds it. A matrix has its outputs first."""
     slot = _slot(tensor, same_dtype)
     if tensor in same_dtype.layout.converted:
         stored = same_dtype.reader.read_tensor(tensor)
@@ -127,7 +130,7 @@ def _answer(probe: WeightProbe, offset: int, values: torch.Tensor, scheme: Schem
 def _compare(
     probe: WeightProbe, place: _Place, same_dtype: LayerwiseModel, order: torch.Tensor | None = None
 ) -> Weight:
-    """`order` has the file's row for each of the engine's, where those differ."""
+    """Compare one probe. `order` has the file's row for each of the engine's, where those differ."""
     layout, name = same_dtype.layout, same_dtype.layout.module_name(place.tensor)
     scheme = same_dtype.quantisation(_slot(place.tensor, same_dtype).name)
     floor = arithmetic.rounding_unit(arithmetic.compute_dtype(same_dtype.dtype, scheme))
@@ -152,7 +155,10 @@ def _compare(
 
 
 def _unequal_share(engine: torch.Tensor, wanted: torch.Tensor, same_dtype: LayerwiseModel) -> float:
-    """One step of training moves a tensor by less than a sum's rounding, so only its very values show a missed one."""
+    """Return the share of values that differ.
+
+    One step of training moves a tensor by less than a sum's rounding, so only its very values show a missed one.
+    """
     engine, wanted = engine.to(same_dtype.dtype).float(), wanted.to(same_dtype.dtype).float()
     kind = torch.finfo(same_dtype.dtype)
     allowed: torch.Tensor | float = kind.tiny  # Kernels may take smaller values for zero.
@@ -162,7 +168,7 @@ def _unequal_share(engine: torch.Tensor, wanted: torch.Tensor, same_dtype: Layer
 
 
 def difference(name: str, engine: torch.Tensor, wanted: torch.Tensor, floor: float, first_row: int = 0) -> Weight:
-    """Each column is the answer of one row of the tensor."""
+    """Score a tensor. Each column is the answer of one row of the tensor."""
     if engine.shape != wanted.shape:
         return Weight(name, None, 1.0, floor, first_row, 1.0, similarity=0.0, scale=0.0)
     engine, wanted = engine.nan_to_num(1e15, 1e15, -1e15).double(), wanted.double()
@@ -191,14 +197,14 @@ def _find_source(probe: WeightProbe, place: _Place, same_dtype: LayerwiseModel) 
 
 
 def _rows_key(probe: WeightProbe, place: _Place) -> tuple[object, ...]:
-    """Equal for a matrix and its bias."""
+    """Return a key that is equal for a matrix and its bias."""
     return re.sub(r"\.(weight|bias)$", "", place.tensor), probe.rank, *probe.rows
 
 
 def _own_orders(
     audited: list[tuple[WeightProbe, _Place, Weight]], same_dtype: LayerwiseModel
 ) -> dict[tuple[object, ...], torch.Tensor]:
-    """Engines lay out attention's heads and a convolution's kernel in their own way, which is the same in every layer.
+    """Return the engine's own orders of rows, as for attention's heads. Such an order is the same in every layer.
 
     That explains the order alone: the values are still compared, and the block's output shows whether it is right.
     """
@@ -226,7 +232,10 @@ def _every_answer(probe: WeightProbe, tensor: str, same_dtype: LayerwiseModel) -
 
 
 def _order_of(probe: WeightProbe, place: _Place, same_dtype: LayerwiseModel) -> torch.Tensor | None:
-    """None unless nearly every row is one of the file's. A few that have changed places are a fault, and no layout."""
+    """Return the order of the rows.
+
+    None unless nearly every row is one of the file's. A few that have changed places are a fault, and no layout.
+    """
     if probe.probe is not None and probe.probe.shape[1:] != _held(place.tensor, same_dtype).shape[1:]:
         return None
     every = _every_answer(probe, place.tensor, same_dtype)

@@ -45,7 +45,7 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def most_gpus(address: str) -> int:
-    """On one node, whether it is running or the autoscaler would start it."""
+    """Return the most GPUs on one node, whether it is running or the autoscaler would start it."""
     with _connected(address) as ray:
         return int(max((node.get("GPU", 0) for node in (*_running_nodes(ray), *_nodes_on_demand(ray))), default=0))
 
@@ -82,7 +82,7 @@ def on_cluster(address: str, cases: list[Case]) -> Generator[Finished, None, Non
 
 
 def identities(address: str, cases: list[Case]) -> list[EngineIdentity]:
-    """The engine that a node would run for each case. Unknown where no node says in time."""
+    """Return the engine that a node would run for each case. Unknown where no node says in time."""
     with _connected(address) as ray:
         task, nodes = ray.remote(max_calls=1)(_identify_on_node), [*_running_nodes(ray), *_nodes_on_demand(ray)]
         known: dict[str, EngineIdentity] = {}
@@ -107,7 +107,7 @@ def _running_nodes(ray: Any) -> list[Resources]:
 
 
 def _nodes_on_demand(ray: Any) -> list[Resources]:
-    """The kinds of node that the autoscaler may start. Only a process within the cluster can ask."""
+    """Return the kinds of node that the autoscaler may start. Only a process within the cluster can ask."""
 
     def ask() -> list[Resources]:
         from ray._private.state import state
@@ -122,14 +122,17 @@ def _nodes_on_demand(ray: Any) -> list[Resources]:
 
 
 def _needs(case: Case, nodes: list[Resources]) -> Resources:
-    """On CPUs an engine uses all of a node."""
+    """Return the resources that a case takes. On CPUs an engine uses all of a node."""
     if any(node.get("GPU") for node in nodes):
         return {"GPU": config_of(case).gpu_count}
     return {"CPU": min((node["CPU"] for node in nodes if node.get("CPU")), default=1)}
 
 
 def _credentials() -> dict[str, str]:
-    """They travel as an argument of the task, since Ray shows a task's environment in its dashboard and logs."""
+    """Return the keys that a task needs.
+
+    They travel as an argument of the task, since Ray shows a task's environment in its dashboard and logs.
+    """
     from huggingface_hub import get_token
 
     keys = {"HF_TOKEN": get_token(), KEY_VARIABLE: os.environ.get(KEY_VARIABLE)}
@@ -137,7 +140,7 @@ def _credentials() -> dict[str, str]:
 
 
 def _with_named_base(case: Case, sources: Sources) -> Case:
-    """An adapter's config may name its base by a path of this machine."""
+    """Return the case with its base named. An adapter's config may name its base by a path of this machine."""
     base = sources.model if sources.named_an_adapter else sources.reference_adapter and sources.reference_model
     named = case.but(name=naming.model_name(case), base=base.source if base else case.base)
     if Path(case.model).exists():  # A folder of the hub's cache stands for one of its snapshots.

@@ -50,7 +50,7 @@ class Job:
     ray: str | None = None
 
     def open(self, session: Session, out: Path) -> RunWriter:
-        """Goes on with an unfinished run of these very cases, and otherwise starts anew."""
+        """Go on with an unfinished run of these very cases, and otherwise starts anew."""
         require_writable(out, self.matrix.cases)
         planned = {naming.case_id(case): case for case in self.matrix.cases}
         fresh = new_report(self.matrix.name, list(planned)).but(unfinished=True, left_out=tuple(self.matrix.left_out))
@@ -159,7 +159,7 @@ class Job:
             writer.update(cases=tuple(result if case.id == result.id else case for case in writer.report.cases))
 
     def _span(self, result: CaseResult, good: Row) -> Versions | Commits | None:
-        """From the last good engine to this one, where they differ."""
+        """Return the span from the last good engine to this one, where they differ."""
         checkout, engine = self.matrix.checkouts.get(result.id), result.engine
         if checkout and good.engine_commit and engine.commit and engine.commit != good.engine_commit:
             return Commits.between(checkout.repo, good.engine_commit, engine.commit, checkout.build)

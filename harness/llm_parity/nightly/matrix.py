@@ -50,7 +50,7 @@ class Matrix:
 
 
 def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None) -> Matrix:
-    """`overrides` are options from the command line. Nothing large is downloaded."""
+    """Read a matrix. `overrides` are options from the command line. Nothing large is downloaded."""
     file, folder = read(path, MatrixFile, VERSION), path.parent
     matrix = Matrix(
         name=path.stem if file.name is None else file.name,
@@ -137,7 +137,7 @@ def _is_excluded(matrix: Matrix, exclusions: list[dict[str, Any]], case: Case) -
 
 
 def _as_asked(model: dict[str, Any], options: dict[str, Any]) -> Case:
-    """A combination that could not be planned, so that it can be named."""
+    """Return a combination that could not be planned, so that it can be named."""
     axes = {"format": options["format"], "dtype": options["dtype"], "scenario": options["scenario"] or "plain"}
     return first_case(model["model"], Options(**options)).but(name=model.get("name"), **axes)
 

@@ -29,7 +29,7 @@ _MOST_WIDENING = 2.0
 
 
 def limits_of(calibration: Calibration | None) -> Limits:
-    """Never tighter than the defaults, which rest on many more runs."""
+    """Return the limits, never tighter than the defaults, which rest on many more runs."""
     usual, peaks = Limits(), calibration.peaks if calibration else {}
     known = {name: peak * _HEADROOM for name, peak in peaks.items() if name in METRICS}
     return replace(usual, **{n: min(max(getattr(usual, n), value), getattr(widest(), n)) for n, value in known.items()})

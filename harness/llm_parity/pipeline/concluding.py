@@ -50,7 +50,7 @@ def without_reference(capture: Capture, files: CaseFiles, problem: str) -> Judge
 
 
 def _is_broken(files: CaseFiles) -> bool:
-    """It is not the model that was meant, whatever the engine and the reference make of it."""
+    """Return whether it is not the model that was meant, whatever the engine and the reference make of it."""
     return any(CODES[finding.code].unloadable for finding in errors_in(files.findings))
 
 
@@ -81,7 +81,7 @@ def _judged(
 
 
 def _with_causes(judged: Judgement, likely: list[causes.Cause]) -> Judgement:
-    """A check that found the same cause has measured more of it, and so keeps its words."""
+    """Add the likely causes. A check that found the same cause has measured more of it, and so keeps its words."""
     known = {finding.code for finding in judged.findings}
     findings = first_of_each_code(cause.finding for cause in likely if cause.finding.code not in known)
     symptoms = [symptom_of(cause.finding, cause.explains) for cause in likely if cause.explains]
@@ -139,7 +139,7 @@ def result_of(capture: Capture, judged: Judgement, shown: Evidence) -> CaseResul
 
 
 def _next_step(result: CaseResult) -> str:
-    """Empty where that is to bisect, which takes the run folder."""
+    """Return the command to run next. It is empty where that is to bisect, which takes the run folder."""
     case, cause = result.case, result.cause
     if cause and cause.is_cause and cause.code == "not-finite":
         return naming.command_for(case.but(dtype="bfloat16" if case.dtype == "float16" else "float32"))

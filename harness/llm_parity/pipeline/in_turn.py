@@ -29,7 +29,7 @@ Prepare = Callable[[Case], "PreparedCase"]
 
 
 def run_in_turn(session: Session, cases: list[Case], prepare: Prepare) -> Generator[Finished, None, None]:
-    """Each case is prepared once, in order. Close the iterator where it is not read to its end."""
+    """Yield each case's result, in order. Close the iterator where it is not read to its end."""
     for _, places in groupby(range(len(cases)), lambda at: engine_key(cases[at])):
         turns = [_Turn(session, cases, at) for at in places]
         if (engine := _engine_beside_reference(session, turns[0].case)) and len(turns) > 1:
@@ -79,7 +79,10 @@ class _Turn:
         self._is_announced.set()
 
     def _say(self, text: str) -> None:
-        """Until its turn, its steps would seem to be those of the case before it."""
+        """Report a step, once the case is announced.
+
+        Until its turn, its steps would seem to be those of the case before it.
+        """
         if self._is_announced.is_set() or isinstance(text, Notice):
             self._session.say(text)
 

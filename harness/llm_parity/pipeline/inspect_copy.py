@@ -9,7 +9,7 @@ from llm_parity.records.finding import Finding
 
 
 def copy_findings(path: str, base: str, revision: str | None, inspected: list[Finding]) -> list[Finding]:
-    """Adapters and GGUF files have been held against `base` already."""
+    """Compare a full model with its original. Adapters and GGUF files have been held against `base` already."""
     copy = find(path, revision, weights=False)
     if copy.gguf or copy.is_adapter or any(finding.code == "file-unreadable" for finding in inspected):
         return []

@@ -36,7 +36,7 @@ def text_findings(source: str, base: str | None, revision: str | None, inspected
 
 
 def _tried(model: Checkpoint, adapter: Checkpoint | None) -> list[Finding]:
-    """A tokenizer that needs the checkpoint's own code is not loaded."""
+    """Load the tokenizer, and inspect it. A tokenizer that needs the checkpoint's own code is not loaded."""
     from llm_parity.reference.text_setup import inspect_text_setup
     from llm_parity.reference.tokenizer import ReferenceTokenizer
 

@@ -35,7 +35,7 @@ class CaptureJudge:
     def judge_folder(
         self, folder: Path, models: list[str], report: Report, out: Path, on_result: Callable[[CaseResult], None]
     ) -> Report:
-        """Every capture and checkpoint is verified before the first is judged."""
+        """Judge a folder of captures. Every capture and checkpoint is verified before the first is judged."""
         index = capture_folder.read_index(folder)
         run_folder.require_replaceable(out)
         if self.device:
@@ -66,7 +66,10 @@ class CaptureJudge:
         return writer.report
 
     def judge(self, capture: Capture, files: CaseFiles) -> CaseResult:
-        """With the limits of the hardware that made the capture. Trust is this user's to give, not the capture's."""
+        """Judge one with the limits of the hardware that made the capture.
+
+        Trust is this user's to give, not the capture's.
+        """
         trusted = capture.case.trust_remote_code and self.trust_remote_code
         case = capture.case.but(trust_remote_code=trusted, reference_device=self.device)
         engine_on_gpu = capture.engine.device == "cuda"

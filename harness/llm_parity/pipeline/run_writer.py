@@ -106,7 +106,7 @@ class RunWriter:
             self.write(run_folder.REPORT, partial(run_folder.save, self.folder, self.report))
 
     def finish(self) -> Report:
-        """What could not be written is bad input, unless that would hide a failure."""
+        """Write the remaining files. What could not be written is bad input, unless that would hide a failure."""
         if self.folder is not None:
             page = self.folder / run_folder.PAGE
             self.write(run_folder.PAGE, partial(html.write_page, [(self.folder, self.report)], page))
@@ -119,7 +119,10 @@ class RunWriter:
 
 
 def _across_modes(cases: list[CaseResult]) -> list[CaseResult]:
-    """Where the newest case ran both eager and compiled, each result says what the other showed."""
+    """Add notes across modes.
+
+    Where the newest case ran both eager and compiled, each result says what the other showed.
+    """
     stem = cases[-1].id.rpartition("/")[0]
     pair = {case.scenario: case for case in cases if case.id in (f"{stem}/plain", f"{stem}/compiled")}
     if len(pair) < 2 or cases[-1].scenario not in pair:

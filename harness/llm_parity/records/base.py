@@ -20,7 +20,7 @@ class Record(BaseModel):
 
 
 def stored_only_if_set(default: object) -> Any:
-    """For a field that came later: what does not use it is stored, and digested, as it always was."""
+    """Return a field that is stored only where it is set, so that older records keep their form and their digest."""
     return Field(default=default, exclude_if=lambda value: value == default)
 
 

@@ -50,7 +50,7 @@ def require_replaceable(folder: Path) -> None:
 
 
 def start(folder: Path, index: Index) -> None:
-    """Replaces an earlier capture. Files that the user put beside it stay."""
+    """Replace an earlier capture. Files that the user put beside it stay."""
     require_replaceable(folder)
     write_index(folder, index)
     shutil.rmtree(folder / CASES, ignore_errors=True)
@@ -69,7 +69,7 @@ def read_index(folder: Path) -> Index:
 
 
 def write_case(capture: Capture, place: Path) -> None:
-    """Moves the capture's files there."""
+    """Move the capture's files there."""
     try:
         place.mkdir(parents=True, exist_ok=True)
         for path in list(capture.folder.iterdir()) if capture.folder != place else ():
@@ -81,7 +81,7 @@ def write_case(capture: Capture, place: Path) -> None:
 
 
 def read_case(folder: Path, name: str) -> Capture:
-    """Only if every file is as it was recorded."""
+    """Read a capture, only if every file is as it was recorded."""
     place = folder / CASES / Path(name).name
     try:
         data = read_json(place / MANIFEST, _MANIFEST_LIMIT_MB)

@@ -46,7 +46,7 @@ def did_not_run(check: str, reason: str) -> Finding:
 
 
 def by_importance(findings: Iterable[Finding]) -> list[Finding]:
-    """Errors first, and among them causes before symptoms."""
+    """Sort errors first, and among them causes before symptoms."""
 
     def rank(finding: Finding) -> tuple[int, int]:
         if finding.severity != "error":
@@ -70,13 +70,13 @@ def errors_in(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def listing(names: Iterable[object], most: int = 4) -> str:
-    """Names for a message, cut short."""
+    """Return names for a message, cut short."""
     every = list(map(str, names))
     return ", ".join(every[:most]) + (f" and {len(every) - most} more" if len(every) > most else "")
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """No verdict at all is no pass."""
+    """Return the worst verdict. No verdict at all is no pass."""
     present = set(verdicts)
     return next((verdict for verdict in (*FAILURES, *UNJUDGED, "pass") if verdict in present), "inconclusive")
 

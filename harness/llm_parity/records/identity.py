@@ -22,7 +22,10 @@ class CaseKey:
     files: str
 
     def difference_from(self, other: "CaseKey") -> str | None:
-        """None for the same case. A checkpoint is the same where it lies in the same place, or has the same files."""
+        """Return None for the same case.
+
+        A checkpoint is the same where it lies in the same place, or has the same files.
+        """
 
         def differs(part: str) -> bool:
             mine, theirs = getattr(self, part), getattr(other, part)
@@ -38,7 +41,7 @@ class CaseKey:
 
 
 def settings_digest(case: Case) -> str:
-    """Of a case that still has the values which a report withholds."""
+    """Digest the settings of a case that still has the values which a report withholds."""
     return cache.digest(
         secrets.redact(case.engine_args),
         secrets.comparable_variables(case.engine_env),
@@ -49,7 +52,10 @@ def settings_digest(case: Case) -> str:
 
 
 def _requests_digest(workload: Workload) -> str:
-    """Later turns are left out: they hold the engine's replies, which may change from one run to the next."""
+    """Digest the requests.
+
+    Later turns are left out: they hold the engine's replies, which may change from one run to the next.
+    """
     return cache.digest(workload.but(requests=tuple(r for r in workload.requests if not r.schedule.turn)).model_dump())
 
 
@@ -70,7 +76,7 @@ def files_that_differ(then: dict[str, str], now: dict[str, str]) -> list[str]:
 
 
 def why_stale(result: CaseResult, checkpoints: tuple[Provenance, ...], engine: EngineIdentity) -> str | None:
-    """None where the same files would run on the same code."""
+    """Return None where the same files would run on the same code."""
     recorded = [
         (checkpoint.role, checkpoint.files) for checkpoint in result.checkpoints if checkpoint.role != "derived"
     ]

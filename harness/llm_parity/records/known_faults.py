@@ -119,7 +119,10 @@ class KnownFault(Table):
         ]
 
     def _in_outputs(self, result: CaseResult, errors: list[Finding]) -> list[Symptom]:
-        """Unless it names its requests, a fault that no module shows is taken to lie in one batch."""
+        """Return the symptoms in the outputs that it explains.
+
+        Unless it names its requests, a fault that no module shows is taken to lie in one batch.
+        """
         if not (self.code or self.message) or errors[0].is_cause or result.workload is None:
             return []
         symptoms = [
@@ -150,7 +153,7 @@ def load(path: Path) -> list[KnownFault]:
 
 
 def doubts(faults: list[KnownFault]) -> list[str]:
-    """A file of an earlier release must still open, so these are warnings."""
+    """Return warnings on entries that can never match. A file of an earlier release must still open."""
     unknown = [fault for fault in faults if fault.code and fault.code not in EVERY_CODE]
     return [
         f"The known fault {fault.title!r} can never match: no finding has the code {fault.code!r}."

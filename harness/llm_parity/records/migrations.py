@@ -15,7 +15,7 @@ def up_to_date(report: Report) -> Report:
 
 
 def _with_symptoms(result: CaseResult) -> CaseResult:
-    """Their requests were not kept, so these excuse no symptom that names any."""
+    """Add symptoms to an old result. Their requests were not kept, so these excuse no symptom that names any."""
     symptoms = []
     for finding in result.errors:
         symptom = symptom_of(finding)

@@ -41,7 +41,7 @@ def require_replaceable(folder: Path) -> None:
 
 
 def clear(folder: Path) -> None:
-    """Removes what an earlier run wrote. Files that the user put there stay."""
+    """Remove what an earlier run wrote. Files that the user put there stay."""
     require_replaceable(folder)
     for name in (PAGE, SUMMARY, JUNIT, bisection.RESULT, bisection.ISSUE, bisection.REPRO):
         (folder / name).unlink(missing_ok=True)
@@ -50,7 +50,7 @@ def clear(folder: Path) -> None:
 
 
 def pick(report: Report, case_id: str | None) -> CaseResult:
-    """The named case; without a name, the only case or the only failing one."""
+    """Return the named case; without a name, the only case or the only failing one."""
     ids = [case.id for case in report.cases]
     if case_id is not None:
         matches = [c for c in report.cases if c.id == case_id] or [c for c in report.cases if case_id in c.id]

@@ -38,7 +38,7 @@ class Symptom(Record):
         return f"{self.check} not compared{requests}" if self.code == NOT_COMPARED else f"{self.code}{where}{requests}"
 
     def without(self, requests: Iterable[int]) -> "Symptom | None":
-        """What is left of it in the other requests."""
+        """Return what is left of it in the other requests."""
         left = sorted(set(self.requests).difference(requests))
         return self.but(requests=tuple(left)) if left else None
 

@@ -140,7 +140,10 @@ class RankTrace:
         return {(request, position): row for row, (request, position) in enumerate(self.logit_rows.tolist())}
 
     def _is_whole(self, key: str, tap: dict[str, Any]) -> bool:
-        """A capture may come from anywhere, so its index is not taken at its word."""
+        """Return whether a tap's file has all its rows.
+
+        A capture may come from anywhere, so its index is not taken at its word.
+        """
         path = self.folder / Path(tap["file"]).name
         if path.name != tap["file"] or tap["dtype"] not in _BYTES or not path.is_file():
             return False

@@ -121,7 +121,7 @@ class Workload(Record):
     """The engine starts on other weights, runs the requests, and only then gets the model's."""
 
     def batches(self) -> list[list[int]]:
-        """Request indexes, batch by batch."""
+        """Return request indexes, batch by batch."""
         numbers = sorted({request.schedule.batch for request in self.requests})
         return [[index for index, r in enumerate(self.requests) if r.schedule.batch == number] for number in numbers]
 

@@ -20,7 +20,10 @@ _text_setup_of = functools.lru_cache(4)(inspect_text_setup)
 
 
 def _inspect_once(model: Checkpoint) -> list[Finding]:
-    """Inspecting reads every weight, and a search runs hundreds of cases on the same files."""
+    """Inspect a model, or recall that.
+
+    Inspecting reads every weight, and a search runs hundreds of cases on the same files.
+    """
     key = cache.digest(model.source, model.fingerprint, sorted(model.files), model.trusted)
     if key not in _inspected:
         _inspected[key] = inspect_model(model)

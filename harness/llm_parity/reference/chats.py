@@ -35,7 +35,10 @@ def _message(said: dict[str, Any], joins_parts: bool) -> dict[str, Any]:
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
-    """The API has a call's arguments as JSON text, and templates take them as an object."""
+    """Return a tool call for the template.
+
+    The API has a call's arguments as JSON text, and templates take them as an object.
+    """
     with contextlib.suppress(KeyError, TypeError, ValueError):
         return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
     return call

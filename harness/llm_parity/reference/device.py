@@ -28,7 +28,7 @@ def require_device(name: str) -> None:
 
 
 def choose_device(model: Checkpoint, dtype: str, reserved: tuple[str, ...]) -> str:
-    """The case's first GPU if there is room beside the engine, else the CPU."""
+    """Return the case's first GPU if there is room beside the engine, else the CPU."""
     _number_gpus_as_nvidia_smi_does()
     if not reserved or reserved[0] not in hardware.gpus() or not torch.cuda.is_available():
         return "cpu"
@@ -47,7 +47,7 @@ def free_gpu_memory() -> None:
 
 
 def memory_needed(model: Checkpoint, dtype: str) -> int:
-    """For the two references: all that lies outside the layers, and the largest layer. Or else the whole model."""
+    """Return the bytes for two references: all outside the layers, and the largest layer. Or else the whole model."""
     layout = streamed_layout(model)
     sizes: Counter[int | None] = Counter()
     for name, shape in (model.expected or {name: info.shape for name, info in model.tensors.items()}).items():

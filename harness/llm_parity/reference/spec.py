@@ -11,7 +11,7 @@ from llm_parity.checkpoints.weights import Weights
 
 
 def streamed_layout(model: Checkpoint) -> Layout | None:
-    """None where the model must be run whole: transformers has to unpack its weights, or its head is not apart."""
+    """Return None where it must be run whole: transformers has to unpack its weights, or its head is not apart."""
     return model.layout if model.layout and model.layout.decoder and not model.unknown_quantisation else None
 
 

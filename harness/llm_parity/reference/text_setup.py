@@ -23,7 +23,10 @@ def inspect_text_setup(tokenizer: ReferenceTokenizer) -> list[Finding]:
 
 
 def _against_the_file(tokenizer: ReferenceTokenizer) -> Iterator[Finding]:
-    """A class of transformers may differ from the file in a few odd places. Here it loses text, or differs in most."""
+    """Compare the tokenizer with tokenizer.json.
+
+    A class of transformers may differ from the file in a few odd places. Here it loses text, or differs in most.
+    """
     differing, lost = [], []
     for text in _ORDINARY:
         ids, by_file = tokenizer.encode(text, special=False), tokenizer.encode_by_file(text, special=False)
@@ -51,7 +54,7 @@ def _misread(tokenizer: ReferenceTokenizer, how: str) -> Finding:
 
 
 def _stored_settings(tokenizer: ReferenceTokenizer, owner: Checkpoint) -> Iterator[Finding]:
-    """Saving a tokenizer keeps what training set on it."""
+    """Report what training set on the tokenizer, which saving keeps."""
     bare, whole = tokenizer.encode("a", special=False), tokenizer.encode("a")
     if whole[-1:] == [tokenizer.eos] != bare[-1:]:
         text = (

@@ -8,7 +8,10 @@ import torch
 
 @contextlib.contextmanager
 def on_one_core_until(are_free: Callable[[], bool]) -> Iterator[None]:
-    """Threads that share a core with the engine wait for each other, and are then slower than one alone."""
+    """Compute on one thread while the engine works.
+
+    Threads that share a core with the engine wait for each other, and are then slower than one alone.
+    """
     usual = torch.get_num_threads()
 
     def widen(*call: object) -> None:

@@ -68,7 +68,7 @@ class ReferenceTokenizer:
         return list(self._tokenizer.encode(text, add_special_tokens=special))
 
     def encode_by_file(self, text: str, special: bool = True) -> list[int] | None:
-        """What tokenizer.json says, which AutoTokenizer does not always follow."""
+        """Return what tokenizer.json says, which AutoTokenizer does not always follow."""
         return self._file.encode(text, add_special_tokens=special).ids if self._file else None
 
     @cached_property
@@ -89,7 +89,7 @@ class ReferenceTokenizer:
         return type(self._tokenizer).__name__
 
     def encode_chat(self, messages: list[dict[str, Any]], **options: Any) -> list[int]:
-        """`options` are `tools` and `chat_template_kwargs`."""
+        """Apply the chat template. `options` are `tools` and `chat_template_kwargs`."""
         try:
             return render_chat(self._tokenizer, {"messages": messages, **options})
         except Exception as error:
@@ -114,13 +114,13 @@ class ReferenceTokenizer:
         return str(self._tokenizer.decode(token_ids, skip_special, clean_up_tokenization_spaces=False))
 
     def decode_after(self, before: list[int], token_ids: list[int], skip_special: bool = False) -> str:
-        """In context, since SentencePiece drops the space at the start of a text."""
+        """Decode in context, since SentencePiece drops the space at the start of a text."""
         start = self.decode(before[-8:], skip_special)
         whole = self.decode(before[-8:] + token_ids, skip_special)
         return whole[len(start) :] if whole.startswith(start) else self.decode(token_ids, skip_special)
 
     def tokens_reading(self, text: str) -> list[int]:
-        """Those that a server may name so: as they read within a text, or alone, or as the vocabulary spells them."""
+        """Return the tokens that read so: within a text, or alone, or as the vocabulary spells them."""
         return self._by_text.get(text, [])
 
     @cached_property
@@ -162,7 +162,7 @@ _loaded: dict[tuple[object, ...], ReferenceTokenizer] = {}
 
 
 def tokenizer_for(model: Checkpoint, adapter: Checkpoint | None, trust_remote_code: bool) -> ReferenceTokenizer:
-    """Cases of one model share theirs, since loading takes most of a second."""
+    """Return the reference's tokenizer. Cases of one model share theirs, since loading takes most of a second."""
     key = (model.source, model.fingerprint, adapter and (adapter.source, adapter.fingerprint), trust_remote_code)
     if key not in _loaded:
         if len(_loaded) >= 4:

@@ -21,7 +21,7 @@ def _write(adapter: Checkpoint, base: Checkpoint, folder: Path, names: dict[str,
 
 
 def write_with_true_keys(adapter: Checkpoint, base: Checkpoint, folder: Path) -> tuple[Checkpoint, list[str]]:
-    """The adapter as it was trained, in a form that PEFT loads whole."""
+    """Write the adapter as it was trained, in a form that PEFT loads whole."""
     modules, keys = adapter_keys.modules_of(base), adapter_keys.keys_of(adapter)
     lost = [key for key in keys if base.expected and not adapter_keys.is_matched(key, modules)]
     names = {key.key: key.key for key in keys}
@@ -39,7 +39,10 @@ def write_with_true_keys(adapter: Checkpoint, base: Checkpoint, folder: Path) ->
 
 
 def _targets(adapted: list[str], modules: set[str]) -> list[str]:
-    """The config may name modules with the wrong prefix too. Short names serve where they pick the same ones."""
+    """Return `target_modules`.
+
+    The config may name modules with the wrong prefix too. Short names serve where they pick the same ones.
+    """
     leaves = {name.rpartition(".")[2] for name in adapted}
     return sorted(
         leaves if {name for name in modules if name.rpartition(".")[2] in leaves} == set(adapted) else set(adapted)

@@ -120,7 +120,7 @@ def _base_to_merge_into(base: Checkpoint, into: str | None, say: Say) -> Checkpo
 def _adapter(
     source: Checkpoint, base: Checkpoint, folder: Path, reason: str | None, into: str | None, trust: bool, say: Say
 ) -> Repaired:
-    """`reason` is why it must be merged, if that is known already."""
+    """Repair an adapter. `reason` is why it must be merged, if that is known already."""
     if cause := ungathered(source):
         raise RefusedError(cause.message)
     with cache.scratch() as staging:

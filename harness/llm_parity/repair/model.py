@@ -25,7 +25,7 @@ _FIXED = {
 
 
 def copy_settings(source: Checkpoint, folder: Path) -> None:
-    """Configs and tokenizer, with JSON as plain UTF-8; and the model card and licence."""
+    """Copy configs and tokenizer, with JSON as plain UTF-8; and the model card and licence."""
     cards = [name for name in source.files if name.lower().startswith(("readme", "license", "licence", "notice"))]
     for name in {*source.small_files, *cards}:
         shutil.copyfile(source.folder / name, folder / name)
@@ -36,7 +36,7 @@ def copy_settings(source: Checkpoint, folder: Path) -> None:
 
 
 def write_mended(source: Checkpoint, folder: Path) -> tuple[Checkpoint, list[str]]:
-    """Returns the source as it was meant to be read, and what was changed."""
+    """Return the source as it was meant to be read, and what was changed."""
     for key, files in duplicated(source).items():
         first, *others = (read_tensor(source.folder, source.tensors_in(file)[key]) for file in files)
         if not all(first.equal(other) for other in others):

@@ -11,7 +11,7 @@ from llm_parity.repair.outcome import RefusedError
 
 
 def split_state(state: Checkpoint, alpha: float | None, folder: Path) -> tuple[Checkpoint, Checkpoint, str]:
-    """The base, the adapter, and what was taken for its scale."""
+    """Return the base, the adapter, and what was taken for its scale."""
     meant, tensors = wrapped.as_meant(state), wrapped.adapter_tensors(state)
     if meant is None:
         raise RefusedError("It has an adapter's tensors, and not all of the base's. Save the adapter by itself.")

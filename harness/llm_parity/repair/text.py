@@ -11,7 +11,7 @@ from llm_parity.repair.outcome import RefusedError
 
 
 def repair_text(folder: Path, trust: bool) -> list[str]:
-    """One at a time, since one fault can hide the next."""
+    """Repair the tokenizer's faults, one at a time, since one fault can hide the next."""
     changes: dict[str, str] = {}
     while True:
         tokenizer = ReferenceTokenizer(in_folder(folder, trusted=trust), None, trust)

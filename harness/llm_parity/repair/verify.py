@@ -15,7 +15,10 @@ _EXACT = 1e-4
 
 
 def verify(intended: Reference, copy: Reference, tokenizer: ReferenceTokenizer, rounded: bool) -> str:
-    """Each reference has one entry for its adapter. A copy that is not `rounded` anew must be exact."""
+    """Check the copy against what was intended.
+
+    Each reference has one entry for its adapter. A copy that is not `rounded` anew must be exact.
+    """
     prompts = [tokenizer.encode(prompt.prompt or "")[:32] for prompt in DEFAULT_PROMPTS]
     with computing():
         variants = [reference.variant(0) for reference in (intended, copy)]

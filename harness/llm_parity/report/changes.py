@@ -26,7 +26,7 @@ Place = tuple[str, str]
 def with_changes(
     report: Report, earlier: list[list[Row]], baseline: list[Row] | None = None, owed: Iterable[Row] = ()
 ) -> Report:
-    """`earlier` has comparable runs, oldest first. The last is the baseline, unless one is named.
+    """Add what has changed. `earlier` has comparable runs, oldest first. The last is the baseline, unless one is named.
 
     `owed` has what was compared before the baseline, and must still be.
     """
@@ -66,7 +66,10 @@ def _title(run: list[Row]) -> str:
 
 
 def _by_place(rows: Iterable[Row], now: list[Row]) -> dict[Place, list[Row]]:
-    """The first release marked a taken id with a digest of all options. Such a row goes to its case's id of today."""
+    """Group earlier rows by case.
+
+    The first release marked a taken id with a digest of all options. Such a row goes to its case's id of today.
+    """
     ids = {row.case for row in now}
     marked = {_MARK.sub("", name): name for name in ids if "~" in name}
     places = defaultdict(list)
@@ -109,7 +112,7 @@ def _loss(now: Row, covered: list[Row]) -> str | None:
 
 
 def _news(now: Row, before: Row) -> str:
-    """What is wrong in a failing case beyond what the baseline had."""
+    """Return what is wrong in a failing case beyond what the baseline had."""
     earlier: dict[Symptom, set[int]] = defaultdict(set)
     for symptom in symptoms_in(before):
         earlier[symptom.but(requests=())].update(symptom.requests)

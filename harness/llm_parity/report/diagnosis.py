@@ -20,25 +20,25 @@ _MEANINGS = {
 
 
 def excuse(case: CaseResult) -> str:
-    """Why its failure does not count, if it does not."""
+    """Return why its failure does not count, if it does not."""
     return "planted fault" if case.known_fault == PLANTED else "known fault" if case.known_fault else ""
 
 
 def level_note(cases: Iterable[CaseResult]) -> str | None:
-    """The lowest level at which any of these passed, unless that is the highest there is."""
+    """Return the lowest level at which any of these passed, unless that is the highest there is."""
     lowest = min((case.coverage.level for case in cases if case.verdict == "pass"), key=LEVELS.index, default="blocks")
     return None if lowest == "blocks" else f"level: {lowest}"
 
 
 def label(case: CaseResult) -> str:
-    """The verdict, with what limits it."""
+    """Return the verdict, with what limits it."""
     eager_only = "eager only" if case.eager_only and case.verdict == "pass" else None
     notes = ", ".join(filter(None, (excuse(case), level_note([case]), eager_only)))
     return f"{case.verdict} ({notes})" if notes else case.verdict
 
 
 def figures(case: CaseResult) -> tuple[str, str, str]:
-    """The positions compared, the absolute KL, and the share of greedy tokens that agree."""
+    """Return the positions compared, the absolute KL, and the share of greedy tokens that agree."""
     coverage, kl, agreement = case.coverage, case.metrics.get("kl"), case.metrics.get("token_agreement")
     return (
         "–" if coverage.positions_asked is None else f"{coverage.positions_compared}/{coverage.positions_asked}",
@@ -62,7 +62,7 @@ def checks_not_run(case: CaseResult) -> list[str]:
 
 
 def notes(case: CaseResult) -> list[str]:
-    """What a reader should know beside the errors."""
+    """Return what a reader should know beside the errors."""
     return comparison_lines(case) + remarks(case) + cost_lines(case)
 
 
@@ -113,7 +113,10 @@ def cost_lines(case: CaseResult) -> list[str]:
 
 
 def cause_text(case: CaseResult) -> str:
-    """In plain words. A finding that is only a measurement gets a sentence in front, which says what it means."""
+    """Return the cause in plain words.
+
+    A finding that is only a measurement gets a sentence in front, which says what it means.
+    """
     cause = case.cause
     if cause is None:
         return ""
@@ -127,12 +130,12 @@ def cause_text(case: CaseResult) -> str:
 
 
 def next_step(case: CaseResult) -> str:
-    """Reports of the first release have only the command that repeats the case."""
+    """Return the command to run next. Reports of the first release have only the command that repeats the case."""
     return one_line(case.next_step or (case.command if case.verdict != "pass" else ""))
 
 
 def symptoms(case: CaseResult) -> list[str]:
-    """The other errors, with one line for each kind."""
+    """Return the other errors, with one line for each kind."""
     kinds: dict[str, list[Finding]] = {}
     cause = case.cause
     for finding in (finding for finding in case.errors if finding != cause):
@@ -163,14 +166,14 @@ def evidence_lines(case: CaseResult) -> list[str]:
 
 
 def diagnosis(case: CaseResult) -> str:
-    """The cause, then one command, then the evidence."""
+    """Return the cause, then one command, then the evidence."""
     lead = [f"{'Cause' if case.verdict in FAILURES else 'No judgement'}: {cause_text(case)}"] if case.cause else []
     lead += [f"Next: {next_step(case)}"] if next_step(case) else []
     return "\n".join([*lead, "\n  ".join([f"{one_line(case.id)}: {label(case)}", *evidence_lines(case)])])
 
 
 def warned_pass(case: CaseResult) -> str | None:
-    """For a pass whose files still have something to fix."""
+    """Return the warning for a pass whose files still have something to fix."""
     warning = next((finding for finding in case.findings if finding.mend and finding.severity == "warning"), None)
     return f"Warning: {sentence(warning)}\nNext: {next_step(case)}" if warning and case.next_step else None
 
@@ -189,12 +192,12 @@ def engine_line(case: CaseResult) -> str:
 
 
 def version_of(version: str, commit: str | None) -> str:
-    """Builds between releases have one version."""
+    """Return the version with its commit. Builds between releases have one version."""
     return f"{version} at {commit[:9]}" if commit else version
 
 
 def baseline_name(report: Report) -> str:
-    """Reports of the first release kept only its id, which begins with its time."""
+    """Name the baseline. Reports of the first release kept only its id, which begins with its time."""
     when = re.sub(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)\d\d-\w+", r"\1-\2-\3 \4:\5 UTC", report.baseline or "")
     return report.baseline_title or f"the run of {when}"
 

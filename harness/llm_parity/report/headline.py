@@ -5,7 +5,7 @@ from llm_parity.report.diagnosis import level_note
 
 
 def headline(report: Report) -> tuple[str, str]:
-    """A state (pass, fail or open), and its words."""
+    """Return a state (pass, fail or open), and its words."""
     if report.verdict not in ("pass", "inconclusive", "unsupported"):
         return "fail", f"Fails: {report.verdict}"
     if report.lost_coverage:

@@ -119,7 +119,7 @@ def row_of(report: Report, case: CaseResult) -> Row:
 
 
 def _comparable_symptom(symptom: Symptom) -> Symptom:
-    """Numbers and paths in a message may differ from night to night."""
+    """Return it without numbers and paths. Numbers and paths in a message may differ from night to night."""
     words = [word for word in symptom.message.split() if not re.search(r"[\d/]", word)]
     return symptom.but(message=cache.digest(words) if words else "")
 
@@ -148,7 +148,7 @@ def append(folder: Path, rows: list[Row]) -> None:
 
 
 def read(folder: Path, last: int | None = None) -> pandas.DataFrame:
-    """A run's id begins with its time, so the `last` runs are found without opening the others."""
+    """Read the history. A run's id begins with its time, so the `last` runs are found without opening the others."""
     import pandas
     import pyarrow
     import pyarrow.parquet
@@ -183,20 +183,20 @@ def _with_every_column(table: pyarrow.Table) -> pyarrow.Table:
 
 
 def _comparable(frame: pandas.DataFrame, now: list[Row]) -> pandas.DataFrame:
-    """The runs of the same matrix, on the same hardware, in one of the same dtypes."""
+    """Return the runs of the same matrix, on the same hardware, in one of the same dtypes."""
     same = frame[(frame.matrix == now[0].matrix) & (frame.run != now[0].run)]
     same = same[same.hardware.isin({row.hardware for row in now})]
     return same[same.run.isin(same[same.dtype.isin({row.dtype for row in now})].run.unique())]
 
 
 def comparable_runs(frame: pandas.DataFrame, now: list[Row]) -> list[list[Row]]:
-    """The latest ones, oldest first."""
+    """Return the latest comparable runs, oldest first."""
     same = _comparable(frame, now)
     return runs_in(same[same.run.isin(same.run.unique()[-MOST_RUNS:])])
 
 
 def coverage_owed(frame: pandas.DataFrame, now: list[Row]) -> list[Row]:
-    """All that comparable runs have compared since a loss was last accepted, however long ago that is."""
+    """Return all that comparable runs have compared since a loss was last accepted, however long ago that is."""
     same = _comparable(frame, now)
     accepted = same[same.loss_accepted != "no"]
     if not accepted.empty:
@@ -211,7 +211,7 @@ def runs_in(frame: pandas.DataFrame) -> list[list[Row]]:
 
 
 def as_csv(frame: pandas.DataFrame) -> str:
-    """No cell can be taken for a formula."""
+    """Return it as CSV in which no cell can be taken for a formula."""
     texts = [name for name in frame.columns if name not in _NUMBERS]
     safe = {name: frame[name].map({value: spreadsheet_cell(value) for value in frame[name].unique()}) for name in texts}
     return str(frame.assign(**safe).to_csv(index=False))

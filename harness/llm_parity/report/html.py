@@ -85,7 +85,7 @@ def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> R
 
 
 def _leading(cases: list[CaseResult]) -> list[CaseResult]:
-    """One case for each of the first few causes."""
+    """Return one case for each of the first few causes."""
     firsts: dict[str, CaseResult] = {}
     for case in (case for case in cases if case.verdict != "pass" and not case.known_fault and case.cause):
         firsts.setdefault(diagnosis.cause_text(case), case)
@@ -93,7 +93,7 @@ def _leading(cases: list[CaseResult]) -> list[CaseResult]:
 
 
 def _searched(case: CaseResult) -> str:
-    """What a search finds in a case that is folded."""
+    """Return what a search finds in a case that is folded."""
     words = (
         word for finding in case.findings for word in (finding.code, diagnosis.sentence(finding)) if not finding.reason
     )
@@ -101,7 +101,10 @@ def _searched(case: CaseResult) -> str:
 
 
 def _within(folder: Path, name: str | None) -> Path | None:
-    """A run folder may come from anywhere, so the paths in it must not lead out."""
+    """Return the path if it lies within the folder.
+
+    A run folder may come from anywhere, so the paths in it must not lead out.
+    """
     path = (folder / name).resolve() if name else None
     return path if path and path.is_relative_to(folder.resolve()) and path.is_file() else None
 
@@ -132,7 +135,7 @@ def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str
 
 
 def _matrix(report: Report) -> dict[str, Any]:
-    """Each cell shows the worst of its cases."""
+    """Return the table of verdicts. Each cell shows the worst of its cases."""
     groups: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
     for case in report.cases:
         groups[case.model, case.format].append(case)

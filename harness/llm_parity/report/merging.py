@@ -23,7 +23,7 @@ class _Result:
 
 
 def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict[str, Path]]:
-    """Also gives each case's folder. Of one case on one kind of hardware, the latest result counts.
+    """Return one report, and each case's folder. Of one case on one kind of hardware, the latest result counts.
 
     Of the runs of one matrix or suite only the latest is shown, and the others are its baseline.
     """
@@ -45,7 +45,7 @@ def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict
         names_by_id[result.case.id].append(name)
 
     def rows(report: Report) -> list[Row]:
-        """Under the names that their cases have here."""
+        """Return the history's rows, under the names that their cases have here."""
         folders = []
         for case in report.cases:
             name = next((name for name in names_by_id[case.id] if latest[name].is_of(case)), case.id)
@@ -84,7 +84,7 @@ def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict
 
 
 def _repeats(later: Report, earlier: Report) -> bool:
-    """Whether both are runs of one matrix or suite, with an engine, a dtype and a kind of hardware in common."""
+    """Return whether both are runs of one matrix or suite, with an engine, a dtype and a kind of hardware in common."""
 
     def setups(report: Report) -> set[tuple[object, ...]]:
         return {(*case.id.split("/")[-3:-1], case.hardware.kind) for case in report.cases}
@@ -103,7 +103,7 @@ def _repeats(later: Report, earlier: Report) -> bool:
 
 
 def _by_case(runs: list[Run]) -> dict[str, list[_Result]]:
-    """Where several cases have one id, their names say what tells them apart."""
+    """Group the results by case. Where several cases have one id, their names say what tells them apart."""
     by_id: dict[str, list[list[_Result]]] = defaultdict(list)
     for folder, report in runs:
         for case in report.cases:

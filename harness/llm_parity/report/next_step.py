@@ -11,7 +11,7 @@ from llm_parity.system.files import safe_name
 
 
 def repair_command(arguments: tuple[str, ...]) -> str:
-    """Its folder is a new one, and lies outside the checkpoint."""
+    """Return the command. Its folder is a new one, and lies outside the checkpoint."""
     source = Path(arguments[0]).resolve()
     parent = source.parent if Path.cwd().is_relative_to(source) else Path()
     name = f"{safe_name(short_name(arguments[0])).lstrip('-')}-mended"
@@ -22,7 +22,7 @@ def repair_command(arguments: tuple[str, ...]) -> str:
 
 
 def repair_for(findings: Iterable[Finding], trust_remote_code: bool = False) -> str | None:
-    """None where the first cause among them is beyond repair."""
+    """Return None where the first cause among them is beyond repair."""
     of_files = [
         finding for finding in by_importance(findings) if finding.check == "checkpoint" and finding.severity != "info"
     ]

@@ -7,7 +7,7 @@ _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u206
 
 
 def printable(text: str) -> str:
-    """With terminal escapes and the like spelt out. Line breaks and tabs stay."""
+    """Return the text with terminal escapes and the like spelt out. Line breaks and tabs stay."""
     return _HIDDEN.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

@@ -66,7 +66,7 @@ class Progress:
             self._console.print(f"{time.monotonic() - self._started:5.0f} s  {line}", soft_wrap=True)
 
     def say_briefly(self, text: str) -> None:
-        """For searches, whose small steps would fill a log."""
+        """Show only notices and milestones: a search's small steps would fill a log."""
         self.say(text, briefly=True)
 
     def result(self, case: CaseResult) -> None:
@@ -95,7 +95,7 @@ def show_trends(runs: list[list[Row]]) -> None:
 
 
 def show_findings(findings: list[Finding]) -> None:
-    """The first is the one to act on, and the command follows it."""
+    """Print findings. The first is the one to act on, and the command follows it."""
     command = repair_for(findings)
     for at, finding in enumerate(by_importance(findings)):
         show(f"{finding.severity} {finding.code}: {diagnosis.sentence(finding)}", _STYLES.get(finding.severity, "red"))
@@ -108,7 +108,7 @@ def _urgency(case: CaseResult) -> tuple[bool, ...]:
 
 
 def _show_diagnoses(report: Report, folder: Path | None) -> None:
-    """New failures come first. What several cases share is said once."""
+    """Print the diagnoses. New failures come first. What several cases share is said once."""
     said: set[str] = set()
     for case in sorted(report.cases, key=_urgency):
         if case.verdict == "pass":

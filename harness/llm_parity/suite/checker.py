@@ -50,7 +50,7 @@ class Runner:
         self._session.engines.close()
 
     def run(self, case: Case) -> Finished:
-        """One model that stands in for several runs each case once."""
+        """Run a case, or recall it. One model that stands in for several runs each case once."""
         key = cache.digest(case.but(stand_in_for=None).model_dump())
         if not case.stand_in_for or key not in self._stand_ins:
             done = run_case(self._session, case)
@@ -71,7 +71,7 @@ class Checker:
     def check(
         self, model: Location | None = None, *, expect: Names = "pass", name: str | None = None, **options: Any
     ) -> CaseResult:
-        """Fails the test, with the diagnosis, unless the verdict is `expect`. A known fault is an expected failure."""
+        """Fail the test, with the diagnosis, unless the verdict is `expect`. A known fault is an expected failure."""
         expected = names(expect)
         results = [self._run(case, expected) for case in self._plan(model, name, options)]
         if wrong := [result for result in results if result.verdict not in expected and not result.known_fault]:
@@ -98,7 +98,10 @@ class Checker:
         pytest.fail(problem, pytrace=False)
 
     def _within_this_machine(self, cases: list[Case]) -> list[Case]:
-        """Also under --require, which is about the checks of the cases that run."""
+        """Leave out what this machine cannot run.
+
+        Also under --require, which is about the checks of the cases that run.
+        """
         kept, reason = [], None
         for case in cases:
             if reason := preflight.beyond_this_machine(case):

@@ -57,7 +57,7 @@ def scratch() -> Iterator[Path]:
 
 
 def entry(kind: str, name: str, build: Callable[[Path], None], sealed: bool = False) -> Path:
-    """The folder of an entry, built if need be. It is safe from pruning until this process ends.
+    """Return the folder of an entry, built if need be. It is safe from pruning until this process ends.
 
     A `sealed` one is built again where a file has changed or gone, since an engine would get the blame for that.
     """
@@ -103,7 +103,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def full_disk() -> str | None:
-    """What to say, where the cache's disk is full."""
+    """Return what to say, where the cache's disk is full."""
     folder = area("tmp")
     if shutil.disk_usage(folder).free >= _NEARLY_FULL:
         return None
@@ -120,7 +120,7 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
 
 
 def file_sha256(path: Path) -> str:
-    """Remembered for as long as the file is untouched, since weights take minutes to hash."""
+    """Return the hash. Remembered for as long as the file is untouched, since weights take minutes to hash."""
     stat = path.stat()
     stamp = digest(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     note = area("hashes") / stamp
@@ -142,7 +142,7 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    """Least recently used first."""
+    """List the entries, least recently used first."""
     listed = []
     for path in (path for kind in _PRUNABLE for path in area(kind).iterdir()):
         with contextlib.suppress(FileNotFoundError):  # Another run may remove it meanwhile.
@@ -152,7 +152,7 @@ def entries() -> list[Entry]:
 
 
 def prune(idle_days: float, keep_bytes: float) -> list[Entry]:
-    """Removes what has been idle that long, then the oldest until the rest fits. Entries in use stay."""
+    """Remove what has been idle that long, then the oldest until the rest fits. Entries in use stay."""
     listed, removed = entries(), []
     total = sum(item.size for item in listed)
     for item in listed:

@@ -25,7 +25,7 @@ _MARKS = (
 
 
 def read_text(path: Path, limit_mb: int, opener: Callable[..., Any] = open) -> str:
-    """The text, whatever its byte order mark and line ends."""
+    """Return the text, whatever its byte order mark and line ends."""
     try:
         with opener(path, "rb") as file:
             # In pieces, since one read would ask for a buffer as large as the limit.
@@ -65,7 +65,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """A reader sees the old file or the new one, also after a kill."""
+    """Write atomically. A reader sees the old file or the new one, also after a kill."""
     partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}.partial")  # No link can lie in wait for it.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ class GpuNeed:
 
 @functools.cache
 def gpus() -> dict[str, str]:
-    """The names of the NVIDIA GPUs that this process may use, by their id for CUDA_VISIBLE_DEVICES."""
+    """Return the names of the NVIDIA GPUs that this process may use, by their id for CUDA_VISIBLE_DEVICES."""
     cards, visible = nvidia.cards(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not cards:
         return {card.index: card.name for card in cards}
@@ -52,7 +52,7 @@ def gpus() -> dict[str, str]:
 
 
 def processor() -> str:
-    """The CPU, with the instruction set that decides which kernels run."""
+    """Return the CPU, with the instruction set that decides which kernels run."""
     try:
         info = Path("/proc/cpuinfo").read_text()
     except OSError:
@@ -64,19 +64,22 @@ def processor() -> str:
 
 
 def has_gpu_or_avx512() -> bool:
-    """`processor` names only the best set, and every CPU with AMX has AVX-512 too."""
+    """Return whether the 4-bit kernels can run.
+
+    `processor` names only the best set, and every CPU with AMX has AVX-512 too.
+    """
     return bool(gpus() or re.search(r"\((avx512|amx)\w*\)$", processor()))
 
 
 def _memory_of(devices: list[str]) -> dict[str, nvidia.Memory]:
-    """Of those that tell it."""
+    """Return the memory of the devices that tell it."""
     cards, memory = nvidia.cards(), nvidia.memory()
     by_device = {device: nvidia.find_card(device, cards) for device in devices}
     return {device: memory[card.index] for device, card in by_device.items() if card and card.index in memory}
 
 
 def too_few_gpus(need: GpuNeed) -> str | None:
-    """Why this machine could not meet the need even if it were idle."""
+    """Return why this machine could not meet the need even if it were idle."""
     if need.count > len(need.candidates):
         return f"It needs {need.count} GPUs, and this machine has {len(need.candidates)}."
     small = [memory.total for memory in _memory_of(need.candidates).values() if memory.total < need.bytes_each]
@@ -89,14 +92,17 @@ def too_few_gpus(need: GpuNeed) -> str | None:
 
 
 def require_free_gpus(need: GpuNeed) -> None:
-    """GPUs that another run has reserved count as free, since that run will give them back."""
+    """Raise SetupError unless enough GPUs are free.
+
+    GPUs that another run has reserved count as free, since that run will give them back.
+    """
     with contextlib.ExitStack() as locks:
         _try_to_reserve(need, (), locks)
 
 
 @contextlib.contextmanager
 def reserve_gpus(need: GpuNeed, preferred: Sequence[str] = ()) -> Iterator[list[str]]:
-    """Waits until enough GPUs are free of other runs that share the cache on this host, and takes the emptiest."""
+    """Wait until enough GPUs are free of other runs that share the cache on this host, and takes the emptiest."""
     while True:
         with contextlib.ExitStack() as locks:
             if taken := _try_to_reserve(need, preferred, locks):
@@ -107,7 +113,7 @@ def reserve_gpus(need: GpuNeed, preferred: Sequence[str] = ()) -> Iterator[list[
 
 
 def _try_to_reserve(need: GpuNeed, preferred: Sequence[str], locks: contextlib.ExitStack) -> list[str] | None:
-    """None where it is worth waiting. Raises SetupError where other jobs have filled the GPUs."""
+    """Return None where it is worth waiting. Raises SetupError where other jobs have filled the GPUs."""
     if reason := too_few_gpus(need):
         raise SetupError(reason)
     held = _lock_all_that_are_free(need.candidates, locks)

@@ -26,7 +26,7 @@ class Memory:
 
 
 def _ask(*arguments: str) -> str:
-    """Empty where nvidia-smi is absent or fails: it prints its errors where its answers go."""
+    """Run nvidia-smi. The result is empty where that is absent or fails: it prints its errors where its answers go."""
     try:
         return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
@@ -44,7 +44,7 @@ def cards() -> list[Card]:
 
 
 def find_card(device: str, among: list[Card]) -> Card | None:
-    """CUDA takes an index, or the start of a UUID."""
+    """Find a device. CUDA takes an index, or the start of a UUID."""
     for card in among:
         if device == card.index or (device.startswith("GPU-") and card.uuid.startswith(device)):
             return card
@@ -52,7 +52,10 @@ def find_card(device: str, among: list[Card]) -> Card | None:
 
 
 def memory() -> dict[str, Memory]:
-    """By index. A card that is split by MIG, or that shares the host's memory, gives no figures and is left out."""
+    """Return each card's memory, by index.
+
+    A card that is split by MIG, or that shares the host's memory, gives no figures and is left out.
+    """
     return {
         index: Memory(int(free) * 2**20, int(total) * 2**20)
         for index, free, total in _query("index", "memory.free", "memory.total")
@@ -61,7 +64,7 @@ def memory() -> dict[str, Memory]:
 
 
 def driver_problem(cuda: int) -> str | None:
-    """Why code that was built for this major version of CUDA cannot run here, and the way out."""
+    """Return why code that was built for this major version of CUDA cannot run here, and the way out."""
     rows, oldest = _query("driver_version"), _OLDEST_DRIVER.get(cuda)
     driver = re.fullmatch(r"(\d+)\.[\d.]+", rows[0][0].strip()) if rows else None
     if not driver or oldest is None or int(driver[1]) >= oldest:

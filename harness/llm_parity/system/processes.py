@@ -58,7 +58,7 @@ class Child:
         self._watch = None
 
     def kill(self) -> None:
-        """Unlike `stop`, this is safe while another thread reads from it. That thread sees it end."""
+        """Kill the process. Unlike `stop`, this is safe while another thread reads from it. That thread sees it end."""
         if self._watch is not None:
             self._signal(signal.SIGKILL)
 
@@ -68,7 +68,7 @@ class Child:
 
 
 def run(command: Sequence[str], timeout: float, **options: Any) -> tuple[int, str]:
-    """The exit code and the output of a command."""
+    """Return the exit code and the output of a command."""
     child = Child(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
     try:
         output, _ = child.process.communicate(timeout=timeout)

@@ -48,7 +48,7 @@ def is_secret(name: str) -> bool:
 
 
 def _hidden(value: Any) -> str:
-    """From now on, `scrub` removes it."""
+    """Return a placeholder for a secret. From now on, `scrub` removes it."""
     if isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
             _hidden(item)
@@ -100,14 +100,17 @@ def redact_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def comparable_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """Without keys, which change while the case stays. Sixteen bits of a withheld value show a change, and no more."""
+    """Return the variables without keys, which change while the case stays.
+
+    Sixteen bits of a withheld value show a change, and no more.
+    """
     shown = {name: _variable(name, value) for name, value in variables.items() if not is_secret(name)}
     marks = {name: hashlib.sha256(variables[name].encode(errors="replace")).hexdigest()[:4] for name in shown}
     return {name: marks[name] if value == REDACTED else value for name, value in shown.items()}
 
 
 def redact(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """An engine's arguments, at any depth."""
+    """Redact an engine's arguments, at any depth."""
     return {name: _setting(str(name), value) for name, value in settings.items()}
 
 
@@ -127,7 +130,7 @@ def _setting(name: str, value: Any) -> Any:
 
 
 def redact_command(command: str) -> str:
-    """As it was written, where it holds no secret."""
+    """Redact a command. It stays as it was written where it holds no secret."""
     return _command(command, depth=0)
 
 
@@ -154,7 +157,7 @@ def _words(words: list[str], depth: int = 0) -> list[str]:
 
 
 def _is_flag(word: str, last_flag: str, follows_flag: bool) -> bool:
-    """A key may begin with a dash too, and so may a quoted list of arguments."""
+    """Return whether a word is a flag. A key may begin with a dash too, and so may a quoted list of arguments."""
     if not word.startswith("-") or len(word.partition("=")[0].split()) > 1:
         return False
     if not is_secret(last_flag):
@@ -211,7 +214,7 @@ def _without(values: set[str], text: str) -> str:
 
 
 def scrub(text: str) -> str:
-    """Without any secret that this process has met, or that has a known shape."""
+    """Return the text without any secret that this process has met, or that has a known shape."""
     text = _KNOWN_SHAPE.sub(REDACTED, _URL.sub(_url, text))
     # A path, such as PWD's or an agent's socket, is no key.
     inherited = {value for name, value in os.environ.items() if is_secret(name) and not value.startswith("/")}
@@ -219,5 +222,8 @@ def scrub(text: str) -> str:
 
 
 def scrub_engine_output(text: str) -> str:
-    """An engine may print its environment. The harness's own words may share a value with it by chance, and stay."""
+    """Scrub it, also of withheld variables.
+
+    An engine may print its environment. The harness's own words may share a value with it by chance, and stay.
+    """
     return _without(_withheld, scrub(text))

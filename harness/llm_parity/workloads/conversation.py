@@ -26,7 +26,10 @@ class Conversation:
     _said: list[dict[str, Any]] = field(default_factory=list)
 
     def first_prompt(self) -> list[int]:
-        """Prose is put in front until it nearly fills a cache block. The reply then completes it, and so is cached."""
+        """Return the first prompt.
+
+        Prose is put in front until it nearly fills a cache block. The reply then completes it, and so is cached.
+        """
         opening = self.opening or Prompt()
         *before, last = opening.messages or [{"role": "user", "content": opening.prompt or _QUESTION}]
         self._said = [*before, last]

@@ -10,7 +10,7 @@ _LONGEST = 256
 def sample_texts(
     prompts: Iterable[Sequence[int]], encode: Callable[[str], list[int]], count: int, context: int
 ) -> list[list[int]]:
-    """Enough for `count` tokens to be predicted: the prompts first, and then passages of our own."""
+    """Return texts, enough for `count` tokens to be predicted: the prompts first, and then passages of our own."""
     passages = map(encode, _PASSAGES.read_text("utf-8").split("\n---\n"))
     texts = []
     for tokens in dict.fromkeys(tuple(text[: min(_LONGEST, context)]) for text in (*prompts, *passages)):

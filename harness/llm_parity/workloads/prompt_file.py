@@ -10,7 +10,7 @@ from llm_parity.workloads.prompt_records import Reader
 
 
 def read_with_notes(path: Path) -> tuple[tuple[Prompt, ...], tuple[str, ...]]:
-    """The notes say what was read and what was left aside, where the file holds more than prompts."""
+    """Return the prompts, and notes on what was read and left aside, where the file holds more than prompts."""
     entries = list(islice(entries_in(path), MOST_PROMPTS + 1))
     if not entries:
         raise InputError(f"{path} holds no prompts. Write one on each line, or leave --prompts out.")

@@ -41,14 +41,14 @@ def entries_in(path: Path) -> Entries:
 
 
 def _lines(text: str) -> Entries:
-    """Not splitlines: a prompt may hold U+2028 or a form feed."""
+    """Split at line feeds. Not splitlines: a prompt may hold U+2028 or a form feed."""
     for number, match in enumerate(re.finditer(r"^.*$", text, re.MULTILINE), 1):
         if line := match[0].lstrip("\ufeff") if match[0].strip() else "":
             yield f"line {number}", line
 
 
 def _parsed(text: str, path: Path) -> Any:
-    """None where it is not one JSON value."""
+    """Return None where it is not one JSON value."""
     if text.count("[") + text.count("{") > _MOST_BRACKETS:
         raise InputError(f"{path} has far more lists and objects than {MOST_PROMPTS:,} prompts would. Use a sample.")
     try:
@@ -88,7 +88,7 @@ def _yaml(text: str, path: Path) -> Any:
 
 
 def _listed(whole: Any, path: Path) -> Entries:
-    """A list of entries; one entry; or a mapping that holds the list."""
+    """Read a list of entries; one entry; or a mapping that holds the list."""
     if isinstance(whole, dict) and not {str(key).lower() for key in whole} & {*PROMPT_KEYS, "body"}:
         lists = [key for key, value in whole.items() if isinstance(value, list)]
         if lists and len(whole) > 1:
@@ -152,7 +152,7 @@ def _parquet(path: Path) -> Entries:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each record every key that any of them has."""
+    """Drop null values. Parquet gives each record every key that any of them has."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

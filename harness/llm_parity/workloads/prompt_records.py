@@ -66,7 +66,7 @@ class Reader:
         return prompt
 
     def _fields(self, record: dict[str, Any], place: str) -> dict[str, Any]:
-        """What it uses, it takes out of `record`."""
+        """Return a prompt's fields, and take those that it uses out of `record`."""
         key = _main_key(record, place)
         value = _decoded(record.pop(key), key, place) if key in (*_CHATS, *_IDS) else record.pop(key)
         if not value or (isinstance(value, str) and key != "prompt" and not value.strip()):
@@ -120,7 +120,7 @@ def _main_key(record: dict[str, Any], place: str) -> str:
 
 
 def _decoded(value: Any, key: str, place: str) -> Any:
-    """A table's cell, and ShareGPT's tools, hold JSON as text."""
+    """Parse a value if it is JSON. A table's cell, and ShareGPT's tools, hold JSON as text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -168,7 +168,7 @@ def _part(part: Any, place: str) -> dict[str, Any]:
 
 
 def _other_than_text(item: dict[str, Any]) -> str | None:
-    """Beside the prompt, or as a part of a message."""
+    """Find an image or the like, beside the prompt, or as a part of a message."""
     lists = (item[key] for key in (*_CHATS, "prompt", "input") if isinstance(item.get(key), list))
     holders = [item, *(message for messages in lists for message in messages if isinstance(message, dict))]
     parts = [part for holder in holders if isinstance(holder.get("content"), list) for part in holder["content"]]

@@ -40,12 +40,15 @@ class Material:
         return tuple(islice(cycle(self.filler), start, start + length))
 
     def unlike(self, lengths: list[int]) -> list[Ids]:
-        """No two begin with the same token, so that none gets another's rows from the prefix cache."""
+        """Return prompts of these lengths.
+
+        No two begin with the same token, so that none gets another's rows from the prefix cache.
+        """
         starts = cycle(map(self.filler.index, dict.fromkeys(self.filler)))
         return [self.fill(length, start=start) for length, start in zip(lengths, starts, strict=False)]
 
     def short(self, count: int) -> list[Ids]:
-        """The first prompts, without the longest if there are others."""
+        """Return the first prompts, without the longest if there are others."""
         longest = max(self.prompts, key=len)
         return list(islice(cycle([ids for ids in self.prompts if ids != longest] or self.prompts), count))
 
@@ -114,7 +117,7 @@ def mixed_adapters(material: Material) -> Workload:
 
 
 def _draws_needed(material: Material) -> int:
-    """As a number of requests."""
+    """Return how many sampled requests the check needs."""
     return min(64, -(-_DRAWS // material.max_tokens))
 
 
@@ -126,7 +129,7 @@ def _sampled(material: Material, prompts: Iterable[Ids]) -> list[Request]:
 
 
 def sampled(material: Material) -> Workload:
-    """Greedy requests stand among them, so that one which gets a neighbour's settings shows."""
+    """Build sampled requests. Greedy requests stand among them, so that one which gets a neighbour's settings shows."""
     requests = []
     for number, request in enumerate(_sampled(material, material.short(_draws_needed(material)))):
         requests.append(request)
@@ -153,7 +156,10 @@ def adapter_reload(material: Material) -> Workload:
 
 
 def speculative(material: Material) -> Workload:
-    """A phrase said again and again has its drafts accepted. In prose, a word comes back with another after it."""
+    """Build prompts for speculative decoding.
+
+    A phrase said again and again has its drafts accepted. In prose, a word comes back with another after it.
+    """
     phrase, prose = material.filler[:7], material.fill(96)
     refrain = (phrase * 5)[: len(prose)]
     greedy = [material.request(ids) for ids in (refrain, prose, *material.short(2))]
@@ -163,7 +169,10 @@ def speculative(material: Material) -> Workload:
 
 
 def pressure(material: Material) -> Workload:
-    """The first three fill the cache, and soon each needs another block. The others arrive meanwhile."""
+    """Build requests for a small cache.
+
+    The first three fill the cache, and soon each needs another block. The others arrive meanwhile.
+    """
     steps = material.max_tokens
     gap = min(3, (steps - 1) // 2)
     lengths = [CACHE_BLOCK - gap, 2 * CACHE_BLOCK - gap - 1, CACHE_BLOCK - gap - 2, 5, 40, CACHE_BLOCK - gap, 17, 1]
@@ -178,7 +187,7 @@ def pressure(material: Material) -> Workload:
 
 
 def multi_turn(material: Material) -> Workload:
-    """The later turns only hold room. They get their prompts once the engine has replied."""
+    """Build a conversation. The later turns only hold room. They get their prompts once the engine has replied."""
     lengths = [CACHE_BLOCK + turn * (material.max_tokens + 48) for turn in range(_TURNS)]
     turns = [
         material.request(material.fill(length)).with_schedule(batch=turn, turn=turn)
@@ -188,7 +197,10 @@ def multi_turn(material: Material) -> Workload:
 
 
 def weight_reload(material: Material) -> Workload:
-    """The long prompt comes first and alone, so whatever the cache has of it is from before the reload."""
+    """Build requests for before and after a reload.
+
+    The long prompt comes first and alone, so whatever the cache has of it is from before the reload.
+    """
     later = [material.request(ids).with_schedule(batch=1) for ids in material.short(3)]
     return _of([material.request(material.fill(_SHARED_PREFIX)), *later], warm_cache=True, reloaded=True)
 

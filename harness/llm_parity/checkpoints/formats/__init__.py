@@ -58,7 +58,7 @@ def ungrouped(names: list[str]) -> list[str]:
 
 
 def obstacle(name: str, model: Checkpoint) -> str | None:
-    """Why the format cannot be derived from this model, if it cannot."""
+    """Return why the format cannot be derived from this model, if it cannot."""
     wanted = FORMATS[name]
     if model.gguf:
         return None if name == "as-is" else "the model is a GGUF file already"
@@ -84,7 +84,10 @@ def derive(name: str, model: Checkpoint, say: Say) -> Checkpoint:
 
 
 def bytes_to_derive(name: str, model: Checkpoint) -> int:
-    """Zero where the cache has it. That cannot be known before the weights are downloaded."""
+    """Return the room that it takes: zero where the cache has it.
+
+    That is not known before the weights are downloaded.
+    """
     if FORMATS[name].write is None:
         return 0
     if model.has_data and (cache.area("checkpoints") / _entry_name(name, model)).is_dir():

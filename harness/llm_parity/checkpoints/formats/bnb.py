@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def write_nf4(model: Checkpoint, folder: Path, double: bool = True) -> None:
-    """Doubly quantised by default, as QLoRA and in-flight quantisation are."""
+    """Write NF4, doubly quantised by default, as QLoRA and in-flight quantisation are."""
     settings = {
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
@@ -49,7 +49,10 @@ def _int8(name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 def _left_unquantised(layout: Layout) -> list[str]:
-    """Loaders take every linear module but the head for quantised, unless the config says otherwise."""
+    """Return the modules to list as skipped.
+
+    Loaders take every linear module but the head for quantised, unless the config says otherwise.
+    """
     routers = {mixture.router.rpartition(".")[2] for mixture in layout.mixtures.values()}
     towers = {tower.rpartition(".")[2] for tower in layout.towers}
     outside = {

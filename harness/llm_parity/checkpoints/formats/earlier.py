@@ -22,7 +22,7 @@ def write(model: Checkpoint, folder: Path) -> None:
 
 
 def _shaken(model: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-    """Of a quantised matrix, only the scales change."""
+    """Yield the tensors, perturbed. Of a quantised matrix, only the scales change."""
     import torch
 
     generator = torch.Generator().manual_seed(0)

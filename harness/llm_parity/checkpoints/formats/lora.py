@@ -18,7 +18,7 @@ RANK, ALPHA = 8, 16
 
 
 def seeded_pair(name: str, weight: torch.Tensor, seed: int) -> dict[str, torch.Tensor]:
-    """A and B for a weight of shape (out, in), such that the adapter changes it by 10% of its size."""
+    """Return a and B for a weight of shape (out, in), such that the adapter changes it by 10% of its size."""
     import zlib
 
     import torch
@@ -31,7 +31,10 @@ def seeded_pair(name: str, weight: torch.Tensor, seed: int) -> dict[str, torch.T
 
 
 def _adapted(layout: Layout) -> list[str]:
-    """Engines and PEFT each treat experts and mixers in their own way, so those are left out where there are others."""
+    """Return the matrices to adapt.
+
+    Engines and PEFT each treat experts and mixers in their own way, so those are left out where there are others.
+    """
     names = [name for name in layout.expected if name in layout.projections and name not in layout.converted]
     kinds = ("attention",) if layout.mixtures else ("attention", "mlp", "projection")
     return [name for name in names if layout.blocks.get(layout.block_of(name)) in kinds] or names

@@ -19,7 +19,7 @@ _GROUP_SIZES = (128, 64, 32)
 
 
 def quantise(kind: str, weight: torch.Tensor, group: int) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-    """The tensors that stand for a matrix, and the values that they are meant to decode to."""
+    """Return the tensors that stand for a matrix, and the values that they are meant to decode to."""
     import torch
 
     def packed(codes: torch.Tensor, order: tuple[int, ...] = tuple(range(8))) -> torch.Tensor:
@@ -49,7 +49,7 @@ def quantise(kind: str, weight: torch.Tensor, group: int) -> tuple[dict[str, tor
 
 
 def group_size(layout: Layout) -> int | None:
-    """The usual one, or else the largest that divides every matrix."""
+    """Return the usual group size, or else the largest that divides every matrix."""
     shapes = [layout.expected[name] for name in layout.projections]
     fitting = (size for size in _GROUP_SIZES if all(inputs % size == outputs % 8 == 0 for outputs, inputs in shapes))
     return next(fitting, None)
@@ -67,7 +67,7 @@ def obstacle(kind: str, model: Checkpoint) -> str | None:
 
 
 def settings(kind: str, layout: Layout) -> dict[str, Any]:
-    """Its `quantization_config`."""
+    """Return its `quantization_config`."""
     matrices = (name for name, shape in layout.expected.items() if len(shape) == 2 and name.endswith(".weight"))
     others = {layout.head_tensor, *matrices} - layout.projections - {layout.embedding_tensor}
     left_out, group = sorted(name.removesuffix(".weight") for name in others), group_size(layout)

@@ -87,7 +87,7 @@ def _without_effect(adapter: Checkpoint, base: Checkpoint | None, keys: list[Ada
 
 
 def _alpha_of(adapter: Checkpoint, module: str) -> object:
-    """As PEFT matches `alpha_pattern`."""
+    """Return the module's alpha, as PEFT matches `alpha_pattern`."""
     patterns = adapter.config.get("alpha_pattern")
     for pattern, alpha in patterns.items() if isinstance(patterns, dict) else ():
         with contextlib.suppress(re.error):
@@ -129,7 +129,7 @@ def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) ->
 
 
 def compare_extra(adapter: Checkpoint, base: Checkpoint, key: AdapterKey) -> Extra:
-    """How a key that is not LoRA stands to the base's tensor."""
+    """Return how a key that is not LoRA stands to the base's tensor."""
     layout, name = base.layout, adapter_keys.base_tensor(key, base)
     embedding, head = (layout.embedding_tensor, layout.head_tensor) if layout else adapter_keys.vocabulary_tensors(base)
     name = embedding if name == head and head not in base.tensors else name

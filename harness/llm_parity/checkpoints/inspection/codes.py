@@ -87,14 +87,14 @@ def file_finding(code: str, message: str, where: str | None = None) -> Finding:
 
 
 def repairable_at(findings: Iterable[Finding], source: str, *options: str) -> list[Finding]:
-    """Says which checkpoint `parity repair` is to be given for them."""
+    """Say which checkpoint `parity repair` is to be given for them."""
     return [
         finding.but(mend=(source, *finding.mend[1:], *options)) if finding.mend else finding for finding in findings
     ]
 
 
 def abridged(findings: list[Finding]) -> list[Finding]:
-    """The first few of a run of like findings. The last one kept counts the rest."""
+    """Return the first few of a run of like findings. The last one kept counts the rest."""
     kept, rest = findings[:_MOST_OF_A_KIND], len(findings) - _MOST_OF_A_KIND
     if rest > 0:
         kept[-1] = kept[-1].but(message=f"{kept[-1].message} The same holds for {rest} more.")

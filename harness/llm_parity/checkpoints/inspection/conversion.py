@@ -73,7 +73,7 @@ def distances(copy: Weights, intended: Weights, original: Checkpoint) -> Iterato
 
 
 def as_rounded(matrix: "torch.Tensor", scheme: Scheme) -> "torch.Tensor":
-    """To nearest. A bank of experts has each one's inputs first."""
+    """Round to nearest. A tensor of several experts has each one's inputs first."""
     from llm_parity.checkpoints.schemes.rounding import rounded
 
     assert scheme.grid is not None

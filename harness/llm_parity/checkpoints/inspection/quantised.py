@@ -36,7 +36,7 @@ def _of_tensor(model: Checkpoint, name: str) -> Iterator[Finding]:
 
 
 def _why_scales_are_void(model: Checkpoint, name: str) -> str | None:
-    """Single scales may be zero, for rows that are."""
+    """Return why the scales cannot be right, if so. Single scales may be zero, for rows that are."""
     for part in (part_of(name, part) for part in _SCALES if model.has_data):
         if part in model.tensors:
             scales = model.read(part).float()

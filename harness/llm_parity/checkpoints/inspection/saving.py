@@ -14,7 +14,7 @@ _GATHER = (
 
 
 def ungathered(checkpoint: Checkpoint) -> Finding | None:
-    """ZeRO-3 leaves a rank empty tensors, and FSDP flat slices."""
+    """Find weights that were saved from one rank. ZeRO-3 leaves a rank empty tensors, and FSDP flat slices."""
     tensors, count = checkpoint.tensors, len(checkpoint.tensors)
     if empty := [name for name, info in tensors.items() if info.shape == (0,)]:
         text = f"ZeRO-3's shards were not gathered before saving: {len(empty)} of {count} tensors are empty"

@@ -17,7 +17,7 @@ def id_list(value: object) -> list[int]:
 
 
 def _is_like(named: object, built: str) -> bool:
-    """One may be the other's body, or the other with a tower."""
+    """Return whether two classes fit. One may be the other's body, or the other with a tower."""
     first, second = (re.sub(r"(for[a-z]+|lmheadmodel|model)$", "", str(name).lower()) for name in (named, built))
     return bool(first) and (first.startswith(second) or second.startswith(first))
 
@@ -27,7 +27,7 @@ def _has_towers_only(model: Checkpoint) -> bool:
 
 
 def lacks_processor(model: Checkpoint) -> bool:
-    """Whether its tokenizer is one for images or audio, and the processor that belongs to it is not there."""
+    """Return whether its tokenizer is one for images or audio, and the processor that belongs to it is not there."""
     if not _has_towers_only(model):
         return False
     settings = model.json("tokenizer_config.json")

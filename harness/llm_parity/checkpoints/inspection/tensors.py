@@ -78,7 +78,7 @@ def inspect_tensors(model: Checkpoint) -> Iterator[Finding]:
 
 
 def inspect_finiteness(checkpoint: Checkpoint, names: list[str] | None = None) -> list[Finding]:
-    """This reads every tensor, or those named."""
+    """Read every tensor, or those named, and report any that is not finite."""
     findings = []
     for name in checkpoint.tensors if names is None else names:
         if "float" not in checkpoint.tensors[name].dtype:

@@ -28,7 +28,7 @@ class Declared:
     cache: Grid | None = None
 
     def scheme_for(self, names: Sequence[str]) -> Scheme | None:
-        """`names` are those of one linear module."""
+        """Return the scheme of the linear module that has these names."""
         return next((scheme for rule, scheme in self.rules if any(map(rule.match, names))), self.of_linears)
 
     @property
@@ -119,7 +119,7 @@ def _compressed_tensors(settings: dict[str, Any]) -> Declared:
 
 
 def _left_out(names: list[str] | None) -> list[tuple[re.Pattern[str], Scheme | None]]:
-    """A name may be any run of a module's path, with `*` for one step of it."""
+    """Return rules for unquantised modules. A name may be any run of a module's path, with `*` for one step of it."""
     runs = (re.escape(name).replace(r"\*", "[^.]*") for name in names or ())
     return [(re.compile(rf"(.*\.)?{run}(\.|$)"), None) for run in runs]
 
@@ -189,7 +189,7 @@ def _gptq(settings: dict[str, Any]) -> Declared:
 
 
 def _mxfp4(settings: dict[str, Any]) -> Declared:
-    """As gpt-oss has it: the experts alone."""
+    """Read MXFP4 as gpt-oss has it: for the experts alone."""
     experts = (re.compile(r".*\.experts\."), Scheme("fp4-blocks", Grid("e2m1", 4, columns=32)))
     return Declared((*_left_out(_Listing(**settings).modules_to_not_convert), experts), None, "modules_to_not_convert")
 

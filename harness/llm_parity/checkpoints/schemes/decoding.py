@@ -13,7 +13,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def decode(scheme: Scheme, shape: tuple[int, ...], parts: Parts) -> torch.Tensor:
-    """In float32. The parts must be as `parts_of` describes them."""
+    """Return the values, in float32. The parts must be as `parts_of` describes them."""
     grid = scheme.grid
     assert grid is not None
     if scheme.storage == "fp4-blocks":
@@ -36,7 +36,7 @@ def decode(scheme: Scheme, shape: tuple[int, ...], parts: Parts) -> torch.Tensor
 
 
 def _unpacked(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """Along the last axis, the lowest bits first."""
+    """Unpack words along the last axis, the lowest bits first."""
     pieces = words.reshape(-1).view(torch.uint8).view(*words.shape[:-1], -1, 1) >> torch.arange(
         0, 8, bits, dtype=torch.uint8
     )

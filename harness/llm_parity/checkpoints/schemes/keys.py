@@ -13,7 +13,10 @@ _OF_CACHE = re.compile(r"\.(k|v|q|kv|prob)_(scale|zero_point)$")
 
 
 def split(key: str) -> tuple[str, str | None]:
-    """The tensor that a key belongs to, and which part of its state it is. None stands for the codes themselves."""
+    """Return the tensor that a key belongs to, and which part of its state it is.
+
+    None stands for the codes themselves.
+    """
     if bank := _OF_EXPERTS.fullmatch(key):
         return bank[1], None if bank[2] == "blocks" else "weight_scale"
     module, _, leaf = key.rpartition(".")
@@ -23,7 +26,7 @@ def split(key: str) -> tuple[str, str | None]:
 
 
 def part_of(tensor: str, part: str | None) -> str:
-    """The usual name of a part."""
+    """Return the usual name of a part."""
     return f"{tensor}:{part}" if part else tensor
 
 
@@ -32,5 +35,5 @@ def is_bnb_state(name: str) -> bool:
 
 
 def is_state(name: str) -> bool:
-    """By its usual name."""
+    """Return whether the tensor of this usual name holds quantisation state."""
     return is_bnb_state(name) or ":" in name or bool(_OF_CACHE.search(name))

@@ -14,12 +14,15 @@ class Part:
     is_optional: bool = False
 
     def has_shape(self, shape: tuple[int, ...]) -> bool:
-        """Writers differ in whether they keep an axis of length one."""
+        """Return whether the shape fits. Writers differ in whether they keep an axis of length one."""
         return [size for size in shape if size != 1] == [size for size in self.shape if size != 1]
 
 
 def parts_of(scheme: Scheme, shape: tuple[int, ...]) -> dict[str | None, Part]:
-    """`shape` has the outputs first, but for a bank of experts. The key None stands for the codes."""
+    """Return the tensors that hold one weight.
+
+    `shape` has the outputs first, but for a bank of experts. The key None stands for the codes.
+    """
     parts = _of_weight(scheme, shape)
     if (activations := scheme.activations) and activations.is_static:
         parts["input_scale"] = Part((), FLOATS)

@@ -17,7 +17,10 @@ def largest(grid: Grid) -> float:
 def spread(
     grid: Grid, shared: torch.Tensor, shape: tuple[int, ...], groups: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Scales or zero points, so that they broadcast over the matrix. `groups` has each column's, if out of order."""
+    """Return scales or zero points, so that they broadcast over the matrix.
+
+    `groups` has each column's, if out of order.
+    """
     shared = shared.reshape(grid.counts(shape))
     if grid.rows > 1:
         shared = shared.repeat_interleave(grid.rows, 0)[: shape[0]]
@@ -27,7 +30,7 @@ def spread(
 
 
 def fitted(grid: Grid, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
-    """The scales and zero points that just cover the values, spread over them."""
+    """Return the scales and zero points that just cover the values, spread over them."""
     down, across = grid.counts(values.shape)
     rows, columns = grid.rows or values.shape[0], grid.columns or values.shape[1]
     padding = (0, across * columns - values.shape[1], 0, down * rows - values.shape[0])
@@ -42,7 +45,7 @@ def fitted(grid: Grid, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 
 
 def codes_of(grid: Grid, scaled: torch.Tensor, zeros: torch.Tensor | float = 0.0) -> torch.Tensor:
-    """`scaled` are values over their scales. Whole codes are signed."""
+    """Return the nearest codes. `scaled` are values over their scales. Whole codes are signed."""
     top = largest(grid)
     if grid.kind == "int":
         return (scaled.round() + zeros).clamp(-top - 1, top)

@@ -27,7 +27,7 @@ class Grid:
     """Each scale is rounded up to one."""
 
     def counts(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """How many scales a matrix has, down and across."""
+        """Return how many scales a matrix has, down and across."""
         return -(-shape[0] // (self.rows or shape[0])), -(-shape[1] // (self.columns or shape[1]))
 
 

@@ -48,7 +48,10 @@ class ProbedTaps:
         )
 
     def _projection_points(self) -> dict[Tap, TapPoint]:
-        """Over several ranks each has a shard of a projection, so they are replayed with their blocks."""
+        """Return taps on the quantised projections.
+
+        Over several ranks each has a shard of a projection, so they are replayed with their blocks.
+        """
         deployment, pairing = self._connection.deployment, self._connection.pairing
         if not deployment.has_own_kernels or deployment.config.ranks > 1:
             return {}

@@ -63,7 +63,10 @@ def of_expert_values(pairing: Pairing) -> Iterator[PlannedProbe]:
 
 
 def limits_of(pairing: Pairing, probes: list[PlannedProbe], not_applicable: set[str]) -> AuditLimits:
-    """`not_applicable` has tensors, and modules of experts. Experts that transformers cannot call alone join those."""
+    """Return what the audit cannot show.
+
+    `not_applicable` has tensors, and modules of experts. Experts that transformers cannot call alone join those.
+    """
     layout = pairing.layout
     experts = tuple(
         f"{mixture.experts}."
@@ -128,7 +131,7 @@ def _add_response(
 def _split_by_tensor(
     sizes: dict[str, int], first: int, output: torch.Tensor
 ) -> Iterator[tuple[str, tuple[int, int], torch.Tensor]]:
-    """Fused tensors lie end to end."""
+    """Split an output among fused tensors, which lie end to end."""
     offset, end = 0, first + output.shape[-1]
     for name, size in sizes.items():
         start, stop = max(first, offset), min(end, offset + size)

@@ -29,7 +29,7 @@ class Forbidden(EngineFailure):
 
 
 def _start_of(reply: bytes) -> str:
-    """Scrubbed before it is cut, so that no half of a key stays."""
+    """Return the start of a reply, scrubbed before it is cut, so that no half of a key stays."""
     return secrets.scrub(reply[:4096].decode(errors="replace"))[:400]
 
 
@@ -57,7 +57,7 @@ class Client:
             return None
 
     def optional(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """None where the server has no such route, or keeps it closed."""
+        """Call a route. Return None where the server has no such route, or keeps it closed."""
         try:
             return self.call(path, body, must_be_json=False)
         except (Refused, Forbidden):
@@ -70,7 +70,7 @@ class Client:
         must_be_json: bool = True,
         final: re.Pattern[bytes] | None = None,
     ) -> Any:
-        """An error reply that `final` matches is a refusal, whatever its status."""
+        """Call a route. An error reply that `final` matches is a refusal, whatever its status."""
         import httpx
 
         for attempt in range(_TRIES):

@@ -50,7 +50,10 @@ class Dialect:
         raise NotImplementedError
 
     def tokenise_chat(self, chat: Chat, model: Listed) -> list[int] | int:
-        """Every OpenAI-compatible server tells how many tokens it made."""
+        """Return the chat's token ids, or their number.
+
+        Every OpenAI-compatible server tells how many tokens it made.
+        """
         body = {"model": model.name, **chat, "max_tokens": 1}
         return int(self.client.call(f"{self.client.api}/chat/completions", body)["usage"]["prompt_tokens"])
 
@@ -68,7 +71,7 @@ def _context_of(model: dict[str, Any]) -> object:
 
 
 def offered_models(client: Client) -> list[dict[str, Any]]:
-    """Also finds out where OpenAI's routes are: a provider's base URL need not end in /v1."""
+    """Return the listed models, and find where OpenAI's routes are: a provider's base URL need not end in /v1."""
     for api in ("/v1", ""):
         reply = client.optional(f"{api}/models")
         offered = reply.get("data") if isinstance(reply, dict) else reply
@@ -79,12 +82,12 @@ def offered_models(client: Client) -> list[dict[str, Any]]:
 
 
 def text_of(value: object) -> str:
-    """JSON may hold half a character, which no file can."""
+    """Return it as valid text. JSON may hold half a character, which no file can."""
     return str(value).encode(errors="replace").decode()
 
 
 def number(value: Any) -> float:
-    """JSON has no NaN, so servers send null for one."""
+    """Return it as a float. JSON has no NaN, so servers send null for one."""
     return float("nan") if value is None else float(value)
 
 
@@ -105,7 +108,7 @@ def logprobs(pairs: Any) -> dict[int, float]:
 
 
 def prompt_text(request: Request, vocabulary: Vocabulary) -> str:
-    """The text that gives the request's ids, for a server that adds BOS itself."""
+    """Return the text that gives the request's ids, for a server that adds BOS itself."""
     ids = list(request.token_ids)
     bare = vocabulary.decode(ids[1:])
     return bare if vocabulary.encode(bare) == ids else vocabulary.decode(ids)

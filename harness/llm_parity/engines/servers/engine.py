@@ -125,7 +125,7 @@ class LaunchedEngine(RunningEngine):
             raise InputError("With --launch, put the engine's arguments and interpreter in the command itself.")
 
     def command(self, deployment: Deployment, port: int) -> list[str]:
-        """No shell reads it, so a model's name stays one argument."""
+        """Return the command's words. No shell reads it, so a model's name stays one argument."""
         adapter = deployment.adapters[0].source if deployment.adapters else ""
         values = {"{port}": str(port), "{dtype}": deployment.dtype, "{adapter}": adapter}
         words = shlex.split(self._case.launch or "")

@@ -28,7 +28,10 @@ class LlamaServer(Dialect):
         )
 
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
-        """llama.cpp gives no answer where its own text is not valid UTF-8. Such a request is asked in another way."""
+        """Run a request.
+
+        llama.cpp gives no answer where its own text is not valid UTF-8. Such a request is asked in another way.
+        """
         if completion := self._ask(request, model):
             return completion
         if request.sampling.is_greedy:
@@ -42,7 +45,10 @@ class LlamaServer(Dialect):
         raise EngineFailure("inconclusive", f"{_NO_ANSWER}, as it was with {_SEEDS} seeds. Use other prompts.")
 
     def _token_by_token(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
-        """Where the next token is half a character, a letter is forced, and the probabilities still show the token."""
+        """Decode greedily, one request for each token.
+
+        Where the next token is half a character, a letter is forced, and the probabilities still show the token.
+        """
         letter = [[vocabulary.encode("a", special=False)[-1], 1000]]
         ids: list[int] = []
         top: list[dict[int, float]] = []

@@ -156,7 +156,7 @@ class LoadedServer:
 
 
 def _published_context(dialect: Dialect, model: Listed, offered: list[Listed]) -> int | None:
-    """An adapter has that of its base."""
+    """Return the longest sequence that the server takes. An adapter has that of its base."""
     bases = [base.context for base in offered if model.is_adapter and not base.is_adapter]
     limits = (dialect.context, model.context, *bases)
     return min((limit for limit in limits if type(limit) is int and limit > 0), default=None)

@@ -43,7 +43,7 @@ class AttachedWorker:
             raise EngineFailure.judged(on_failure, f"The engine failed while {doing}: {describe(error)}") from error
 
     def stop(self) -> None:
-        """The engine is its owner's to stop."""
+        """Do nothing: the engine is its owner's to stop."""
 
 
 def attach(llm: Any, lora_request: Any, deployment: Deployment) -> LoadedEngine:
@@ -68,7 +68,10 @@ def is_in_this_process(llm: Any) -> bool:
 
 
 def _rpc_method(llm: Any) -> Any:
-    """A function can be handed to a worker in this process only. Others must have the method already."""
+    """Return what `collective_rpc` is to call.
+
+    A function can be handed to a worker in this process only. Others must have the method already.
+    """
     from vllm.utils.import_utils import resolve_obj_by_qualname
 
     parallel = llm.llm_engine.vllm_config.parallel_config

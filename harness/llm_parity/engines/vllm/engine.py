@@ -68,7 +68,7 @@ class VllmEngine(ProbedEngine):
             raise SetupError(" ".join(problems))
 
     def leaves_a_core(self) -> bool:
-        """On a CPU it keeps one free for its scheduler, and it loads on one. It must be installed and started."""
+        """Return whether it can run beside the reference: on a CPU it keeps a core free, once it has started."""
         return self._worker is not None and self._config.ranks == 1 and not hardware.gpus()
 
     def interrupt(self) -> None:
@@ -102,7 +102,10 @@ class VllmEngine(ProbedEngine):
         return streams.why_streams_differ(deployment)
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
-        """vLLM takes a model's context from more places than its config. A length of our choosing is not its fault."""
+        """Load it, and again with a shorter context if vLLM asks for that.
+
+        vLLM takes a model's context from more places than its config. A length of our choosing is not its fault.
+        """
         if deployment.gpus and deployment.adapters and deployment.dtype == "float32":
             raise EngineFailure("unsupported", "vLLM's LoRA kernels for GPUs need 16 bits. Use --dtype bfloat16.")
         try:

@@ -10,7 +10,7 @@ _OVERRIDE_TASK = {"runner", "hf_overrides"}
 
 
 def read_config(arguments: dict[str, Any]) -> EngineConfig:
-    """A value of the wrong type counts as not given, and vLLM refuses it later."""
+    """Read the flags. A value of the wrong type counts as not given, and vLLM refuses it later."""
     ranks, stages, replicas = (
         _positive(arguments.get(f"{kind}_parallel_size")) or 1 for kind in ("tensor", "pipeline", "data")
     )

@@ -37,13 +37,16 @@ def of_interpreter(python: str, variables: dict[str, str]) -> Toolchain:
 
 
 def once_installed(release: str | None, cuda: int | None, variables: dict[str, str]) -> Toolchain:
-    """Of an environment that is yet to be built. It gets this process's Python, and the wheel brings ninja."""
+    """Return the toolchain of an environment that is yet to be built.
+
+    It gets this process's Python, and the wheel brings ninja.
+    """
     brought = {"for_cpu": cuda is None, "torch": None, "cuda": str(cuda), "compiles_sampler": True, "ninja": True}
     return of_interpreter(sys.executable, variables).model_copy(update=brought | {"vllm": release})
 
 
 def problems(toolchain: Toolchain, compiled: bool, variables: dict[str, str]) -> list[str]:
-    """Each with its remedy."""
+    """Return what the toolchain lacks, each with its remedy."""
     if toolchain.for_cpu:
         return []
     lines = []

@@ -52,7 +52,10 @@ def plan_pairs(model: given.Location, options: Options, other: OtherEngine, bitw
 
 
 def _options_of(model: given.Location, options: Options, other: OtherEngine) -> Options:
-    """The second keeps the first's arguments and variables, unless it is another kind of engine."""
+    """Return the second engine's options.
+
+    The second keeps the first's arguments and variables, unless it is another kind of engine.
+    """
     second = options
     if other.engine:
         second = replace(second, engine=other.engine, engine_python=None, launch=None)

@@ -86,7 +86,10 @@ def _run(session: Session, prepared: PreparedCase, folder: Path) -> _Side:
 def _forced(
     session: Session, prepared: PreparedCase, first: Shown | None, second: Shown | None, folder: Path
 ) -> Shown | None:
-    """The second engine on the first's tokens. Where it chose those by itself, or cannot be forced, its own run."""
+    """Return the second engine on the first's tokens.
+
+    Where it chose those by itself, or cannot be forced, its own run.
+    """
     if (
         not first
         or not second

@@ -76,7 +76,7 @@ def failing_requests(results: list[CheckResult]) -> list[int]:
 
 
 def wraps_prompts(files: CaseFiles, measured: Measured, reference: Reference, limits: Limits) -> bool:
-    """Does a server's text fit its prompt put into the chat template, where it does not fit the prompt itself?"""
+    """Return whether a server's text fits its prompt put into the chat template, and not the prompt itself."""
     tokenizer = files.tokenizer
     greedy = [
         at for at, completion in enumerate(measured.completions) if measured.workload.requests[at].sampling.is_greedy
@@ -121,7 +121,10 @@ def _wrong_adapter(
     reference: Reference,
     limits: Limits,
 ) -> list[Cause]:
-    """Does the engine's output fit another adapter, or none? It explains a request whose blocks then pass too."""
+    """Find another adapter, or none, that the engine's output fits.
+
+    It explains a request whose blocks then pass too.
+    """
     adapters, requests = files.engine_adapters, measured.workload.requests
     causes: dict[int, Cause] = {}
 
@@ -166,7 +169,7 @@ def _served_instead(index: int, asked: int | None, served: int | None, case: Cas
 
 
 def _wrong_path(measured: Measured, failing: list[int]) -> list[Finding]:
-    """Is there something that all failing requests share, and no passing one has?"""
+    """Report what all failing requests share, and no passing one has."""
     requests, completions = measured.workload.requests, measured.completions
     crowded = {index for batch in measured.workload.batches() if len(batch) > 1 for index in batch}
     cached = {index for index, completion in enumerate(completions) if completion.cached_tokens}

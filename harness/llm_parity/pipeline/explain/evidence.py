@@ -122,7 +122,7 @@ def _texts(measured: Measured, tokenizer: ReferenceTokenizer, limits: Limits) ->
 
 
 def _pieces(prompt: list[int], tokens: list[int], tokenizer: ReferenceTokenizer) -> tuple[str, ...]:
-    """A character that is split over tokens is shown on the last of them."""
+    """Return each token's text. A character that is split over tokens is shown on the last of them."""
     pieces, start = [], 0
     for end in range(1, len(tokens) + 1):
         text = tokenizer.decode_after(prompt + tokens[:start], tokens[start:end])
@@ -151,7 +151,7 @@ def _cost(measured: Measured) -> QuantisationCost | None:
 
 
 def _estimate(values: np.ndarray) -> np.ndarray:
-    """The mean, and its interval. Neighbouring tokens are alike, so the spread is that of the means of long runs."""
+    """Return the mean and its interval. Neighbouring tokens are alike, so the spread is that of long runs' means."""
     means = [run.mean() for run in np.array_split(values, min(_RUNS, len(values)))]
     reach = _STUDENTS_T * np.std(means) / (_RUNS - 1) ** 0.5
     return values.mean() + np.array([0, -reach, reach])
@@ -160,7 +160,7 @@ def _estimate(values: np.ndarray) -> np.ndarray:
 def parting(
     measured: Measured, tokenizer: ReferenceTokenizer, reference: Reference, limits: Limits, failing: list[int]
 ) -> Parting | None:
-    """Where the engine's text leaves the reference's, and how each goes on."""
+    """Return where the engine's text leaves the reference's, and how each goes on."""
     faults = faulty_positions(measured.numbers, limits)
     firsts: dict[int, Position] = {}
     for position in measured.numbers.positions:

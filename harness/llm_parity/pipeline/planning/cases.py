@@ -27,13 +27,13 @@ _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp3
 
 
 def dtype_name(name: str) -> str | None:
-    """None leaves the choice to the checkpoint."""
+    """Return the dtype's full name. None leaves the choice to the checkpoint."""
     wanted = name.strip().lower()
     return None if wanted == "auto" else choose("dtype", _DTYPE_ALIASES.get(wanted, name), DTYPES)
 
 
 def first_case(model: given.Location, options: Options) -> Case:
-    """The options that all of a run's cases share, checked as far as that needs no checkpoint."""
+    """Return a case with the options that all of a run's cases share, checked as far as that needs no checkpoint."""
     if options.max_tokens < 1 or not options.timeout > 0:
         raise InputError("--max-tokens and --timeout must be above zero.")
     required = [choose("check", name, [*CHECKS, "all"]) for name in given.names(options.require)]
@@ -68,7 +68,7 @@ def first_case(model: given.Location, options: Options) -> Case:
 
 
 def _prompts(options: Options) -> tuple[tuple[Prompt, ...], tuple[str, ...], str | None]:
-    """The prompts, notes on how they were read, and their file."""
+    """Return the prompts, notes on how they were read, and their file."""
     if options.prompts is None:
         return (), (), None
     if isinstance(options.prompts, (str, PathLike)):
@@ -86,7 +86,7 @@ def plan(
     mix_adapters: bool = False,
     on_gpu: bool | None = None,
 ) -> list[Case]:
-    """Every case that the options ask for. Bad input is refused here, before any weights are downloaded.
+    """Return every case that the options ask for. Bad input is refused here, before any weights are downloaded.
 
     `on_gpu` is for cases that will run on another machine.
     """
@@ -118,7 +118,10 @@ def plan(
 
 
 def distinct(cases: list[Case]) -> list[Case]:
-    """Without repeats. A case whose id is taken gets a mark in its name, made of what tells the two apart."""
+    """Return the cases without repeats.
+
+    A case whose id is taken gets a mark in its name, made of what tells the two apart.
+    """
     by_id: dict[str, Case] = {}
     for case in cases:
         named = case
@@ -128,7 +131,7 @@ def distinct(cases: list[Case]) -> list[Case]:
 
 
 def _mark(case: Case, other: Case) -> str:
-    """It stays as it is when an option that both share is changed."""
+    """Return what tells this case from the other. It stays as it is when an option that both share is changed."""
     for mine, theirs in zip((case.model, *case.adapters), (other.model, *other.adapters), strict=False):
         for folder, other_folder in zip_longest(reversed(Path(mine).parts), reversed(Path(theirs).parts)):
             if folder and folder != other_folder:
@@ -144,7 +147,7 @@ def _mark(case: Case, other: Case) -> str:
 
 
 def _default_dtype(traits: Traits, sources: Sources) -> str:
-    """As engines choose: the checkpoint's own if that has 16 bits."""
+    """Choose the dtype as engines choose: the checkpoint's own if that has 16 bits."""
     if sources.model.gguf:  # llama.cpp rounds its activations to the type of the matrix.
         stored = GgufWeights(sources.model, sources.original)
         return "bfloat16" if any(stored.type_of(name) == "BF16" for name in stored.names) else "float16"
@@ -195,7 +198,7 @@ def _scenarios(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[
 
 
 def _by_adapter(case: Case, sources: Sources) -> Iterator[Case]:
-    """Each of the user's adapters gets a case of its own, unless the scenario mixes them."""
+    """Yield a case for each of the user's adapters, unless the scenario mixes them."""
     if len(sources.adapters) <= max(1, SCENARIOS[case.scenario].adapters):
         yield case
     elif SCENARIOS[case.scenario].adapters:

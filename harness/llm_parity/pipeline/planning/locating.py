@@ -27,7 +27,7 @@ def require_all_used(captures: list[Capture], named: Sequence[Checkpoint]) -> No
 
 
 def files_of(capture: Capture, named: Sequence[Checkpoint], trust_remote_code: bool, say: Say) -> CaseFiles:
-    """Each is one of those `given`, or else is looked for where it was."""
+    """Find a capture's checkpoints: among those that are `named`, or else where they were."""
     case = capture.case
     by_role: dict[str, list[Checkpoint]] = {"model": [], "adapter": [], "reference": [], "reference adapter": []}
     for recorded in capture.checkpoints:

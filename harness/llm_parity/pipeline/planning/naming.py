@@ -39,7 +39,7 @@ def without_secrets(case: Case) -> Case:
 
 
 def with_secrets(case: Case) -> Case:
-    """A stored case gets what was withheld from environment variables of the same names."""
+    """Give a stored case what was withheld, from environment variables of the same names."""
 
     def restored(settings: dict[str, Any]) -> dict[str, Any]:
         values = {}

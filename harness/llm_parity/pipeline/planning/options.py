@@ -58,7 +58,7 @@ def pairs(value: Settings, option: str) -> dict[str, str]:
 
 
 def engine_arguments(value: Settings, option: str = "--engine-arg") -> dict[str, Any]:
-    """Values are JSON where they can be, and names may be spelt as flags."""
+    """Parse --engine-arg. Values are JSON where they can be, and names may be spelt as flags."""
     arguments = value if isinstance(value, Mapping) else {k: _typed(v) for k, v in pairs(value, option).items()}
     plain = {key: fspath(item) if isinstance(item, PathLike) else item for key, item in arguments.items()}
     return {key.lstrip("-").replace("-", "_"): item for key, item in plain.items()}

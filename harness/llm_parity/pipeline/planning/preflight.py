@@ -20,7 +20,7 @@ _BESIDE_WEIGHTS = 2**30  # The CUDA context and the smallest KV cache.
 
 
 def gpu_need(case: Case) -> GpuNeed | None:
-    """None where the case takes no GPU of this machine. The memory is the least that could do."""
+    """Return None where the case takes no GPU of this machine. The memory is the least that could do."""
     traits, config = traits_of(case), config_of(case)
     if not hardware.gpus() or not traits.starts_it:
         return None
@@ -49,7 +49,7 @@ def _loaded_bytes(case: Case) -> int:
 
 
 def beyond_this_machine(case: Case) -> str | None:
-    """Why a suite or a matrix leaves the case out: it needs more GPUs, or larger ones, or a CPU with other kernels."""
+    """Return why a suite or a matrix leaves the case out: it needs more or larger GPUs, or another kind of CPU."""
     if need := gpu_need(case):
         return hardware.too_few_gpus(need)
     if case.format in traits_of(case).needs_avx512 and not hardware.has_gpu_or_avx512():
@@ -58,7 +58,7 @@ def beyond_this_machine(case: Case) -> str | None:
 
 
 def require_disk(cases: Iterable[Case]) -> None:
-    """Room for all that the cases will download and derive. The two caches may share a disk."""
+    """Require room for all that the cases will download and derive. The two caches may share a disk."""
     downloads: dict[Path, int] = {}
     derived: dict[tuple[str, str], int] = {}
     for case in cases:

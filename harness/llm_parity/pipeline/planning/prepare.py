@@ -103,7 +103,7 @@ def prepare(case: Case, say: Say, context: int | None = None) -> PreparedCase:
 
 
 def _opened_with(workload: Workload, prompt: list[int], context: int) -> Workload:
-    """The later turns hold as much more room as this prompt takes."""
+    """Return the workload with this first prompt. The later turns hold as much more room as it takes."""
     first, *later = workload.requests
     require_fit([len(prompt)], first.max_tokens, context)
     later = [turn.with_prompt((*prompt, *turn.token_ids)[: context - turn.max_tokens]) for turn in later]
@@ -111,7 +111,7 @@ def _opened_with(workload: Workload, prompt: list[int], context: int) -> Workloa
 
 
 def _adapters(case: Case, sources: Sources, say: Say) -> tuple[Checkpoint, ...]:
-    """The user's, then seeded ones, as many as the format and the workload need."""
+    """Return the user's, then seeded ones, as many as the format and the workload need."""
     wanted = max(case.workload.adapters, default=-1) + 1 if case.workload else SCENARIOS[case.scenario].adapters
     wanted = max(wanted, int(formats.FORMATS[case.format].seeded_adapter))
     seeds = range(len(sources.adapters), wanted)

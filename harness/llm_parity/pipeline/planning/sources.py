@@ -17,7 +17,7 @@ _LEAST_CONTEXT = 512
 
 
 def resolve(case: Case, download: bool = True) -> Sources:
-    """Without `download`, weights on the hub stay there."""
+    """Find the case's checkpoints. Without `download`, weights on the hub stay there."""
     named, adapters = (
         find(case.model, case.revision, download),
         [find(source, weights=download) for source in case.adapters],
@@ -66,7 +66,10 @@ def context_of(case: Case, sources: Sources) -> int:
 
 
 def require_prompts_fit(case: Case, sources: Sources) -> None:
-    """By tokenizer.json alone, which needs no slow import. Preparing checks again, exactly."""
+    """Refuse prompts that are too long, by tokenizer.json alone, which needs no slow import.
+
+    Preparing checks again, exactly.
+    """
     model = sources.original
     lengths = [len(prompt.token_ids or ()) for prompt in case.prompts]
     texts = [p.prompt or "".join(str(said.get("content")) for said in p.messages or ()) for p in case.prompts]
@@ -92,7 +95,10 @@ def require_prompts_fit(case: Case, sources: Sources) -> None:
 
 
 def _token_count(tokenizer: Any, text: str, context: int) -> int:
-    """In pieces, since tokenising takes a hundred times a text's size. Far past the context, the rest is estimated."""
+    """Count tokens in pieces, since tokenising takes a hundred times a text's size.
+
+    Far past the context, the rest is estimated.
+    """
     count = 0
     for start in range(0, len(text), _PIECE):
         if count > 2 * context:

@@ -14,7 +14,7 @@ from llm_parity.workloads.scenarios import SCENARIOS
 
 
 def stored_case(result: CaseResult, engine: str | None = None, engine_python: str | None = None) -> Case:
-    """With the very requests that it ran, whatever has become of the prompt file or the default prompts."""
+    """Return the case with the very requests that it ran, whatever has become of the prompts since."""
     case = result.case.but(workload=result.workload or result.case.workload)
     if engine or engine_python:
         python = engine_python and absolute(engine_python)

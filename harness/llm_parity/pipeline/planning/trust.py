@@ -18,7 +18,10 @@ _ENGINE = {"engine", "engine_python", "engine_args", "engine_env", "launch"}
 
 
 def _mark_of(stored: Case) -> Path:
-    """It lies with the user, since a run folder could forge one of its own, and a cache may be shared."""
+    """Return the file that marks a case as this user's.
+
+    It lies with the user, since a run folder could forge one of its own, and a cache may be shared.
+    """
     fields = json.dumps(stored.model_dump(mode="json", include=_CHECKPOINTS | _ENGINE), sort_keys=True)
     return user_state_path("llm-parity") / "own-runs" / hashlib.sha256(fields.encode()).hexdigest()
 

@@ -107,7 +107,10 @@ def _has_unpaired_blocks(layout: Layout | None, taps: list[Tap]) -> bool:
 
 
 def _has_lens(layout: Layout | None) -> bool:
-    """Some models project the stream to another width before the head."""
+    """Return whether the head can read an earlier layer's stream.
+
+    Some models project the stream to another width before the head.
+    """
     return bool(layout and layout.final_norm and layout.expected[layout.embedding_tensor][1] == layout.width)
 
 
@@ -155,7 +158,7 @@ def _requests_that_fit(sizes: list[int], room: int) -> list[int]:
 
 
 def _width(layout: Layout, tap: Tap) -> int:
-    """A projection's rows may be wider than the stream."""
+    """Return the width of a tap's rows. A projection's rows may be wider than the stream."""
     shape = layout.expected.get(f"{tap.module}.weight", ())
     return shape[tap.part == "input"] if len(shape) == 2 else layout.width
 

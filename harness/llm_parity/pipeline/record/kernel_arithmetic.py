@@ -20,7 +20,10 @@ _MOST_MISFIT = 0.005
 
 
 def kernels_of(source: WeightSource, model: Checkpoint, inflight: Scheme | None) -> tuple[Kernel, ...]:
-    """Where nothing fits, a kernel is held to the size of the error that its scheme allows."""
+    """Return the engine's kernels, each with the arithmetic that fits it.
+
+    Where nothing fits, a kernel is held to the size of the error that its scheme allows.
+    """
     chosen, alike = source.kernels, defaultdict(list)
     for candidate in chosen:
         alike[_kind_of(candidate, model, inflight)].append(candidate)
@@ -47,7 +50,10 @@ def _scheme(kernel: Kernel, model: Checkpoint, inflight: Scheme | None) -> Schem
 
 
 def _kind_of(chosen: ChosenKernel, model: Checkpoint, inflight: Scheme | None) -> tuple[object, ...]:
-    """An engine chooses its way by the kernel, the scheme and the shape."""
+    """Return a key for kernels that compute alike.
+
+    An engine chooses its way by the kernel, the scheme and the shape.
+    """
     if not chosen.samples or not (scheme := _scheme(chosen.kernel, model, inflight)):
         return (chosen.kernel.name,)
     rounding = scheme.activations and (scheme.activations.grid, scheme.activations.is_static)
@@ -55,7 +61,10 @@ def _kind_of(chosen: ChosenKernel, model: Checkpoint, inflight: Scheme | None) -
 
 
 def _can_be_copied(kernel: Kernel, model: Checkpoint, inflight: Scheme | None) -> bool:
-    """Activations in 4 bits have two levels of scales. Experts in one tensor are quantised in flight one by one."""
+    """Return whether the reference can copy this kernel.
+
+    Activations in 4 bits have two levels of scales. Experts in one tensor are quantised in flight one by one.
+    """
     scheme = _scheme(kernel, model, inflight)
     if kernel.experts and inflight:
         return all(len(model.expected[name]) <= 2 for name in _weights(kernel, model, inflight).tensors)
@@ -93,7 +102,10 @@ def _candidates(scheme: Scheme) -> list[Arithmetic]:
 
 
 def _misfit(probe: WeightProbe, kernel: Kernel, model: Checkpoint, inflight: Scheme | None) -> float:
-    """Apart from each output's scale: a wrong one is a fault for the audit to find, and no kind of arithmetic."""
+    """Return how badly the arithmetic fits.
+
+    Apart from each output's scale: a wrong one is a fault for the audit to find, and no kind of arithmetic.
+    """
     weights = _weights(kernel, model, inflight)
     matrix, scheme = weights.get(probe.tensor), weights.quantisation(probe.tensor)
     if matrix is None or scheme is None or probe.probe is None or matrix.shape[1:] != probe.probe.shape[1:]:

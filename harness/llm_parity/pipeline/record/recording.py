@@ -26,7 +26,7 @@ _SEE_LOG = "The engine's log has more."
 def record(
     prepared: PreparedCase, engine: LoadedEngine, traits: Traits, scope: Scope, folder: Path, say: Say
 ) -> Answers:
-    """Rows and weight probes go into `folder`."""
+    """Plan the case, and run it. Rows and weight probes go into `folder`."""
     workload, tokenizer, runner = prepared.workload, prepared.files.tokenizer, engine.runner
     plan, gaps = plan_for(prepared, engine, traits, scope, shutil.disk_usage(folder).free)
     say(f"Generating for {len(workload.requests)} requests")
@@ -72,7 +72,7 @@ def record(
 
 
 def failure_of(error: Exception) -> Failure:
-    """It is the engine's only where the harness's own part is sound."""
+    """Turn an error into a failure. It is the engine's only where the harness's own part is sound."""
     message = secrets.scrub(str(error))
     if not isinstance(error, EngineFailure):
         return Failure(verdict="inconclusive", message=cache.full_disk() or message)

@@ -9,7 +9,10 @@ from llm_parity.records.workload import Request
 
 
 def with_later_turns(prepared: PreparedCase, runner: Runner) -> PreparedCase:
-    """The result is a workload like any other, which can be recorded, run again and shrunk."""
+    """Fill in the later turns' prompts.
+
+    The result is a workload like any other, which can be recorded, run again and shrunk.
+    """
     if prepared.conversation is None:
         return prepared
     conversation, tokenizer = replace(prepared.conversation), prepared.files.tokenizer

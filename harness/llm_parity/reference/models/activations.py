@@ -12,7 +12,7 @@ _VALUES_AT_ONCE = 2**18
 
 
 def _encoded(how: Activations, rows: torch.Tensor, nudge: float) -> tuple[torch.Tensor, ...]:
-    """The codes, their zero points and their scales."""
+    """Return the codes, their zero points and their scales."""
     scales, zeros = (how.scale, how.zero) if how.scale else rounding.fitted(how.grid, rows)
     scaled = rows / (scales * (1 + nudge) if how.is_exact else scales)
     return rounding.codes_of(how.grid, scaled, zeros), torch.as_tensor(zeros), torch.as_tensor(scales)
@@ -27,7 +27,7 @@ def rounded_rows(how: Activations, rows: torch.Tensor, nudge: float = 0.0) -> to
 
 
 def saturation(scheme: Scheme, rows: torch.Tensor, weight: torch.Tensor, nudge: float = 0.0) -> torch.Tensor | float:
-    """What a saturating kernel's product has beyond the true one.
+    """Return what a saturating kernel's product has beyond the true one.
 
     It adds 128 to each code of the input, and sums each two neighbouring products in 16 bits. Only two large weights of
     one sign can overflow that, so only those pairs are tried.

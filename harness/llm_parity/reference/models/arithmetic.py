@@ -18,12 +18,15 @@ _SLICE = 1 << 21  # A 16-bit matrix is widened in slices that stay in the cache.
 
 
 def rounding_unit(dtype: torch.dtype) -> float:
-    """In float32 the order of a long sum outweighs the last rounding, so its unit is that of a sum of 256 terms."""
+    """Return the relative size of one rounding.
+
+    In float32 the order of a long sum outweighs the last rounding, so its unit is that of a sum of 256 terms.
+    """
     return float(torch.finfo(dtype).eps / 2) * (16 if dtype == torch.float32 else 1)
 
 
 def order_spread(dtype: torch.dtype) -> float:
-    """How much more than the same-dtype reference an honest kernel may err, by summing in another order.
+    """Return how much more than the same-dtype reference an honest kernel may err, by summing in another order.
 
     In 16 bits the sums are exact next to the roundings. In float32 they are all of the error, and oneDNN's order has
     twice the error of MKL's on rows of 576, with more to come on longer ones.
@@ -40,12 +43,12 @@ def compute_dtype(dtype: torch.dtype, scheme: Scheme | None) -> torch.dtype:
 
 
 def is_projection(module: nn.Module) -> bool:
-    """Not a subclass that computes something else."""
+    """Return whether it is a linear module, and no subclass that computes something else."""
     return type(module).forward in (nn.Linear.forward, Conv1D.forward)
 
 
 def matrix_of(module: nn.Module) -> torch.Tensor:
-    """With the outputs first."""
+    """Return its matrix, with the outputs first."""
     return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 

@@ -22,7 +22,10 @@ from llm_parity.reference.models.taps import watching_operands
 
 @contextlib.contextmanager
 def rounding_as_served(side: LayerwiseModel, watching: contextlib.AbstractContextManager[None]) -> Iterator[None]:
-    """An observer sees rows before they are rounded, and those that it puts in their place are rounded too."""
+    """Round activations and the KV cache as the engine does.
+
+    An observer sees rows before they are rounded, and those that it puts in their place are rounded too.
+    """
     with contextlib.ExitStack() as stack:
         for name, (module, scheme) in () if side.is_same_dtype else side.rounding.items():
             stack.enter_context(wrapped(module, partial(_project, name, module, scheme)))
@@ -35,7 +38,7 @@ def rounding_as_served(side: LayerwiseModel, watching: contextlib.AbstractContex
 
 
 def known_exactly(side: LayerwiseModel, taps: list[Tap]) -> set[str]:
-    """Where replay has the engine's own rows, and knows how its kernel rounds them."""
+    """Return the modules where replay has the engine's own rows, and knows how its kernel rounds them."""
     exact = [name for name, (_, scheme) in side.rounding.items() if scheme.activations and scheme.activations.is_exact]
     tapped, caches = set(taps), [block for block, operands in side.caches.items() if operands["keys"].is_exact]
     return {*(name for name in exact if Tap(name, "input") in tapped), *caches}

@@ -32,7 +32,10 @@ class _Mask:
         return AttentionMaskInterface()[kernel or self._kernel](**self._settings | lengths | offsets)
 
     def keys_of(self, queries: slice) -> slice:
-        """In a causal model, no later query sees further back than the first."""
+        """Return the keys that these queries can see.
+
+        In a causal model, no later query sees further back than the first.
+        """
         first = self.part(slice(queries.start, queries.start + 1), slice(0, queries.stop), "sdpa")
         return slice(int(first.flatten(0, -2).any(0).int().argmax()), queries.stop)
 
@@ -58,7 +61,10 @@ for _kernel, _name in _NAMES.items():
 
 @contextlib.contextmanager
 def in_blocks(model: Any, length: int) -> Iterator[None]:
-    """Only for a model that takes flex attention, since that one hands its mask on without looking at it."""
+    """Compute attention in blocks.
+
+    Only for a model that takes flex attention, since that one hands its mask on without looking at it.
+    """
     config = model.config.get_text_config()
     usual = config._attn_implementation
     has_window = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))

@@ -76,7 +76,7 @@ class LayerwiseModel:
             experts.forward = partial(run_rounding_inputs, experts, schemes, experts.forward)
 
     def _rounding_experts(self) -> dict[str, dict[str, Activations]]:
-        """For each module of experts whose kernel rounds its input: how, for each parameter."""
+        """Return, for each module of experts whose kernel rounds its input, how it does so for each parameter."""
         banks: dict[str, dict[str, Activations]] = {mixture.experts: {} for mixture in self.layout.mixtures.values()}
         for name, scheme in self._quantised.items():
             module, _, leaf = name.rpartition(".")
@@ -113,7 +113,7 @@ class LayerwiseModel:
         return slots
 
     def _projections(self) -> dict[nn.Module, str]:
-        """Routers are left as they are, so that what they compute can be followed."""
+        """Return the linear modules. Routers are left as they are, so that what they compute can be followed."""
         routers = {index: mixture.router for index, mixture in self.layout.mixtures.items()}
         return {
             module: path
@@ -126,7 +126,10 @@ class LayerwiseModel:
         return self._spec.engine_weights.quantisation(self.reader.tensor_of(source))
 
     def _fill_residents(self, adapter: Checkpoint | None) -> None:
-        """Vectors, embeddings and the head stay in memory, and so do matrices that loading the adapter rewrites."""
+        """Load what stays in memory.
+
+        Vectors, embeddings and the head stay in memory, and so do matrices that loading the adapter rewrites.
+        """
         rewritten = {key.tensor for key in adapter_keys.keys_of(adapter) if not key.is_lora} if adapter else set()
         keep_all = adapter is not None and adapter_keys.changes_base_on_load(adapter)
         for slot in sorted(self.slots.values(), key=lambda slot: self.reader.tied_to(slot.name) is not None):
@@ -143,7 +146,7 @@ class LayerwiseModel:
                 slot.put(self.values_of(slot).to(self.device, slot.dtype, copy=True))
 
     def _same_as(self, slot: Slot) -> Slot | None:
-        """The slot that this one is tied to, unless the files give it values of its own."""
+        """Return the slot that this one is tied to, unless the files give it values of its own."""
         source = self.slots.get(self.reader.tied_to(slot.name) or "")
         if source is None or self.is_streamed(source) or slot.attribute in slot.module._buffers:
             return None
@@ -155,7 +158,7 @@ class LayerwiseModel:
         return slot in self.streamed.get(self.layout.layer_of(slot.name) or 0, [])
 
     def read(self, slot: Slot) -> torch.Tensor:
-        """The file's values for a parameter. A missing tensor, which inspecting reports, reads as zeros."""
+        """Return the file's values for a parameter. A missing tensor, which inspecting reports, reads as zeros."""
         values = self.reader.read(slot.name)
         if values is None:
             return torch.zeros(slot.shape)
@@ -190,6 +193,6 @@ class LayerwiseModel:
         return self.model.get_submodule(name)
 
     def unit(self, prefix: str) -> float:
-        """The rounding unit of the coarsest arithmetic in a module."""
+        """Return the rounding unit of the coarsest arithmetic in a module."""
         kinds = {kind for name, kind in self._quantised.items() if name.startswith(f"{prefix}.")} | {None}
         return max(arithmetic.rounding_unit(arithmetic.compute_dtype(self.dtype, kind)) for kind in kinds)

@@ -7,7 +7,7 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 
 
 def attach_adapter(model: torch.nn.Module, adapter: Checkpoint) -> tuple[torch.nn.Module, list[str]]:
-    """Lets PEFT load the adapter into the model. Also returns the LoRA keys that it skipped in silence."""
+    """Let PEFT load the adapter into the model. Also returns the LoRA keys that it skipped in silence."""
     from peft import PeftModel, get_peft_model_state_dict
 
     # Seeded, so that whatever the file lacks is filled alike in the two references.
@@ -22,6 +22,6 @@ def attach_adapter(model: torch.nn.Module, adapter: Checkpoint) -> tuple[torch.n
 
 
 def grown(rows: torch.Tensor, size: int) -> torch.Tensor:
-    """An embedding with room for new tokens. Their rows are the mean, until an adapter supplies them."""
+    """Return an embedding with room for new tokens. Their rows are the mean, until an adapter supplies them."""
     mean = rows.float().mean(0, keepdim=True).to(rows.dtype)
     return torch.cat([rows, mean.expand(size - len(rows), -1)])

@@ -32,11 +32,11 @@ class ParameterReader:
         return self._tied.get(parameter)
 
     def tensor_of(self, parameter: str) -> str:
-        """The first of them, where several are joined."""
+        """Return the parameter's tensor, or the first where several are fused."""
         return self._tensors.get(self._firsts.get(parameter, parameter), parameter)
 
     def read(self, parameter: str) -> torch.Tensor | None:
-        """None where the files lack it."""
+        """Return None where the files lack it."""
         if first := self._firsts.get(parameter):
             return self._conversions.convert(first, self._groups[first], self._read_or_zeros)[parameter]
         values = self.read_tensor(self.tensor_of(parameter))

@@ -30,18 +30,18 @@ class PaddedBatch:
         self.real = (torch.arange(length) < torch.tensor(self._lengths)[:, None]).to(device)
 
     def holds(self, values: torch.Tensor) -> bool:
-        """Whether these are rows of the padded batch, by sequence or laid end to end."""
+        """Return whether these are rows of the padded batch, by sequence or laid end to end."""
         return values.ndim > 1 and (values.shape[:2] == self.real.shape or len(values) == self.real.numel())
 
     def _grid(self, values: torch.Tensor) -> torch.Tensor:
         return values if values.shape[:2] == self.real.shape else values.unflatten(0, self.real.shape)
 
     def take(self, values: torch.Tensor) -> torch.Tensor:
-        """A copy of the real rows. Slices are several times quicker than the mask."""
+        """Return a copy of the real rows. Slices are several times quicker than the mask."""
         return torch.cat([rows[:length] for rows, length in zip(self._grid(values), self._lengths, strict=True)])
 
     def put(self, values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Write rows over the real ones, in place."""
         grid = self._grid(values)
         rows = rows.view(-1, *grid.shape[2:])
         for sequence, sequence_rows in zip(grid, rows.split(self._lengths), strict=True):
@@ -50,7 +50,7 @@ class PaddedBatch:
 
 
 def padded_batches_of(batch: Batch, device: torch.device, together: bool) -> list[PaddedBatch]:
-    """The shortest first. Unless `together`, each sequence has its own."""
+    """Group the sequences, the shortest first. Unless `together`, each has a batch of its own."""
     groups: list[list[int]] = []
     lengths = [len(sequence.tokens) for sequence in batch.sequences]
     for at in sorted(range(len(lengths)), key=lengths.__getitem__):
@@ -105,7 +105,7 @@ def with_first_tensor(output: Any, values: torch.Tensor) -> Any:
 
 @contextlib.contextmanager
 def wrapped(module: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """`wrapper` is called in place of the module's forward, which it gets as its first argument."""
+    """Call `wrapper` in place of the module's forward, which it gets as its first argument."""
     forward, was_own = module.forward, "forward" in vars(module)
     module.forward = lambda *args, **options: wrapper(forward, *args, **options)
     try:
@@ -119,7 +119,7 @@ def wrapped(module: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def pausing(side: LayerwiseModel) -> Iterator[None]:
-    """Passes wait before each layer, and end with the decoder: the head is run later, on the rows that need it."""
+    """Make passes wait before each layer, and end with the decoder: the head is run later, on the rows that need it."""
 
     def wait(index: int) -> Callable[..., Any]:
         def layer(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -140,7 +140,7 @@ def pausing(side: LayerwiseModel) -> Iterator[None]:
 
 
 def logits_from(done: Pass, hidden: torch.Tensor) -> torch.Tensor:
-    """All that the model does after its decoder, to any rows."""
+    """Return all that the model does after its decoder, to any rows."""
     side = done.side
     output = with_first_tensor(done.output, hidden.to(side.device, side.dtype)[None])
     with wrapped(side.module(side.layout.decoder), lambda *args, **options: output):

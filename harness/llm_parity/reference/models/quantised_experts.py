@@ -15,7 +15,7 @@ _PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.bmm, torch.Tensor.m
 def run_rounding_inputs(
     experts: Any, schemes: dict[str, Activations], forward: Callable[..., Any], /, *args: Any, **options: Any
 ) -> Any:
-    """`schemes` says how the input of each of the module's parameters is rounded."""
+    """Run the experts. `schemes` says how the input of each of the module's parameters is rounded."""
     with _RoundedInputs({_storage_of(getattr(experts, leaf)): how for leaf, how in schemes.items()}):
         return forward(*args, **options)
 

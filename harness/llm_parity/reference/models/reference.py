@@ -24,7 +24,7 @@ Logits = Callable[[np.ndarray], list[torch.Tensor]]
 
 @contextlib.contextmanager
 def computing() -> Iterator[None]:
-    """Full precision, no gradients, and a failure that is the reference's and not a verdict on the engine."""
+    """Compute in full precision without gradients. A failure is the reference's, and no verdict on the engine."""
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")  # No TF32.
     try:
@@ -72,7 +72,7 @@ class Reference:
             yield from ((adapter, batch) for batch in batches_of(kept))
 
     def continuation(self, tokens: list[int], adapter: int | None, count: int, seconds: float) -> list[int]:
-        """The FP32 reference's own greedy tokens, as many as the time allows."""
+        """Return the FP32 reference's own greedy tokens, as many as the time allows."""
         deadline, every = time.monotonic() + seconds, list(tokens)
         with computing():
             while len(every) < min(len(tokens) + count, self.spec.model.context) and time.monotonic() < deadline:
@@ -82,7 +82,10 @@ class Reference:
 
 
 def _require_causal(spec: ReferenceSpec) -> None:
-    """Teacher forcing gives the model a whole sequence, so no token of it may see a later one."""
+    """Refuse bidirectional attention.
+
+    Teacher forcing gives the model a whole sequence, so no token of it may see a later one.
+    """
     text = load_config(spec.model, spec.trust_remote_code).get_text_config()
     for name in ("use_bidirectional_attention", "prefix_lm"):
         if getattr(text, name, None) in (True, "all"):

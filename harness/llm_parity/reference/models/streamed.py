@@ -42,7 +42,7 @@ class Outcome:
             )
 
     def __call__(self, rows: np.ndarray, fed: bool = False) -> list[torch.Tensor]:
-        """For some rows of the batch: the FP32 reference's logits, then the same-dtype reference's."""
+        """Return the logits of some rows of the batch: the FP32 reference's, then the same-dtype reference's."""
         return [
             logits_from(forward_pass, hidden[rows])
             for forward_pass, hidden in self._ends.values()
@@ -50,7 +50,7 @@ class Outcome:
         ]
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """The FP32 reference's logits for any hidden states."""
+        """Return the FP32 reference's logits for any hidden states."""
         return logits_from(self._ends[False, False][0], hidden)
 
 
@@ -68,7 +68,10 @@ class StreamedReference:
             self._share_head(self.sides[1])
 
     def _share_head(self, same_dtype: LayerwiseModel) -> None:
-        """Both references multiply in float32. Where the values are the same, this saves widening them each time."""
+        """Let the two share one head.
+
+        Both references multiply in float32. Where the values are the same, this saves widening them each time.
+        """
         exact, rounded = (side.slots[f"{self.layout.head}.weight"] for side in self.sides)
         is_plain = same_dtype.module(self.layout.head) is rounded.module and rounded.module in same_dtype.imitated
         if self.fp32.dtype == torch.float32 and is_plain:
@@ -93,7 +96,10 @@ class StreamedReference:
                     side.empty(slot)
 
     def _engine_dtype(self, same_dtype: LayerwiseModel, slot: Slot) -> torch.dtype:
-        """Projections multiply in float32. But Mamba's mixers also use such a weight without calling its module."""
+        """Return the dtype to hold a weight in.
+
+        Projections multiply in float32. But Mamba's mixers also use such a weight without calling its module.
+        """
         in_mixer = self.layout.blocks.get(self.layout.block_of(slot.name)) == "mixer"
         return torch.float32 if slot.module in same_dtype.imitated and not in_mixer else slot.dtype
 
@@ -105,7 +111,7 @@ class StreamedReference:
     def run(
         self, batch: Batch, observer: Observer | None = None, same_dtype: bool = True, rounds: Container[str] = ()
     ) -> Outcome:
-        """`rounds` is for the fed passes."""
+        """Run a batch. `rounds` is for the passes that get the engine's rows."""
         sides = self.sides[: 2 if same_dtype else 1]
         kinds = (True, False) if observer and observer.feeds else (False,)
         padded_batches = self.padded_batches(batch)
@@ -122,7 +128,7 @@ class StreamedReference:
 def walk(
     references: list[StreamedReference], passes: list[Pass], observer: Observer | None, last_layer: float = math.inf
 ) -> None:
-    """Runs the passes to their ends, or through `last_layer`. In each layer they go in their order."""
+    """Run the passes to their ends, or through `last_layer`. In each layer they go in their order."""
     with contextlib.ExitStack() as stack:
         for side in dict.fromkeys(forward_pass.side for forward_pass in passes):
             stack.enter_context(
@@ -147,7 +153,7 @@ def walk(
 
 
 def _forget_longest_sequence(side: LayerwiseModel) -> None:
-    """Dynamic RoPE remembers it, until a short one resets it."""
+    """Reset dynamic RoPE, which remembers the longest sequence until a short one comes."""
     (padded,) = padded_batches_of(Batch.of([0]), side.device, together=False)
     forward_pass = Pass(side, padded, is_fed=False)
     forward_pass.switch()

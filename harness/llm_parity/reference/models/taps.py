@@ -40,7 +40,7 @@ def watching(side: LayerwiseModel, taps: list[Tap], see: See) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_operands(side: LayerwiseModel, block: str, see: See) -> Iterator[None]:
-    """Of several observers, the one that came first sees them first."""
+    """Show `see` a block's queries, keys and values. Of several observers, the one that came first sees them first."""
     with contextlib.ExitStack() as stack:
         for inner in filter(calls_attention_kernel, side.module(block).modules()):
             stack.enter_context(wrapped(inner, partial(_with_open_kernel, inner, block, see)))
@@ -66,7 +66,7 @@ def _around(name: str, parts: set[str], see: See, forward: Callable[..., Any], /
 
 
 def _with_sum_apart(forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """A few blocks add the residual themselves. That is put off until their own output is seen."""
+    """Run a block. A few blocks add the residual themselves. That is put off until their own output is seen."""
     if len(args) < 2:
         return forward(*args, **options)
     output = forward(args[0], torch.zeros_like(args[1]), *args[2:], **options)
