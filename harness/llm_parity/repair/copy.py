@@ -22,7 +22,7 @@ from llm_parity.reference.text_setup import inspect_text_setup
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.repair import adapter as adapters
 from llm_parity.repair.merge import write_merged
-from llm_parity.repair.model import write_mended
+from llm_parity.repair.model import write_repaired
 from llm_parity.repair.outcome import RefusedError, Repaired
 from llm_parity.repair.peft_state import split_state
 from llm_parity.repair.text import repair_text
@@ -87,7 +87,7 @@ def _require_space(model: Checkpoint, folder: Path) -> None:
 def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
     _require_space(source, folder)
     say("Writing the copy")
-    meant, changes = write_mended(source, folder)
+    meant, changes = write_repaired(source, folder)
     changes += repair_text(folder, trust)
     copy = in_folder(folder, trusted=trust)
     # transformers cannot read settings with a byte order mark, so those come from the copy.

@@ -35,7 +35,7 @@ def copy_settings(source: Checkpoint, folder: Path) -> None:
             write_json(folder / name, source.json(name))
 
 
-def write_mended(source: Checkpoint, folder: Path) -> tuple[Checkpoint, list[str]]:
+def write_repaired(source: Checkpoint, folder: Path) -> tuple[Checkpoint, list[str]]:
     """Return the source as it was meant to be read, and what was changed."""
     for key, files in duplicated(source).items():
         first, *others = (read_tensor(source.folder, source.tensors_in(file)[key]) for file in files)

@@ -18,6 +18,7 @@ from ..identity import identify_vllm
 from ..messages import Completion, Generate, Greeting, Load, Loaded, Request, Tokenise, Tokenised
 from ..model import SHORT_PROMPT, TOP_LOGPROBS, Model
 from ..probes.messages import ExpectRequests, ProbeCall, ProbeReply
+from ..wire import Result
 from . import versions
 from .registry import inspect_architectures_in_forks
 from .traffic import Arrival, run_traffic
@@ -104,7 +105,7 @@ class VllmModel(Model):
         shutil.copytree(self._adapter_folders[request.adapter], in_place_folder, ignore=_all_but_adapter)
         return versions.in_place_adapter("overwritten", _IN_PLACE_ID, in_place_folder)
 
-    def on_ranks(self, call: ProbeCall[wire.Result]) -> list[ProbeReply[wire.Result]]:
+    def on_ranks(self, call: ProbeCall[Result]) -> list[ProbeReply[Result]]:
         return [wire.decode(reply) for reply in self._llm.collective_rpc(self._rpc_method, args=(wire.encode(call),))]
 
     def generate(self, call: Generate) -> list[Completion]:
