@@ -69,7 +69,7 @@ class Campaign:
         if result.verdict == "pass":
             return
         if result.verdict not in ("diverged", "gibberish", "crashed") or self._confirmed(workload, Fault.of(result)):
-            self.found = self.last
+            self.failure = self.last
             raise _Found
         self.unconfirmed += 1
 
@@ -118,16 +118,16 @@ class Campaign:
     def final_run(self, case: Case) -> Finished:
         """Run the case with every check. What the search found stands, also where this run does not show it."""
         done = run_case(self.session, case, Scope(path=False), fresh=True)
-        if self.found is None or done.result.verdict in FAILURES:
+        if self.failure is None or done.result.verdict in FAILURES:
             return done
-        result = self.found.result
+        result = self.failure.result
         if result.verdict in FAILURES and case.workload:
             hits = 2 + sum(self._confirmed(case.workload, Fault.of(result)) for _ in range(_REPEATS))
             text = (
                 f"The fault comes and goes: it showed in {hits} of {3 + _REPEATS} runs ({hits / (3 + _REPEATS):.0%})."
             )
             result = result.but(findings=(*result.findings, warning("scenario", "comes-and-goes", text)))
-        return Finished(result, self.found.log)
+        return Finished(result, self.failure.log)
 
     def _shrunk(self) -> Workload:
         failing = self.examples[-1]
@@ -138,6 +138,6 @@ class Campaign:
         fault = Fault.of(result)
         small = Shrinker(failing, lambda change, workload: fault.outcome(self._run(workload)) == "hit").shrink()
         if self._confirmed(small, fault):
-            failing, self.found = small, self.last
+            failing, self.failure = small, self.last
         write_whole(self._store / f"{cache.digest(failing)}.json", failing.model_dump_json())
         return failing
