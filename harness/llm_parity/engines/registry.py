@@ -4,6 +4,7 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from packaging.version import Version
@@ -16,7 +17,7 @@ from llm_parity.engines.protocol import Engine, Traits
 from llm_parity.engines.repro import ReproWriter
 from llm_parity.engines.servers.engine import LaunchedEngine, RunningEngine
 from llm_parity.engines.transformers.engine import TransformersEngine
-from llm_parity.engines.vllm import environments
+from llm_parity.engines.vllm import environments, flags
 from llm_parity.engines.vllm.engine import VllmEngine
 from llm_parity.engines.vllm.repro.writer import VllmReproWriter
 from llm_parity.errors import InputError, did_you_mean
@@ -61,6 +62,11 @@ def config_of(case: Case) -> EngineConfig:
         config = replace(config, bnb_inflight=True)
     needs_compiling = case.workload.compiled if case.workload else case.scenario == "compiled"
     return replace(config, compiled=True) if needs_compiling else config
+
+
+def arguments_for_ranks(ranks: int) -> dict[str, Any]:
+    """Return the --engine-arg values that ask for tensor parallelism. An engine without it refuses them."""
+    return flags.arguments_for_ranks(ranks)
 
 
 def engine_name(case: Case) -> str:

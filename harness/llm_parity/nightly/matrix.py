@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_parity.checkpoints.formats import FORMATS, GROUPS
-from llm_parity.engines.registry import config_of, without_build
+from llm_parity.engines.registry import arguments_for_ranks, config_of, without_build
 from llm_parity.errors import UnsuitedError
 from llm_parity.nightly.matrix_file import VERSION, MatrixFile, SharedOptions
 from llm_parity.pipeline.planning import naming, preflight
@@ -102,7 +102,7 @@ def _add(
     options = {k: v for k, v in (options | model | engine | overrides).items() if k in Options.__dataclass_fields__}
     for name, parse in (("engine_arg", engine_arguments), ("engine_env", engine_environment)):
         options[name] = parse(engine.get(name, ())) | parse(overrides.get(name, ()))
-    options["engine_arg"] |= {"tensor_parallel_size": ranks} if ranks > 1 else {}
+    options["engine_arg"] |= arguments_for_ranks(ranks)
     spec = engine.get("engine", "")
     label = engine.get("name") or (
         spec if several_engines and spec.startswith("==", len(without_build(spec))) else None

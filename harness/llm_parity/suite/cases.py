@@ -8,7 +8,7 @@ import pytest
 
 from llm_parity.checkpoints.find import find, short_name
 from llm_parity.checkpoints.formats import ungrouped
-from llm_parity.engines.registry import traits_of
+from llm_parity.engines.registry import arguments_for_ranks, traits_of
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.pipeline.planning.options import Options, engine_arguments, engine_environment, locations, names
 from llm_parity.records.case import DEFAULT_ENGINE, Case
@@ -79,7 +79,7 @@ def _cases(config: pytest.Config, model: str, settings: dict[str, Any]) -> list[
     )
     cases = []
     for format_name, dtype, scenario, ranks in axes:
-        arguments = options["engine_arg"] | ({"tensor_parallel_size": ranks} if ranks > 1 else {})
+        arguments = options["engine_arg"] | arguments_for_ranks(ranks)
         chosen = options | {"format": format_name, "dtype": dtype, "scenario": scenario, "engine_arg": arguments}
         parts = [label, format_name, "" if dtype == "auto" else dtype, scenario, f"tp{ranks}" if ranks > 1 else ""]
         cases.append(("-".join(filter(None, parts)), Asked(model, chosen, stand_in_for, optional)))

@@ -4,7 +4,10 @@ import json
 import os
 import re
 import time
+from dataclasses import dataclass
 from typing import Any
+
+import tenacity
 
 from llm_parity.engines.protocol import EngineFailure
 from llm_parity.errors import describe
@@ -26,6 +29,27 @@ class Refused(EngineFailure):
 
 class Forbidden(EngineFailure):
     """The key is wrong, or a gateway keeps this route closed."""
+
+
+@dataclass
+class _Unusable(Exception):
+    """Another try may go better."""
+
+    problem: str
+    retry_after: str = ""
+    timed_out: bool = False
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+def _gives_up(state: Any) -> bool:
+    return bool(state.attempt_number >= (2 if state.outcome.exception().timed_out else _TRIES))
+
+
+def _wait(state: Any) -> float:
+    asked = state.outcome.exception().retry_after
+    return min(float(asked) if asked.isdecimal() else _FIRST_WAIT * 2 ** (state.attempt_number - 1), _LONGEST_WAIT)
 
 
 def _start_of(reply: bytes) -> str:
@@ -71,38 +95,41 @@ class Client:
         final: re.Pattern[bytes] | None = None,
     ) -> Any:
         """Call a route. An error reply that `final` matches is a refusal, whatever its status."""
+        retrying = tenacity.Retrying(retry=tenacity.retry_if_exception_type(_Unusable), stop=_gives_up, wait=_wait)
+        try:
+            return retrying(self._call_once, path, body, must_be_json, final)
+        except tenacity.RetryError as error:
+            last = error.last_attempt
+            message = (
+                f"{self.url}{path} gave no usable answer in {last.attempt_number} tries; the last gave "
+                f"{last.exception()}. Check the address, and the server's own log."
+            )
+            raise EngineFailure("inconclusive", message) from None
+
+    def _call_once(
+        self, path: str, body: dict[str, Any] | None, must_be_json: bool, final: re.Pattern[bytes] | None
+    ) -> Any:
         import httpx
 
-        for attempt in range(_TRIES):
-            wait = _FIRST_WAIT * 2**attempt
-            try:
-                status, retry_after, content = self._send(path, body)
-            except httpx.ReadTimeout:
-                problem = f"no answer in {self._timeout:g} s"
-                if attempt:
-                    break
-            except httpx.HTTPError as error:
-                problem = describe(error, 200)
-            else:
-                problem = f"HTTP {status}: {_start_of(content)}"
-                if status in (401, 403):
-                    raise Forbidden(
-                        "inconclusive", f"{self.url}{path} wants a key (HTTP {status}). Set {KEY_VARIABLE}."
-                    )
-                if status == 200:
-                    try:
-                        return json.loads(content)
-                    except (ValueError, RecursionError):
-                        if not must_be_json:
-                            return None
-                        problem = f"a malformed reply, which is not JSON: {_start_of(content)[:80]!r}"
-                elif status == 501 or (final and final.search(content)) or (status < 500 and status not in (408, 429)):
-                    raise Refused(f"{self.url}{path} refused the request with {problem}", content)
-                wait = min(float(retry_after), _LONGEST_WAIT) if retry_after.isdecimal() else wait
-            if attempt < _TRIES - 1:
-                time.sleep(wait)
-        message = f"{self.url}{path} gave no usable answer in {attempt + 1} tries; the last gave {problem}."
-        raise EngineFailure("inconclusive", f"{message} Check the address, and the server's own log.")
+        try:
+            status, retry_after, content = self._send(path, body)
+        except httpx.ReadTimeout:
+            raise _Unusable(f"no answer in {self._timeout:g} s", timed_out=True) from None
+        except httpx.HTTPError as error:
+            raise _Unusable(describe(error, 200)) from None
+        if status in (401, 403):
+            raise Forbidden("inconclusive", f"{self.url}{path} wants a key (HTTP {status}). Set {KEY_VARIABLE}.")
+        if status != 200:
+            problem = f"HTTP {status}: {_start_of(content)}"
+            if status == 501 or (final and final.search(content)) or (status < 500 and status not in (408, 429)):
+                raise Refused(f"{self.url}{path} refused the request with {problem}", content)
+            raise _Unusable(problem, retry_after)
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError):
+            if not must_be_json:
+                return None
+            raise _Unusable(f"a malformed reply, which is not JSON: {_start_of(content)[:80]!r}", retry_after) from None
 
     def _send(self, path: str, body: dict[str, Any] | None) -> tuple[int, str, bytes]:
         import httpx

@@ -35,5 +35,9 @@ def read_config(arguments: dict[str, Any]) -> EngineConfig:
     )
 
 
+def arguments_for_ranks(ranks: int) -> dict[str, Any]:
+    return {"tensor_parallel_size": ranks} if ranks > 1 else {}
+
+
 def _positive(value: object) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
