@@ -11,9 +11,9 @@ from benchmarks.measuring import hardware, table
 from llm_parity.engines.vllm.environments import DEFAULT_VERSIONS, distribution, releases
 from llm_parity.fuzz.campaign import Campaign
 from llm_parity.pipeline.case import prepare_case
-from llm_parity.pipeline.in_turn import run_in_turn
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
+from llm_parity.pipeline.run import run_in_turn
 from llm_parity.pipeline.session import Session
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult

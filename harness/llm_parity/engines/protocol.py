@@ -4,7 +4,7 @@ import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.engines.config import EngineConfig
@@ -265,16 +265,6 @@ class LoadedEngine:
         with self.taps.recording(workload, request) if self.taps else nullcontext():
             outputs = self.runner.generate(workload, vocabulary)
         return Trace(outputs, ranks_in(request.folder))
-
-
-@runtime_checkable
-class SharesCores(Protocol):
-    """An engine that can work in a thread of its own, beside the reference."""
-
-    def leaves_a_core(self) -> bool: ...
-
-    def interrupt(self) -> None:
-        """Make the call that is under way fail at once. It is called from another thread."""
 
 
 class Engine(Protocol):

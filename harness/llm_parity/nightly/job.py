@@ -13,12 +13,12 @@ from llm_parity.errors import InputError, SetupError
 from llm_parity.nightly import cluster, local
 from llm_parity.nightly.matrix import Matrix
 from llm_parity.pipeline.case import prepare_case
-from llm_parity.pipeline.in_turn import run_in_turn
 from llm_parity.pipeline.machine import this_machine
 from llm_parity.pipeline.outcomes import Finished
 from llm_parity.pipeline.planning import naming, preflight
 from llm_parity.pipeline.planning.sources import resolve
 from llm_parity.pipeline.planning.trust import remember_as_own
+from llm_parity.pipeline.run import run_in_turn
 from llm_parity.pipeline.run_writer import RunWriter, file_name, new_report, require_writable
 from llm_parity.pipeline.session import Session
 from llm_parity.records import bisection, known_faults, run_folder

@@ -25,7 +25,6 @@ from llm_parity.records.case import Case
 from llm_parity.records.coverage import Kernel
 from llm_parity.records.report import CaseResult
 from llm_parity.system import cache, hardware, secrets
-from llm_parity.system.progress import Say
 
 if TYPE_CHECKING:
     from llm_parity.measure.references import References
@@ -55,7 +54,7 @@ def run_prepared(
         with cache.scratch() as folder:
             with ThreadPoolExecutor(1) as meanwhile:
                 if not hardware.gpus():  # On a GPU, the reference gets what room the engine leaves.
-                    meanwhile.submit(preload_references, session, prepared)
+                    meanwhile.submit(_preload_references, session, prepared)
                 capture = record_case(session, prepared, folder, scope, fresh)
             result = conclude_case(session, prepared, capture)
     except CASE_ERRORS as error:
@@ -85,17 +84,16 @@ def record_case(
     folder: Path,
     scope: Scope = _EVERY_CHECK,
     fresh: bool = False,
-    say: Say | None = None,
 ) -> Capture:
     """Run the workload on the engine, and keep what it did in `folder`. A failure of the engine is a capture too."""
     from llm_parity.pipeline.planning.prepare import within_context
     from llm_parity.pipeline.record import recording
     from llm_parity.pipeline.record.turns import with_later_turns
 
-    started, engine, say = time.monotonic(), session.engines.get(prepared.case), say or session.say
+    started, engine, say = time.monotonic(), session.engines.get(prepared.case), session.say
     outcome: Answers | Failure
     try:
-        loaded = load_engine(session, prepared, fresh, say)
+        loaded = load_engine(session, prepared, fresh)
         prepared = with_later_turns(within_context(prepared, loaded.runner.context, say), loaded.runner)
         outcome = recording.record(prepared, loaded, engine.traits, scope, folder, say)
         if _has_nan(outcome):  # It stays in the KV cache, and would be blamed on the next case.
@@ -124,8 +122,8 @@ def conclude_case(session: Session, prepared: PreparedCase, capture: Capture) ->
     return conclude(capture, prepared.files, references, session.limits, session.say)
 
 
-def load_engine(session: Session, prepared: PreparedCase, fresh: bool = False, say: Say | None = None) -> LoadedEngine:
-    return session.engines.load(prepared.case, prepared.deployment, fresh, say)
+def load_engine(session: Session, prepared: PreparedCase, fresh: bool = False) -> LoadedEngine:
+    return session.engines.load(prepared.case, prepared.deployment, fresh)
 
 
 def references_of(session: Session, prepared: PreparedCase, kernels: tuple[Kernel, ...] | None = None) -> References:
@@ -133,7 +131,7 @@ def references_of(session: Session, prepared: PreparedCase, kernels: tuple[Kerne
     return session.references.get(prepared.case, prepared.files, kernels, engine_on_gpu=bool(gpus), gpus=gpus)
 
 
-def preload_references(session: Session, prepared: PreparedCase) -> None:
+def _preload_references(session: Session, prepared: PreparedCase) -> None:
     """Build the references while the engine loads on one core. A failure here comes again where it is reported."""
     if prepared.deployment.has_own_kernels:
         return  # They copy the kernels, which the engine has yet to choose.

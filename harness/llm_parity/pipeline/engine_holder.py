@@ -54,7 +54,7 @@ class EngineHolder:
         except (EngineFailure, SetupError, InputError):
             return EngineIdentity(name=registry.engine_name(case))
 
-    def load(self, case: Case, deployment: Deployment, fresh: bool = False, say: Say | None = None) -> LoadedEngine:
+    def load(self, case: Case, deployment: Deployment, fresh: bool = False) -> LoadedEngine:
         """Reserve GPUs and load the model. Unless `fresh`, one that is loaded already may be returned."""
         engine, need = self.get(case), preflight.gpu_need(case)
         if self.gpus and need != self._gpu_need:
@@ -64,7 +64,7 @@ class EngineHolder:
             # With the same GPUs as last time, the engine need not be imported again.
             self.gpus = tuple(self._reservation.enter_context(hardware.reserve_gpus(need, self._last_gpus)))
             self._gpu_need, self._last_gpus = need, self.gpus
-        (say or self._say)("Loading the engine")
+        self._say("Loading the engine")
         fresh = fresh or self._must_load_again
         self._must_load_again = False
         return engine.load(replace(deployment, gpus=self.gpus), fresh)

@@ -1,13 +1,12 @@
 """Runs a list of cases into a run folder."""
 
-import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_parity.errors import SetupError
-from llm_parity.pipeline.case import prepare_case
-from llm_parity.pipeline.in_turn import run_in_turn
+from llm_parity.pipeline.case import prepare_case, run_prepared
+from llm_parity.pipeline.outcomes import CASE_ERRORS, Finished, not_started
 from llm_parity.pipeline.planning import preflight
 from llm_parity.pipeline.planning.naming import case_id
 from llm_parity.pipeline.run_writer import RunWriter, require_writable
@@ -15,6 +14,7 @@ from llm_parity.pipeline.session import Session
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import CaseResult, Report
+from llm_parity.system.progress import Milestone
 
 if TYPE_CHECKING:
     from llm_parity.pipeline.planning.prepare import PreparedCase
@@ -40,12 +40,24 @@ def run_cases(
         return prepared
 
     try:
-        with contextlib.closing(run_in_turn(session, cases, take_prepared)) as finished:
-            for done in finished:
-                on_result(writer.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
+        for done in run_in_turn(session, cases, take_prepared):
+            on_result(writer.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
     finally:
         writer.finish()
     return writer.report
+
+
+def run_in_turn(
+    session: Session, cases: list[Case], prepare: "Callable[[Case], PreparedCase]"
+) -> Generator[Finished, None, None]:
+    """Yield each case's result, in order. A case that cannot start does not stop the others."""
+    for number, case in enumerate(cases, start=1):
+        session.say(Milestone(f"[{number}/{len(cases)}] {case_id(case)}"))
+        try:
+            session.engines.warm_up(case)
+            yield run_prepared(session, prepare(case))
+        except CASE_ERRORS as error:
+            yield not_started(case, error)
 
 
 def prepare_all(

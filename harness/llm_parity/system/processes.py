@@ -57,11 +57,6 @@ class Child:
         self._watch.cancel()
         self._watch = None
 
-    def kill(self) -> None:
-        """Kill the process. Unlike `stop`, this is safe while another thread reads from it. That thread sees it end."""
-        if self._watch is not None:
-            self._signal(signal.SIGKILL)
-
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)

@@ -98,9 +98,6 @@ class WorkerProcess:
             if ready and not chunk:
                 time.sleep(0.05)
 
-    def kill(self) -> None:
-        self._child.kill()
-
     def stop(self) -> None:
         self.alive = False
         self._child.stop(grace=1)

@@ -67,14 +67,6 @@ class VllmEngine(ProbedEngine):
         if problems := toolchain.problems(self._toolchain, compiled, case.engine_env):
             raise SetupError(" ".join(problems))
 
-    def leaves_a_core(self) -> bool:
-        """Return whether it can run beside the reference: on a CPU it keeps a core free, once it has started."""
-        return self._worker is not None and self._config.ranks == 1 and not hardware.gpus()
-
-    def interrupt(self) -> None:
-        if worker := self._worker:
-            worker.kill()
-
     def existing_python(self) -> str | None:
         return environments.existing_python(self._case)
 
