@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -50,7 +51,10 @@ def test_a_stopped_run_keeps_its_finished_cases_and_leaves_no_process(session, s
     ]
     faults.write_text(json.dumps([fault("hang", marker=str(marker), only_with="pytorch_model.bin")]))
     before = set(cache.area("tmp").iterdir())
-    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as harness:
+    # A shell's background job ignores Ctrl-C, and so would a process that it starts.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    options = {"stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL, "text": True, "preexec_fn": as_in_a_terminal}
+    with subprocess.Popen(command, **options) as harness:
         next(line for line in harness.stderr if "[2/2]" in line)
         wait_until(marker.exists)
         children = psutil.Process(harness.pid).children(recursive=True)
