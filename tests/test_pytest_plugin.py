@@ -27,6 +27,7 @@ def test_parity(parity):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_a_users_suite_under_xdist_gives_diagnoses_junit_and_one_run_folder(pytester, tiny_model, tmp_path):
     wrong = write("llama", tmp_path / "wrong", hidden_act="relu")

@@ -113,6 +113,7 @@ def test_repro_py_shows_a_fault_that_needs_variables_in_a_clean_shell(bisected, 
     assert not re.search("noise floor|scenario|as-is|engine-arg|[Rr]equest 1|bfloat16", issue)
 
 
+@slow
 def test_screening_tells_a_hit_and_leaves_all_else_to_a_whole_run(session, small, tmp_path):
     block, earlier, file = "model.layers.1.mlp", "model.layers.0.mlp", tmp_path / "faults.json"
     options = Options(prompts=["Bread rises"], max_tokens=2, engine_env=ENVIRONMENT | {"PLANTED_FILE": str(file)})
@@ -127,6 +128,7 @@ def test_screening_tells_a_hit_and_leaves_all_else_to_a_whole_run(session, small
     assert with_faults_in("model.layers.3.mlp").first_fault == "model.layers.3.mlp"
 
 
+@slow
 def test_blame_is_not_proved_where_the_logits_never_showed_the_fault(check, session, small):
     module = "model.layers.2.self_attn"
     result = check(small, **planted(fault("output_scale", module=module, by=1.015)))

@@ -81,6 +81,7 @@ def test_a_hung_engine_is_a_crash_and_the_next_case_still_runs(session, small, t
     assert (tmp_path / report.cases[0].log).read_text()
 
 
+@pytest.mark.slow
 def test_a_run_is_repeated_from_its_moved_folder_and_says_what_changed(cli, small, tmp_path):
     model, prompts = with_files(small, tmp_path / "model"), tmp_path / "prompts.txt"
     prompts.write_text("Bread rises because\n")

@@ -12,8 +12,7 @@ from tests.pipeline.test_healthy import passes
 from tests.planted import ENVIRONMENT, fault
 from tests.rigs import python_of
 
-pytestmark = pytest.mark.engine
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 NEWEST, OLD = DEFAULT_VERSIONS["vllm"], ["0.11.2", "0.19.1"]
 OTHER_FORMATS = ["lora", "bnb-nf4", "fp8", "w8a8"]
 NORM = "model.layers.0.input_layernorm"
@@ -35,7 +34,7 @@ def on_newest(check, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("format_", ["as-is", *(pytest.param(name, marks=slow) for name in OTHER_FORMATS)])
+@pytest.mark.parametrize("format_", ["as-is", *OTHER_FORMATS])
 def test_the_newest_release_passes_every_check(on_newest, small, format_):
     passes(on_newest(small, format=format_))
 
@@ -63,19 +62,16 @@ def test_a_bug_is_located_in_the_llama_of_its_transformers_backend(on_newest, sm
     assert (result.verdict != "pass", result.first_fault) == (True, module)
 
 
-@slow
 def test_its_experts_pass_and_have_a_bug_located(on_newest):
     passes(on_newest(seeded("qwen3_moe")))
     result = on_newest(seeded("qwen3_moe"), fault("expert_scale", module=MLP, expert=1, by=1.1))
     assert result.first_fault == MLP
 
 
-@slow
 def test_a_model_that_is_given_embeddings_passes_with_its_tower_loaded(on_newest):
     passes(on_newest(VISION, engine_arg={"language_model_only": False}))
 
 
-@slow
 @pytest.mark.parametrize("format_", ["as-is", "lora"])
 @pytest.mark.parametrize("version", OLD)
 def test_an_old_release_passes_every_check_in_bounded_memory(check, small, version, format_):
@@ -83,7 +79,6 @@ def test_an_old_release_passes_every_check_in_bounded_memory(check, small, versi
     assert (result.engine.version, result.engine.settings["VLLM_CPU_KVCACHE_SPACE"]) == (version, "1")
 
 
-@slow
 def test_its_experts_pass_too(check, tmp_path):
     """Those of 0.11.2 need Intel's extension for torch."""
     model = with_files(seeded("mixtral"), tmp_path / "model")
@@ -95,13 +90,11 @@ def test_its_experts_pass_too(check, tmp_path):
     assert (result.verdict, result.checks["layers"]) == ("pass", "passed"), result.findings
 
 
-@slow
 def test_a_feature_that_an_old_release_lacks_is_unsupported(check, small):
     result = check(small, format="lora", scenario="adapter-reload", engine_python=python_of(OLD[0]), engine_env={})
     assert "in place" in said(result, "unsupported")
 
 
-@slow
 @pytest.mark.parametrize(("rig", "version"), [(OLD[1], "4.57"), (NEWEST, "5.")])
 def test_the_transformers_of_each_is_an_engine_too(check, small, rig, version):
     result = passes(check(small, engine="transformers", engine_python=python_of(rig), **SHORT))

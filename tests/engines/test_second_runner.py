@@ -13,8 +13,7 @@ from suites.findings import said
 from tests import tiny
 from tests.planted import ENVIRONMENT, SECOND_RUNNER, fault
 
-pytestmark = pytest.mark.engine
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 MLP = "model.layers.1.mlp"
 PROMPTS = ["The cat sat on", "One, two, three, four"]
 
@@ -38,7 +37,7 @@ def on(runner, *faults, is_async=True):
 @pytest.mark.parametrize(
     ("scenario", "is_async"),
     [
-        pytest.param(scenario, is_async, marks=() if (scenario, is_async) == ("stop", True) else slow)
+        (scenario, is_async)
         for is_async in (True, False)
         for scenario in ("plain", "batch", "prefix-cache", "chunked-prefill", "stop")
     ],
@@ -55,9 +54,9 @@ def test_a_healthy_engine_passes_every_check(check, model, tmp_path, scenario, i
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
-        pytest.param({"phase": "prefill"}, "prefill steps only", marks=slow),
+        ({"phase": "prefill"}, "prefill steps only"),
         ({"phase": "decode"}, "decode steps only"),
-        pytest.param({"prompt_length": len(PROMPTS[1])}, "request 1", marks=slow),
+        ({"prompt_length": len(PROMPTS[1])}, "request 1"),
     ],
     ids=["prefill", "decode", "one request"],
 )
@@ -67,7 +66,6 @@ def test_a_fault_is_located(check, model, rows, words):
     assert words in said(result, "mlp-error")
 
 
-@slow
 @pytest.mark.parametrize("runner", [SECOND_RUNNER, ENVIRONMENT], ids=["second runner", "first runner"])
 def test_bisect_proves_the_blame_though_the_engine_runs_past_a_stop(cli, session, model, tmp_path, runner):
     options = on(runner, fault("output_scale", module=MLP, by=1.5, phase="decode"))

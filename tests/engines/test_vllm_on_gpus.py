@@ -144,6 +144,7 @@ def test_under_wsl_an_engine_with_a_gpu_is_not_forked(monkeypatch):
     assert not may_fork()
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_the_engine_knows_its_gpu_from_its_start(gpus, small, tmp_path):
     """The engine is the CPU's build, behind a wrapper that notes what it was given."""

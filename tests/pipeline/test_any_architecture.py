@@ -16,6 +16,7 @@ SHORT = {"prompts": ["Bread rises in a warm kitchen because", "def median(values
 MIXER, EXPERTS = "model.layers.1.linear_attn", "model.layers.2.mlp"
 
 
+@slow
 def test_rows_of_a_recurrent_block_that_magnify_rounding_raise_no_alarm(check):
     assert passes(check(seeded("qwen3_next"))).metrics["row_score"] < 8
 

@@ -31,6 +31,7 @@ def test_each_dtype(check, small, dtype):
     passes(check(small, dtype=dtype))
 
 
+@slow
 def test_rows_that_attend_to_the_same_keys_raise_no_alarm(check):
     """Their rounding errors agree, and would look like a change of scale if attention were replayed in one step."""
     passes(check(SMOL, prompts=["0 0 0 0 0 0 0 0"], max_tokens=4))
@@ -46,7 +47,8 @@ def test_a_scenario_that_could_not_take_its_path_is_no_pass(check, small):
     assert (result.verdict, result.checks["scenario"]) == ("inconclusive", "not-run")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name == "mixtral" else slow) for name in LAYOUTS])
+@slow
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_each_layout_passes_and_has_its_faults_located(check, name):
     passes(check(in_layout(name)))
     module = "model.layers.2.block_sparse_moe" if name == "mixtral" else "model.layers.2.mlp"
@@ -54,6 +56,7 @@ def test_each_layout_passes_and_has_its_faults_located(check, name):
     assert result.first_fault == "model.layers.2.mlp"
 
 
+@slow
 def test_gpt2(check):
     passes(check(shallow(GPT2, (0, 1, 2, 11))))
 

@@ -105,6 +105,7 @@ def test_a_fault_before_the_softmax_is_told_from_one_after_it(check_with, small)
     }
 
 
+@pytest.mark.slow
 def test_sampling_at_another_temperature_is_caught(check_with, small):
     options = {"scenario": "sampled", "dtype": "float32", "max_tokens": 32}
     assert check_with(small, **options).verdict == "pass"
