@@ -7,7 +7,7 @@ from llm_parity.checkpoints.layout import Layout
 from llm_parity.measure.ledger import Ledger
 from llm_parity.measure.scoring import TOP, kl_divergence, log_probabilities, rms_error
 from llm_parity.measure.streams import layers_that_made
-from llm_parity.records.measurements import Depth
+from llm_parity.records.measurements import Depth, Position
 from llm_parity.records.trace import Tap
 from llm_parity.reference.models.layerwise import LayerwiseModel
 from llm_parity.reference.models.passes import Pass
@@ -34,12 +34,20 @@ class Lens:
             states = self._states.setdefault(tap, empty)
             states[int(free.side.is_same_dtype), among_mine] = reference_rows[in_padded].to(states.dtype)
 
-    def depths(self, fp32: LayerwiseModel, outcome: Outcome) -> list[Depth]:
+    def depths(self, fp32: LayerwiseModel, outcome: Outcome, without: list[Position]) -> list[Depth]:
+        """Compare each layer. `without` are the positions at which the same-dtype reference gives no noise floor."""
         assert self._layout.final_norm is not None
+        batch = self._ledger.batch
+        firsts = {
+            s.request: start + s.prompt_length - 1 for s, start in zip(batch.sequences, batch.starts, strict=False)
+        }
+        kept = np.flatnonzero(~np.isin(self._rows, [firsts[position.request] + position.index for position in without]))
+        if not len(kept):
+            return []
         taps, depths = list(self._states), []
         for start in range(0, len(taps), _LAYERS_AT_ONCE):
             chosen = taps[start : start + _LAYERS_AT_ONCE]
-            states = torch.stack([self._with_engine(tap) for tap in chosen])
+            states = torch.stack([self._with_engine(tap)[:, kept] for tap in chosen])
             normed = fp32.module(self._layout.final_norm)(states.flatten(0, 2))
             for tap, logits in zip(chosen, outcome.head(normed).unflatten(0, states.shape[:3]), strict=True):
                 depths.append(_depth(self._layout.layer(self._layers[tap]), logits))

@@ -14,20 +14,21 @@ from llm_parity.measure.alignment import Alignment, lost_taps
 from llm_parity.measure.expert_audit import audit_expert_values, audit_experts
 from llm_parity.measure.ledger import Ledger
 from llm_parity.measure.lens import Lens
+from llm_parity.measure.outliers import with_floors_redrawn
 from llm_parity.measure.positions import compare_positions
 from llm_parity.measure.replay import Replay
 from llm_parity.measure.scoring import compare_rows
 from llm_parity.measure.weight_audit import audit_adapter, audit_weights
 from llm_parity.records.coverage import Gap
 from llm_parity.records.internals import Internals, RotaryProbe
-from llm_parity.records.measurements import Block, Measurements, PromptError, Rows
+from llm_parity.records.measurements import Block, Measurements, Position, PromptError, Rows
 from llm_parity.records.trace import LOGITS, Tap, Trace
 from llm_parity.records.workload import Workload
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.as_served import known_exactly
 from llm_parity.reference.models.batch import Batch, sequences_of
 from llm_parity.reference.models.reference import Logits, Reference, computing
-from llm_parity.reference.models.streamed import StreamedReference
+from llm_parity.reference.models.streamed import Outcome, StreamedReference
 from llm_parity.reference.spec import ReferenceSpec
 
 _LOGIT_ROWS = 64
@@ -66,7 +67,7 @@ def measure(
     with computing():
         for group in (traced, rest):
             for adapter, batch in reference.batches(workload, group):
-                variant, score_head = reference.variant(adapter), None
+                variant, score_head, per_layer = reference.variant(adapter), None, None
                 logits: Logits
                 base = None
                 with contextlib.ExitStack() as stack:
@@ -75,12 +76,18 @@ def measure(
                         stack.enter_context(roundings[adapter].watching(variant))
                     if taps and alignment and group is traced and isinstance(variant, StreamedReference):
                         rotary = internals.rotary if internals else []
-                        logits, score_head = _replay(
+                        logits, score_head, per_layer = _replay(
                             measurements, variant, taps, Ledger(batch, alignment), rotary, lens
                         )
                     else:
                         logits = variant.run(batch)
-                _compare_logits(measurements, workload, trace, batch, logits, base, score_head)
+                positions = first_draw = _compare_logits(measurements, workload, trace, batch, logits, base, score_head)
+                if isinstance(variant, StreamedReference):
+                    positions = with_floors_redrawn(first_draw, variant, batch, floor_spread(reference.spec))
+                    if per_layer and isinstance(logits, Outcome):
+                        unsteady = [new for new, old in zip(positions, first_draw, strict=True) if new is not old]
+                        measurements.depths += per_layer.depths(variant.fp32, logits, without=unsteady)
+                measurements.positions += positions
                 _compare_prompts(measurements, trace, batch, logits)
         if internals and internals.weights and reference.has_layers:
             _audit(measurements, reference, workload, internals)
@@ -117,13 +124,12 @@ def _replay(
     ledger: Ledger,
     rotary: list[RotaryProbe],
     with_lens: bool,
-) -> tuple[Logits, ScoreHead]:
+) -> tuple[Logits, ScoreHead, Lens | None]:
     layout = variant.layout
     lens = Lens(layout, taps, ledger) if with_lens and layout.final_norm and not measurements.depths else None
     replay = Replay(layout, taps, ledger, rotary, lens)
     outcome = variant.run(ledger.batch, replay, rounds=known_exactly(variant.fp32, taps))
     measurements.blocks += replay.blocks
-    measurements.depths += lens.depths(variant.fp32, outcome) if lens else []
     measurements.unpaired_blocks, measurements.unreached_taps = (
         list(replay.unpaired),
         measurements.unreached_taps or replay.unreached,
@@ -142,7 +148,7 @@ def _replay(
         scores = compare_rows(engine[:, :width].to(fp32.device), fp32[:, :width], same_dtype[:, :width])
         measurements.blocks.append(Block(layout.head, layout.depth, "head", ledger.rows_at(rows), *scores, unit))
 
-    return outcome, score_head
+    return outcome, score_head, lens
 
 
 def _audit(measurements: Measurements, reference: Reference, workload: Workload, internals: Internals) -> None:
@@ -216,7 +222,8 @@ def _compare_logits(
     logits: Logits,
     base: Logits | None,
     score_head: ScoreHead | None,
-) -> None:
+) -> list[Position]:
+    compared = []
     recorded = trace.ranks[0] if trace.ranks and LOGITS in trace.ranks[0].taps else None
     where = recorded.logit_places if recorded else {}
 
@@ -240,9 +247,10 @@ def _compare_logits(
         if recorded and steps is not None:
             pairs = zip(positions, steps.tolist(), strict=True)
             positions = [replace(p, slot=recorded.slots.get((step, p.request))) for p, step in pairs]
-        measurements.positions += positions
+        compared += positions
         if score_head and engine is not None:
             score_head(rows, engine, steps)
+    return compared
 
 
 def _compare_prompts(measurements: Measurements, trace: Trace, batch: Batch, logits: Logits) -> None:
