@@ -1,6 +1,8 @@
 from dataclasses import replace
 
 import pytest
+from tokenizers.decoders import DecodeStream
+from transformers import AutoTokenizer
 
 from llm_parity.checkpoints.find import find
 from llm_parity.checks.completions import Exchange
@@ -88,6 +90,38 @@ def test_a_mismatch_of_input_names_the_setting_that_mends_it(outcome, change, co
 )
 def test_a_mismatch_of_output_fails(answer, arguments, code):
     assert said(answer(**arguments), code, "error")
+
+
+@pytest.mark.parametrize("stop", [(), ("нео",)])
+def test_an_incremental_detokenizer_passes_wherever_its_reply_is_cut(tokenizer, stop):
+    backend, stream = AutoTokenizer.from_pretrained(INSTRUCT).backend_tokenizer, DecodeStream(skip_special_tokens=True)
+    ids = tokenizer.encode(" если необходимо 🦀")
+    assert tokenizer.decode(ids[:7]) == " если нео\ufffd"  # One token holds a letter and half of the next.
+    text = ""
+    for count, token in enumerate(ids, 1):
+        text += stream.step(backend, token) or ""
+        served = text.split(stop[0])[0] if stop else text
+        request = Request(token_ids=(81,), max_tokens=count, stop=stop)
+        exchange = Exchange(0, request, Generated(ids[:count], served), tokenizer, ApiBehaviour())
+        assert [*exchange.length_findings(), *exchange.text_findings()] == []
+        if served != text:
+            break
+
+
+@pytest.mark.parametrize(
+    ("count", "text", "stop", "code"),
+    [
+        (7, " если н", (), "decoded-text"),
+        (8, " если не", (), "decoded-text"),
+        (8, " если необ", ("нео",), "decoded-text"),
+        (9, " если ", ("нео",), "stop-string"),
+    ],
+)
+def test_only_tokens_that_end_inside_a_character_may_be_held_back(tokenizer, count, text, stop, code):
+    ids = tokenizer.encode(" если необходимо")[:count]
+    request = Request(token_ids=(81,), max_tokens=count, stop=stop)
+    exchange = Exchange(0, request, Generated(ids, text), tokenizer, ApiBehaviour())
+    assert [found.code for found in exchange.text_findings()] == [code]
 
 
 def test_a_stop_string_within_a_token_is_only_a_warning_for_an_engine_that_looks_at_token_ends(answer):

@@ -33,14 +33,30 @@ class Exchange:
     def _ends_with_stop_token(self) -> bool:
         return bool(self._ids) and self._ids[-1] in {*self.tokenizer.stop_tokens, self.tokenizer.eos}
 
-    @cached_property
-    def _wholes(self) -> list[str]:
-        """Engines differ in whether they show special tokens, a last stop token and a first space. All are right."""
+    def _is_held_back(self, count: int) -> bool:
+        """Return whether the text ends inside a character. An incremental detokenizer then withholds whole tokens."""
+        return self._decoded(count).endswith(_PART)
+
+    def _readings(self, ids: list[int]) -> list[str]:
+        """Engines differ in whether they show special tokens and a first space. All are right."""
         prompt, decoded = list(self.request.token_ids), []
         for skip in (True, False):
-            for ids in [self._ids, self._ids[:-1]] if self._ends_with_stop_token else [self._ids]:
-                decoded += [self.tokenizer.decode_after(prompt, ids, skip), self.tokenizer.decode(ids, skip)]
+            decoded += [self.tokenizer.decode_after(prompt, ids, skip), self.tokenizer.decode(ids, skip)]
         return decoded
+
+    @cached_property
+    def _wholes(self) -> list[str]:
+        without_stop_token = self._readings(self._ids[:-1]) if self._ends_with_stop_token else []
+        return self._readings(self._ids) + without_stop_token
+
+    @property
+    def _without_held_tokens(self) -> list[str]:
+        """Return the text that an incremental detokenizer has given out, unless it has met a stop string in it."""
+        count = len(self._ids)
+        while count and self._is_held_back(count):
+            count -= 1
+        given = self._readings(self._ids[:count])
+        return [text for text in given if not any(stop in text for stop in self.request.task.stop)]
 
     @cached_property
     def _cuts(self) -> list[str]:
@@ -62,14 +78,14 @@ class Exchange:
         if count < self.positions_asked:
             text = f"Request {self.number} stopped after {count} of {asked} tokens, at no stop of any kind."
             yield error("text", "stopped-early", text)
-        finishes_character = count < asked + _LONGEST_CHARACTER and self._decoded(asked).endswith(_PART)
+        finishes_character = count < asked + _LONGEST_CHARACTER and self._is_held_back(asked)
         if count > asked and not finishes_character:
             text = f"Request {self.number} asked for {asked} tokens and got more: the engine ignores max_tokens."
             yield error("text", "too-many-tokens", text)
 
     def _is_part_of_a_character(self, index: int) -> bool:
         """Return whether the token is part of a character. Some servers give no log-probabilities for such a token."""
-        return self._decoded(index).endswith(_PART) or self._decoded(index + 1).endswith(_PART)
+        return self._is_held_back(index) or self._is_held_back(index + 1)
 
     def logprob_findings(self) -> Iterator[Finding]:
         top, count = self.completion.top, min(len(self._ids), self.request.max_tokens)
@@ -94,8 +110,8 @@ class Exchange:
             yield from self._wrong_text()
 
     def _first_stop(self, matches: Callable[[str, str], bool]) -> tuple[int, str] | None:
-        """Return after how many tokens the text first matches a stop string, and that string."""
-        counts = range(1, len(self._ids) + 1) if self._cuts else ()
+        """Return after how many tokens the text given out first matches a stop string, and that string."""
+        counts = [n for n in range(1, len(self._ids) + 1) if not self._is_held_back(n)] if self._cuts else []
         return next(
             ((n, stop) for n in counts for stop in self.request.task.stop if matches(self._decoded(n), stop)), None
         )
@@ -111,7 +127,7 @@ class Exchange:
         return None
 
     def _wrong_text(self) -> Iterator[Finding]:
-        served, right = self.completion.text, self._cuts or self._wholes
+        served, right = self.completion.text, (self._cuts or self._wholes) + self._without_held_tokens
         if served is None or self.tokenizer.decode(list(self.request.token_ids[-8:])).endswith(_PART):
             return
         if self.completion.ids_from_text:  # Such servers may drop broken bytes, and may show the stop string.
