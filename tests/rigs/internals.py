@@ -30,11 +30,11 @@ CLASSES = {
     ),
     "v1/engine:InprocClient": "engine_core shutdown",
     "v1/engine:EngineCore": "scheduler",
-    "v1/core:Scheduler": "requests kv_cache_manager cache_config",
+    "v1/core:Scheduler": "requests kv_cache_manager cache_config max_num_scheduled_tokens",
     "v1/core:SchedulerOutput": "num_scheduled_tokens scheduled_spec_decode_tokens",
     "v1/core:KVCacheManager": "block_pool",
     "v1/core:BlockPool": "get_new_blocks get_num_free_blocks free_blocks",
-    "v1/request.py:Request": "num_preemptions",
+    "v1/request.py:Request": "num_preemptions num_computed_tokens",
     # A rank, and its two model runners.
     "v1/worker:WorkerBase": "rank model_config model_runner",
     "v1/worker:Worker": "reload_weights",

@@ -100,7 +100,9 @@ class Investigation:
             return hit
 
         assert self._case.workload is not None
-        Shrinker(self._case.workload, fails).shrink()
+        failing = {request for symptom in self._result.symptoms for request in symptom.requests}
+        suspected = self._result.workload.parts_of(failing) if self._result.workload else []
+        Shrinker(self._case.workload, fails).shrink(suspected)
 
     def _options(self) -> None:
         before, needs = self._case, []

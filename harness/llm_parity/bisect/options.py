@@ -63,6 +63,8 @@ def moves(case: Case, sets_dtype: bool) -> Iterator[tuple[str, Move]]:
         yield "aborts", partial(_each_request, Request.with_schedule, aborted=False)
     if any(request.schedule.arrives_at for request in requests):
         yield "arrivals", partial(_each_request, Request.with_schedule, arrives_at=0)
+    if any(request.schedule.step_tokens for request in requests):
+        yield "chunked-prefill", partial(_each_request, Request.with_schedule, step_tokens=None)
     if workload.cache_tokens:
         yield "cache pressure", partial(_set, cache_tokens=None)
     if any(len(batch) > 1 for batch in workload.batches()):

@@ -56,7 +56,7 @@ def arguments_of(prepared: PreparedCase) -> dict[str, Any]:
 
 def _text_fault(prepared: PreparedCase) -> TextFault:
     tokenizer = prepared.files.tokenizer
-    query = text_query_for(prepared.case.prompts, tokenizer, prepared.deployment.max_length)
+    query = text_query_for(prepared.case.prompts, tokenizer, prepared.context, with_tools=True)
     chats = [chat | {"messages": tokenizer.for_template(chat["messages"])} for chat in query.whole_chats]
     return TextFault(tokenizer.owner.source, query.texts, chats, sorted(tokenizer.stop_tokens))
 

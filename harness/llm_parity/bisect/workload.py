@@ -35,7 +35,15 @@ class Shrinker:
         if high > 1 and not holds(1) and holds(high - 1):
             least(high - 1, holds)
 
-    def shrink(self) -> Workload:
+    def _keep_one_part(self, suspected: list[str]) -> None:
+        requests = self.best.requests
+        for part in dict.fromkeys([*suspected, *self.best.parts_of(range(len(requests)))]):
+            kept = [request for request in requests if request.part == part]
+            if kept and self._accepts(f"only the part {part!r}", kept):
+                return
+
+    def shrink(self, suspected_parts: list[str] | None = None) -> Workload:
+        self._keep_one_part(suspected_parts or [])
         # Whole-batch cuts come first: they make every later trial quick, and they keep shared prefixes shared.
         self._cap("steps", max(request.max_tokens for request in self.best.requests), _fewer_steps)
         self._cap("prompt tokens", max(len(request.token_ids) for request in self.best.requests), _start_of_prompt)

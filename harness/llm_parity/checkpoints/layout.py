@@ -92,6 +92,10 @@ class Layout(Record):
         ]
 
     @property
+    def attention_blocks(self) -> list[str]:
+        return [name for name, kind in self.blocks.items() if kind == "attention"]
+
+    @property
     def text_tensors(self) -> list[str]:
         return [name for name in self.expected if not self.is_in_tower(name)]
 

@@ -1,8 +1,8 @@
-"""A replayed block's scores: over all its rows, over each request's, and over those of each place in the batch."""
+"""A replayed block's scores: over all its rows, and over each request, place in the batch and range of positions."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from llm_parity.records.measurements import Block, Rows
 from llm_parity.records.trace import OPERANDS
 
 _ALL_STEPS = "all"
+_LONG, _RANGE = 512, 128
 _ROUND_IN_KERNELS = ("attention", "mlp", "mixer", "layer", "norm", *OPERANDS)
 
 
@@ -27,6 +28,7 @@ class Phase:
     request: int | None = None
     slot: int | None = None
     """A place in the batch. -1 is the last."""
+    positions: range | None = None
 
     @property
     def gain_score(self) -> float:
@@ -53,7 +55,7 @@ class Scored:
     """Over all requests."""
     row_limit: float
     faulty_groups: list[Phase]
-    """Over one request, or one place in the batch. A fault in few rows is lost among all of them."""
+    """Over one request, place in the batch, or range of positions. A fault in few rows is lost among all of them."""
     faulty_requests: list[int]
     bias: float
 
@@ -118,6 +120,13 @@ def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
         if not is_within(own_rows.max(), each.row):  # The other requests' floors must not hide a row.
             rows[chosen] = np.fmax(rows[chosen], own_rows)
             faulty.add(number)
+    ranges = list(_ranges(block.rows, requests, faulty))
+    of_a_range = limits.for_groups(len(ranges) or 1)
+    for number, positions, chosen in ranges:
+        scored = _score_rows(block, chosen, bias, of_a_range, request=number)[1]
+        if wrong := [replace(phase, positions=positions) for phase in scored if phase.is_faulty]:
+            groups += wrong
+            faulty.add(number)
     for slot, chosen in list(_slots(block.rows, requests, faulty)):
         if wrong := [phase for phase in _score_rows(block, chosen, bias, each, slot=slot)[1] if phase.is_faulty]:
             groups += wrong
@@ -135,6 +144,15 @@ def request_phases(item: Scored, limits: Limits) -> list[Phase]:
     each = limits.for_groups(len(requests) or 1)
     scored = (_score_rows(item.block, chosen, item.bias, each, request=number) for number, chosen in requests.items())
     return [phase for _, phases in scored for phase in phases]
+
+
+def _ranges(rows: Rows, requests: dict[int, np.ndarray], faulty: set[int]) -> Iterator[tuple[int, range, np.ndarray]]:
+    """Return the rows of each range of positions, in the long requests that are sound so far."""
+    for number, chosen in requests.items():
+        positions = rows.position[chosen]
+        if number not in faulty and positions.max() >= _LONG:
+            for _, part in _split_by(positions // _RANGE):
+                yield number, range(positions[part].min(), positions[part].max() + 1), chosen[part]
 
 
 def _slots(rows: Rows, requests: dict[int, np.ndarray], faulty: set[int]) -> Iterator[tuple[int, np.ndarray]]:

@@ -5,6 +5,7 @@ import numpy as np
 from llm_parity.checks.block_scores import Phase, Scored, score_blocks
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.result import CheckResult, in_slot, percent, times
+from llm_parity.checks.suspects import followed_suspects
 from llm_parity.records.finding import Finding, error, info, listing
 from llm_parity.records.measurements import NOT_FINITE, Measurements
 from llm_parity.records.symptoms import Symptom, in_requests
@@ -38,6 +39,11 @@ def check_layers(measured: Measurements, limits: Limits) -> CheckResult:
         rest = list(firsts)[_MOST_FINDINGS:]
         text = f"{len(rest)} later modules are faulty too: {listing(rest)}."
         findings = [*findings[:_MOST_FINDINGS], error("layers", "more-blocks", text)]
+    symptoms = _symptoms(faulty, measured)
+    for followed in followed_suspects(measured.suspects, firsts, limits):
+        findings.append(followed.finding(is_cause=not firsts or next(iter(firsts)) in followed.blocks))
+        if not firsts.keys() & followed.blocks:  # Otherwise it is the cause of symptoms that are there already.
+            symptoms += [in_requests("layers", findings[-1].code, (), block) for block in followed.blocks]
     if measured.unreplayed:
         text = f"The trace lacks rows of requests {listing(measured.unreplayed)}, so their blocks were not replayed."
         findings.append(info("layers", "partly-replayed", text))
@@ -49,7 +55,7 @@ def check_layers(measured: Measurements, limits: Limits) -> CheckResult:
         "row_score": max(float(item.rows.max()) for item in scored),
         "gain_score": max(phase.gain_score for item in scored for phase in item.phases),
     }
-    return CheckResult("layers", findings, metrics, symptoms=_symptoms(faulty, measured))
+    return CheckResult("layers", findings, metrics, symptoms=symptoms)
 
 
 def _symptoms(faulty: list[Scored], measured: Measurements) -> list[Symptom]:
@@ -142,6 +148,8 @@ def _in_groups(item: Scored, what: str, subject: str) -> str:
         text = f"{subject} {size}, which is {times(worst.gain_score, worst.gain_limit)}"
     else:
         text = f"{what} is {times(worst.score, worst.limit)}"
+    if worst.positions:
+        return f"{text}, at positions {worst.positions[0]:,} to {worst.positions[-1]:,}"
     return text if worst.slot is None else f"{text}, {in_slot(worst.slot)}"
 
 

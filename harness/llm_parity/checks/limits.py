@@ -85,5 +85,16 @@ LEAST_FOR_RUIN = 16
 """Positions. Rounding ruins a few in any model."""
 SAMPLING_SIGMAS = 5.0
 """One healthy run in a million goes past it."""
+SUSPECT_SLOPES = (0.6, 1.5)
+"""Between these, the engine follows a suspect."""
+SUSPECT_SIGMAS = 6.0
+"""Standard errors by which that slope must exceed the same-dtype reference's. One block by itself needs a third more."""
+LEAST_SLOPE_BEYOND_ROUNDING = 0.4
+"""By so much it must exceed the same-dtype reference's. Rounding in 16 bits undoes a part of a soft cap."""
+LEAST_TOKENS_FOR_SLOPE = 5
+LEFT_OF_A_FAULT = 0.25
+"""Of a faulty block's squared error, the most that a suspect may leave, and still be named for it."""
+LEFT_OF_A_GROSS_FAULT = 0.01
+"""A suspect that leaves no more than this share need not bring the block within its limit."""
 OWN_MARGIN = 1e-3
 """The engine's own log-probabilities reach us rounded."""

@@ -152,6 +152,10 @@ _EVIDENCE: dict[str, Callable[[Run], Shown]] = {
 }
 
 
+def took_path(name: str, run: Run) -> bool:
+    return bool(_EVIDENCE[name](run)[0])
+
+
 def check_scenario(name: str, run: Run) -> CheckResult:
     taken, shown = _EVIDENCE.get(name, _generated)(run)
     if not taken:

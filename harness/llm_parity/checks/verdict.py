@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.checks.applying import apply_checks, checkpoint_result, exchanges_of, ran_past_turn, untried_risks
+from llm_parity.checks.coverage import with_reach
 from llm_parity.checks.files import check_files
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.result import CheckResult
@@ -15,8 +16,20 @@ from llm_parity.measure.captures import Measured
 from llm_parity.records.capture import Answers, Capture, Failure
 from llm_parity.records.case import CHECKS, Case
 from llm_parity.records.coverage import Coverage, Gap, level_of
-from llm_parity.records.finding import FAILURES, CheckState, Finding, Verdict, did_not_run, error, errors_in, warning
+from llm_parity.records.finding import (
+    FAILURES,
+    CheckState,
+    Finding,
+    Verdict,
+    did_not_run,
+    error,
+    errors_in,
+    info,
+    listing,
+    warning,
+)
 from llm_parity.records.symptoms import NOT_COMPARED, OUTPUT_CHECKS, Symptom, in_requests, symptom_of
+from llm_parity.records.workload import Workload
 
 _VERDICTS: dict[CheckState, Verdict] = {"passed": "pass", "failed": "diverged", "not-run": "inconclusive"}
 _ABOUT_A_TENSOR = {"tensor-missing", "tensor-shape", "tensor-not-finite", "conversion-tensor"}
@@ -70,12 +83,26 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
     level = level_of(ran, has_unpaired_blocks=bool(measured.numbers.unpaired_blocks))
     order = [tap.module for tap in answers.plan.taps if tap.part == "output"]
     coverage = Coverage(level=level, positions_asked=asked, positions_compared=compared)
+    coverage = with_reach(coverage, capture, answers, measured, tokenizer.has_chat_template)
     symptoms = [_located(symptom, measured.layout) for result in results for symptom in result.symptoms]
     if verdict in FAILURES:
         short = {*_unmet(results, required), *(gap.check for gap in gaps if gap.check in required)}
+        findings += _failing_parts(symptoms, measured.workload)
         symptoms += _not_compared(short, symptoms, measured)
     first_fault = _first_faulty_module(findings, measured.layout, order)
     return Judgement(verdict, findings, results, coverage, first_fault, symptoms)
+
+
+def _failing_parts(symptoms: list[Symptom], workload: Workload) -> list[Finding]:
+    failing = {request for symptom in symptoms for request in symptom.requests}
+    parts, every = workload.parts_of(failing), workload.parts_of(range(len(workload.requests)))
+    if not parts:
+        return []
+    if parts == every:
+        return [info("scenario", "workload-part", "The fault shows in every part of the workload.")]
+    named = listing((f"'{part}'" for part in parts), len(parts))
+    text = f"The fault shows in the workload's part{'s' * (len(parts) > 1)} {named}"
+    return [info("scenario", "workload-part", f"{text}: requests {listing(sorted(failing), 8)}.")]
 
 
 def _located(symptom: Symptom, layout: Layout | None) -> Symptom:

@@ -24,7 +24,7 @@ Format = Annotated[
     list[str] | None,
     option(
         "as-is (default), safetensors, sharded, bin, bnb-nf4, bnb-int8, bnb-inflight, lora, gguf, gguf-q8_0, "
-        "gguf-q4_0, or all; fp8, w8a8, w4a16, awq, gptq, or those five as quantised.",
+        "gguf-q4_0; fp8, w8a8, w4a16, awq, gptq, or those five as quantised; or all.",
         "F,...",
     ),
 ]
@@ -46,8 +46,8 @@ Dtype = Annotated[list[str] | None, option("bfloat16, float16 or float32. Defaul
 Scenario = Annotated[
     list[str] | None,
     option(
-        "plain (default), long, chat, stop, batch, prefix-cache, chunked-prefill, mixed-adapters, sampled, compiled, "
-        "or all; also prompt-logprobs, adapter-reload, speculative, pressure, multi-turn and weight-reload.",
+        "standard (default), plain, long, chat, stop, batch, prefix-cache, chunked-prefill, mixed-adapters, sampled, "
+        "compiled, prompt-logprobs, adapter-reload, speculative, pressure, multi-turn, weight-reload, or all.",
         "S,...",
     ),
 ]

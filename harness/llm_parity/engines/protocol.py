@@ -96,7 +96,7 @@ class Traits:
     remedies: Remedies
     """With {folder} for the folder that has the right tokenizer, and {stops} for the right stop tokens."""
     on_request: tuple[str, ...] = ()
-    """Formats that it may take, and that `all` leaves out."""
+    """Formats that it may take, and though not every engine of its kind does. `all` leaves them out."""
     needs_avx512: tuple[str, ...] = ()
     """Formats for which it has no other kernel on a CPU."""
     forced_tokens: bool = False
@@ -130,9 +130,10 @@ class Deployment:
     trust_remote_code: bool
     dtype: str
     quantise_inflight: bool
-    max_length: int
+    context: int
+    """The model's own, unless the user set another. An engine may compute by it, whatever the requests' lengths."""
     least_length: int
-    """What the workload needs. `max_length` is rounded up from it, so that workloads can share an engine."""
+    """What the workload needs."""
     total_tokens: int
     adapters_at_once: int
     chunk_tokens: int | None
@@ -223,7 +224,9 @@ class Runner(Protocol):
     """What the harness had to assume."""
     reload: Reload | None
     context: int | None
-    """The longest sequence that it takes, where that was not ours to set."""
+    """The longest sequence that it takes. None for a server that does not say."""
+    takes_token_ids: bool
+    """It takes prompts as token ids, and answers with them."""
 
     def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Output]: ...
     def text(self, query: TextQuery) -> TextReply: ...

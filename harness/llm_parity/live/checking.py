@@ -21,8 +21,9 @@ from llm_parity.pipeline import calibration
 from llm_parity.pipeline.concluding import conclude
 from llm_parity.pipeline.outcomes import capture_of
 from llm_parity.pipeline.planning.cases import first_case
+from llm_parity.pipeline.planning.material import material
 from llm_parity.pipeline.planning.options import Location, Options
-from llm_parity.pipeline.planning.prepare import PreparedCase, material
+from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.pipeline.planning.scope import Scope
 from llm_parity.pipeline.planning.sources import context_of
 from llm_parity.pipeline.record import recording
@@ -93,6 +94,7 @@ def _prepare(model: Any, llm: Any, tokenizer: Any, options: Options, lora_reques
         dtype=attached.dtype_of(llm),
         engine_args=attached.arguments_of(llm),
         engine_name="live-vllm",
+        scenario="plain",  # It runs within training, where each second counts.
     )
     case = case.but(prompts=case.prompts or DEFAULT_PROMPTS[:_USUAL_PROMPTS])
     text = ReferenceTokenizer(base, None, False, loaded=tokenizer)

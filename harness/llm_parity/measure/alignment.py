@@ -66,11 +66,11 @@ class Alignment:
         return sequence.request in self._rows and bool((self._rows[sequence.request] >= 0).all())
 
     def rows(self, batch: Batch) -> np.ndarray:
-        return np.concatenate([self._rows[sequence.request] for sequence in batch.sequences])
+        return np.concatenate([self._rows[sequence.request][sequence.positions] for sequence in batch.sequences])
 
     def own(self, batch: Batch) -> np.ndarray:
         """Return which rows the engine computed for this very request."""
-        return np.concatenate([self._own[sequence.request] for sequence in batch.sequences])
+        return np.concatenate([self._own[sequence.request][sequence.positions] for sequence in batch.sequences])
 
 
 def lost_taps(ranks: list[RankTrace], taps: list[Tap], layout: Layout) -> list[Tap]:

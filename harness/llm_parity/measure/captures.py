@@ -21,6 +21,7 @@ from llm_parity.records.measurements import Cost, Measurements
 from llm_parity.records.trace import Generated, Steps, Trace, ranks_in
 from llm_parity.records.workload import Workload
 from llm_parity.reference.case_files import CaseFiles
+from llm_parity.reference.lengths import lengths_named_by
 from llm_parity.reference.models.reference import computing
 from llm_parity.system.progress import Say
 
@@ -49,6 +50,9 @@ class Measured:
     """False for a model in a trainer's memory."""
     has_internals: bool
     layout: Layout | None
+    context: int
+    """The model's own."""
+    named_lengths: dict[str, int]
     missing_tensors: list[str]
     unmodelled: str | None
     """Arithmetic of the engine's that the same-dtype reference cannot copy."""
@@ -81,9 +85,9 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         say("Replaying on the reference")
         with computing():
             lens, effects = plan.explain and plan.lens, not files.reference_has_adapter_merged
-            return _as_planned(
-                measure(reference, workload, trace, [*plan.taps], internals, lens=lens, effects=effects), plan
-            )
+            taps = [*plan.taps]
+            numbers = measure(reference, workload, trace, taps, internals, lens=lens, effects=effects, suspects=True)
+            return _as_planned(numbers, plan)
 
     # Formats with equal weights give equal traces, and then the reference's work is done already.
     numbers = references.remembered(compare, "numbers", workload, trace.completions, plan, capture.files)
@@ -109,6 +113,8 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         has_weight_files=bool(files.engine_model.weight_files),
         has_internals=internals is not None,
         layout=original.layout,
+        context=original.context,
+        named_lengths=lengths_named_by(original, capture.case.trust_remote_code),
         missing_tensors=_missing(files) if plan.weights else [],
         unmodelled=unmodelled,
         unquantised_source=None if original.quantisation else original.source,

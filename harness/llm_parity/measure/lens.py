@@ -38,10 +38,10 @@ class Lens:
         """Compare each layer. `without` are the positions at which the same-dtype reference gives no noise floor."""
         assert self._layout.final_norm is not None
         batch = self._ledger.batch
-        firsts = {
-            s.request: start + s.prompt_length - 1 for s, start in zip(batch.sequences, batch.starts, strict=False)
-        }
-        kept = np.flatnonzero(~np.isin(self._rows, [firsts[position.request] + position.index for position in without]))
+        firsts = {sequence.request: sequence.prompt_length - 1 for sequence in batch.sequences}
+        unsteady = {(position.request, firsts[position.request] + position.index) for position in without}
+        places = zip(batch.rows.request[self._rows].tolist(), batch.rows.position[self._rows].tolist(), strict=True)
+        kept = np.flatnonzero([place not in unsteady for place in places])
         if not len(kept):
             return []
         taps, depths = list(self._states), []

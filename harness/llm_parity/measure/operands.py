@@ -28,6 +28,14 @@ class Form:
 AS_IT_IS = Form()
 
 
+class Forms(dict[Tap, Form | None]):
+    """The form of each operand that replay has met. None where the engine's rows are unrelated to the reference's."""
+
+    def __init__(self, if_unrelated: Form | None = None) -> None:
+        super().__init__()
+        self.if_unrelated = if_unrelated
+
+
 def tap_for(operand: Tap, taps: set[Tap]) -> Tap | None:
     """Return the engine's tap that answers to an operand of the reference."""
     shared = Tap(operand.module, "shared-keys")

@@ -86,8 +86,10 @@ def _distance(position: Position) -> float:
 
 def _worst_draw(position: Position, variant: StreamedReference, batch: Batch, unit: float) -> tuple[float, float]:
     """Return the largest log-probability error and KL that rounding gives at a position."""
-    sequence = next(sequence for sequence in batch.sequences if sequence.request == position.request)
-    sequence = replace(sequence, tokens=sequence.tokens[: sequence.prompt_length + position.index])
+    spans = [sequence for sequence in batch.sequences if sequence.request == position.request]
+    last = spans[0].prompt_length - 1 + position.index
+    sequence = next(span for span in spans if last in span.positions)
+    sequence = sequence.span(range(sequence.first_position, last + 1), sequence.earlier)
     count = min(_DRAWS, max(_LEAST_DRAWS, MOST_ROWS // len(sequence.tokens)))
     one, many = Batch([sequence]), Batch([sequence] * count)
     exact = variant.run(one, same_dtype=False)(one.outputs[-1:])[0].log_softmax(-1).expand(count, -1)

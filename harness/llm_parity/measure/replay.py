@@ -18,12 +18,12 @@ from llm_parity.measure import operands
 from llm_parity.measure.experts import Routing
 from llm_parity.measure.ledger import Ledger
 from llm_parity.measure.lens import Lens
-from llm_parity.measure.rotary import Angles, angles_in, replay_rotary
+from llm_parity.measure.rotary import angles_given
 from llm_parity.measure.sensitivity import sensitivity
 from llm_parity.measure.streams import layers_that_made, maker_name
-from llm_parity.records.internals import RotaryProbe
 from llm_parity.records.measurements import Block, BlockKind
 from llm_parity.records.trace import OPERANDS, Tap
+from llm_parity.reference.models.changed import ChangedPass
 from llm_parity.reference.models.layerwise import LayerwiseModel
 from llm_parity.reference.models.passes import Pass, current_pass, wrapped
 from llm_parity.reference.models.taps import watching
@@ -43,17 +43,15 @@ class Replay:
     feeds = True
 
     def __init__(
-        self, layout: Layout, taps: list[Tap], ledger: Ledger, rotary: list[RotaryProbe], lens: Lens | None
+        self, layout: Layout, taps: list[Tap], ledger: Ledger, forms: operands.Forms, lens: Lens | None = None
     ) -> None:
         self._layout, self._taps, self._ledger, self._lens = layout, set(taps), ledger, lens
         self._makers, self._routers = (
             layers_that_made(layout, taps),
             {mixture.router for mixture in layout.mixtures.values()},
         )
-        self._rotary = {probe.module: probe for probe in rotary}
-        self._angles: dict[str, list[Angles]] = defaultdict(list)
         self._trails: dict[Pass, _Trail] = defaultdict(_Trail)
-        self._forms: dict[Tap, operands.Form | None] = {}
+        self._forms = forms
         self.routing = Routing(ledger, self._taps)
         self.unpaired: dict[str, None] = {}
         self.has_angles = False
@@ -64,7 +62,7 @@ class Replay:
             stack.enter_context(self.routing.watch(side))
             for name, kind in self._layout.blocks.items():
                 if kind == "attention":
-                    stack.enter_context(wrapped(side.module(name), partial(self._note_angles, name)))
+                    stack.enter_context(wrapped(side.module(name), self._note_angles))
                 if kind == "mixer" and not side.is_same_dtype:
                     stack.enter_context(wrapped(side.module(name), self._note_sensitivity))
                 if Tap(name) not in self._taps and name not in self._routers:
@@ -101,7 +99,7 @@ class Replay:
 
     def _note_sensitivity(self, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         forward_pass, output = current_pass(), forward(*args, **options)
-        if forward_pass.is_fed:
+        if forward_pass.is_fed and not isinstance(forward_pass, ChangedPass):
             self._trails[forward_pass].least_floor = sensitivity(forward_pass, forward, args, options, output)
         return output
 
@@ -166,7 +164,8 @@ class Replay:
             return None
         if operand not in self._forms:
             first = self._ledger.batch.rows.position[forward_pass.padded.rows] == 0
-            self._forms[operand] = operands.fitting_form(pair[0][first], pair[1][first], forward_pass.side.config)
+            fitting = operands.fitting_form(pair[0][first], pair[1][first], forward_pass.side.config)
+            self._forms[operand] = fitting or self._forms.if_unrelated
         form, layer = self._forms[operand], self._layout.layer_of(tap.module)
         engine = (form or operands.AS_IT_IS).apply(pair[0])
         assert layer is not None and operand.part in OPERANDS
@@ -181,20 +180,8 @@ class Replay:
         )
         return operands.in_place_of(reference_rows, engine) if form else None
 
-    def _note_angles(self, name: str, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        forward_pass, probe = current_pass(), self._rotary.get(name)
-        is_wanted = forward_pass.is_fed and (probe is not None or not self.has_angles)
-        tables = options.get("position_embeddings", args[1] if len(args) > 1 else None)
-        if is_wanted and (angles := angles_in(tables)):
-            self.has_angles = True
-            if probe and probe.positions.max() < len(angles[0]):
-                self._angles[name].append(angles)
-            if probe and len(self._angles[name]) == 2:
-                layer, unit = self._layout.layer_of(name) or 0, forward_pass.side.unit("")
-                block = replay_rotary(
-                    self._rotary.pop(name), layer, self._angles.pop(name), forward_pass.side.dtype, unit
-                )
-                self._ledger.blocks += [block] if block else []
+    def _note_angles(self, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        self.has_angles = self.has_angles or angles_given(args, options) is not None
         return forward(*args, **options)
 
     @property

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,20 +15,25 @@ from llm_parity.measure.alignment import Alignment, lost_taps
 from llm_parity.measure.expert_audit import audit_expert_values, audit_experts
 from llm_parity.measure.ledger import Ledger
 from llm_parity.measure.lens import Lens
+from llm_parity.measure.operands import Forms
 from llm_parity.measure.outliers import with_floors_redrawn
 from llm_parity.measure.positions import compare_positions
 from llm_parity.measure.replay import Replay
+from llm_parity.measure.rotary import replay_rotaries
 from llm_parity.measure.scoring import compare_rows
+from llm_parity.measure.spans import in_spans_if_long
+from llm_parity.measure.suspects.projecting import Bench
+from llm_parity.measure.suspects.routine import try_routine_suspects
 from llm_parity.measure.weight_audit import audit_adapter, audit_weights
 from llm_parity.records.coverage import Gap
-from llm_parity.records.internals import Internals, RotaryProbe
+from llm_parity.records.internals import Internals
 from llm_parity.records.measurements import Block, Measurements, Position, PromptError, Rows
 from llm_parity.records.trace import LOGITS, Tap, Trace
 from llm_parity.records.workload import Workload
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.as_served import known_exactly
-from llm_parity.reference.models.batch import Batch, sequences_of
-from llm_parity.reference.models.reference import Logits, Reference, computing
+from llm_parity.reference.models.batch import Batch, Sequence, sequences_of
+from llm_parity.reference.models.reference import Logits, Reference, Variant, computing
 from llm_parity.reference.models.streamed import Outcome, StreamedReference
 from llm_parity.reference.spec import ReferenceSpec
 
@@ -45,6 +51,7 @@ def measure(
     only: list[int] | None = None,
     lens: bool = True,
     effects: bool = False,
+    suspects: bool = False,
 ) -> Measurements:
     """Measure a trace.
 
@@ -69,18 +76,20 @@ def measure(
             for adapter, batch in reference.batches(workload, group):
                 variant, score_head, per_layer = reference.variant(adapter), None, None
                 logits: Logits
-                base = None
                 with contextlib.ExitStack() as stack:
                     if effects and adapter is not None:
-                        base = _base_logits(reference, batch)
                         stack.enter_context(roundings[adapter].watching(variant))
                     if taps and alignment and group is traced and isinstance(variant, StreamedReference):
-                        rotary = internals.rotary if internals else []
-                        logits, score_head, per_layer = _replay(
-                            measurements, variant, taps, Ledger(batch, alignment), rotary, lens
-                        )
+                        replay = partial(_replay, measurements, variant, taps, alignment, lens)
+                        if trace.completions[batch.sequences[0].request].prompt_logprobs:  # They need every row.
+                            batch, logits, score_head, per_layer = replay(batch, Forms())
+                        else:
+                            batch, logits, score_head, per_layer = in_spans_if_long(
+                                variant, batch, alignment, taps, replay
+                            )
                     else:
                         logits = variant.run(batch)
+                base = _base_logits(reference, batch) if effects and adapter is not None else None
                 positions = first_draw = _compare_logits(measurements, workload, trace, batch, logits, base, score_head)
                 if isinstance(variant, StreamedReference):
                     positions = with_floors_redrawn(first_draw, variant, batch, floor_spread(reference.spec))
@@ -89,6 +98,13 @@ def measure(
                         measurements.depths += per_layer.depths(variant.fp32, logits, without=unsteady)
                 measurements.positions += positions
                 _compare_prompts(measurements, trace, batch, logits)
+        if taps and alignment and traced:
+            variant, own = _usual_variant(reference, workload, traced)
+            if isinstance(variant, StreamedReference):
+                measurements.blocks += replay_rotaries(variant, internals.rotary if internals else [])
+                if suspects:
+                    bench = Bench(variant, alignment, taps, floor_spread(reference.spec))
+                    measurements.suspects = try_routine_suspects(bench, own)
         if internals and internals.weights and reference.has_layers:
             _audit(measurements, reference, workload, internals)
     measurements.kept_by_rounding = {
@@ -101,9 +117,19 @@ def measure(
     return measurements
 
 
+def _usual_variant(
+    reference: Reference, workload: Workload, sequences: list[Sequence]
+) -> tuple[Variant, list[Sequence]]:
+    """Return the reference with the first request's adapter, and the sequences that it can run."""
+    adapter = workload.requests[sequences[0].request].adapter
+    same = [sequence for sequence in sequences if workload.requests[sequence.request].adapter == adapter]
+    return reference.variant(adapter), [s for _, batch in reference.batches(workload, same) for s in batch.sequences]
+
+
 def _base_logits(reference: Reference, batch: Batch) -> Logits | None:
-    """Return the base's logits, or None for a sequence with a token that the adapter added."""
-    if max(max(sequence.tokens) for sequence in batch.sequences) >= reference.spec.model.vocab_size:
+    """Return the base's logits, unless the batch has a token that the adapter added, or is one of spans."""
+    size = reference.spec.model.vocab_size
+    if any(max(sequence.tokens) >= size or sequence.earlier for sequence in batch.sequences):
         return None
     return reference.variant(None).run(batch, same_dtype=False)
 
@@ -121,13 +147,14 @@ def _replay(
     measurements: Measurements,
     variant: StreamedReference,
     taps: list[Tap],
-    ledger: Ledger,
-    rotary: list[RotaryProbe],
+    alignment: Alignment,
     with_lens: bool,
-) -> tuple[Logits, ScoreHead, Lens | None]:
-    layout = variant.layout
+    batch: Batch,
+    forms: Forms,
+) -> tuple[Batch, Logits, ScoreHead, Lens | None]:
+    layout, ledger = variant.layout, Ledger(batch, alignment)
     lens = Lens(layout, taps, ledger) if with_lens and layout.final_norm and not measurements.depths else None
-    replay = Replay(layout, taps, ledger, rotary, lens)
+    replay = Replay(layout, taps, ledger, forms, lens)
     outcome = variant.run(ledger.batch, replay, rounds=known_exactly(variant.fp32, taps))
     measurements.blocks += replay.blocks
     measurements.unpaired_blocks, measurements.unreached_taps = (
@@ -148,7 +175,7 @@ def _replay(
         scores = compare_rows(engine[:, :width].to(fp32.device), fp32[:, :width], same_dtype[:, :width])
         measurements.blocks.append(Block(layout.head, layout.depth, "head", ledger.rows_at(rows), *scores, unit))
 
-    return outcome, score_head, lens
+    return batch, outcome, score_head, lens
 
 
 def _audit(measurements: Measurements, reference: Reference, workload: Workload, internals: Internals) -> None:

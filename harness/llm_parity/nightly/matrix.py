@@ -14,13 +14,12 @@ from llm_parity.nightly.matrix_file import VERSION, MatrixFile, SharedOptions
 from llm_parity.pipeline.planning import naming, preflight
 from llm_parity.pipeline.planning.cases import distinct, first_case, plan
 from llm_parity.pipeline.planning.options import Options, engine_arguments, engine_environment
-from llm_parity.records.case import Case
+from llm_parity.records.case import DEFAULT_SCENARIO, Case
 from llm_parity.records.report import LeftOut
 from llm_parity.records.settings_file import read, refuse
 from llm_parity.workloads.scenarios import SCENARIOS
 
 MOST_CASES = 20_000
-_IN_ALL = sum(scenario.in_all for scenario in SCENARIOS.values())
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None)
     engines = [engine.located_in(folder) for engine in file.engines] or [{}]
     scenarios: list[Any] = file.scenarios or [None]
     count = len(models) * len(engines) * len(file.tensor_parallel) * len(file.dtypes)
-    count *= _counted(file.formats, len(FORMATS) - len(GROUPS["quantised"])) * _counted(scenarios, _IN_ALL)
+    count *= _counted(file.formats, len(FORMATS)) * _counted(scenarios, len(SCENARIOS))
     if count > MOST_CASES:
         refuse(path, f"it has {count:,} combinations, and the limit is {MOST_CASES:,}. Split it up.")
     shared = {key: value for key, value in file.located_in(folder).items() if key in SharedOptions.model_fields}
@@ -138,7 +137,7 @@ def _is_excluded(matrix: Matrix, exclusions: list[dict[str, Any]], case: Case) -
 
 def _as_asked(model: dict[str, Any], options: dict[str, Any]) -> Case:
     """Return a combination that could not be planned, so that it can be named."""
-    axes = {"format": options["format"], "dtype": options["dtype"], "scenario": options["scenario"] or "plain"}
+    axes = {"format": options["format"], "dtype": options["dtype"], "scenario": options["scenario"] or DEFAULT_SCENARIO}
     return first_case(model["model"], Options(**options)).but(name=model.get("name"), **axes)
 
 

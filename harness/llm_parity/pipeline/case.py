@@ -86,7 +86,7 @@ def record_case(
     fresh: bool = False,
 ) -> Capture:
     """Run the workload on the engine, and keep what it did in `folder`. A failure of the engine is a capture too."""
-    from llm_parity.pipeline.planning.prepare import within_context
+    from llm_parity.pipeline.planning.prepare import fitted_to
     from llm_parity.pipeline.record import recording
     from llm_parity.pipeline.record.turns import with_later_turns
 
@@ -94,7 +94,7 @@ def record_case(
     outcome: Answers | Failure
     try:
         loaded = load_engine(session, prepared, fresh)
-        prepared = with_later_turns(within_context(prepared, loaded.runner.context, say), loaded.runner)
+        prepared = with_later_turns(fitted_to(loaded.runner, prepared, say), loaded.runner)
         outcome = recording.record(prepared, loaded, engine.traits, scope, folder, say)
         if _has_nan(outcome):  # It stays in the KV cache, and would be blamed on the next case.
             session.engines.distrust_loaded_model()

@@ -11,6 +11,7 @@ from llm_parity.pipeline.planning import preflight
 from llm_parity.pipeline.planning.naming import case_id
 from llm_parity.pipeline.run_writer import RunWriter, require_writable
 from llm_parity.pipeline.session import Session
+from llm_parity.pipeline.time_left import TimeLeft, guess_seconds
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding
 from llm_parity.records.report import CaseResult, Report
@@ -31,6 +32,9 @@ def run_cases(
     if out is not None:
         require_writable(out, cases)
     waiting = prepare_all(session, cases)
+    guesses = [
+        0.0 if isinstance(ready := waiting[case_id(case)], Exception) else guess_seconds(ready) for case in cases
+    ]
     writer = RunWriter(report.but(pending=tuple(map(case_id, cases))), out, say=session.say)
 
     def take_prepared(case: Case) -> "PreparedCase":
@@ -40,7 +44,7 @@ def run_cases(
         return prepared
 
     try:
-        for done in run_in_turn(session, cases, take_prepared):
+        for done in run_in_turn(session, cases, take_prepared, guesses):
             on_result(writer.add(done.result.but(findings=(*done.result.findings, *notes)), done.log))
     finally:
         writer.finish()
@@ -48,11 +52,14 @@ def run_cases(
 
 
 def run_in_turn(
-    session: Session, cases: list[Case], prepare: "Callable[[Case], PreparedCase]"
+    session: Session, cases: list[Case], prepare: "Callable[[Case], PreparedCase]", guesses: list[float] | None = None
 ) -> Generator[Finished, None, None]:
     """Yield each case's result, in order. A case that cannot start does not stop the others."""
+    time_left = TimeLeft(len(cases), guesses)
+    if opening := time_left.opening():
+        session.say(Milestone(opening))
     for number, case in enumerate(cases, start=1):
-        session.say(Milestone(f"[{number}/{len(cases)}] {case_id(case)}"))
+        session.say(Milestone(f"[{number}/{len(cases)}] {case_id(case)}{time_left.after(number - 1)}"))
         try:
             session.engines.warm_up(case)
             yield run_prepared(session, prepare(case))

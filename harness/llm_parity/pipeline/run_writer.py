@@ -12,7 +12,7 @@ from typing import Any
 from llm_parity.errors import InputError
 from llm_parity.pipeline.machine import this_machine, versions
 from llm_parity.records import run_folder
-from llm_parity.records.case import Case
+from llm_parity.records.case import DEFAULT_SCENARIO, Case
 from llm_parity.records.finding import FAILURES, info
 from llm_parity.records.report import CaseResult, Report
 from llm_parity.report import html
@@ -124,16 +124,16 @@ def _across_modes(cases: list[CaseResult]) -> list[CaseResult]:
     Where the newest case ran both eager and compiled, each result says what the other showed.
     """
     stem = cases[-1].id.rpartition("/")[0]
-    pair = {case.scenario: case for case in cases if case.id in (f"{stem}/plain", f"{stem}/compiled")}
-    if len(pair) < 2 or cases[-1].scenario not in pair:
+    ran = {case.scenario: case for case in cases if case.id == f"{stem}/{case.scenario}"}
+    eager, compiled = ran.get("plain") or ran.get(DEFAULT_SCENARIO), ran.get("compiled")
+    if not eager or not compiled or cases[-1].id not in (eager.id, compiled.id):
         return cases
-    eager, compiled = pair["plain"], pair["compiled"]
     if eager.verdict == compiled.verdict == "pass":
         eager = eager.but(eager_only=False)
     elif eager.verdict == "pass" and compiled.verdict in FAILURES:
         note = info("scenario", "one-mode", "The fault shows in compiled mode only: the eager case passes.")
         compiled = compiled.but(findings=(*compiled.findings, note))
-    elif eager.verdict in FAILURES and compiled.verdict == "pass":
+    elif eager.verdict in FAILURES and compiled.verdict == "pass" and eager.scenario == "plain":  # Equal requests.
         note = info("scenario", "one-mode", "The fault shows in eager mode only. Compiled mode has no layer probes.")
         eager = eager.but(findings=(*eager.findings, note))
     return [{eager.id: eager, compiled.id: compiled}.get(case.id, case) for case in cases]

@@ -8,6 +8,7 @@ from llm_parity.records.base import Record, stored_only_if_set
 from llm_parity.records.workload import Workload
 
 DEFAULT_ENGINE = "vllm"
+DEFAULT_SCENARIO = "standard"
 DTYPES = ("bfloat16", "float16", "float32")
 CHECKS = ("checkpoint", "text", "scenario", "tokens", "logits", "layer-logits", "layers", "weights", "gibberish")
 
@@ -47,7 +48,7 @@ class Case(Record):
     served_model: str | None = None
     launch: str | None = None
     dtype: str | None = None
-    scenario: str = "plain"
+    scenario: str = DEFAULT_SCENARIO
     prompts: tuple[Prompt, ...] = ()
     prompts_file: str | None = None
     prompt_notes: tuple[str, ...] = stored_only_if_set(())

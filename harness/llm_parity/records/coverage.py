@@ -22,6 +22,12 @@ class Coverage(Record):
     positions_asked: int | None = 0
     """A request that ends at one of its stops asks for no more. None in reports that did not count positions."""
     positions_compared: int | None = 0
+    longest_sequence: int | None = None
+    """In tokens, with those that were generated. None where nothing was compared, or the report did not say."""
+    paths: tuple[str, ...] = ()
+    """The paths through the engine that the requests were seen to take."""
+    not_covered: tuple[str, ...] = ()
+    """Sentences on what the verdict says nothing about, each with the option that would cover it."""
 
 
 Arithmetic = Literal[
@@ -84,6 +90,8 @@ class Plan(Record):
     """Those that run a compiled kernel of a build which cuts bits off. None before version 4: any may."""
     kernels: tuple[Kernel, ...] | None = None
     """None where the engine was not asked, or cannot tell."""
+    context: int | None = stored_only_if_set(None)
+    """The longest sequence that the engine was set up for, where that is known."""
 
     @property
     def has_layers(self) -> bool:

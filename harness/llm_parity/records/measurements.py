@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from llm_parity.records.coverage import Gap
+from llm_parity.records.suspects import SuspectFit
 from llm_parity.records.trace import Operand, Slot
 
 NOT_FINITE = 1e6
@@ -172,6 +173,7 @@ class Measurements:
     """One rounding unit of the engine's dtype."""
     positions: list[Position] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
+    suspects: list[SuspectFit] = field(default_factory=list)
     depths: list[Depth] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
     prompt_errors: list[PromptError] = field(default_factory=list)

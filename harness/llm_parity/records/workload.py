@@ -56,6 +56,8 @@ class Schedule(Record):
     """How many of the engine's own replies its prompt holds."""
     in_place: bool = stored_only_if_set(False)
     """Its adapter is written over the last such one's files, and loaded again under the same name and number."""
+    step_tokens: int | None = stored_only_if_set(None)
+    """Each step of its batch has only so many tokens left, as when other requests take the rest."""
 
 
 class Request(Record):
@@ -66,6 +68,8 @@ class Request(Record):
     adapter: int | None = None
     """Which of the case's adapters, or None for the base model."""
     schedule: Schedule = Schedule()
+    part: str | None = stored_only_if_set(None)
+    """What it is there for, in a workload that has several parts."""
 
     @property
     def token_ids(self) -> tuple[int, ...]:
@@ -95,13 +99,14 @@ class Request(Record):
             return fields
         # Each part takes its own fields, and ignores the others.
         task = {**fields, "sampling": fields}
-        return {"input": fields, "task": task, "adapter": fields.get("adapter"), "schedule": fields}
+        return {**fields, "input": fields, "task": task, "schedule": fields}
 
     @model_serializer(mode="wrap")
     def _to_flat(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         parts = serialize(self)
         sampling = parts["task"].pop("sampling")
-        return {**parts["input"], **parts["task"], "adapter": parts["adapter"], **parts["schedule"], **sampling}
+        flat = {**parts["input"], **parts["task"], "adapter": parts["adapter"], **parts["schedule"], **sampling}
+        return flat | ({"part": self.part} if self.part else {})
 
 
 class Workload(Record):
@@ -124,6 +129,10 @@ class Workload(Record):
         """Return request indexes, batch by batch."""
         numbers = sorted({request.schedule.batch for request in self.requests})
         return [[index for index, r in enumerate(self.requests) if r.schedule.batch == number] for number in numbers]
+
+    def parts_of(self, requests: Iterable[int]) -> list[str]:
+        """Return the parts that these requests belong to, in the workload's order."""
+        return list(dict.fromkeys(filter(None, (self.requests[index].part for index in sorted(requests)))))
 
     @property
     def longest(self) -> int:

@@ -70,7 +70,7 @@ def remarks(case: CaseResult) -> list[str]:
     cause = case.cause
     warnings = [finding for finding in case.findings if finding.severity == "warning" and finding != cause]
     lines = [f"warning ({finding.check}): {sentence(finding)}" for finding in warnings]
-    quiet = ("not-run", "pickled-weights", *(("path-taken",) if case.scenario == "plain" else ()))
+    quiet = ("not-run", "pickled-weights", *(("path-taken",) if case.scenario in ("plain", "standard") else ()))
     lines += [f"note: {sentence(f)}" for f in case.findings if f.severity == "info" and f.code not in quiet]
     reasons: dict[str, list[str]] = {}
     for finding in (finding for finding in case.findings if finding.reason):

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from llm_parity.records import bisection
 from llm_parity.records.finding import FAILURES, worst
 from llm_parity.records.report import CaseResult, Report
-from llm_parity.report import bisect_summary, diagnosis, terms
+from llm_parity.report import bisect_summary, diagnosis, reach, terms
 from llm_parity.report.headline import headline
 from llm_parity.report.merging import Run, merge
 from llm_parity.report.plain_text import printable
@@ -71,6 +71,7 @@ def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> R
         machines=list(dict.fromkeys([report.hardware, *(case.hardware for case in cases)])),
         words=diagnosis,
         terms=terms,
+        reach=reach,
         searched=_searched,
         leading=_leading(cases),
         state_of=state_of,
@@ -127,6 +128,8 @@ def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str
         "log_cut": len(content) > log_limit and case.log,
         "bisect": bisect_summary.summary(bisection.load(bisected)) if bisected else [],
         "coverage_line": diagnosis.coverage_line(case),
+        "covered": reach.covered([case]),
+        "not_covered": reach.not_covered([case]),
         "comparison_lines": diagnosis.comparison_lines(case),
         "cost_lines": diagnosis.cost_lines(case),
         "trend": [point.model_dump() for point in report.trends.get(case.id, ())],

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 from llm_parity.records.finding import FAILURES
 from llm_parity.records.report import Report
+from llm_parity.report import reach
 from llm_parity.report.diagnosis import cause_text, coverage_line, diagnosis
 from llm_parity.report.plain_text import one_line
 
@@ -23,8 +24,11 @@ def junit(report: Report) -> bytes:
         test = add(case.id, case.seconds, None if case.verdict == "pass" else outcome, message, diagnosis(case))
         properties = ElementTree.Element("properties")
         ElementTree.SubElement(properties, "property", name="level", value=case.coverage.level)
+        if longest := case.coverage.longest_sequence:
+            ElementTree.SubElement(properties, "property", name="longest_sequence", value=str(longest))
         test.insert(0, properties)
-        ElementTree.SubElement(test, "system-out").text = f"{case.verdict}; {coverage_line(case)}"
+        output = [f"{case.verdict}; {coverage_line(case)}", *reach.lines([case])]
+        ElementTree.SubElement(test, "system-out").text = "\n".join(output)
     for name in report.pending:
         add(name, 0, "error", "did not run")
     for item in report.left_out:

@@ -1,7 +1,7 @@
 """A job summary."""
 
 from llm_parity.records.report import Report
-from llm_parity.report import diagnosis
+from llm_parity.report import diagnosis, reach
 from llm_parity.report.headline import headline
 from llm_parity.report.plain_text import code_block, markdown
 
@@ -25,6 +25,9 @@ def summary(report: Report) -> str:
         changed = [[change.kind, change.case, change.detail] for change in report.changes if change.kind != "unchanged"]
         parts += [f"## Changes since {markdown(diagnosis.baseline_name(report))}"]
         parts += [table(["Change", "Case", "Detail"], changed) if changed else "None."]
+    if covered := reach.covered(report.cases):
+        left = "\n".join(f"- {markdown(text)}" for text in reach.not_covered(report.cases))
+        parts += ["## Coverage", markdown(f"Covered: {covered}."), *(["Not covered:", left] if left else [])]
     if report.left_out:
         parts += ["## Left out", table(["Case", "Why"], [[item.case, item.reason] for item in report.left_out])]
     header = ["Case", "Verdict", "Positions", "KL", "Tokens agree", "Checks not run"]

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from llm_parity.records.finding import FAILURES, Finding, by_importance
 from llm_parity.records.report import CaseResult, Report
-from llm_parity.report import diagnosis
+from llm_parity.report import diagnosis, reach
 from llm_parity.report.headline import headline
 from llm_parity.report.history import Row
 from llm_parity.report.next_step import repair_for
@@ -143,6 +143,7 @@ def show_report(report: Report, folder: Path | None) -> None:
     for change in (change for change in report.changes if change.kind != "unchanged" and report.baseline):
         show(one_line(f"{change.kind}: {change.case} {change.detail}"))
     for line in (
+        *reach.lines(report.cases),
         *diagnosis.left_out(report),
         *diagnosis.stand_ins(report),
         *dict.fromkeys(f"Engine: {diagnosis.engine_line(c)}" for c in report.cases),

@@ -12,6 +12,7 @@ _FORMATS = {
     "gguf": "a copy converted to GGUF",
 }
 _SCENARIOS = {
+    "standard": "a workload made for this model: prompts, chats, sampling, the prefix cache, chunks and long prompts",
     "plain": "all prompts in one batch, decoded greedily",
     "long": "one long prompt",
     "chat": "chats, through the chat template",

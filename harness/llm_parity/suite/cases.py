@@ -11,7 +11,7 @@ from llm_parity.checkpoints.formats import ungrouped
 from llm_parity.engines.registry import arguments_for_ranks, traits_of
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.pipeline.planning.options import Options, engine_arguments, engine_environment, locations, names
-from llm_parity.records.case import DEFAULT_ENGINE, Case
+from llm_parity.records.case import DEFAULT_ENGINE, DEFAULT_SCENARIO, Case
 from llm_parity.system import hardware
 from llm_parity.workloads.scenarios import SCENARIOS
 
@@ -65,14 +65,14 @@ def _cases(config: pytest.Config, model: str, settings: dict[str, Any]) -> list[
         find(model, options.get("revision"), weights=False)  # Without access, stop now and not once for each test.
     sizes = options.pop("tensor_parallel", 1)
     options = with_command_line(config, options)
-    formats, scenarios = names(options.get("format", "as-is")), names(options.get("scenario") or "plain")
+    formats, scenarios = names(options.get("format", "as-is")), names(options.get("scenario") or DEFAULT_SCENARIO)
     optional = bool(other) or "all" in (*formats, *scenarios)
     formats = ungrouped(formats)
     if "all" in formats:
         engine = Case(model=model, engine=options.get("engine", DEFAULT_ENGINE), launch=options.get("launch"))
         formats = list(traits_of(engine).formats)
     if "all" in scenarios:
-        scenarios = [name for name, scenario in SCENARIOS.items() if scenario.in_all]
+        scenarios = list(SCENARIOS)
     label = short_name(model) + (f"-stand-in-for-{short_name(stand_in_for)}" if stand_in_for else "")
     axes = product(
         formats, names(options.get("dtype") or "auto"), scenarios, [sizes] if isinstance(sizes, int) else sizes

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from llm_parity.records.case import Prompt
 from llm_parity.workloads.default_prompts import PASSAGE
-from llm_parity.workloads.scenarios import CACHE_BLOCK
+from llm_parity.workloads.material import CACHE_BLOCK
 
 _QUESTION = "Who do you think found the cause?"
 _FOLLOW_UPS = ("Why do you say that?", "Now put it in other words.")

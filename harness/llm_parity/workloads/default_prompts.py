@@ -43,6 +43,19 @@ DEFAULT_CHATS = (
     ),
 )
 
+# Not every template takes these.
+SYSTEM_CHAT = Prompt(
+    messages=(
+        {"role": "system", "content": "You answer in one word."},
+        {"role": "user", "content": "What do bees make?"},
+    )
+)
+_TIDE = {"type": "object", "properties": {"port": {"type": "string", "description": "Its name."}}, "required": ["port"]}
+TOOL_CHAT = Prompt(
+    messages=({"role": "user", "content": "When is high tide in Brest?"},),
+    tools=({"type": "function", "function": {"name": "tide", "description": "Next high tide.", "parameters": _TIDE}},),
+)
+
 # Only tokenised, never run: places where tokenizers are known to part.
 TOKENIZER_PROBES = (
     " leading space, trailing space ",

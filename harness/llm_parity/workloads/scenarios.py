@@ -1,56 +1,18 @@
 """The scenarios: each builds a workload that takes one path through the engine."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-from llm_parity.records.workload import Generate, Request, Sampling, Tokens, Workload
+from llm_parity.records.workload import Request, Workload
+from llm_parity.workloads.material import CACHE_BLOCK, CHUNK, STOP_STRINGS, Material
+from llm_parity.workloads.standard import standard
 
-Ids = tuple[int, ...]
 _LONG = 1536
 _SHARED_PREFIX = 272  # Just over two of the largest cache blocks, which hold 128 tokens.
-_CHUNK = 64
-CACHE_BLOCK = 128  # The largest cache block, and a multiple of the others.
 _TURNS = 3
 _DRAWS = 512  # Enough to tell temperature 0.8 from 1.
-_SAMPLED_PER_GREEDY = 4
-
-
-@dataclass(frozen=True)
-class Material:
-    """What scenarios are made from, already tokenised."""
-
-    prompts: list[Ids]
-    chats: list[Ids]
-    filler: Ids
-    max_tokens: int
-    adapter: int | None
-    context: int
-    original_context: int | None
-    """Where RoPE is scaled: the length that the model had before."""
-
-    def request(self, token_ids: Ids, **task: Any) -> Request:
-        """Return a request with the case's adapter. `task` has the fields of `Generate` that are not the usual."""
-        generate = Generate(max_tokens=self.max_tokens).but(**task)
-        return Request(input=Tokens(token_ids=token_ids), task=generate, adapter=self.adapter)
-
-    def fill(self, length: int, spare: int = 0, start: int = 0) -> Ids:
-        length = max(1, min(length, self.context - self.max_tokens - spare))
-        return tuple(islice(cycle(self.filler), start, start + length))
-
-    def unlike(self, lengths: list[int]) -> list[Ids]:
-        """Return prompts of these lengths.
-
-        No two begin with the same token, so that none gets another's rows from the prefix cache.
-        """
-        starts = cycle(map(self.filler.index, dict.fromkeys(self.filler)))
-        return [self.fill(length, start=start) for length, start in zip(lengths, starts, strict=False)]
-
-    def short(self, count: int) -> list[Ids]:
-        """Return the first prompts, without the longest if there are others."""
-        longest = max(self.prompts, key=len)
-        return list(islice(cycle([ids for ids in self.prompts if ids != longest] or self.prompts), count))
 
 
 def _of(requests: list[Request], **settings: Any) -> Workload:
@@ -62,9 +24,8 @@ def plain(material: Material) -> Workload:
 
 
 def long(material: Material) -> Workload:
-    return _of(
-        [material.request(material.fill(material.original_context + 64 if material.original_context else _LONG))]
-    )
+    usual = min(_LONG, material.context - material.max_tokens)
+    return _of([material.request(material.prose(max(usual, material.past_named_lengths(material.context) or 1)))])
 
 
 def chat(material: Material) -> Workload:
@@ -72,9 +33,7 @@ def chat(material: Material) -> Workload:
 
 
 def stop(material: Material) -> Workload:
-    # Some end a token, and some lie within one.
-    strings = [(".", "\n"), ("he", "is", "r"), (" ",)]
-    pairs = zip(material.short(6), cycle(strings))
+    pairs = zip(material.short(6), cycle(STOP_STRINGS))
     requests = [material.request(ids, stop=stops, stop_at_eos=True) for ids, stops in pairs]
     return _of(requests + [material.request(ids, stop_at_eos=True) for ids in material.chats[:1]])
 
@@ -103,9 +62,9 @@ def prefix_cache(material: Material) -> Workload:
 
 def chunked_prefill(material: Material) -> Workload:
     prompts = material.prompts
-    if max(map(len, prompts)) <= _CHUNK:
-        prompts = [*prompts, material.fill(3 * _CHUNK + 1)]
-    return _of([material.request(ids) for ids in prompts], chunk_tokens=_CHUNK)
+    if max(map(len, prompts)) <= CHUNK:
+        prompts = [*prompts, material.fill(3 * CHUNK + 1)]
+    return _of([material.request(ids) for ids in prompts], chunk_tokens=CHUNK)
 
 
 def mixed_adapters(material: Material) -> Workload:
@@ -121,21 +80,8 @@ def _draws_needed(material: Material) -> int:
     return min(64, -(-_DRAWS // material.max_tokens))
 
 
-def _sampled(material: Material, prompts: Iterable[Ids]) -> list[Request]:
-    return [
-        material.request(ids, sampling=Sampling(temperature=0.8, top_p=0.95, seed=seed))
-        for seed, ids in enumerate(prompts)
-    ]
-
-
 def sampled(material: Material) -> Workload:
-    """Build sampled requests. Greedy requests stand among them, so that one which gets a neighbour's settings shows."""
-    requests = []
-    for number, request in enumerate(_sampled(material, material.short(_draws_needed(material)))):
-        requests.append(request)
-        if number % _SAMPLED_PER_GREEDY == 0:
-            requests.append(material.request(request.token_ids))
-    return _of(requests)
+    return _of(material.sampled_among_greedy(material.short(_draws_needed(material))))
 
 
 def compiled(material: Material) -> Workload:
@@ -164,7 +110,7 @@ def speculative(material: Material) -> Workload:
     refrain = (phrase * 5)[: len(prose)]
     greedy = [material.request(ids) for ids in (refrain, prose, *material.short(2))]
     sampling = islice(cycle([refrain[: 2 * len(phrase) + 2], *material.short(3)]), _draws_needed(material))
-    mixed = [request.with_schedule(batch=1) for request in (greedy[0], *_sampled(material, sampling))]
+    mixed = [request.with_schedule(batch=1) for request in (greedy[0], *material.sampled(sampling))]
     return _of(greedy + mixed, speculative=True)
 
 
@@ -214,10 +160,10 @@ class Scenario:
     needs_control: bool = False
     """It sets or watches the engine's scheduler, which a server's API does not allow."""
     needs_concurrency: bool = False
-    in_all: bool = True
 
 
 SCENARIOS = {
+    "standard": Scenario(standard),
     "plain": Scenario(plain),
     "long": Scenario(long),
     "chat": Scenario(chat, needs_chat=True),
@@ -228,10 +174,10 @@ SCENARIOS = {
     "mixed-adapters": Scenario(mixed_adapters, adapters=2, needs_control=True),
     "sampled": Scenario(sampled),
     "compiled": Scenario(compiled, needs_control=True),
-    "prompt-logprobs": Scenario(prompt_logprobs, needs_control=True, in_all=False),
-    "adapter-reload": Scenario(adapter_reload, adapters=2, needs_control=True, in_all=False),
-    "speculative": Scenario(speculative, needs_control=True, in_all=False),
-    "pressure": Scenario(pressure, needs_concurrency=True, in_all=False),
-    "multi-turn": Scenario(multi_turn, in_all=False),
-    "weight-reload": Scenario(weight_reload, needs_control=True, in_all=False),
+    "prompt-logprobs": Scenario(prompt_logprobs, needs_control=True),
+    "adapter-reload": Scenario(adapter_reload, adapters=2, needs_control=True),
+    "speculative": Scenario(speculative, needs_control=True),
+    "pressure": Scenario(pressure, needs_concurrency=True),
+    "multi-turn": Scenario(multi_turn),
+    "weight-reload": Scenario(weight_reload, needs_control=True),
 }

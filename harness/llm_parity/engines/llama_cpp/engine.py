@@ -3,6 +3,7 @@
 import os
 import shutil
 
+from llm_parity.engines.kv_cache import context_that_fits
 from llm_parity.engines.llama_cpp.flags import flags_for, help_of, read_config
 from llm_parity.engines.protocol import Deployment, Traits
 from llm_parity.engines.servers.engine import LaunchedEngine
@@ -45,7 +46,7 @@ class LlamaCppEngine(LaunchedEngine):
             raise InputError("llama.cpp does not read PEFT adapters. Merge it first, with `parity repair --merge`.")
 
     def command(self, deployment: Deployment, port: int) -> list[str]:
-        options = {"ctx_size": deployment.max_length * _SLOTS, "parallel": _SLOTS, "no_webui": True}
+        options = {"ctx_size": context_that_fits(deployment, _SLOTS) * _SLOTS, "parallel": _SLOTS, "no_webui": True}
         program = find_program() or "llama-server"
         flags = flags_for(options | deployment.arguments, help_of(program))
         return [program, "--model", deployment.model.source, *flags, "--host", "127.0.0.1", "--port", str(port)]

@@ -131,7 +131,8 @@ class ProbedEngine:
         self._identity = self._identity.but(device=loaded.device, compiled=loaded.compiled, settings=settings)
         self._connection = Connection(worker, deployment)
         taps = ProbedTaps(self._connection, self.why_streams_differ(deployment))
-        runner, weights = ProbedRunner(self._connection, self._identity, taps), ProbedWeights(self._connection, taps)
+        runner = ProbedRunner(self._connection, self._identity, taps, loaded.context)
+        weights = ProbedWeights(self._connection, taps)
         if served_first:
             self._say("Reloading the engine's weights")
             runner.generate(served_first)  # It fills whatever the engine caches or packs at first use.

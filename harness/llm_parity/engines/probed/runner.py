@@ -11,11 +11,14 @@ from llm_parity.worker.parity_worker import messages
 
 class ProbedRunner:
     behaviour = ApiBehaviour(runs_past_eos=True)
-    context: int | None = None
+    takes_token_ids = True
 
-    def __init__(self, connection: Connection, identity: EngineIdentity, taps: ProbedTaps) -> None:
+    def __init__(
+        self, connection: Connection, identity: EngineIdentity, taps: ProbedTaps, context: int | None = None
+    ) -> None:
         self._connection, self._taps = connection, taps
         self.identity = identity
+        self.context: int | None = context or connection.deployment.context
         self.reload: Reload | None = None
         self.notes: list[str] = []
 
@@ -60,4 +63,5 @@ def _for_worker(request: Request) -> messages.Request:
         arrives_at=schedule.arrives_at,
         aborted=schedule.aborted,
         in_place=schedule.in_place,
+        step_tokens=schedule.step_tokens,
     )

@@ -29,6 +29,7 @@ class Dialect:
     behaviour: ClassVar[ApiBehaviour] = ApiBehaviour()
     may_wrap_prompts: ClassVar[bool] = False
     """Some servers of this kind put every prompt into a chat template."""
+    takes_token_ids: ClassVar[bool] = False
 
     def __init__(
         self, client: Client, version: object = None, own_model: object = None, context: object = None

@@ -17,6 +17,7 @@ _SAMPLERS = ("temperature", "top_k", "top_p", "min_p")
 
 class LlamaServer(Dialect):
     name = "llama.cpp"
+    takes_token_ids = True
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:

@@ -58,7 +58,7 @@ class LoadedServer:
             self._model = self._pick(offered, deployment, served_model)
             self.context = _published_context(self._dialect, self._model, offered)
             self._require_bare_prompts()
-        self.behaviour = self._dialect.behaviour
+        self.behaviour, self.takes_token_ids = self._dialect.behaviour, self._dialect.takes_token_ids
         if not deployment.model.gguf and re.search(r"(?i)q\d_.*\.gguf$", self._model.name):
             self.notes.append("The server's file looks quantised. Give it as MODEL, and the original as --reference.")
         settings = {**settings, "served_model": self._model.name, "assumed_dtype": deployment.dtype}

@@ -13,6 +13,7 @@ _SWITCHED_OFF: dict[str, Any] = {"top_k": -1, "min_p": 0, "repetition_penalty": 
 
 class Sglang(Dialect):
     name = "sglang"
+    takes_token_ids = True
     takes_unlisted_adapters = True
     behaviour = ApiBehaviour(logprobs="greedy")
 

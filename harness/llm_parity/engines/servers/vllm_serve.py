@@ -16,6 +16,7 @@ _NOT_FINITE = re.compile(rb"Out of range float values")  # Python's own words, w
 
 class VllmServe(Dialect):
     name = "vllm-serve"
+    takes_token_ids = True
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:

@@ -17,14 +17,14 @@ from llm_parity.records.trace import Remedies
 from llm_parity.system import cache, hardware
 from llm_parity.worker.parity_worker.messages import Greeting
 
-_SHORTER_CONTEXT = re.compile(r"greater than the derived max_model_len \(\w+=(\d+)")
+_SHORTER_CONTEXT = re.compile(r"(?:than the derived max_model_len \(\w+=|estimated maximum model length is )(\d+)")
 
 
 class VllmEngine(ProbedEngine):
     title = "vLLM"
     traits = Traits(
         "vllm",
-        formats=("as-is", "safetensors", "sharded", "bin", "bnb-nf4", "bnb-int8", "bnb-inflight", "lora"),
+        formats=("as-is", "safetensors", "sharded", "bin", "bnb-nf4", "bnb-int8", "bnb-inflight", "lora", *KINDS),
         remedies=Remedies(
             tokenizer="Serve with --tokenizer {folder} (here: --engine-arg tokenizer={folder}).",
             chat_template="Serve with --tokenizer {folder}, or give its template with --chat-template.",
@@ -32,7 +32,6 @@ class VllmEngine(ProbedEngine):
             "eos_token_id {stops}, or send stop_token_ids with each request.",
             sampling_defaults="They come from generation_config.json: --generation-config vllm turns that off.",
         ),
-        on_request=KINDS,
         needs_avx512=IN_4_BITS,
         forced_tokens=True,
         scheduler=True,
@@ -45,6 +44,8 @@ class VllmEngine(ProbedEngine):
 
     read_config = staticmethod(flags.read_config)
     _toolchain: toolchain.Toolchain | None = None
+    _shortened: tuple[str, int] | None = None
+    """The last arguments for which vLLM asked for a shorter context, and that context."""
 
     @classmethod
     def validate(cls, case: Case) -> None:
@@ -96,20 +97,18 @@ class VllmEngine(ProbedEngine):
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         """Load it, and again with a shorter context if vLLM asks for that.
 
-        vLLM takes a model's context from more places than its config. A length of our choosing is not its fault.
+        vLLM takes a model's context from more places than its config, and may need more cache for it than we gave.
+        A length of our choosing is not its fault.
         """
         if deployment.gpus and deployment.adapters and deployment.dtype == "float32":
             raise EngineFailure("unsupported", "vLLM's LoRA kernels for GPUs need 16 bits. Use --dtype bfloat16.")
-        try:
-            return super().load(deployment, fresh)
-        except EngineFailure as failure:
-            named = _SHORTER_CONTEXT.search(str(failure))
-            if not named or "max_model_len" in deployment.arguments:
-                raise
-            context = int(named[1])
-        if context < deployment.least_length:
-            text = f"vLLM gives this model a context of {context:,}, and the prompts need {deployment.least_length:,}."
-            raise EngineFailure(
-                "inconclusive", f"{text} Give --engine-arg max_model_len={context}, to cut them to fit."
-            )
-        return super().load(replace(deployment, max_length=context), fresh)
+        key = cache.digest(self.arguments(deployment), deployment.model.fingerprint)
+        if not self._shortened or self._shortened[0] != key:
+            try:
+                return super().load(deployment, fresh)
+            except EngineFailure as failure:
+                named = _SHORTER_CONTEXT.search(str(failure))
+                if not named or "max_model_len" in deployment.arguments:
+                    raise
+                self._shortened = key, int(named[1])
+        return super().load(replace(deployment, context=self._shortened[1]), fresh)

@@ -5,11 +5,11 @@ from typing import Any
 from llm_parity.checkpoints.adapter_keys import largest_rank
 from llm_parity.checkpoints.inspection.settings import lacks_processor
 from llm_parity.engines.config import NGRAM_SPECULATIVE_TOKENS
+from llm_parity.engines.kv_cache import cache_bytes, context_that_fits
 from llm_parity.engines.protocol import Deployment
 
 FREE_GPU_SHARE = 0.2
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
-_LEAST_CACHE, _MOST_CACHE = 2**28, 2**32
 NGRAM_DRAFTS = {
     "method": "ngram",
     "num_speculative_tokens": NGRAM_SPECULATIVE_TOKENS,
@@ -39,13 +39,14 @@ def environment(compiled: bool, ranks: int, on_gpu: bool) -> dict[str, str]:
 
 
 def arguments(deployment: Deployment) -> dict[str, Any]:
+    context = deployment.config.context or context_that_fits(deployment)
     chosen: dict[str, Any] = {
         "model": deployment.model.source,
         "dtype": deployment.dtype,
         "enforce_eager": not deployment.compiled,
-        "max_model_len": deployment.max_length,
-        # A small cache leaves the reference room. With its size given, the share is only checked to be free.
-        "kv_cache_memory_bytes": _cache_bytes(deployment),
+        "max_model_len": context,
+        # With the size of the cache given, the share is only checked to be free.
+        "kv_cache_memory_bytes": cache_bytes(deployment, context),
         "gpu_memory_utilization": FREE_GPU_SHARE,
         "worker_extension_cls": "parity_worker.vllm.extension.WorkerExtension",
     }
@@ -71,16 +72,3 @@ def arguments(deployment: Deployment) -> dict[str, Any]:
         allowed = next((size for size in _LORA_RANKS if size >= rank), rank)
         chosen |= {"enable_lora": True, "max_loras": deployment.adapters_at_once, "max_lora_rank": allowed}
     return chosen | deployment.arguments
-
-
-def _cache_bytes(deployment: Deployment) -> int:
-    config = deployment.model.config.get("text_config") or deployment.model.config
-    hidden = config.get("hidden_size") or config.get("n_embd") or 4096
-    heads = config.get("num_attention_heads") or 1
-    width = (config.get("num_key_value_heads") or heads) * (config.get("head_dim") or hidden // heads)
-    layers = config.get("num_hidden_layers") or config.get("n_layer") or 32
-    per_token = 2 * layers * width * (4 if deployment.dtype == "float32" else 2)
-    longest = deployment.arguments.get("max_model_len")
-    one_sequence = per_token * (max(deployment.max_length, longest if isinstance(longest, int) else 0) + 512)
-    needed = max(_LEAST_CACHE, one_sequence, min(per_token * deployment.total_tokens, _MOST_CACHE))
-    return 1 << (int(needed) - 1).bit_length()

@@ -15,7 +15,7 @@ from llm_parity.pipeline.compare.outcome import Shown, with_comparison
 from llm_parity.pipeline.compare.pairs import Pair
 from llm_parity.pipeline.outcomes import CASE_ERRORS, Finished, not_started
 from llm_parity.pipeline.planning.naming import case_id
-from llm_parity.pipeline.planning.prepare import PreparedCase
+from llm_parity.pipeline.planning.prepare import PreparedCase, prepare
 from llm_parity.pipeline.run import prepare_all
 from llm_parity.pipeline.run_writer import RunWriter, require_writable
 from llm_parity.pipeline.session import Session
@@ -43,6 +43,8 @@ def run_pairs(
     try:
         for pair in pairs:
             first, second = prepared[case_id(pair.first)], prepared[case_id(pair.second)]
+            if isinstance(first, PreparedCase) and isinstance(second, PreparedCase):
+                first, second = _within_reach_of_both(session, first, second)
             with cache.scratch() as first_folder, cache.scratch() as other, cache.scratch() as forced:
                 session.say(Milestone(f"[first] {case_id(pair.first)}"))
                 before = (
@@ -66,6 +68,14 @@ def run_pairs(
     finally:
         writer.finish()
     return writer.report
+
+
+def _within_reach_of_both(session: Session, *sides: PreparedCase) -> list[PreparedCase]:
+    """Build the workload for the lesser engine. What a server can do is not known yet, so it counts as the least."""
+    shared = sides[0].abilities & sides[1].abilities
+    if not all(traits_of(side.case).forced_tokens for side in sides):
+        shared -= {"token-ids", "known-context"}
+    return [side if side.abilities == shared else prepare(side.case, session.say, abilities=shared) for side in sides]
 
 
 def _run(session: Session, prepared: PreparedCase, folder: Path) -> _Side:

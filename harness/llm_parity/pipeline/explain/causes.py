@@ -18,6 +18,7 @@ from llm_parity.measure.captures import Measured
 from llm_parity.measure.recovering import with_token_ids
 from llm_parity.measure.references import References
 from llm_parity.measure.traces import measure
+from llm_parity.pipeline.explain.misreading import misread_setting
 from llm_parity.records.capture import Answers
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding, error, info, listing
@@ -68,7 +69,12 @@ def likely_causes(
     stale = [Cause(finding) for finding in stale_tensors(answers.reload, wrong)] if answers.reload else []
     stale += [Cause(finding, (at,)) for finding, at in stale_prefix(measured.workload, measured.completions, failing)]
     adapters = [] if stale else _wrong_adapter(case, answers, files, measured, failing, references.fp32, limits)
-    return stale or [*adapters, *map(Cause, _wrong_path(measured, failing))]
+    if stale:
+        return stale
+    settings = []
+    if not adapters and all(weight.name.endswith(".lora") for weight in faulty):
+        settings = [misread_setting(measured, [*answers.plan.taps], references.fp32, limits)]
+    return [*adapters, *map(Cause, filter(None, settings)), *map(Cause, _wrong_path(measured, failing))]
 
 
 def failing_requests(results: list[CheckResult]) -> list[int]:

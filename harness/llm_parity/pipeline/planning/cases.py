@@ -17,7 +17,7 @@ from llm_parity.pipeline.planning import options as given
 from llm_parity.pipeline.planning.naming import case_id, model_name, register_secrets, without_secrets
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.sources import require_prompts_fit, resolve
-from llm_parity.records.case import CHECKS, DTYPES, Case, Prompt
+from llm_parity.records.case import CHECKS, DEFAULT_SCENARIO, DTYPES, Case, Prompt
 from llm_parity.system import cache, hardware
 from llm_parity.system.files import safe_name
 from llm_parity.workloads.prompt_file import read_with_notes
@@ -103,14 +103,15 @@ def plan(
         # Production on a GPU runs compiled, so a pass there should cover that too.
         is_decided = config_of(shared).compiled is not None
         on_gpu = bool(hardware.gpus()) if on_gpu is None else on_gpu
-        wanted_scenarios = ["plain", "compiled"] if on_gpu and traits.scheduler and not is_decided else ["plain"]
-    axes = product(_formats(wanted_formats, traits, sources), dtypes, _scenarios(wanted_scenarios, traits, sources))
+        wanted_scenarios = [DEFAULT_SCENARIO, *(["compiled"] if on_gpu and traits.scheduler and not is_decided else [])]
+    kinds = _formats(wanted_formats, traits, sources, has_kernels=bool(on_gpu) or hardware.has_gpu_or_avx512())
+    axes = product(kinds, dtypes, _scenarios(wanted_scenarios, traits, sources))
     if traits.dtype and "float32" in dtypes:
         raise UnsuitedError(f"{traits.name} computes in 16 bits, whatever the file holds. Leave --dtype out.")
     usual = _default_dtype(traits, sources)
     cases = [shared.but(format=kind, dtype=dtype or usual, scenario=scenario) for kind, dtype, scenario in axes]
     if not mix_adapters:
-        cases = [variant for case in cases for variant in _by_adapter(case, sources)]
+        cases = [variant for case in cases for variant in _by_adapter(case, sources, traits)]
     for case in cases:
         traits_of(case)
         formats.require_derivable(case.format, sources.model)
@@ -154,10 +155,11 @@ def _default_dtype(traits: Traits, sources: Sources) -> str:
     return traits.dtype or ("float16" if sources.original.dtype == "float16" else "bfloat16")
 
 
-def _formats(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[str]:
+def _formats(wanted: list[str], traits: Traits, sources: Sources, has_kernels: bool) -> Iterator[str]:
     for name in formats.ungrouped(wanted):
         if name == "all":
-            yield from [item for item in traits.formats if not formats.obstacle(item, sources.model)] or ["as-is"]
+            runnable = [item for item in traits.formats if has_kernels or item not in traits.needs_avx512]
+            yield from [item for item in runnable if not formats.obstacle(item, sources.model)] or ["as-is"]
         elif name == "as-is" and traits.gguf_only and not sources.model.gguf:
             yield "gguf"
         elif name not in (*traits.formats, *traits.on_request):
@@ -189,16 +191,15 @@ def scenario_obstacle(name: str, traits: Traits, sources: Sources) -> str | None
 def _scenarios(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[str]:
     for name in wanted:
         if name == "all":
-            suited = (item for item in SCENARIOS if not scenario_obstacle(item, traits, sources))
-            yield from (item for item in suited if SCENARIOS[item].in_all)
+            yield from (item for item in SCENARIOS if not scenario_obstacle(item, traits, sources))
         elif reason := scenario_obstacle(name, traits, sources):
             raise UnsuitedError(f"The scenario {name} cannot run: {reason}.")
         else:
             yield name
 
 
-def _by_adapter(case: Case, sources: Sources) -> Iterator[Case]:
-    """Yield a case for each of the user's adapters, unless the scenario mixes them."""
+def _by_adapter(case: Case, sources: Sources, traits: Traits) -> Iterator[Case]:
+    """Yield a case for each of the user's adapters, unless the scenario mixes them. The default does both."""
     if len(sources.adapters) <= max(1, SCENARIOS[case.scenario].adapters):
         yield case
     elif SCENARIOS[case.scenario].adapters:
@@ -210,3 +211,5 @@ def _by_adapter(case: Case, sources: Sources) -> Iterator[Case]:
         yield from (others.but(model=adapter) for adapter in case.adapters)
     else:
         yield from (case.but(adapters=(adapter,)) for adapter in case.adapters)
+    if len(sources.adapters) > 1 and case.scenario == DEFAULT_SCENARIO and traits.scheduler and not case.reference:
+        yield case

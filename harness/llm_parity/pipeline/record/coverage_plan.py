@@ -80,6 +80,7 @@ def plan_for(
         uncalled_blocks=tuple(pairing.uncalled_blocks),
         truncating_blocks=pairing.truncating_blocks,
         kernels=kernels,
+        context=engine.runner.context,
     )
     if engine.weights and probes_weights(plan, scope):
         plan = plan.but(unaudited=_excused_from_audit(engine.weights, files.engine_model.layout, plan.has_layers))

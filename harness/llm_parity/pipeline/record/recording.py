@@ -19,7 +19,7 @@ from llm_parity.records.trace import Remedies
 from llm_parity.system import cache, secrets
 from llm_parity.system.progress import Say
 
-_ROTARY_POSITIONS = 64
+_NEAR_POSITIONS, _FAR_POSITIONS = 64, 24
 _SEE_LOG = "The engine's log has more."
 
 
@@ -34,15 +34,15 @@ def record(
     completions = engine.trace(workload, probes, tokenizer).completions
     if not any(runner.behaviour.gives_logprobs(request.sampling) for request in workload.requests):
         plan = plan.but(level="text")  # A server has no handshake: only its replies show that it gives text alone.
-    query = text_query_for(prepared.case.prompts, tokenizer, prepared.deployment.max_length) if plan.text else None
+    # A server may refuse tools unless it was started for them, which is no fault.
+    query = text_query_for(prepared.case.prompts, tokenizer, prepared.context, bool(engine.taps)) if plan.text else None
     if query and not traits.takes_api_chats:
         query = replace(query, chats=list(map(tokenizer.for_template, query.chats)))
     reply = runner.text(query) if query else None
     if engine.weights and probes_weights(plan, scope):
         lengths = [len(workload.requests[at].token_ids) + len(completions[at].token_ids) for at in plan.replayed]
-        positions = np.linspace(0, max([2, *lengths]) - 2, _ROTARY_POSITIONS).astype(int)
         try:
-            audit = engine.weights.audit(np.unique(positions).tolist())
+            audit = engine.weights.audit(_rotary_positions(max([2, *lengths]) - 2, prepared.context))
             internals.save(audit.internals, folder)
             for failure_text in audit.failures[:1]:
                 reason = secrets.scrub_engine_output(failure_text).rstrip(".")
@@ -69,6 +69,13 @@ def record(
         notes=tuple(notes),
         reload=runner.reload,
     )
+
+
+def _rotary_positions(last_used: int, context: int) -> list[int]:
+    """Return positions over the whole context. Most are among those of the requests, where rounding hides least."""
+    near = np.linspace(0, last_used, _NEAR_POSITIONS)
+    far = np.linspace(last_used, max(last_used, context - 1), _FAR_POSITIONS)
+    return sorted({*near.astype(int).tolist(), *far.astype(int).tolist()})
 
 
 def failure_of(error: Exception) -> Failure:

@@ -1,16 +1,19 @@
 """Sequences laid end to end, as the reference runs them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from llm_parity.records.measurements import Rows
-from llm_parity.records.trace import Generated
+from llm_parity.records.trace import Generated, Tap
 from llm_parity.records.workload import Workload
 
 MOST_ROWS = 2048  # Bounds the reference's memory, however many prompts there are.
+EarlierRows = Callable[[Tap, torch.Tensor], torch.Tensor]
+"""Gives a block's keys or values for all positions, in the shape of the reference's rows that it is shown."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,17 @@ class Sequence:
     tokens: list[int]
     """All that went into the model: the prompt, and each generated token but the last."""
     prompt_length: int
+    first_position: int = 0
+    """Above zero for a span: `tokens` are then a part of the request's, and attend to `earlier` too."""
+    earlier: EarlierRows | None = None
+
+    @property
+    def positions(self) -> range:
+        return range(self.first_position, self.first_position + len(self.tokens))
+
+    def span(self, positions: range, earlier: EarlierRows | None) -> "Sequence":
+        tokens = self.tokens[positions.start - self.first_position : positions.stop - self.first_position]
+        return Sequence(self.request, tokens, self.prompt_length, positions.start, earlier)
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,7 @@ class Batch:
     @cached_property
     def rows(self) -> Rows:
         lengths = np.diff(self.starts)
-        position = np.concatenate([np.arange(length) for length in lengths])
+        position = np.concatenate([sequence.positions for sequence in self.sequences])
         prompt_length = np.repeat([sequence.prompt_length for sequence in self.sequences], lengths)
         return Rows.unbatched(
             np.repeat([s.request for s in self.sequences], lengths), position, position >= prompt_length
@@ -45,8 +59,8 @@ class Batch:
     @cached_property
     def outputs(self) -> np.ndarray:
         """The rows from which a token was chosen."""
-        spans = zip(self.sequences, self.starts, self.starts[1:], strict=False)
-        return np.concatenate([np.arange(start + s.prompt_length - 1, end) for s, start, end in spans])
+        prompt_lengths = np.repeat([sequence.prompt_length for sequence in self.sequences], np.diff(self.starts))
+        return np.flatnonzero(self.rows.position >= prompt_lengths - 1)
 
 
 def sequences_of(workload: Workload, completions: list[Generated]) -> list[Sequence]:

@@ -90,6 +90,11 @@ class LayerwiseModel:
         text = config.get_text_config()
         grown_to = adapter_keys.vocabulary_size(adapter, spec.model) if adapter else spec.vocab_size
         text.vocab_size = max(text.vocab_size, grown_to or 0)
+        return self.skeleton(config)
+
+    def skeleton(self, config: Any) -> Any:
+        """Return a model for this config, with its buffers and without weights."""
+        spec, text = self._spec, config.get_text_config()
         # Left to itself, transformers takes SDPA where the model allows it. That would ignore a soft-cap.
         options = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
         options |= {"experts_implementation": "eager"}

@@ -17,6 +17,26 @@ _MOST_PADDING = 0.15
 _ROWS_PER_BATCH = 48  # A padded batch of its own reads every weight again, which costs as much as this many rows.
 
 
+class _EarlierPositions:
+    """Stands in for a KV cache, so that a model makes its masks and angles for a span. It holds no rows."""
+
+    is_compileable = False
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def get_seq_length(self, *args: Any, **options: Any) -> int:
+        return self._count
+
+    get_query_offset = get_seq_length
+
+    def get_mask_sizes(self, query_length: int, layer: int) -> tuple[int, int]:
+        return self._count + query_length, 0
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **options: Any) -> tuple[Any, Any]:
+        return keys, values
+
+
 class PaddedBatch:
     """Sequences of about one length. They are padded at the end, which no row of a causal model can see."""
 
@@ -28,6 +48,13 @@ class PaddedBatch:
         self.rows = np.concatenate([np.arange(batch.starts[at], batch.starts[at + 1]) for at in members])
         """Where its real rows are in the batch."""
         self.real = (torch.arange(length) < torch.tensor(self._lengths)[:, None]).to(device)
+        first = batch.sequences[members[0]]
+        self.first_position, self.earlier = first.first_position, first.earlier
+        self.inputs: dict[str, Any] = {"input_ids": self.tokens, "use_cache": False}
+        """The arguments of the model's forward."""
+        if first.first_position:
+            self.inputs["position_ids"] = torch.tensor([first.positions], device=device)
+            self.inputs["past_key_values"] = _EarlierPositions(first.first_position)
 
     def holds(self, values: torch.Tensor) -> bool:
         """Return whether these are rows of the padded batch, by sequence or laid end to end."""
@@ -50,17 +77,18 @@ class PaddedBatch:
 
 
 def padded_batches_of(batch: Batch, device: torch.device, together: bool) -> list[PaddedBatch]:
-    """Group the sequences, the shortest first. Unless `together`, each has a batch of its own."""
+    """Group the sequences, the shortest first. Unless `together`, each has a batch of its own, as spans always do."""
     groups: list[list[int]] = []
     lengths = [len(sequence.tokens) for sequence in batch.sequences]
-    for at in sorted(range(len(lengths)), key=lengths.__getitem__):
+    spans = [at for at, sequence in enumerate(batch.sequences) if sequence.first_position]
+    for at in sorted(sorted({*range(len(lengths))} - {*spans}), key=lengths.__getitem__):
         group = [*groups[-1], at] if groups and together else []
         worthwhile = (1 + _MOST_PADDING) * sum(lengths[member] for member in group) + _ROWS_PER_BATCH
         if group and len(group) * lengths[at] <= min(_MOST_PADDED_ROWS, worthwhile):
             groups[-1] = group
         else:
             groups.append([at])
-    return [PaddedBatch(batch, members, device) for members in groups]
+    return [PaddedBatch(batch, members, device) for members in (*groups, *([at] for at in spans))]
 
 
 class Pass(greenlet):
@@ -78,7 +106,7 @@ class Pass(greenlet):
 
     def run(self) -> None:
         with contextlib.suppress(GreenletExit):
-            self.side.model(input_ids=self.padded.tokens, use_cache=False)
+            self.side.model(**self.padded.inputs)
 
     @property
     def hidden(self) -> torch.Tensor:

@@ -14,6 +14,7 @@ from llm_parity.reference.models.batch import Batch
 from llm_parity.reference.models.blockwise import in_blocks
 from llm_parity.reference.models.layerwise import LayerwiseModel, Slot
 from llm_parity.reference.models.passes import PaddedBatch, Pass, logits_from, padded_batches_of, pausing
+from llm_parity.reference.models.taps import attending_to_earlier_rows
 from llm_parity.reference.spec import ReferenceSpec
 
 
@@ -64,6 +65,7 @@ class StreamedReference:
         rope = str(getattr(self.fp32.config, "rope_parameters", ""))
         self.rope_follows_length = "dynamic" in rope or "longrope" in rope
         self._has_own_code = spec.trust_remote_code and "auto_map" in spec.model.config
+        self._ended: dict[LayerwiseModel, Pass] = {}
         if same_dtype:
             self._share_head(self.sides[1])
 
@@ -122,7 +124,14 @@ class StreamedReference:
             for side in sides
         ]
         walk([self], passes, observer)
+        self._ended |= {forward_pass.side: forward_pass for forward_pass in passes}
         return Outcome(passes)
+
+    def logits(self, side: LayerwiseModel, hidden: torch.Tensor) -> torch.Tensor:
+        """Return one side's logits for the decoder's output."""
+        if side not in self._ended:
+            self.run(Batch.of([0]))
+        return logits_from(self._ended[side], hidden)
 
 
 def walk(
@@ -134,6 +143,8 @@ def walk(
             stack.enter_context(
                 rounding_as_served(side, observer.watch(side) if observer else contextlib.nullcontext())
             )
+            if any(forward_pass.padded.first_position for forward_pass in passes):
+                stack.enter_context(attending_to_earlier_rows(side))
             stack.enter_context(pausing(side))
             stack.enter_context(
                 in_blocks(side.model, max(forward_pass.padded.tokens.shape[1] for forward_pass in passes))

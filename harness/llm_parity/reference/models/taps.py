@@ -18,6 +18,8 @@ from llm_parity.reference.models.passes import Pass, current_pass, first_tensor,
 
 See = Callable[[Pass, Tap, torch.Tensor], torch.Tensor | None]
 """Gets a copy of the real rows. Those of an operand are split by head."""
+Attend = Callable[..., Any]
+"""Gets the kernel, and then its arguments: queries, keys, values and the mask, with heads before rows."""
 _NAME = "llm_parity"
 
 
@@ -41,9 +43,25 @@ def watching(side: LayerwiseModel, taps: list[Tap], see: See) -> Iterator[None]:
 @contextlib.contextmanager
 def watching_operands(side: LayerwiseModel, block: str, see: See) -> Iterator[None]:
     """Show `see` a block's queries, keys and values. Of several observers, the one that came first sees them first."""
+    with around_kernel(side, block, partial(_show_operands, block, see)):
+        yield
+
+
+@contextlib.contextmanager
+def attending_to_earlier_rows(side: LayerwiseModel) -> Iterator[None]:
+    """Put the keys and values from before a span in front of its own. It must come after every observer."""
+    with contextlib.ExitStack() as stack:
+        for block in side.layout.attention_blocks:
+            stack.enter_context(around_kernel(side, block, partial(_with_earlier_rows, block)))
+        yield
+
+
+@contextlib.contextmanager
+def around_kernel(side: LayerwiseModel, block: str, attend: Attend) -> Iterator[None]:
+    """Call `attend` in place of a block's attention kernel. Of several, the last is the nearest to the kernel."""
     with contextlib.ExitStack() as stack:
         for inner in filter(calls_attention_kernel, side.module(block).modules()):
-            stack.enter_context(wrapped(inner, partial(_with_open_kernel, inner, block, see)))
+            stack.enter_context(wrapped(inner, partial(_with_open_kernel, inner, attend)))
         yield
 
 
@@ -73,28 +91,33 @@ def _with_sum_apart(forward: Callable[..., Any], /, *args: Any, **options: Any) 
     return with_first_tensor(output, first_tensor(output) + args[1])
 
 
-def _with_open_kernel(
-    module: Any, name: str, see: See, forward: Callable[..., Any], /, *args: Any, **options: Any
-) -> Any:
-    forward_pass, usual = current_pass(), module.config._attn_implementation
+def _show_operands(block: str, see: See, kernel: Callable[..., Any], /, *tensors: Any, **settings: Any) -> Any:
+    forward_pass, operands = current_pass(), []
+    padded = forward_pass.padded
+    for part, operand in zip(OPERANDS, tensors, strict=False):
+        by_row = operand.transpose(1, 2)
+        rows = see(forward_pass, Tap(block, part), padded.take(by_row)) if padded.holds(by_row) else None
+        operands.append(operand if rows is None else padded.put(by_row.clone(), rows).transpose(1, 2))
+    return kernel(*operands, *tensors[3:], **settings)
+
+
+def _with_earlier_rows(block: str, kernel: Callable[..., Any], /, *tensors: Any, **settings: Any) -> Any:
+    padded, operands = current_pass().padded, list(tensors)
+    if padded.first_position and padded.earlier:
+        for at in (1, 2):
+            own = tensors[at]
+            earlier = padded.earlier(Tap(block, OPERANDS[at]), own[0].transpose(0, 1))[: padded.first_position]
+            operands[at] = torch.cat([earlier.to(own).transpose(0, 1)[None], own], 2)
+    return kernel(*operands, **settings)
+
+
+def _with_open_kernel(module: Any, attend: Attend, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    usual = module.config._attn_implementation
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
     outer = getattr(module, "parity_attend", None)
     kernel = outer or partial(AttentionInterface().get_interface(usual, eager), module)
-
-    def attend(*tensors: Any, **settings: Any) -> Any:
-        operands = []
-        for part, operand in zip(OPERANDS, tensors, strict=False):
-            by_row = operand.transpose(1, 2)
-            rows = (
-                see(forward_pass, Tap(name, part), forward_pass.padded.take(by_row))
-                if forward_pass.padded.holds(by_row)
-                else None
-            )
-            operands.append(operand if rows is None else forward_pass.padded.put(by_row.clone(), rows).transpose(1, 2))
-        return kernel(*operands, *tensors[3:], **settings)
-
     # The name is changed for this call only, since transformers also makes its masks by it.
-    module.config._attn_implementation_internal, module.parity_attend = _NAME, attend
+    module.config._attn_implementation_internal, module.parity_attend = _NAME, partial(attend, kernel)
     try:
         return forward(*args, **options)
     finally:

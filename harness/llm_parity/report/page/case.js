@@ -89,6 +89,7 @@ function caseBody(data, anchor) {
     data.first_fault && html("p", {}, html("strong", {}, "First faulty module: "), html("code", {}, data.first_fault)),
     data.known_fault && html("p", {}, html("strong", {}, "Expected: "), data.known_fault),
     list([...data.symptoms, ...data.notes]),
+    data.covered && folded(`Covered: ${data.covered}`, data.not_covered.length > 0 && html("div", {}, html("p", {}, "Not covered:"), list(data.not_covered))),
     data.bisect.length > 0 && section("Bisect", html("ul", { class: "bisect" }, data.bisect.map((line) => html("li", {}, line)))),
     evidence.comparison && section(`Against ${evidence.comparison.first_case}`, html("p", {}, data.comparison_lines.join(" ")),
       evidence.comparison.blocks.length > 0 && html("div", { class: "charts" }, comparisonChart(evidence.comparison))),

@@ -56,6 +56,8 @@ class Loaded(Message):
     """What the worker set beyond its arguments."""
     left_out: list[str] = field(default_factory=list)
     """Arguments of the harness's that this release does not have."""
+    context: int | None = None
+    """The longest sequence that it takes, where it has a limit."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class Request(Message):
     arrives_at: int
     aborted: bool
     in_place: bool
+    step_tokens: int | None
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ class Statements:
                 lora_options.append("overwritten=scratch.name + '/overwritten'")
             options.append(f"lora_for=partial(lora_request, {', '.join(lora_options)})")
         function = "generate"
-        if workload.cache_tokens or any(schedule.arrives_at or schedule.aborted for schedule in schedules):
+        if workload.cache_tokens or any(s.arrives_at or s.aborted or s.step_tokens for s in schedules):
             function = "generate_step_by_step"
             options.append(f"cache_tokens={workload.cache_tokens!r}")
         lines.append(f"run = partial({function}, {', '.join(options)})" if options else f"run = {function}")

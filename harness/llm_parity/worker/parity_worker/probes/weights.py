@@ -152,7 +152,11 @@ class _Prober:
         positions = torch.tensor(self._call.positions, device=self._host.device)
         shape = (len(positions), min(heads, _ROTATED_HEADS)) if heads else (len(positions),)
         before = torch.randn(*shape, rotary.head_size, generator=torch.Generator().manual_seed(0))
-        after, _ = rotary(positions, self._on_device(before), self._on_device(before))
+        # A kernel would read past the end of a table that is too short, and might end the process.
+        table = getattr(rotary, "cos_sin_cache", None)
+        is_past_table = positions >= (math.inf if table is None else len(table))
+        after, _ = rotary(positions.masked_fill(is_past_table, 0), self._on_device(before), self._on_device(before))
+        after[is_past_table] = math.nan
         self._probed_rotaries.add(rotary)
         return [Response(self._keep(after), self._keep(self._on_device(before)))]
 

@@ -72,7 +72,8 @@ class VllmModel(Model):
         self.has_workers |= os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") != "0"
         self._llm, self._adapter_folders = LLM(**arguments), call.adapters
         self._add_adapters()
-        return Loaded(current_platform.device_type, versions.is_compiled(self._llm), settings, left_out)
+        context = self._llm.llm_engine.model_config.max_model_len
+        return Loaded(current_platform.device_type, versions.is_compiled(self._llm), settings, left_out, context)
 
     def _add_adapters(self) -> None:
         """vLLM would read an adapter at its first request, and a refusal would then look like a crash."""
@@ -138,7 +139,8 @@ class VllmModel(Model):
             self.tell_recorder(ExpectRequests(dict(zip(ids, batch, strict=True))))
         prompts = [self._prompt(request) for request in requests]
         parameters = [_sampling_parameters(request, call.wants_logprobs) for request in requests]
-        if not call.cache_tokens and not any(request.arrives_at or request.aborted for request in requests):
+        step_tokens = min(filter(None, (request.step_tokens for request in requests)), default=None)
+        if not (call.cache_tokens or step_tokens or any(request.arrives_at or request.aborted for request in requests)):
             lora_requests = adapters if any(adapters) else None
             outputs = self._llm.generate(prompts, parameters, lora_request=lora_requests, use_tqdm=False)
             return [_completion(output) for output in outputs]
@@ -150,7 +152,7 @@ class VllmModel(Model):
                 ids, prompts, parameters, adapters, requests, strict=True
             )
         ]
-        run_traffic(self._llm.llm_engine, arrivals, call.cache_tokens)
+        run_traffic(self._llm.llm_engine, arrivals, call.cache_tokens, step_tokens)
         return [
             replace(_completion(arrival.output, arrival.abort_after), preemptions=arrival.preemptions)
             for arrival in arrivals

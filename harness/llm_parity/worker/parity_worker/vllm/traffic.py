@@ -45,7 +45,27 @@ def _cache_of(scheduler: Any, tokens: int | None) -> Iterator[list[Any]]:
         pool.free_blocks(taken)
 
 
-def run_traffic(engine: Any, arrivals: list[Arrival], cache_tokens: int | None) -> None:
+def _step(engine: Any, scheduler: Any, tokens: int | None) -> list[Any]:
+    """Take a step in which only so many tokens are left, as if other users' requests had the rest.
+
+    An engine that does not split prompts there schedules nothing, and then gets a whole step.
+    """
+    if scheduler is None or tokens is None:
+        return list(engine.step())
+
+    def computed() -> list[int]:
+        return [request.num_computed_tokens for request in scheduler.requests.values()]
+
+    usual, before = scheduler.max_num_scheduled_tokens, computed()
+    scheduler.max_num_scheduled_tokens = min(usual, tokens)
+    try:
+        outputs = engine.step()
+    finally:
+        scheduler.max_num_scheduled_tokens = usual
+    return list(outputs if outputs or computed() != before else engine.step())
+
+
+def run_traffic(engine: Any, arrivals: list[Arrival], cache_tokens: int | None, step_tokens: int | None) -> None:
     """Run the arrivals, and give each its last output."""
     scheduler, by_name, idle = _scheduler_of(engine), {arrival.name: arrival for arrival in arrivals}, 0
     with _cache_of(scheduler, cache_tokens) as taken:
@@ -59,7 +79,7 @@ def run_traffic(engine: Any, arrivals: list[Arrival], cache_tokens: int | None) 
                 if all(arrival.step <= step for arrival in arrivals):
                     return
                 continue
-            outputs = engine.step()
+            outputs = _step(engine, scheduler, step_tokens)
             for output in outputs:
                 arrival = by_name[output.request_id]
                 arrival.output = output

@@ -27,7 +27,8 @@ def generate_step_by_step(
         name, prompt = str(next(llm.request_counter)), {"prompt_token_ids": request["prompt"]}
         sampling, lora = SamplingParams(**request["sampling"] | longer, logprobs=20), lora_for and lora_for(request)
         arrivals.append(Arrival(name, prompt, sampling, lora, request.get("arrives_at", 0), abort_after))
-    run_traffic(llm.llm_engine, arrivals, cache_tokens)
+    budgets = [request["step_tokens"] for request in requests if "step_tokens" in request]
+    run_traffic(llm.llm_engine, arrivals, cache_tokens, min(budgets, default=None))
     return [arrival.output for arrival in arrivals]
 
 
