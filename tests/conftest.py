@@ -76,10 +76,11 @@ def session():
 
 @pytest.fixture
 def check(session):
-    """One case on the real engine, which has the plugin that plants faults."""
+    """One case on the real engine, which has the plugin that plants faults. The scenario is the quickest."""
 
     def run(model, **options):
-        usual = {"max_tokens": 8} | ({} if {"engine", "launch"} & options.keys() else {"engine_env": ENVIRONMENT})
+        usual = {"max_tokens": 8, "scenario": "plain"}
+        usual |= {} if {"engine", "launch"} & options.keys() else {"engine_env": ENVIRONMENT}
         (case,) = plan(model, Options(**usual | options))
         return run_case(session, case).result
 

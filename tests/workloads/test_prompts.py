@@ -1,9 +1,12 @@
+from typing import get_args
+
 import pytest
 
 from llm_parity.errors import InputError
 from llm_parity.records.case import Prompt
+from llm_parity.workloads.material import Ability, Material
 from llm_parity.workloads.prompt_file import MOST_PROMPTS, read_with_notes
-from llm_parity.workloads.scenarios import SCENARIOS, Material
+from llm_parity.workloads.scenarios import SCENARIOS
 
 
 def test_text_has_one_prompt_a_line_and_blank_lines_do_not_count(tmp_path):
@@ -43,5 +46,18 @@ def test_bad_prompts_are_refused_with_the_cause(tmp_path, content, cause):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_every_scenario_fits_the_context(name):
-    material = Material([(1, 2, 3)], [(4, 5)], (6, 7), max_tokens=8, adapter=0, context=128, original_context=None)
+    material = Material(
+        [(1, 2, 3)],
+        [(4, 5)],
+        tuple(range(6, 40)),
+        max_tokens=8,
+        adapter=0,
+        context=128,
+        prose=lambda length: tuple(range(length)),
+        named_lengths=(64, 4096),
+        affordable_length=10_000,
+        default_prompts=((1, 2), (3,)),
+        rare_tokens=tuple(range(300)),
+        abilities=frozenset(get_args(Ability)),
+    )
     assert 8 < SCENARIOS[name].build(material).longest <= 128

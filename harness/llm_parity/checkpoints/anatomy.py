@@ -19,7 +19,7 @@ from llm_parity.errors import InputError, describe
 from llm_parity.records.measurements import Kind
 
 _KINDS: dict[Kind, str] = {
-    "mixer": r"Linear_?Att|Lightning|Delta",
+    "mixer": r"Linear_?Att|Lightning|Delta|(MambaLayer|Mixer|Conv)$",
     "attention": r"Attention|MLA\b",
     "mlp": r"(?i)mlp|feed_?forward|ffn|moe|expert|router",
 }

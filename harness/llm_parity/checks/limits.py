@@ -94,7 +94,7 @@ LEAST_SLOPE_BEYOND_ROUNDING = 0.4
 LEAST_TOKENS_FOR_SLOPE = 5
 LEFT_OF_A_FAULT = 0.25
 """Of a faulty block's squared error, the most that a suspect may leave, and still be named for it."""
-LEFT_OF_A_GROSS_FAULT = 0.01
+LEFT_OF_A_GROSS_FAULT = 0.001
 """A suspect that leaves no more than this share need not bring the block within its limit."""
 OWN_MARGIN = 1e-3
 """The engine's own log-probabilities reach us rounded."""

@@ -95,7 +95,9 @@ def _has_direction(projections: list[Projection], sigmas: float) -> bool:
     slope, (least, most) = slope_of(projections), fixed.SUSPECT_SLOPES
     beyond_rounding = slope.value - max(slope.control, 0)
     is_clear = beyond_rounding >= max(fixed.LEAST_SLOPE_BEYOND_ROUNDING, sigmas * slope.standard_error)
-    return is_clear and slope.tokens >= fixed.LEAST_TOKENS_FOR_SLOPE and slope.value >= least and beyond_rounding <= most
+    return (
+        is_clear and slope.tokens >= fixed.LEAST_TOKENS_FOR_SLOPE and slope.value >= least and beyond_rounding <= most
+    )
 
 
 def _rules_out(projection: Projection) -> bool:

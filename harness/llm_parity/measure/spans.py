@@ -62,7 +62,8 @@ def in_spans_if_long(
     """Call `replay` with a sample of a long sequence's rows, and with all rows of any other batch."""
     if batch.starts[-1] > MOST_ROWS and runs_in_spans(variant, taps):
         (sequence,), forms = batch.sequences, operands.Forms()
-        edges = [*named_lengths(variant.fp32.config.to_dict()).values(), *_chunk_starts(sequence, alignment)]
+        edges = list(named_lengths(variant.fp32.config.to_dict()).values())
+        edges += chunk_starts(sequence, alignment)[:_MOST_CHUNKS]
         cache = RecordedCache(alignment, sequence, forms, variant.fp32.device)
         with contextlib.suppress(UnknownFormError):
             return replay(spans_at(sequence, _sample(sequence, edges), cache), forms)
@@ -89,10 +90,11 @@ def _sample(sequence: Sequence, edges: list[int]) -> list[range]:
     ]
 
 
-def _chunk_starts(sequence: Sequence, alignment: Alignment) -> list[int]:
+def chunk_starts(sequence: Sequence, alignment: Alignment) -> list[int]:
+    """Return where the steps began that went on with this prompt."""
     steps = alignment.ranks[0].steps
     starts = [start for step in steps for request, start, _ in step if request == sequence.request]
-    return [start for start in starts if 0 < start < sequence.prompt_length][:_MOST_CHUNKS]
+    return [start for start in starts if 0 < start < sequence.prompt_length]
 
 
 def runs_in_spans(variant: StreamedReference, taps: list[Tap]) -> bool:

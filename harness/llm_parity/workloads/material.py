@@ -12,7 +12,6 @@ Ability = Literal["scheduler", "concurrency", "base-requests", "token-ids", "kno
 """An engine's steps can be set and watched; it takes several requests at once; it serves the base beside an adapter;
 it takes and gives token ids; the longest sequence that it takes is known."""
 CACHE_BLOCK = 128  # The largest cache block, and a multiple of the others.
-CHUNK = 64
 STOP_STRINGS = ((".", "\n"), ("he", "is", "r"), (" ",))  # Some end a token, and some lie within one.
 _PAST_A_LENGTH = 256  # Enough rows that depend on the length.
 _LEAST_PAST_A_LENGTH = 16

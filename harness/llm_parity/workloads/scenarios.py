@@ -6,11 +6,12 @@ from itertools import cycle, islice
 from typing import Any
 
 from llm_parity.records.workload import Request, Workload
-from llm_parity.workloads.material import CACHE_BLOCK, CHUNK, STOP_STRINGS, Material
+from llm_parity.workloads.material import CACHE_BLOCK, STOP_STRINGS, Material
 from llm_parity.workloads.standard import standard
 
 _LONG = 1536
 _SHARED_PREFIX = 272  # Just over two of the largest cache blocks, which hold 128 tokens.
+_CHUNK = 64
 _TURNS = 3
 _DRAWS = 512  # Enough to tell temperature 0.8 from 1.
 
@@ -62,9 +63,9 @@ def prefix_cache(material: Material) -> Workload:
 
 def chunked_prefill(material: Material) -> Workload:
     prompts = material.prompts
-    if max(map(len, prompts)) <= CHUNK:
-        prompts = [*prompts, material.fill(3 * CHUNK + 1)]
-    return _of([material.request(ids) for ids in prompts], chunk_tokens=CHUNK)
+    if max(map(len, prompts)) <= _CHUNK:
+        prompts = [*prompts, material.fill(3 * _CHUNK + 1)]
+    return _of([material.request(ids) for ids in prompts], chunk_tokens=_CHUNK)
 
 
 def mixed_adapters(material: Material) -> Workload:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llm_parity.records.workload import Request, Workload
-from llm_parity.workloads.material import CACHE_BLOCK, CHUNK, STOP_STRINGS, Material
+from llm_parity.workloads.material import CACHE_BLOCK, STOP_STRINGS, Material
 
 _STEPS = 6
 """Tokens to generate where a part is about its prompt."""
@@ -12,6 +12,7 @@ _SAMPLED_REQUESTS, _SAMPLED_STEPS = 8, 16
 _LONGEST_REPLY = 24
 _RARE_TOKENS_AT_ONCE = 128
 _SUFFIX = 16
+_CHUNKS, _CHUNK = 10, 13
 _LONGEST_WITHOUT_CONTEXT = 2000
 """A server that does not publish its context may refuse a longer prompt, or cut it."""
 
@@ -89,11 +90,11 @@ def _shared_prefix(material: Material) -> list[Request]:
 
 
 def _chunks(material: Material) -> list[Request]:
-    """Its last chunk has one token."""
+    """Its chunks begin within cache blocks, and the last has one token."""
     if "scheduler" not in material.abilities:
         return []
-    prompt = material.fill(2 * CHUNK + 1, start=len(material.filler) // 2)
-    return [material.request(prompt).with_schedule(step_tokens=CHUNK)]
+    prompt = material.fill(_CHUNKS * _CHUNK + 1, start=len(material.filler) // 2)
+    return [material.request(prompt).with_schedule(step_tokens=_CHUNK)]
 
 
 def _long(material: Material) -> list[Request]:

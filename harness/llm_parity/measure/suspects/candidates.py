@@ -45,6 +45,7 @@ def fields_of(config: Any) -> dict[Path, Any]:
         if key in declared and key != _ROPE and (is_window(key) or not _NO_ARITHMETIC.search(key))
     }
     for path, settings in _rope_settings(config).items():
+        fields = {place: value for place, value in fields.items() if place[0] not in settings}  # Older spellings.
         fields |= {(*path, key): value for key, value in settings.items() if key != "type"}
     return fields
 
@@ -122,7 +123,9 @@ def _of_layer_types(config: Any) -> Iterator[Misreading]:
 
 
 def acting_on(path: Path, stated: Any, value: Any, needs_length: bool = False) -> Misreading:
-    claim = f"acts on {_named(path)} {_shown(value)}, where the config has {_shown(stated)}"
+    # A kernel that truncates moves a fitted value by a part in a few hundred.
+    about = "about " if type(value) is float and value != float(f"{value:.2g}") else ""
+    claim = f"acts on {_named(path)} {about}{_shown(value)}, where the config has {_shown(stated)}"
     return Misreading(Suspect("config-misread", path[-1], claim), path, value, needs_length)
 
 

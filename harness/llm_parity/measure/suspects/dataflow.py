@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from transformers import DynamicCache
 
 from llm_parity.measure.ledger import Ledger
 from llm_parity.records.suspects import Suspect
@@ -14,11 +15,12 @@ from llm_parity.reference.models.layerwise import LayerwiseModel
 from llm_parity.reference.models.passes import Pass, current_pass, first_tensor, with_first_tensor, wrapped
 from llm_parity.reference.models.taps import around_kernel
 
-Dataflow = Literal["sees-next", "misses-itself", "forgets-chunks"]
+Dataflow = Literal["sees-next", "misses-itself", "forgets-chunks", "forgets-recurrent-state"]
 DATAFLOW_SUSPECTS: dict[Dataflow, Suspect] = {
     "sees-next": Suspect("mask-shifted", "mask", "has its causal mask off by one: a token attends to the next one"),
     "misses-itself": Suspect("mask-shifted", "mask", "has its causal mask off by one: no token attends to itself"),
     "forgets-chunks": Suspect("state-lost", "state", "loses what came before a chunk when it prefills in chunks"),
+    "forgets-recurrent-state": Suspect("state-lost", "state", "starts each chunk of a prompt from no recurrent state"),
 }
 
 
@@ -30,7 +32,7 @@ def following(side: LayerwiseModel, flows: dict[Pass, Dataflow], ledger: Ledger)
             if kind == "attention":
                 stack.enter_context(around_kernel(side, name, partial(_masked, flows, ledger)))
             if kind == "mixer":
-                stack.enter_context(wrapped(side.module(name), partial(_chunk_by_chunk, flows, ledger)))
+                stack.enter_context(wrapped(side.module(name), partial(_chunk_by_chunk, side, flows, ledger)))
         yield
 
 
@@ -44,7 +46,7 @@ def _chunks(ledger: Ledger) -> np.ndarray:
 def _masked(
     flows: dict[Pass, Dataflow], ledger: Ledger, kernel: Callable[..., Any], /, *tensors: Any, **settings: Any
 ) -> Any:
-    if (flow := flows.get(current_pass())) is None:
+    if (flow := flows.get(current_pass())) in (None, "forgets-recurrent-state"):
         return kernel(*tensors, **settings)
     query, rows = tensors[0], current_pass().padded.rows
     mask = tensors[3] if len(tensors) > 3 else settings.pop("attention_mask")
@@ -66,11 +68,23 @@ def _masked(
 
 
 def _chunk_by_chunk(
-    flows: dict[Pass, Dataflow], ledger: Ledger, forward: Callable[..., Any], /, *args: Any, **options: Any
+    side: LayerwiseModel,
+    flows: dict[Pass, Dataflow],
+    ledger: Ledger,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **options: Any,
 ) -> Any:
-    if flows.get(current_pass()) != "forgets-chunks":
+    flow, starts = flows.get(current_pass()), np.flatnonzero(np.diff(_chunks(ledger))) + 1
+    if flow not in ("forgets-chunks", "forgets-recurrent-state") or not len(starts):
         return forward(*args, **options)
-    hidden = args[0] if args else options.pop("hidden_states")
-    starts = np.flatnonzero(np.diff(_chunks(ledger))) + 1
-    outputs = [forward(chunk, *args[1:], **options) for chunk in hidden.tensor_split(starts.tolist(), 1)]
+    hidden, cache, outputs = args[0] if args else options.pop("hidden_states"), DynamicCache(config=side.config), []
+    if flow == "forgets-recurrent-state":  # The cache still carries the convolution's rows over.
+        options["cache_params"] = cache
+    for chunk in hidden.tensor_split(starts.tolist(), 1):
+        outputs.append(forward(chunk, *args[1:], **options))
+        for state in (state for layer in cache.layers for state in getattr(layer, "recurrent_states", {}).values()):
+            if state is not None:
+                state.zero_()
     return with_first_tensor(outputs[0], torch.cat([first_tensor(output) for output in outputs], 1))

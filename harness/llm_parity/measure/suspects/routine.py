@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from llm_parity.measure.spans import chunk_starts
 from llm_parity.measure.suspects import candidates
 from llm_parity.measure.suspects.candidates import Misreading
+from llm_parity.measure.suspects.dataflow import DATAFLOW_SUSPECTS
 from llm_parity.measure.suspects.projecting import Bench, Hypothesis, joined, leading_layers
 from llm_parity.records.suspects import Suspect, SuspectFit, slope_of
 from llm_parity.reference.models.batch import MOST_ROWS, Batch, Sequence
@@ -16,6 +18,7 @@ _FIRST_ROWS, _OF_A_SEQUENCE = 96, 48
 _LAST_ROWS = 192
 _LONGEST_WHOLE = 4 * MOST_ROWS + 512
 _MORE_LAYERS = 4
+_MOST_CHUNKS = 10
 _PRECISE = 0.05
 """A standard error of the slope beyond which more rows change no judgement."""
 _USEFUL = 0.25
@@ -79,7 +82,20 @@ def try_routine_suspects(bench: Bench, sequences: list[Sequence]) -> list[Suspec
         if hypothesis.suspect not in of_length:  # The rows that it has had are among the next.
             fits[hypothesis.suspect] = SuspectFit(hypothesis.suspect)
     run([hypothesis for hypothesis in hopeful if hypothesis.suspect not in of_length], more, _most_layers(variant))
-    return [fit for fit in fits.values() if fit.projections]
+    return [fit for fit in (*fits.values(), *_try_lost_state(bench, sequences)) if fit.projections]
+
+
+def _try_lost_state(bench: Bench, sequences: list[Sequence]) -> list[SuspectFit]:
+    """A state that fades quickly shows in few rows, and in those hardly above rounding."""
+    if "mixer" not in bench.variant.layout.blocks.values():
+        return []
+    chunked = [(starts, sequence) for sequence in sequences if (starts := chunk_starts(sequence, bench.alignment))]
+    starts, sequence = min(chunked, key=lambda pair: pair[0], default=([MOST_ROWS], sequences[0]))
+    if starts[0] >= MOST_ROWS:
+        return []
+    hypothesis = Hypothesis(DATAFLOW_SUSPECTS["forgets-recurrent-state"], dataflow="forgets-recurrent-state")
+    batch = Batch([sequence.span(range(min(starts[:_MOST_CHUNKS][-1] + _OF_A_SEQUENCE, MOST_ROWS)), None)])
+    return bench.in_layers([hypothesis], batch, _most_layers(bench.variant))
 
 
 def _starts(sequences: list[Sequence], of_each: int, in_all: int) -> Iterator[Sequence]:

@@ -81,6 +81,8 @@ class ConfigChanges:
         try:
             changed = _with_value(getattr(config.get_text_config(), field), path[1:], value)
             setattr(config.get_text_config(), field, changed)
+            if len(path) > 1:  # transformers would fill the key in again from a field of its name.
+                vars(config.get_text_config()).pop(path[-1], None)
             model = self._side.skeleton(config)
         except Exception:
             return None
