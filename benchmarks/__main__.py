@@ -9,6 +9,8 @@ from llm_parity.errors import choose
 
 PARTS = (
     "real_faults",
+    "standard",
+    "standard_cost",
     "releases",
     "accuracy",
     "breadth",

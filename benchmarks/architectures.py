@@ -64,7 +64,7 @@ class Sweep:
 
     def _case(self, name: str, **options: Any) -> Case:
         variables = ENVIRONMENT | {"PLANTED_FILE": str(self._file)}
-        usual = Options(max_tokens=8, engine_env=variables, timeout=300, **options)
+        usual = Options(max_tokens=8, engine_env=variables, timeout=300, scenario="plain", **options)
         return plan(seeded(name), usual, name)[0]
 
     def _run(self, case: Case, *faults: dict[str, Any]) -> CaseResult:

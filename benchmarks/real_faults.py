@@ -1,6 +1,7 @@
 """Faults of vLLM that we did not invent: which are caught, which are located, and how the peers' rules do."""
 
 import json
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,7 +16,9 @@ from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.scope import Scope
 from llm_parity.pipeline.session import Session
+from llm_parity.records.finding import UNJUDGED
 
+_SUSPECTS = ("config-misread", "adapter-scale")
 _CONFIRMED = Path(__file__).with_name("real") / "confirmed.json"
 
 
@@ -35,10 +38,30 @@ class Trial(Judged):
         named, module = self.result.first_fault or "", self.fault.module
         return self.is_caught() and module is not None and any(fnmatchcase(named, m) for m in (module, f"{module}.*"))
 
+    @property
+    def named_keys(self) -> list[str]:
+        """The first key in each finding that names a setting."""
+        messages = (finding.message for finding in self.result.errors if finding.code in _SUSPECTS)
+        return [
+            next((key for key in re.findall(r"`(\w+)`", text) if not key.endswith("_attention")), "")
+            for text in messages
+        ]
 
-def _trial(session: Session, fault: RealFault, **changes: Any) -> Trial:
+    @property
+    def names_its_key(self) -> bool:
+        return any(key in self.fault.keys for key in self.named_keys)
+
+    @property
+    def names_a_wrong_key(self) -> bool:
+        return any(key not in self.fault.keys for key in self.named_keys)
+
+
+def _trial(session: Session, fault: RealFault, among_all: str | None = None) -> Trial:
+    """Run the default case, or one of those that `--scenario all` gives."""
+
     def judged(options: dict[str, Any]) -> Judged:
-        (case,) = plan(fault.model(), Options(**options | changes))
+        cases = plan(fault.model(), Options(**options, scenario="all" if among_all else None))
+        case = next(case for case in cases if among_all in (None, case.scenario))
         return judge_by_all(session, case, Scope())
 
     control, faulty = judged(switched_off(fault)) if fault.remade else None, judged(switched_on(fault))
@@ -53,12 +76,15 @@ def run() -> dict[str, str]:
     with Session() as session:
         session.limits = Limits()
         trials = [_trial(session, fault) for fault in FAULTS]
-        in_float32 = [_trial(session, trial.fault, dtype="float32") for trial in trials if not trial.is_caught()]
+        # The engine's other live faults fail some scenarios anyway, so only the one that its report calls for counts.
+        missed = [trial.fault for trial in trials if not trial.is_caught() and "scenario" in trial.fault.hint]
+        again = [_trial(session, fault, fault.hint["scenario"]) for fault in missed]
+    with_all = {trial.fault.name for trial in (*trials, *again) if trial.is_caught()}
     reported = [trial for trial in trials if trial.fault.report]
     return {
         "real": _comparison(trials, reported),
-        "real-targets": _targets(trials, reported, in_float32),
-        "real-list": _listing(trials),
+        "real-targets": _targets(trials, reported, with_all),
+        "real-list": _listing(trials, with_all),
     }
 
 
@@ -83,13 +109,24 @@ def _comparison(trials: list[Trial], reported: list[Trial]) -> str:
     return table(header, rows, f"On vLLM {trials[0].result.engine.version}. {hardware()}")
 
 
-def _targets(trials: list[Trial], reported: list[Trial], in_float32: list[Trial]) -> str:
+def _targets(trials: list[Trial], reported: list[Trial], with_all: set[str]) -> str:
     caught, best_peer = _caught(reported, OURS), max(_caught(reported, peer) for peer in PEERS)
     in_module = [trial for trial in reported if trial.is_caught() and trial.fault.module]
     located = sum(trial.is_located for trial in in_module)
     own = sum(not (trial.fault.report or trial.fault.similar_report) for trial in trials)
+    by_all = sum(trial.fault.name in with_all for trial in reported)
+    of_a_field = [trial for trial in reported if trial.is_caught() and trial.fault.keys]
+    named, wrong = sum(trial.names_its_key for trial in of_a_field), sum(trial.names_a_wrong_key for trial in trials)
     rows = [
-        ["Caught", "at least 90%", f"{caught} of {len(reported)}", target(caught / len(reported), 0.9, True)],
+        ["Caught with no hint", "at least 31", f"{caught} of {len(reported)}", target(caught, 31, True)],
+        ["Caught with `--scenario all`", "at least 34", f"{by_all} of {len(reported)}", target(by_all, 34, True)],
+        [
+            "Of those caught that misread a field: it is named",
+            "at least 80%",
+            f"{named} of {len(of_a_field)}",
+            target(named / len(of_a_field), 0.8, True),
+        ],
+        ["A wrong field is named", "0", wrong, target(wrong, 0)],
         ["More than any peer", f"over {best_peer}", caught, target(caught, best_peer + 1, True)],
         [
             "Of those caught in a module: named first",
@@ -99,26 +136,28 @@ def _targets(trials: list[Trial], reported: list[Trial], in_float32: list[Trial]
         ],
         ["Live faults with no public report, confirmed", "3", own, target(own, 3, True)],
     ]
-    again = f"Of the {len(in_float32)} that are missed, `--dtype float32` catches {_caught(in_float32, OURS)}."
-    return table(["", "Target", "Measured", ""], rows, again if in_float32 else "")
+    unjudged = [_link(trial.fault.report or "") for trial in reported if trial.result.verdict in UNJUDGED]
+    note = f"This machine could not run {', '.join(unjudged)}, which counts as missed." if unjudged else ""
+    return table(["", "Target", "Measured", ""], rows, note)
 
 
 def _link(report: str) -> str:
     return f"[#{report.rpartition('/')[2]}]({report})"
 
 
-def _listing(trials: list[Trial]) -> str:
+def _listing(trials: list[Trial], with_all: set[str]) -> str:
     confirmed = json.loads(_CONFIRMED.read_text())
 
     def row(trial: Trial) -> list[object]:
         fault, named = trial.fault, trial.result.first_fault
         report = _link(fault.report) if fault.report else "ours"
         report += f"; like {_link(fault.similar_report)}" if fault.similar_report else ""
-        outcome = "caught" if trial.is_caught() else "**missed**"
+        outcome = "caught" if trial.is_caught() else "with `--scenario all`" if fault.name in with_all else "**missed**"
         if trial.is_located:
             outcome = "located"
         elif trial.is_caught() and (named or fault.module):
             outcome += f"; named `{named}`" if named else "; named no module"
+        outcome += "".join(f"; names `{key}`" for key in trial.named_keys)
         peers = sum(map(trial.is_caught, PEERS))
         where, how = f"`{fault.module}`" if fault.module else "none", fault.confirmed or confirmed[fault.name]
         return [fault.summary, report, "re-made" if fault.remade else "live", where, outcome, peers, how]

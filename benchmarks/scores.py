@@ -43,7 +43,7 @@ def main() -> int:
         variables = ENVIRONMENT | {"PLANTED_FILE": faults_file.name}
         for name, model, faults, options in _runs():
             Path(faults_file.name).write_text(json.dumps(faults))
-            (case,) = plan(model, Options(max_tokens=8, engine_env=variables, **options))
+            (case,) = plan(model, Options(max_tokens=8, engine_env=variables, **{"scenario": "plain"} | options))
             result = run_case(session, case).result
             scores[name] = {"verdict": result.verdict, "first_fault": result.first_fault, **result.metrics}
     where = f"vLLM {result.engine.version} on {this_machine().kind}"

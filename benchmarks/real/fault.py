@@ -20,7 +20,11 @@ class RealFault:
     """False where it is live in the pinned release."""
     model: Callable[[], str | Path]
     options: dict[str, Any] = field(default_factory=dict)
-    """Arguments of `Options`, without the plugin's switch."""
+    """Arguments of `Options` that its user has anyway, without the plugin's switch."""
+    hint: dict[str, Any] = field(default_factory=dict)
+    """The scenario or the prompts that its report calls for. They serve to confirm it, without the harness."""
+    keys: tuple[str, ...] = ()
+    """Where it is a misread field of the config: the keys that a right cause may name."""
     module: str | None
     """A pattern for the earliest block at fault, by its name in transformers. None where it lies in no module."""
     confirmed: str = ""

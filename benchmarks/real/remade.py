@@ -31,6 +31,7 @@ _MODEL_CODE = (
         report=issue(3411),
         model=partial(seeded, "gemma"),
         module="model.layers.0.mlp",
+        keys=("hidden_act",),
     ),
     RealFault(
         name="embedding-multiplier-skipped",
@@ -39,6 +40,7 @@ _MODEL_CODE = (
         model=partial(seeded, "granitemoehybrid", embedding_multiplier=12.0),
         options={"engine_arg": NO_PREFIX_CACHE["engine_arg"] | {"enable_prompt_embeds": True}},
         module="model.embed_tokens",
+        keys=("embedding_multiplier",),
     ),
     RealFault(
         name="no-attention-soft-cap",
@@ -46,22 +48,26 @@ _MODEL_CODE = (
         report=pull(5908),
         model=partial(seeded, "gemma2"),
         module=_FIRST_ATTENTION,
+        keys=("attn_logit_softcapping",),
     ),
     RealFault(
         name="window-on-every-layer",
         summary="Gemma 3's mix of layers goes unnoticed, so its global layers get the sliding window too.",
         report=pull(21927),
         model=partial(seeded, "gemma3_text", sliding_window=1024),
-        options={"scenario": "long"},
+        hint={"scenario": "long"},
         module="model.layers.1.self_attn",
+        keys=("layer_types",),
     ),
     RealFault(
         name="window-on-no-layer",
         summary="The transformers backend runs Gemma 2's sliding layers without their window.",
         report=pull(18494),
         model=partial(seeded, "gemma2", sliding_window=4096, max_position_embeddings=8192),
-        options={"engine_arg": {"model_impl": "transformers"}, "prompts": [PASSAGE * 4]},
+        options={"engine_arg": {"model_impl": "transformers"}},
+        hint={"prompts": [PASSAGE * 4]},
         module=_FIRST_ATTENTION,
+        keys=("sliding_window",),
     ),
     RealFault(
         name="qk-norm-across-heads",
@@ -87,6 +93,7 @@ _ROPE = (
         report=issue(27722),
         model=partial(seeded, "gpt_oss"),
         module=_FIRST_ATTENTION,
+        keys=("truncate",),
     ),
     RealFault(
         name="yarn-mscale-ignored",
@@ -94,6 +101,7 @@ _ROPE = (
         report=issue(48621),
         model=partial(seeded, "ministral3"),
         module=_FIRST_ATTENTION,
+        keys=("mscale", "mscale_all_dim"),
     ),
     RealFault(
         name="yarn-attention-factor-ignored",
@@ -101,6 +109,7 @@ _ROPE = (
         report=pull(46280),
         model=lambda: models.with_rope("yarn-attention-factor", 64 * 4096, **_LAGUNA_ROPE),
         module=_FIRST_ATTENTION,
+        keys=("attention_factor",),
     ),
     RealFault(
         name="local-rope-scaled",
@@ -108,6 +117,7 @@ _ROPE = (
         report=pull(29111),
         model=partial(seeded, "gemma3_text", rope_parameters=_GEMMA3_ROPE),
         module=_FIRST_ATTENTION,
+        keys=("rope_scaling",),
     ),
     RealFault(
         name="whole-head-rotated",
@@ -115,6 +125,7 @@ _ROPE = (
         report=issue(16904),
         model=partial(seeded, "glm"),
         module=_FIRST_ATTENTION,
+        keys=("partial_rotary_factor",),
     ),
 )
 
@@ -126,6 +137,7 @@ _EXPERTS = tuple(
         model=partial(seeded, "deepseek_v3"),
         options=NO_ROTARY_KERNEL,
         module="model.layers.1.mlp",
+        keys=("routed_scaling_factor",) if name == "routed-scale-twice" else (),
     )
     for name, number, summary in (
         ("routed-scale-twice", 24119, "DeepSeek's `routed_scaling_factor` is applied twice."),
@@ -141,7 +153,8 @@ _STATE = (
         summary="Mamba 2 forgets a prompt's earlier chunks when no other prompt is in the step.",
         report=pull(22034),
         model=partial(seeded, "granitemoehybrid"),
-        options={"scenario": "chunked-prefill", **NO_PREFIX_CACHE},
+        options=NO_PREFIX_CACHE,
+        hint={"scenario": "chunked-prefill"},
         module="model.layers.0.mamba",
     ),
     RealFault(
@@ -150,7 +163,8 @@ _STATE = (
         report=pull(32118),
         # The report's Jamba has no kernel for CPUs. Its first step had one token because the budget ran out.
         model=partial(seeded, "granitemoehybrid"),
-        options={"scenario": "batch", "prompts": ["A", "Bread rises in a warm kitchen because"], **NO_PREFIX_CACHE},
+        options=NO_PREFIX_CACHE,
+        hint={"scenario": "batch", "prompts": ["A", "Bread rises in a warm kitchen because"]},
         module="model.layers.0.mamba",
     ),
 )
@@ -162,6 +176,7 @@ _WEIGHTS = (
         report=issue(5621),
         model=partial(seeded, "mixtral", tie_word_embeddings=True),
         module="lm_head",
+        keys=("tie_word_embeddings",),
     ),
     RealFault(
         name="online-fp8-drops-bias",
@@ -185,6 +200,7 @@ _WEIGHTS = (
         report=pull(26092),
         model=models.gptq_v2,
         module=_FIRST_ATTENTION,
+        keys=("checkpoint_format",),
     ),
 )
 
@@ -195,6 +211,7 @@ _ADAPTERS = (
         report=issue(10798),
         model=models.rslora_adapter,
         module=_FIRST_ATTENTION,
+        keys=("use_rslora",),
     ),
     RealFault(
         name="adapter-names-unmapped",
@@ -209,7 +226,8 @@ _ADAPTERS = (
         summary="The prefix cache gives one adapter's keys and values to requests for another, or for none.",
         report=pull(3263),
         model=shallow,
-        options={"format": "lora", "scenario": "prefix-cache"},
+        options={"format": "lora"},
+        hint={"scenario": "prefix-cache"},
         module=None,
     ),
 )
@@ -220,7 +238,7 @@ _OUTSIDE_THE_MODEL = (
         summary="A sampled request that is ahead of a greedy one in its batch gets another request's temperature.",
         report=issue(1179),
         model=shallow,
-        options={"scenario": "sampled"},
+        hint={"scenario": "sampled"},
         module=None,
     ),
     RealFault(
@@ -228,7 +246,7 @@ _OUTSIDE_THE_MODEL = (
         summary="`LLM.chat` adds a BOS to a template that has one already.",
         report=pull(16081),
         model=models.bos_in_tokenizer_and_template,
-        options={"scenario": "chat"},
+        hint={"scenario": "chat"},
         module=None,
     ),
     RealFault(
@@ -236,7 +254,7 @@ _OUTSIDE_THE_MODEL = (
         summary="The stop tokens in generation_config.json are ignored, so a reply runs past the end of its turn.",
         report=pull(4182),
         model=models.turn_end_in_generation_config,
-        options={"scenario": "chat"},
+        hint={"scenario": "chat"},
         module=None,
     ),
     RealFault(
@@ -244,7 +262,7 @@ _OUTSIDE_THE_MODEL = (
         summary="A stop string is missed unless it ends where a token ends.",
         report=pull(3672),
         model=shallow,
-        options={"scenario": "stop"},
+        hint={"scenario": "stop"},
         module=None,
     ),
 )

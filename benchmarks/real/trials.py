@@ -52,7 +52,7 @@ def setting_for(fault: RealFault) -> Setting:
     arguments = _QUICK_START | {"dtype": dtype, "max_model_len": longest + 128, "language_model_only": True}
     if adapter:
         arguments["enable_lora"] = True
-    if fault.options.get("scenario") == "chunked-prefill":
+    if fault.hint.get("scenario") == "chunked-prefill":
         arguments |= {"enable_chunked_prefill": True, "max_num_batched_tokens": _CHUNK, "max_num_seqs": _CHUNK}
     if fault.options.get("format") == "bnb-inflight":
         arguments["quantization"] = "bitsandbytes"
@@ -70,9 +70,9 @@ def _model_and_adapter(fault: RealFault) -> tuple[str, str | None]:
 
 
 def _batches(fault: RealFault, tokenizer: Any, adapter: str | None) -> list[list[Ask]]:
-    texts = fault.options.get("prompts") or [prompt.prompt for prompt in DEFAULT_PROMPTS]
+    texts = fault.hint.get("prompts") or [prompt.prompt for prompt in DEFAULT_PROMPTS]
     asks = [Ask(tokenizer.encode(text), adapter) for text in texts]
-    match fault.options.get("scenario"):
+    match fault.hint.get("scenario"):
         case "long":
             return [[Ask(tokenizer.encode(PASSAGE * 6)[:1536])]]
         case "chunked-prefill":

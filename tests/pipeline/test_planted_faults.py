@@ -115,8 +115,8 @@ def test_sampling_at_another_temperature_is_caught(check_with, small):
 @pytest.mark.slow
 def test_a_sampled_request_with_its_greedy_neighbours_settings_is_caught(check, small):
     (real,) = (one for one in REAL_FAULTS if one.name == "sampling-settings-misaligned")
-    assert check(small, max_tokens=32, **switched_off(real)).verdict == "pass"
-    assert said(check(small, max_tokens=32, **switched_on(real)), "token-outside-nucleus")
+    assert check(small, max_tokens=32, **switched_off(real), **real.hint).verdict == "pass"
+    assert said(check(small, max_tokens=32, **switched_on(real), **real.hint), "token-outside-nucleus")
 
 
 def test_an_engine_with_no_weights_is_gibberish_and_says_why(check, small):

@@ -38,3 +38,19 @@ def test_a_pass_of_every_block_needs_no_note_and_shows_its_figures(tmp_path, cap
     outputs = shown(run_at("blocks"), tmp_path, capsys)
     assert not any("(level:" in text for text in outputs.values())
     assert all(figure in outputs[name] for name in ("terminal", "markdown") for figure in ("256/256", "0.0012", "97%"))
+
+
+def test_what_was_covered_and_what_was_not_is_in_every_output(tmp_path, capsys):
+    def case(scenario, longest, paths, *left):
+        coverage = Coverage(level="blocks", longest_sequence=longest, paths=paths, not_covered=left)
+        return passing().but(id=f"model/as-is/vllm/bfloat16/{scenario}", coverage=coverage, log=None)
+
+    cases = (
+        case("plain", 305, ("batches",), "Drafts left out", "Chunks left out"),
+        case("long", 4358, (), "Drafts left out"),
+    )
+    report = night(1, *cases)
+    for text in shown(report, tmp_path, capsys).values():
+        assert "up to 4,358 tokens; batches" in text
+        assert ("Drafts left out" in text, "Chunks left out" in text) == (True, False)
+    assert b"Covered: sequences of up to 305 tokens; batches.\nNot covered:\n  Drafts left out" in junit(report)

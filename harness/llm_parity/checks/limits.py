@@ -88,7 +88,7 @@ SAMPLING_SIGMAS = 5.0
 SUSPECT_SLOPES = (0.6, 1.5)
 """Between these, the engine follows a suspect."""
 SUSPECT_SIGMAS = 6.0
-"""Standard errors by which that slope must exceed the same-dtype reference's. One block by itself needs a third more."""
+"""Standard errors by which that slope must exceed the same-dtype reference's. One block alone needs a third more."""
 LEAST_SLOPE_BEYOND_ROUNDING = 0.4
 """By so much it must exceed the same-dtype reference's. Rounding in 16 bits undoes a part of a soft cap."""
 LEAST_TOKENS_FOR_SLOPE = 5

@@ -241,6 +241,19 @@ class Plants:
         self.put(rotary, "base", float(fault["base"]))
         self.edit(rotary.cos_sin_cache, lambda table: table.copy_(rotary._compute_cos_sin_cache()))
 
+    def rope_last_position(self, fault):
+        """Every later position gets the angles of this one."""
+        rotary = next(module.rotary_emb for module in self.model.modules() if hasattr(module, "rotary_emb"))
+        self.edit(rotary.cos_sin_cache, lambda table: table[fault["last"] :].copy_(table[fault["last"]].clone()))
+
+    def lookup_zeros(self, fault):
+        """The table is right, and the lookup gives zeros from this id on."""
+
+        def hook(module, args, rows):
+            rows[args[0] >= fault["from_id"]] = 0
+
+        self.undo.append(self.module(fault).register_forward_hook(hook, prepend=True).remove)
+
     def rope_shift(self, fault):
         """Decode steps rotate by the wrong position."""
         attention = self.module(fault)

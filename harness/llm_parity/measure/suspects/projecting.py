@@ -59,7 +59,7 @@ def leading_layers(layout: Layout, config: Any) -> int:
 
 
 @dataclass
-class _Baseline:
+class Baseline:
     """One step as the config has it."""
 
     exact: torch.Tensor
@@ -77,7 +77,7 @@ class _Projections(Ledger):
     def __init__(self, batch: Batch, alignment: Alignment, spread: float) -> None:
         super().__init__(batch, alignment)
         self._tokens, self._spread = np.concatenate([sequence.tokens for sequence in batch.sequences]), spread
-        self._baselines: dict[tuple[PaddedBatch, _Step, int], _Baseline] = {}
+        self._baselines: dict[tuple[PaddedBatch, _Step, int], Baseline] = {}
         self._calls: Counter[tuple[Pass, _Step]] = Counter()
         self.found: dict[Pass, list[Projection]] = {}
 
@@ -109,14 +109,14 @@ class _Projections(Ledger):
             if kind in ("queries", "keys"):
                 least_floor = self.batch.rows.position[rows] * ANGLE_UNIT / 4
             miss = recorded[0].to(reference_rows.dtype) - reference_rows
-            self._baselines[key] = _Baseline(reference_rows, miss, least_floor)
+            self._baselines[key] = Baseline(reference_rows, miss, least_floor)
 
     def add(self, *scores: Any, **options: Any) -> None:
         """Keep no scores: a choice of experts has no direction."""
 
 
 def project(
-    step: _Step, tokens: np.ndarray, baseline: _Baseline, suspected: torch.Tensor, spread: float
+    step: _Step, tokens: np.ndarray, baseline: Baseline, suspected: torch.Tensor, spread: float
 ) -> Projection | None:
     """Return None where the suspect changes nothing here, or where a number is not finite."""
     assert baseline.control is not None
@@ -210,7 +210,7 @@ class Bench:
 
         exact, rounded = map(logits, variant.sides)
         miss = engine[:, : exact.shape[1]].to(exact) - exact
-        baseline = _Baseline(exact, miss, None, rounded - exact, variant.sides[1].unit(layout.head))
+        baseline = Baseline(exact, miss, None, rounded - exact, variant.sides[1].unit(layout.head))
         for hypothesis, fit in zip(hypotheses, fits, strict=True):
             with contextlib.suppress(Exception), applied(hypothesis.changes):  # The model may refuse the value.
                 projection = project((layout.head, "head", None), rows, baseline, logits(variant.fp32), self._spread)
