@@ -41,11 +41,8 @@ class Trial(Judged):
     @property
     def named_keys(self) -> list[str]:
         """The first key in each finding that names a setting."""
-        messages = (finding.message for finding in self.result.errors if finding.code in _SUSPECTS)
-        return [
-            next((key for key in re.findall(r"`(\w+)`", text) if not key.endswith("_attention")), "")
-            for text in messages
-        ]
+        texts = (finding.message for finding in self.result.errors if finding.code in _SUSPECTS)
+        return [re.findall(r"`(\w+)(?<!_attention)`", text)[0] for text in texts]
 
     @property
     def names_its_key(self) -> bool:

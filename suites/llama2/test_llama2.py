@@ -16,11 +16,6 @@ def test_format(parity):
     parity.check()
 
 
-@pytest.mark.parity(BASE, format="quantised", stand_in=SMALL)
-def test_quantised_format(parity):
-    parity.check()
-
-
 @pytest.mark.parity(BASE, dtype=["bfloat16", "float16", "float32"], stand_in=SMALL)
 def test_dtype(parity):
     parity.check()

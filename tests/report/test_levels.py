@@ -45,11 +45,8 @@ def test_what_was_covered_and_what_was_not_is_in_every_output(tmp_path, capsys):
         coverage = Coverage(level="blocks", longest_sequence=longest, paths=paths, not_covered=left)
         return passing().but(id=f"model/as-is/vllm/bfloat16/{scenario}", coverage=coverage, log=None)
 
-    cases = (
-        case("plain", 305, ("batches",), "Drafts left out", "Chunks left out"),
-        case("long", 4358, (), "Drafts left out"),
-    )
-    report = night(1, *cases)
+    short = case("plain", 305, ("batches",), "Drafts left out", "Chunks left out")
+    report = night(1, short, case("long", 4358, (), "Drafts left out"))
     for text in shown(report, tmp_path, capsys).values():
         assert "up to 4,358 tokens; batches" in text
         assert ("Drafts left out" in text, "Chunks left out" in text) == (True, False)

@@ -42,7 +42,7 @@ def test_the_lengths_that_a_config_names(config, lengths):
     assert named_lengths(config) == lengths
 
 
-@pytest.mark.parametrize(("window", "length"), [(3000, 3256), (8170, None), (None, None)])
+@pytest.mark.parametrize(("window", "length"), [(3000, 3256), (8190, None), (None, None)])
 def test_a_prompt_goes_past_the_window_where_the_context_has_room(tmp_path, window, length):
     model = tiny.write("mistral", tmp_path, sliding_window=window, max_position_embeddings=8192)
     assert [len(request.token_ids) for request in part(workload_of(model), "long")] == ([length] if length else [])
