@@ -7,7 +7,9 @@ from tests.tiny import write
 SUITE = """
 import pytest
 
-@pytest.mark.parity([{right!r}, {wrong!r}], dtype=["float16", "bfloat16"], max_tokens=2, prompts=["abc"])
+@pytest.mark.parity(
+    [{right!r}, {wrong!r}], dtype=["float16", "bfloat16"], scenario="plain", max_tokens=2, prompts=["abc"]
+)
 def test_parity(parity):
     parity.check()
 """
@@ -60,7 +62,7 @@ def test_a_users_suite_under_xdist_gives_diagnoses_junit_and_one_run_folder(pyte
 def test_with_no_gpu_the_ids_say_stand_in_unless_that_is_forbidden(pytester, monkeypatch):
     monkeypatch.setattr("llm_parity.system.hardware.gpus", dict)
     pytester.makepyfile(GATED)
-    pytester.runpytest("--collect-only", "-q").stdout.fnmatch_lines(["*[[]Small-stand-in-for-gated-bin-plain]"])
+    pytester.runpytest("--collect-only", "-q").stdout.fnmatch_lines(["*[[]Small-stand-in-for-gated-bin-standard]"])
     forbidden = pytester.runpytest("--parity-no-stand-in")
     assert forbidden.ret != 0
     forbidden.stdout.fnmatch_lines(["*forbids a stand-in*"])

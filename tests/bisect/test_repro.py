@@ -37,7 +37,7 @@ def test_the_script_defines_all_that_it_uses_and_nothing_twice(session, tiny_mod
 
 
 def test_a_plain_case_gets_no_code_for_other_kinds(session, tiny_model):
-    script = script_for(session, tiny_model, Fault("crashed", "KeyError"))
+    script = script_for(session, tiny_model, Fault("crashed", "KeyError"), scenario="plain")
     assert "def generate(" in script
     assert not any(word in script for word in ("transformers import", "peft", "safetensors", "Recording", "Arrival"))
 

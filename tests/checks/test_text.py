@@ -145,7 +145,7 @@ def test_where_the_engine_follows_tokenizer_json_and_transformers_does_not_it_is
     assert not errors_in(result.findings)
 
 
-@pytest.mark.parametrize("name", [n for n in SCENARIOS if n not in ("plain", "chat")])
+@pytest.mark.parametrize("name", [n for n in SCENARIOS if n not in ("standard", "plain", "chat")])
 def test_a_scenario_whose_path_was_not_taken_did_not_run(name):
     workload = Workload(requests=[Request(token_ids=(1,), max_tokens=1)])
     run = Run(workload, [Generated([5], finish="length", cached_tokens=0)], [], Measurements(1), compiled=False)

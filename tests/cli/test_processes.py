@@ -100,7 +100,7 @@ def test_a_run_is_repeated_from_its_moved_folder_and_says_what_changed(cli, smal
     assert ran.code == 1
     assert all(words in ran.text for words in ("first faulty module", "the texts part", "repeat with: parity check"))
     (case,) = json.loads((tmp_path / "run" / "report.json").read_text())["cases"]
-    assert case["id"] == "model/as-is/vllm/bfloat16/plain"
+    assert case["id"] == "model/as-is/vllm/bfloat16/standard"
     assert case["engine"]["environment"]["VLLM_NO_USAGE_STATS"] == "1"
     assert case["checkpoints"][0]["files"]["model.safetensors"] == cache.file_sha256(model / "model.safetensors")
     prompts.unlink()

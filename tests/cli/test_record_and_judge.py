@@ -35,7 +35,8 @@ def test_a_stored_capture_gives_an_ordinary_run_folder(judge, tmp_path, name, co
     assert judge(SAMPLES / name).code == code
     (case,) = json.loads((tmp_path / "run" / "report.json").read_text())["cases"]
     assert case["first_fault"] == module
-    assert case["coverage"] == {"level": "blocks", "positions_asked": 12, "positions_compared": 12}
+    counts = {"level": "blocks", "positions_asked": 12, "positions_compared": 12, "longest_sequence": 15}
+    assert counts.items() <= case["coverage"].items()
     assert (tmp_path / "run" / "report.html").is_file()
 
 

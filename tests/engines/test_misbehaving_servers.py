@@ -40,7 +40,8 @@ def served(check, model):
 def test_every_token_is_compared_though_bytes_read_like_other_tokens(served, servers, kind, level):
     result = served(servers[kind].routes())
     assert result.verdict == "pass", result.findings
-    assert result.coverage.model_dump() == {"level": level, "positions_asked": 40, "positions_compared": 40}
+    coverage = result.coverage
+    assert (coverage.level, coverage.positions_asked, coverage.positions_compared) == (level, 40, 40)
 
 
 def saying(text):

@@ -27,7 +27,8 @@ APIS = {
 
 
 def checked(model, url, **options):
-    usual = {"prompts": ["Bread rises in a warm kitchen because"], "max_tokens": 8}
+    """These stand-ins for servers only decode greedily."""
+    usual = {"prompts": ["Bread rises in a warm kitchen because"], "max_tokens": 8, "scenario": "plain"}
     return llm_parity.check(model, engine=url, **usual | options).cases[0]
 
 

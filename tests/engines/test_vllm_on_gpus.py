@@ -33,7 +33,7 @@ READY = toolchain.Toolchain(
 
 def test_with_a_gpu_the_makers_build_is_used_compiled_too_and_without_tf32(gpus, tiny_model):
     assert environments.requirement("vllm==0.31.0") == "vllm==0.31.0"
-    assert [case.scenario for case in plan(tiny_model, Options())] == ["plain", "compiled"]
+    assert [case.scenario for case in plan(tiny_model, Options())] == ["standard", "compiled"]
     assert settings.environment(False, 1, on_gpu=True)["TRITON_F32_DEFAULT"] == "ieee"
 
 

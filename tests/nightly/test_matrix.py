@@ -36,7 +36,7 @@ def test_a_matrix_lists_its_cases_however_it_was_saved(cli, model, tmp_path, enc
     (tmp_path / "m.toml").write_text(MATRIX, encoding, newline=end)
     loaded = matrix.load(tmp_path / "m.toml", {})
     ids = [
-        f"model/{kind}/vllm/{dtype}/plain"
+        f"model/{kind}/vllm/{dtype}/standard"
         for kind, dtype in [("safetensors", "bfloat16"), ("safetensors", "float32"), ("bin", "bfloat16")]
     ]
     assert list(map(case_id, loaded.cases)) == ids
@@ -71,10 +71,10 @@ def test_cases_that_need_more_gpus_are_left_out_here_or_on_a_cluster(gpus, model
         every = [*map(case_id, loaded.cases), *(f"no {item.case}" for item in loaded.left_out)]
         return [name.replace("model/as-is/", "").replace("/bfloat16/", " ") for name in every]
 
-    assert ids(None) == ids(1) == ["vllm plain", "vllm compiled", "no vllm-tp2 plain", "no vllm-tp2 compiled"]
-    assert ids(0) == ["vllm plain", "vllm-tp2 plain"]
+    assert ids(None) == ids(1) == ["vllm standard", "vllm compiled", "no vllm-tp2 standard", "no vllm-tp2 compiled"]
+    assert ids(0) == ["vllm standard", "vllm-tp2 standard"]
     gpus.set()
-    assert ids(2) == ["vllm plain", "vllm compiled", "vllm-tp2 plain", "vllm-tp2 compiled"]
+    assert ids(2) == ["vllm standard", "vllm compiled", "vllm-tp2 standard", "vllm-tp2 compiled"]
 
 
 def test_a_release_never_fails_on_changes_only(cli, tmp_path):

@@ -153,7 +153,8 @@ DAMAGES = [
 def test_undamaged_it_passes_with_all_that_was_planned(tmp_path):
     result = Copy(tmp_path).judged()
     assert (result.verdict, set(result.checks.values())) == ("pass", {"passed"})
-    assert result.coverage.model_dump() == {"level": "blocks", "positions_asked": 12, "positions_compared": 12}
+    coverage = result.coverage
+    assert (coverage.level, coverage.positions_asked, coverage.positions_compared) == ("blocks", 12, 12)
 
 
 @pytest.mark.parametrize("damage", DAMAGES, ids=lambda damage: damage.__name__)

@@ -33,7 +33,7 @@ def cost_of(
     if original is None or original.spec.layout is None:
         return None
     count = _TOKENS_OF_A_COPY if files.sources.reference_model else _TOKENS_OF_A_FORMAT
-    prompts = [request.token_ids for request in workload.requests]
+    prompts = [request.token_ids for request in workload.requests if request.part in (None, "prompts")]
     texts = sample_texts(prompts, files.tokenizer.encode, count, original.spec.model.context)
     adapter = min(workload.adapters, default=None)
 

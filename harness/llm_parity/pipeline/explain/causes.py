@@ -181,14 +181,10 @@ def _wrong_path(measured: Measured, failing: list[int]) -> list[Finding]:
     cached = {index for index, completion in enumerate(completions) if completion.cached_tokens}
     resumed = {index for index, completion in enumerate(completions) if completion.preemptions}
     sampling = {request.schedule.batch for request in requests if request.sampling.temperature}
-    paths = {
-        "a request was preempted": resumed,
-        "the prefix cache was hit": cached,
-        "the batch has a sampled request": {
-            at for at, request in enumerate(requests) if request.schedule.batch in sampling
-        },
-        "requests are batched": crowded,
-    }
+    paths = {"a request was preempted": resumed, "the prefix cache was hit": cached}
+    if not any(request.part for request in requests):  # Parts differ in more than their batches.
+        beside_sampled = {at for at, request in enumerate(requests) if request.schedule.batch in sampling}
+        paths |= {"the batch has a sampled request": beside_sampled, "requests are batched": crowded}
     for what, group in paths.items():
         if failing and set(failing) <= group and len(group) < len(requests):
             return [info("scenario", "fault-path", f"The fault shows only where {what}: requests {listing(failing)}.")]
