@@ -17,7 +17,8 @@ def planting(*faults, flag="--other-engine-arg"):
 
 @pytest.fixture
 def compare(cli, small, tmp_path):
-    def run(*options):
+    def run(*options, scenario="plain"):
+        options = ("--scenario", scenario, *options)
         usual = ("--max-tokens", 8, "--engine-env", f"PYTHONPATH={SITE}", "--out", tmp_path / "run")
         ran = cli("compare", small, *usual, *options)
         return ran, json.loads((tmp_path / "run" / "report.json").read_text())
@@ -26,8 +27,9 @@ def compare(cli, small, tmp_path):
 
 
 @pytest.mark.engine
-def test_two_equal_engines_are_identical(compare):
-    ran, report = compare("--bitwise")
+@pytest.mark.parametrize("scenario", ["plain", pytest.param("standard", marks=slow)])
+def test_two_equal_engines_are_identical(compare, scenario):
+    ran, report = compare("--bitwise", scenario=scenario)
     assert (ran.code, report["comparison"]) == (0, {"identical": True, "first_difference": None})
     assert "identical, bit for bit, in every block's output" in ran.text
 
@@ -49,6 +51,16 @@ def test_half_a_percent_is_worse_and_its_block_is_named(compare):
 def test_another_order_of_a_sum_passes_and_is_still_located(compare, options, code):
     ran, report = compare(*planting(fault("split_sums")), *options)
     assert (ran.code, report["comparison"]["first_difference"]) == (code, "model.layers.0.self_attn")
+
+
+@slow
+@pytest.mark.engine
+def test_two_kinds_of_engine_get_the_requests_that_both_can_run(compare):
+    ran, report = compare("--other-engine", "transformers", scenario="standard")
+    first, second = (case["workload"] for case in report["cases"])
+    assert [case["verdict"] for case in report["cases"]] == ["pass", "pass"], ran.text
+    assert first == second
+    assert "chunks" not in {request["part"] for request in first["requests"]}
 
 
 @slow

@@ -38,7 +38,7 @@ def engine(faults_file, set_engine):
 @pytest.fixture
 def options(engine, tmp_path):
     (tmp_path / "prompts.txt").write_text("Bread rises in a warm kitchen because\n")
-    return [*engine, "--prompts", tmp_path / "prompts.txt", "--max-tokens", 2]
+    return [*engine, "--prompts", tmp_path / "prompts.txt", "--max-tokens", 2, "--scenario", "plain"]
 
 
 def outcome(ran, folder):
@@ -64,7 +64,7 @@ def test_record_and_judge(cli, small, options, set_engine, tmp_path, is_faulty, 
 
 def test_run_and_history(cli, small, options, engine, set_engine, tmp_path):
     settings = [f'models = ["{small}"]', 'prompts = "prompts.txt"', "max_tokens = 2", 'history = "history"']
-    (tmp_path / "matrix.toml").write_text("\n".join([*settings, "bisect_budget = 0"]))
+    (tmp_path / "matrix.toml").write_text("\n".join([*settings, 'scenarios = ["plain"]', "bisect_budget = 0"]))
     for night, expected in enumerate([(0, None), (1, MLP)]):
         set_engine(is_faulty=bool(night))
         out = tmp_path / f"night{night}"

@@ -125,6 +125,8 @@ class Traits:
 @dataclass(frozen=True)
 class Deployment:
     model: Checkpoint
+    text_config: dict[str, Any]
+    """That of the original, for a GGUF file."""
     adapters: tuple[Checkpoint, ...]
     revision: str | None
     trust_remote_code: bool
