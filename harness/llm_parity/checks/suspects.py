@@ -73,7 +73,7 @@ def _is_tie(rival: Followed, best: Followed) -> bool:
 def _followed(fit: SuspectFit, faulty: Collection[str], limits: Limits) -> Followed | None:
     every = fit.projections
     if every and all(_leaves_only_noise(projection, limits) for projection in every):
-        explains_a_fault = any(p.name in faulty and _share_left(p) <= fixed.LEFT_OF_A_FAULT for p in every)
+        explains_a_fault = any(p.name in faulty and _share_left(p, limits) <= fixed.LEFT_OF_A_FAULT for p in every)
         if (explains_a_fault or _has_direction(every, fixed.SUSPECT_SIGMAS)) and not any(map(_rules_out, every)):
             return Followed(fit, every)
     # A kernel may go wrong in one layer. Where the block failed anyway, that is no reason to blame the config.
@@ -81,14 +81,17 @@ def _followed(fit: SuspectFit, faulty: Collection[str], limits: Limits) -> Follo
     return Followed(fit, alone) if alone else None
 
 
-def _share_left(projection: Projection) -> float:
-    return float(projection.residual.sum() / max(projection.error.sum(), 1e-30))
+def _share_left(projection: Projection, limits: Limits) -> float:
+    """Return the share of the squared error that the suspect leaves, in the wrong rows if there are any."""
+    is_wrong = projection.error > limits.block**2
+    rows = is_wrong if is_wrong.any() else ~is_wrong
+    return float(projection.residual[rows].sum() / max(projection.error[rows].sum(), 1e-30))
 
 
 def _leaves_only_noise(projection: Projection, limits: Limits) -> bool:
     telling = projection.residual[(projection.effect > 0) | (projection.error > limits.row**2)]
     is_noise = is_within(float(telling.mean()) ** 0.5, for_sample(limits.block, limits.row, len(telling)))
-    return is_noise or is_within(_share_left(projection), fixed.LEFT_OF_A_GROSS_FAULT)
+    return is_noise or is_within(float(telling.sum()), fixed.LEFT_OF_A_GROSS_FAULT * float(projection.error.sum()))
 
 
 def _has_direction(projections: list[Projection], sigmas: float) -> bool:

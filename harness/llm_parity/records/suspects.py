@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+_SIGMAS_ALONE = 3
+
 
 @dataclass(frozen=True)
 class Suspect:
@@ -56,7 +58,7 @@ class Slope:
     control: float
     """The slope of the same-dtype reference. Where that is not near 0, rounding itself looks like the suspect."""
     tokens: float
-    """How many different tokens really count."""
+    """How many different tokens really count: by their weights, or because each would show the effect by itself."""
 
 
 def slope_of(projections: list[Projection]) -> Slope:
@@ -74,8 +76,8 @@ def slope_of(projections: list[Projection]) -> Slope:
     total, group = float(effect.sum()), np.unique(token, return_inverse=True)[1]
     value = float(along.sum()) / total
     misfit = (error - 2 * value * along + value**2 * effect).clip(0)
-    variance = max(
-        float((effect * misfit / width).sum()), float((np.bincount(group, along - value * effect) ** 2).sum())
-    )
-    counting = total**2 / float((np.bincount(group, effect) ** 2).sum())
+    weights, variances = np.bincount(group, effect), np.bincount(group, effect * misfit / width)
+    variance = max(float(variances.sum()), float((np.bincount(group, along - value * effect) ** 2).sum()))
+    telling_alone = int((weights**2 > _SIGMAS_ALONE**2 * variances).sum())
+    counting = max(total**2 / float((weights**2).sum()), telling_alone)
     return Slope(value, math.sqrt(variance) / total, float(control.sum()) / total, counting)

@@ -75,8 +75,9 @@ def gross(config: Any, first_wrong_position: int) -> Iterator[Misreading]:
     """Yield the misreadings that are worth a replay only once a block has failed."""
     for path, stated in fields_of(config).items():
         if is_window(path[-1]):
-            if first_wrong_position > 1 and first_wrong_position != stated:
-                yield acting_on(path, stated, first_wrong_position)
+            # The first rows past a window may hardly depend on it.
+            sizes = {first_wrong_position // step * step for step in (1, 16, 128)} | {first_wrong_position - 1}
+            yield from (acting_on(path, stated, size) for size in sorted(sizes) if size > 1 and size != stated)
         elif isinstance(stated, str) and stated in ACT2CLS:
             yield from (acting_on(path, stated, other) for other in _ACTIVATIONS if other != stated)
         elif type(stated) is int and stated < 16:

@@ -52,7 +52,7 @@ def _plainest_rows(item: Scored, limits: Limits) -> tuple[int, int]:
     for request in item.faulty_requests:
         own = item.block.rows.request == request
         scores, positions = item.rows[own], item.block.rows.position[own]
-        wrong = positions[scores > min(limits.block, np.max(scores) / 2)]
+        wrong = positions[scores > min(limits.row, np.max(scores)) / 2]
         if len(wrong):
             choices.append((-min(len(wrong), _ENOUGH_ROWS), int(wrong.min()), request))
     _, position, request = min(choices, default=(0, 0, item.faulty_requests[0]))
