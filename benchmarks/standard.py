@@ -15,6 +15,7 @@ from llm_parity.pipeline.case import run_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.session import Session
+from llm_parity.records import known_faults
 from llm_parity.records.case import DTYPES
 from llm_parity.records.report import CaseResult
 from llm_parity.records.suspects import SuspectFit, slope_of
@@ -23,6 +24,7 @@ from suites.architectures.seeded import seeded
 from suites.architectures.shared import shared_architectures
 from suites.variants import GPT2, INSTRUCT, SMOL, VISION
 
+_KNOWN = Path(__file__).parents[1] / "suites" / "known-faults.toml"
 MODELS = (SMOL, INSTRUCT, VISION, GPT2, DISTIL)
 
 
@@ -35,7 +37,7 @@ class Sweep:
     """The highest slope beyond rounding, among those that are enough standard errors to count."""
 
     def add(self, model: str | Path, name: str | None = None, **options: Any) -> bool:
-        """Return whether it counts. A model that fails in `plain` too has a fault of the engine's that is known."""
+        """Return whether it counts. It does not with a known fault of the engine's, or one that `plain` shows too."""
         fits: list[SuspectFit] = []
         judge = layers.followed_suspects
 
@@ -45,9 +47,10 @@ class Sweep:
 
         with mock.patch.object(layers, "followed_suspects", keeping):
             result = self._run(model, name, options)
-        is_broken = result.verdict != "pass" and self._fails_in_plain(model, name, options)
+        is_known = any(known.concerns(result) and known.explains(result) for known in known_faults.load(_KNOWN))
+        is_broken = is_known or (result.verdict != "pass" and self._fails_in_plain(model, name, options))
         cause = result.cause.message[:300] if result.cause else ""
-        print(result.id, result.verdict, "(also in plain)" * is_broken, result.seconds, cause, flush=True)
+        print(result.id, result.verdict, "(not counted)" * is_broken, result.seconds, cause, flush=True)
         if not is_broken:
             self.results.append(result)
             self._note(fits)
@@ -87,7 +90,8 @@ def run() -> dict[str, str]:
                 trained.add(model, dtype=dtype)
         for name in (name for name in shared_architectures() if name not in NOT_CHECKED):
             for dtype in DTYPES:
-                if not architectures.add(seeded(name), name, dtype=dtype, **WORKAROUNDS.get(name, {})):
+                counts = architectures.add(seeded(name), name, dtype=dtype, **WORKAROUNDS.get(name, {}))
+                if not counts and dtype == DTYPES[0]:
                     break
     groups = {"Trained models": trained, "Seeded architectures": architectures}
     note = (

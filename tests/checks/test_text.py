@@ -151,3 +151,13 @@ def test_a_scenario_whose_path_was_not_taken_did_not_run(name):
     run = Run(workload, [Generated([5], finish="length", cached_tokens=0)], [], Measurements(1), compiled=False)
     assert check_scenario(name, run).state == "not-run"
     assert check_scenario("plain", run).state == "passed"
+
+
+@pytest.mark.parametrize(
+    ("stop", "given", "codes"), [((".",), 2, []), ((".",), 1, ["logprobs-missing"]), ((), 2, ["logprobs-missing"])]
+)
+def test_only_the_tokens_of_a_stop_string_may_lack_logprobs(tokenizer, stop, given, codes):
+    ids = tokenizer.encode("one two.")
+    completion = Generated(ids, "one two", [{token: -1.0} for token in ids[:given]], "stop")
+    exchange = Exchange(0, Request(token_ids=(81,), max_tokens=3, stop=stop), completion, tokenizer, ApiBehaviour())
+    assert [finding.code for finding in exchange.logprob_findings()] == codes
