@@ -61,7 +61,7 @@ pins: | $(UV)
 
 demo: setup
 	$(BIN)/parity check HuggingFaceTB/SmolLM2-135M --format safetensors,bin,bnb-nf4,lora --require all \
-		--max-tokens 8 --out reports/demo $(ENGINE_OPTIONS)
+		--max-tokens 4 --out reports/demo $(ENGINE_OPTIONS)
 
 tools:
 	@sh scripts/get-tools.sh
