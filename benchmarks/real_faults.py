@@ -74,8 +74,8 @@ def run() -> dict[str, str]:
         session.limits = Limits()
         trials = [_trial(session, fault) for fault in FAULTS]
         # The engine's other live faults fail some scenarios anyway, so only the one that its report calls for counts.
-        missed = [trial.fault for trial in trials if not trial.is_caught() and "scenario" in trial.fault.hint]
-        again = [_trial(session, fault, fault.hint["scenario"]) for fault in missed]
+        missed = [trial.fault for trial in trials if not trial.is_caught()]
+        again = [_trial(session, fault, fault.hint.get("scenario", "plain")) for fault in missed]
     with_all = {trial.fault.name for trial in (*trials, *again) if trial.is_caught()}
     reported = [trial for trial in trials if trial.fault.report]
     return {

@@ -4,11 +4,11 @@ from dataclasses import replace
 from functools import partial
 
 from llm_parity.measure.alignment import Alignment
-from llm_parity.measure.ledger import Ledger
+from llm_parity.measure.floors import floor_spread
+from llm_parity.measure.ledger import Ledger, joined_blocks
 from llm_parity.measure.operands import Forms
 from llm_parity.measure.replay import Replay
 from llm_parity.measure.spans import in_spans_if_long
-from llm_parity.measure.traces import floor_spread, joined_blocks
 from llm_parity.records.measurements import Block
 from llm_parity.records.trace import Tap, Trace
 from llm_parity.records.workload import Workload

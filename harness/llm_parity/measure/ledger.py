@@ -1,5 +1,6 @@
 """Reads the engine's rows for a padded batch, and keeps the score of each point at which they are compared."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -83,3 +84,32 @@ class Ledger:
         error, floor, gain = (values[is_own_row] for values in scores)
         rows = self.rows_at(forward_pass.padded.rows[is_own_row])
         self.blocks.append(Block(name, layer, kind, rows, error, floor, gain, unit))
+
+
+def joined_blocks(blocks: list[Block]) -> list[Block]:
+    """Return one block for each module, with the rows of every padded batch. They stay in the order that they ran."""
+    groups: dict[tuple[str, str, str | None], list[Block]] = defaultdict(list)
+    for block in blocks:
+        groups[block.name, block.kind, block.step].append(block)
+    joined = [_one_of(group) for group in groups.values() if any(len(block.error) for block in group)]
+    # A rotary probe may be judged on a later padded batch than its block, and it speaks first for that block.
+    firsts = {name: at for at, (name, *_) in reversed(list(enumerate(groups)))}
+    places = {key: firsts[key[0]] - 0.5 if key[1] == "rotary" else at for at, key in enumerate(groups)}
+    return sorted(joined, key=lambda block: places[block.name, block.kind, block.step])
+
+
+def _one_of(group: list[Block]) -> Block:
+    rows = [np.concatenate(values) for values in zip(*(vars(block.rows).values() for block in group), strict=True)]
+    order = np.lexsort((rows[1], rows[0]))
+
+    def join(field: str) -> np.ndarray:
+        return np.concatenate([getattr(block, field) for block in group])[order]
+
+    return replace(
+        group[0],
+        rows=Rows(*(values[order] for values in rows)),
+        error=join("error"),
+        floor=join("floor"),
+        gain=join("gain"),
+        rank=max(group, key=lambda block: block.error.max(initial=0)).rank,
+    )

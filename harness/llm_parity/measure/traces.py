@@ -1,7 +1,6 @@
 """From an engine's trace to measurements: the reference is teacher-forced on the engine's tokens."""
 
 import contextlib
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +12,8 @@ import torch
 from llm_parity.measure.adapter_effect import RoundingOfUpdate, with_effects
 from llm_parity.measure.alignment import Alignment, lost_taps
 from llm_parity.measure.expert_audit import audit_expert_values, audit_experts
-from llm_parity.measure.ledger import Ledger
+from llm_parity.measure.floors import floor_spread, set_aside_unjudged, widen_floors
+from llm_parity.measure.ledger import Ledger, joined_blocks
 from llm_parity.measure.lens import Lens
 from llm_parity.measure.operands import Forms
 from llm_parity.measure.outliers import with_floors_redrawn
@@ -25,9 +25,8 @@ from llm_parity.measure.spans import in_spans_if_long
 from llm_parity.measure.suspects.projecting import Bench
 from llm_parity.measure.suspects.routine import try_routine_suspects
 from llm_parity.measure.weight_audit import audit_adapter, audit_weights
-from llm_parity.records.coverage import Gap
 from llm_parity.records.internals import Internals
-from llm_parity.records.measurements import Block, Measurements, Position, PromptError, Rows
+from llm_parity.records.measurements import Block, Measurements, Position, PromptError
 from llm_parity.records.trace import LOGITS, Tap, Trace
 from llm_parity.records.workload import Workload
 from llm_parity.reference.models import arithmetic
@@ -35,7 +34,6 @@ from llm_parity.reference.models.as_served import known_exactly
 from llm_parity.reference.models.batch import Batch, Sequence, sequences_of
 from llm_parity.reference.models.reference import Logits, Reference, Variant, computing
 from llm_parity.reference.models.streamed import Outcome, StreamedReference
-from llm_parity.reference.spec import ReferenceSpec
 
 _LOGIT_ROWS = 64
 ScoreHead = Callable[[np.ndarray, torch.Tensor, np.ndarray | None], None]
@@ -112,8 +110,8 @@ def measure(
     }
     measurements.blocks = joined_blocks(measurements.blocks)
     measurements.positions.sort(key=lambda position: (position.request, position.index))
-    _set_aside_unjudged(measurements, reference.spec.dtype)
-    _widen_floors(measurements, floor_spread(reference.spec))
+    set_aside_unjudged(measurements, reference.spec.dtype)
+    widen_floors(measurements, floor_spread(reference.spec))
     return measurements
 
 
@@ -132,15 +130,6 @@ def _base_logits(reference: Reference, batch: Batch) -> Logits | None:
     if any(max(sequence.tokens) >= size or sequence.earlier for sequence in batch.sequences):
         return None
     return reference.variant(None).run(batch, same_dtype=False)
-
-
-def floor_spread(spec: ReferenceSpec) -> float:
-    """Return the factor on the noise floor.
-
-    BNB's and GGUF's kernels round in 16 bits, whatever the dtype, so the order of their sums does not matter.
-    """
-    schemes = filter(None, map(spec.engine_weights.quantisation, spec.model.expected))
-    return arithmetic.order_spread(getattr(torch, spec.dtype)) if all(scheme.grid for scheme in schemes) else 1.0
 
 
 def _replay(
@@ -191,54 +180,6 @@ def _audit(measurements: Measurements, reference: Reference, workload: Workload,
         assert isinstance(variant, StreamedReference)
         probes = [probe for probe in internals.weights if probe.adapter == adapter]
         measurements.weights += audit_adapter(probes, variant.fp32)
-
-
-def _set_aside_unjudged(measurements: Measurements, dtype: str) -> None:
-    """Turn rows that cannot be judged into gaps.
-
-    Where the reference gives no number, a finite one of the engine's can be neither right nor wrong.
-    """
-    ill = [p for p in measurements.positions if p.finite and not (p.fp32_finite and p.same_dtype_finite)]
-    of_all = f"at {len(ill)} of {len(measurements.positions)} positions"
-    if any(not position.fp32_finite for position in ill):
-        reason, way_out = f"the reference's logits are not finite {of_all}", "Look for NaN in the checkpoint."
-    else:
-        reason = f"transformers overflows in {dtype} {of_all}, so there is no noise floor"
-        way_out = "Use --dtype bfloat16 or float32."
-    if ill:
-        measurements.gaps += [
-            Gap(check=check, reason=reason, way_out=way_out) for check in ("tokens", "logits", "gibberish")
-        ]
-    measurements.positions = [
-        p for p in measurements.positions if not p.finite or (p.fp32_finite and p.same_dtype_finite)
-    ]
-
-    unjudged = {
-        "layers": [block.name for block in measurements.blocks if np.isinf(block.floor).any()],
-        "layer-logits": [depth.name for depth in measurements.depths if math.isnan(depth.error_floor)],
-        "weights": [weight.name for weight in measurements.weights if math.isnan(weight.error)],
-        "logits": ["the prompt" for token in measurements.prompt_errors if not math.isfinite(token.floor)],
-    }
-    for check, names in unjudged.items():
-        if names:
-            measurements.gaps.append(
-                Gap(check=check, reason=f"the reference is not finite in {names[0]}", way_out=way_out)
-            )
-    measurements.depths = [depth for depth in measurements.depths if not math.isnan(depth.error_floor)]
-    measurements.weights = [weight for weight in measurements.weights if not math.isnan(weight.error)]
-    measurements.prompt_errors = [token for token in measurements.prompt_errors if math.isfinite(token.floor)]
-
-
-def _widen_floors(measurements: Measurements, by: float) -> None:
-    measurements.blocks = [replace(block, floor=block.floor * by) for block in measurements.blocks]
-    measurements.positions = [
-        replace(p, error_floor=p.error_floor * by, kl_floor=p.kl_floor * by**2) for p in measurements.positions
-    ]
-    measurements.depths = [
-        replace(d, error_floor=d.error_floor * by, kl_floor=d.kl_floor * by**2) for d in measurements.depths
-    ]
-    measurements.weights = [replace(weight, floor=weight.floor * by) for weight in measurements.weights]
-    measurements.prompt_errors = [replace(token, floor=token.floor * by) for token in measurements.prompt_errors]
 
 
 def _compare_logits(
@@ -292,32 +233,3 @@ def _compare_prompts(measurements: Measurements, trace: Trace, batch: Batch, log
             error = (torch.tensor(reported, dtype=torch.float64)[at] - fp32).abs().nan_to_num(1e4, 1e4)
             pairs = zip(error.tolist(), (same_dtype - fp32).abs().tolist(), strict=True)
             measurements.prompt_errors += [PromptError(sequence.request, *pair) for pair in pairs]
-
-
-def joined_blocks(blocks: list[Block]) -> list[Block]:
-    """Return one block for each module, with the rows of every padded batch. They stay in the order that they ran."""
-    groups: dict[tuple[str, str, str | None], list[Block]] = defaultdict(list)
-    for block in blocks:
-        groups[block.name, block.kind, block.step].append(block)
-    joined = [_one_of(group) for group in groups.values() if any(len(block.error) for block in group)]
-    # A rotary probe may be judged on a later padded batch than its block, and it speaks first for that block.
-    firsts = {name: at for at, (name, *_) in reversed(list(enumerate(groups)))}
-    places = {key: firsts[key[0]] - 0.5 if key[1] == "rotary" else at for at, key in enumerate(groups)}
-    return sorted(joined, key=lambda block: places[block.name, block.kind, block.step])
-
-
-def _one_of(group: list[Block]) -> Block:
-    rows = [np.concatenate(values) for values in zip(*(vars(block.rows).values() for block in group), strict=True)]
-    order = np.lexsort((rows[1], rows[0]))
-
-    def join(field: str) -> np.ndarray:
-        return np.concatenate([getattr(block, field) for block in group])[order]
-
-    return replace(
-        group[0],
-        rows=Rows(*(values[order] for values in rows)),
-        error=join("error"),
-        floor=join("floor"),
-        gain=join("gain"),
-        rank=max(group, key=lambda block: block.error.max(initial=0)).rank,
-    )

@@ -7,9 +7,9 @@ from llm_parity.checks.limits import Limits
 from llm_parity.checks.suspects import followed_suspects
 from llm_parity.measure.alignment import Alignment
 from llm_parity.measure.captures import Measured
+from llm_parity.measure.floors import floor_spread
 from llm_parity.measure.suspects.fitting import try_dear_suspects
 from llm_parity.measure.suspects.projecting import Bench
-from llm_parity.measure.traces import floor_spread
 from llm_parity.records.finding import Finding
 from llm_parity.records.trace import Tap
 from llm_parity.reference.models.batch import sequences_of
