@@ -154,10 +154,17 @@ def test_a_scenario_whose_path_was_not_taken_did_not_run(name):
 
 
 @pytest.mark.parametrize(
-    ("stop", "given", "codes"), [((".",), 2, []), ((".",), 1, ["logprobs-missing"]), ((), 2, ["logprobs-missing"])]
+    ("drops", "stop", "given", "codes"),
+    [
+        (True, (".",), 2, []),
+        (True, (".",), 1, ["logprobs-missing"]),
+        (True, (), 2, ["logprobs-missing"]),
+        (False, (".",), 2, ["logprobs-missing"]),
+    ],
 )
-def test_only_the_tokens_of_a_stop_string_may_lack_logprobs(tokenizer, stop, given, codes):
+def test_a_stop_string_excuses_missing_logprobs_only_where_the_engine_drops_them(tokenizer, drops, stop, given, codes):
+    behaviour = ApiBehaviour(drops_stop_logprobs=drops)
     ids = tokenizer.encode("one two.")
     completion = Generated(ids, "one two", [{token: -1.0} for token in ids[:given]], "stop")
-    exchange = Exchange(0, Request(token_ids=(81,), max_tokens=3, stop=stop), completion, tokenizer, ApiBehaviour())
+    exchange = Exchange(0, Request(token_ids=(81,), max_tokens=3, stop=stop), completion, tokenizer, behaviour)
     assert [finding.code for finding in exchange.logprob_findings()] == codes

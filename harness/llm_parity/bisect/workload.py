@@ -37,7 +37,7 @@ class Shrinker:
 
     def _keep_one_part(self, suspected: list[str]) -> None:
         requests = self.best.requests
-        for part in dict.fromkeys([*suspected, *self.best.parts_of(range(len(requests)))]):
+        for part in dict.fromkeys([*suspected, *self.best.parts]):
             kept = [request for request in requests if request.part == part]
             if kept and self._accepts(f"only the part {part!r}", kept):
                 return

@@ -40,13 +40,17 @@ def exchanges_of(answers: Answers, measured: Measured, tokenizer: Tokenizer) -> 
     return [Exchange(at, request, completion, tokenizer, answers.habits) for at, (request, completion) in pairs]
 
 
+def run_of(capture: Capture, answers: Answers, measured: Measured) -> Run:
+    compiled = capture.engine.compiled
+    return Run(measured.workload, measured.completions, measured.steps, measured.numbers, compiled, answers.reload)
+
+
 def apply_checks(
     capture: Capture, answers: Answers, measured: Measured, every: list[Exchange], tokenizer: Tokenizer, limits: Limits
 ) -> tuple[list[CheckResult], list[Gap]]:
     """Apply all checks but `checkpoint`. The gaps are those that only judging shows."""
     numbers, plan = measured.numbers, answers.plan
     exchanges = [exchange for exchange in every if exchange.number not in measured.requests_without_token_ids]
-    run = Run(measured.workload, measured.completions, measured.steps, numbers, capture.engine.compiled, answers.reload)
     (tokens, logits), gaps = _outputs(measured, tokenizer, limits)
     logits = _joined(logits, check_adapters(numbers, measured.workload, limits, measured.engine_config.lora_flags))
     if measured.rounds_activations:
@@ -55,7 +59,7 @@ def apply_checks(
         ruin, too_noisy = _ruinous_dtype(numbers, plan, capture.case.dtype)
     results = [
         _text(answers, exchanges, tokenizer),
-        check_scenario(capture.case.scenario, run),
+        check_scenario(capture.case.scenario, run_of(capture, answers, measured)),
         tokens,
         _with(_joined(logits, CheckResult("logits", ruin)), exchanges, Exchange.logprob_findings),
         *_layers(plan, numbers, limits),

@@ -91,7 +91,7 @@ class Exchange:
         top, count = self.completion.top, min(len(self._ids), self.request.max_tokens)
         if self.completion.ids_from_text and self._ended_at_a_stop:
             count = min(count, max(len(self.completion.pieces), count - _LONGEST_CHARACTER))  # A stop is not shown.
-        if self._cuts:  # llama.cpp takes as many tokens' off the end as the stop string has.
+        if self._cuts and self.behaviour.drops_stop_logprobs:
             count -= max(len(self.tokenizer.encode(stop)) for stop in self.request.task.stop)
         absent = [at for at in range(count) if not any(top[at : at + 1]) and not self._is_part_of_a_character(at)]
         if absent and self.behaviour.gives_logprobs(self.request.sampling):

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from llm_parity.checks.applying import run_of
 from llm_parity.checks.scenario import Run, took_path
 from llm_parity.measure.captures import Measured
 from llm_parity.records.capture import Answers, Capture
 from llm_parity.records.coverage import Coverage
+from llm_parity.workloads.material import LEAST_PAST_A_LENGTH
 
 _PATHS = {
     "chat": "chats",
@@ -24,21 +26,18 @@ _PATHS = {
 """By the scenario that takes each."""
 _WITHOUT_SCHEDULER = ("chat", "stop", "sampled")
 _TRIED_BY_PART = {"prefix-cache": "shared prefix", "chunked-prefill": "chunks"}
-_LEAST_PAST_A_LENGTH = 16
 
 
 def with_reach(coverage: Coverage, capture: Capture, answers: Answers, measured: Measured, has_chats: bool) -> Coverage:
     workload = measured.workload
-    run = Run(workload, measured.completions, measured.steps, measured.numbers, capture.engine.compiled, answers.reload)
+    run, parts = run_of(capture, answers, measured), workload.parts
     lengths = (len(workload.requests[p.request].token_ids) + p.index + 1 for p in measured.numbers.positions)
     if not (longest := max(lengths, default=0)):
         return coverage
-    parts = workload.parts_of(range(len(workload.requests)))
     taken = [name for name in _PATHS if _took(name, run, capture.case.scenario, parts)]
-    has_scheduler = capture.eager_only or bool(capture.engine.compiled)
     possible = [
         name
-        for name in (_PATHS if has_scheduler else _WITHOUT_SCHEDULER)
+        for name in (_PATHS if capture.has_scheduler else _WITHOUT_SCHEDULER)
         if (has_chats or name != "chat") and (workload.adapters or "adapter" not in name)
     ]
     left = [_path_not_taken(name, parts) for name in possible if name not in taken]
@@ -78,7 +77,7 @@ def _path_not_taken(name: str, parts: list[str]) -> str:
 def _lengths(measured: Measured, answers: Answers, longest: int) -> Iterator[str]:
     context = min(measured.context, answers.plan.context or measured.context)
     for key, length in measured.named_lengths.items():
-        if longest < length + _LEAST_PAST_A_LENGTH < context:
+        if longest < length + LEAST_PAST_A_LENGTH < context:
             yield f"Sequences longer than {key}, which is {length:,} tokens. Use --scenario long."
     if 2 * longest < context:
         probed = any(block.kind == "rotary" for block in measured.numbers.blocks)

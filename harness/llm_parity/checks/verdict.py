@@ -95,10 +95,10 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
 
 def _failing_parts(symptoms: list[Symptom], workload: Workload) -> list[Finding]:
     failing = {request for symptom in symptoms for request in symptom.requests}
-    parts, every = workload.parts_of(failing), workload.parts_of(range(len(workload.requests)))
+    parts = workload.parts_of(failing)
     if not parts:
         return []
-    if parts == every:
+    if parts == workload.parts:
         return [info("scenario", "workload-part", "The fault shows in every part of the workload.")]
     named = listing((f"'{part}'" for part in parts), len(parts))
     text = f"The fault shows in the workload's part{'s' * (len(parts) > 1)} {named}"

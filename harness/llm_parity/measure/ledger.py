@@ -39,6 +39,13 @@ class Ledger:
     def rows_at(self, rows: np.ndarray) -> Rows:
         return Rows(*(values[rows] for values in vars(self._rows).values()))
 
+    def least_floor(self, forward_pass: Pass, kind: BlockKind, measured: np.ndarray | None) -> np.ndarray | None:
+        """Return each row's least floor: the one that replay measured, and the error of RoPE's angles."""
+        if kind not in ("queries", "keys"):
+            return measured
+        angles = self.batch.rows.position[forward_pass.padded.rows] * ANGLE_UNIT / 4
+        return angles if measured is None else np.maximum(angles, measured)
+
     def score(
         self,
         forward_pass: Pass,
@@ -62,12 +69,10 @@ class Ledger:
         scores = [compare_rows(rows, fp32, reference_rows, scale) for rows in (recorded[:1] if agree else recorded)]
         worst = max(range(len(scores)), key=lambda at: scores[at][0].mean())
         error, floor, gain = scores[worst]
-        floor = floor if least_floor is None else np.maximum(floor, least_floor)
-        if kind in ("queries", "keys"):
-            floor = np.maximum(floor, self.batch.rows.position[forward_pass.padded.rows] * ANGLE_UNIT / 4)
-        unit = forward_pass.side.unit(name if kind in ("attention", "mlp", "mixer", "layer", *OPERANDS) else "")
+        if (least := self.least_floor(forward_pass, kind, least_floor)) is not None:
+            floor = np.maximum(floor, least)
         rank = None if agree else self._ranks[worst].rank
-        self.add(forward_pass, name, layer, kind, (error, floor, gain), unit)
+        self.add(forward_pass, name, layer, kind, (error, floor, gain), unit_of(forward_pass, name, kind))
         self.blocks[-1] = replace(self.blocks[-1], rank=rank, step=step, spans=spans, is_unrelated=is_unrelated)
 
     def add(
@@ -84,6 +89,11 @@ class Ledger:
         error, floor, gain = (values[is_own_row] for values in scores)
         rows = self.rows_at(forward_pass.padded.rows[is_own_row])
         self.blocks.append(Block(name, layer, kind, rows, error, floor, gain, unit))
+
+
+def unit_of(forward_pass: Pass, name: str, kind: BlockKind) -> float:
+    """Return a step's rounding unit. Only a step with projections can have a quantised kernel's."""
+    return forward_pass.side.unit(name if kind in ("attention", "mlp", "mixer", "layer", *OPERANDS) else "")
 
 
 def joined_blocks(blocks: list[Block]) -> list[Block]:

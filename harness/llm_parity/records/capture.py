@@ -62,5 +62,10 @@ class Capture(Record):
     """Where its rows, weight probes and seeded adapters are now."""
 
     @property
+    def has_scheduler(self) -> bool:
+        """Whether the engine's steps could be set and watched. Only such an engine is eager or compiled."""
+        return self.eager_only or bool(self.engine.compiled)
+
+    @property
     def kernels(self) -> tuple[Kernel, ...] | None:
         return self.outcome.plan.kernels if isinstance(self.outcome, Answers) else None

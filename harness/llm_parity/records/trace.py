@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -98,6 +99,8 @@ class ApiBehaviour:
     """It goes on past a stop token where a request says so."""
     stops_at_token_end: bool = False
     """It sees a stop string only where that ends a token."""
+    drops_stop_logprobs: bool = False
+    """At a stop string, it takes as many log-probabilities off the end as that string has tokens."""
 
     def gives_logprobs(self, sampling: Sampling) -> bool:
         return self.logprobs == "always" or (self.logprobs == "greedy" and sampling.is_greedy)
@@ -172,6 +175,10 @@ class Trace:
     @property
     def tokens(self) -> list[list[int]]:
         return [completion.token_ids for completion in self.completions]
+
+    def recorded(self, taps: Iterable[Tap]) -> list[Tap]:
+        """Return those of these taps whose rows every rank has."""
+        return [tap for tap in taps if all(tap.key in rank.taps for rank in self.ranks)]
 
 
 @dataclass(frozen=True)

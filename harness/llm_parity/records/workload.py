@@ -135,6 +135,10 @@ class Workload(Record):
         return list(dict.fromkeys(filter(None, (self.requests[index].part for index in sorted(requests)))))
 
     @property
+    def parts(self) -> list[str]:
+        return self.parts_of(range(len(self.requests)))
+
+    @property
     def longest(self) -> int:
         return max(len(request.token_ids) + request.max_tokens for request in self.requests)
 

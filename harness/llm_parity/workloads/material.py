@@ -14,7 +14,7 @@ it takes and gives token ids; the longest sequence that it takes is known."""
 CACHE_BLOCK = 128  # The largest cache block, and a multiple of the others.
 STOP_STRINGS = ((".", "\n"), ("he", "is", "r"), (" ",))  # Some end a token, and some lie within one.
 _PAST_A_LENGTH = 256  # Enough rows that depend on the length.
-_LEAST_PAST_A_LENGTH = 16
+LEAST_PAST_A_LENGTH = 16
 _SAMPLED_PER_GREEDY = 4
 
 
@@ -66,7 +66,7 @@ class Material:
     def past_named_lengths(self, most: int) -> int | None:
         """Return the length of a prompt that goes past all named lengths that it can, within `most` tokens."""
         room = min(most, self.context - self.max_tokens)
-        within = [length for length in self.named_lengths if length + _LEAST_PAST_A_LENGTH <= room]
+        within = [length for length in self.named_lengths if length + LEAST_PAST_A_LENGTH <= room]
         return min(max(within) + _PAST_A_LENGTH, room) if within else None
 
     def sampled(self, prompts: Iterable[Ids], **task: Any) -> list[Request]:

@@ -6,7 +6,7 @@ from typing import Self
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
 from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, text_of, token_ids
-from llm_parity.records.trace import Generated
+from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request
 
 _BROKEN_TEXT = re.compile(rb"Failed to parse input|does not match the expected [\w -]+ format")
@@ -18,6 +18,7 @@ _SAMPLERS = ("temperature", "top_k", "top_p", "min_p")
 class LlamaServer(Dialect):
     name = "llama.cpp"
     takes_token_ids = True
+    behaviour = ApiBehaviour(drops_stop_logprobs=True)
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:

@@ -1,5 +1,6 @@
 """The suspects that a model's config gives: each field that may change a block's output, read otherwise."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -38,7 +39,7 @@ class Misreading:
 
 def fields_of(config: Any) -> dict[Path, Any]:
     """Return the fields that may change the arithmetic. RoPE's lie in a dictionary, or in one for each layer type."""
-    declared = _defaults(config) or vars(config)
+    declared = _defaults(config.__class__) or vars(config)
     fields: dict[Path, Any] = {
         (key,): value
         for key, value in vars(config).items()
@@ -52,7 +53,7 @@ def fields_of(config: Any) -> dict[Path, Any]:
 
 def routine(config: Any, longest: int) -> Iterator[Misreading]:
     """Yield the misreadings that rounding may hide: a field switched off, or at its class's default."""
-    defaults = _defaults(config)
+    defaults = _defaults(config.__class__)
     for path, stated in fields_of(config).items():
         key = path[-1]
         if is_window(key):
@@ -80,7 +81,7 @@ def gross(config: Any, first_wrong_position: int) -> Iterator[Misreading]:
             yield from (acting_on(path, stated, size) for size in sorted(sizes) if size > 1 and size != stated)
         elif isinstance(stated, str) and stated in ACT2CLS:
             yield from (acting_on(path, stated, other) for other in _ACTIVATIONS if other != stated)
-        elif type(stated) is int and stated < 16:
+        elif is_count(stated):
             yield from (acting_on(path, stated, other) for other in {1, stated - 1, stated + 1} - {0, stated})
         elif is_number(stated):
             yield from (acting_on(path, stated, other) for other in {0.0, 1.0} - {stated})
@@ -139,6 +140,11 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
+def is_count(value: Any) -> bool:
+    """Return whether it is a small whole number, for which only its neighbours are worth trying."""
+    return type(value) is int and value < 16
+
+
 def _named(path: Path) -> str:
     return f"`{path[-1]}`" + (f" of `{path[1]}` layers" if len(path) > 2 else "")
 
@@ -155,5 +161,6 @@ def _rope_settings(config: Any) -> dict[Path, dict[str, Any]]:
     return by_type or {(_ROPE,): settings}
 
 
-def _defaults(config: Any) -> dict[str, Any]:
-    return {} if config.has_no_defaults_at_init else vars(type(config)())
+@functools.cache
+def _defaults(kind: Any) -> dict[str, Any]:
+    return {} if kind.has_no_defaults_at_init else vars(kind())

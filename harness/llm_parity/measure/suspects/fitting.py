@@ -47,7 +47,8 @@ def try_dear_suspects(bench: Bench, block: Block, sequence: Sequence, first_wron
         return bench.in_head(hypotheses, batch) if block.kind == "head" else bench.in_layers(hypotheses, batch, layers)
 
     def residuals(choices: list[list[Hypothesis]]) -> list[float]:
-        fits = iter(run([choice[0] for choice in choices if choice], max(0, block.layer) + 1))
+        firsts = [choice[0] for choice in choices if choice]
+        fits = iter(run(firsts, max(0, block.layer) + 1) if firsts else ())
         return [_residual(next(fits), block) if choice else math.inf for choice in choices]
 
     misreadings = [*candidates.routine(config, len(sequence.tokens)), *candidates.gross(config, first_wrong)]
@@ -67,8 +68,7 @@ def _residual(fit: SuspectFit, block: Block) -> float:
 
 def _numbers(bench: Bench) -> Iterator[_Number]:
     for path, stated in candidates.fields_of(bench.variant.fp32.config).items():
-        is_count = type(stated) is int and stated < 16
-        if candidates.is_number(stated) and stated > 0 and not is_count and not is_window(path[-1]):
+        if candidates.is_number(stated) and stated > 0 and not candidates.is_count(stated) and not is_window(path[-1]):
 
             def at(value: float, path: candidates.Path = path, stated: Any = stated) -> list[Hypothesis]:
                 held = round(value) if type(stated) is int else value

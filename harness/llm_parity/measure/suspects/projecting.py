@@ -12,14 +12,13 @@ import torch
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.measure import operands
 from llm_parity.measure.alignment import Alignment
-from llm_parity.measure.ledger import Ledger
+from llm_parity.measure.ledger import Ledger, unit_of
 from llm_parity.measure.replay import Replay
 from llm_parity.measure.spans import RecordedCache, UnknownFormError, runs_in_spans, spans_at
 from llm_parity.measure.suspects.dataflow import Dataflow, following
 from llm_parity.records.measurements import BlockKind
 from llm_parity.records.suspects import Projection, Suspect, SuspectFit
-from llm_parity.records.trace import LOGITS, OPERANDS, Tap
-from llm_parity.reference.models.arithmetic import ANGLE_UNIT
+from llm_parity.records.trace import LOGITS, Tap
 from llm_parity.reference.models.as_served import known_exactly
 from llm_parity.reference.models.batch import Batch, Sequence
 from llm_parity.reference.models.changed import Change, ChangedPass, applied
@@ -104,12 +103,10 @@ class _Projections(Ledger):
         elif forward_pass.side.is_same_dtype:
             baseline = self._baselines[key]
             baseline.control = reference_rows.to(baseline.exact.dtype) - baseline.exact
-            baseline.unit = forward_pass.side.unit(name if kind in ("attention", "mlp", "mixer", *OPERANDS) else "")
+            baseline.unit = unit_of(forward_pass, name, kind)
         else:
-            if kind in ("queries", "keys"):
-                least_floor = self.batch.rows.position[rows] * ANGLE_UNIT / 4
             miss = recorded[0].to(reference_rows.dtype) - reference_rows
-            self._baselines[key] = Baseline(reference_rows, miss, least_floor)
+            self._baselines[key] = Baseline(reference_rows, miss, self.least_floor(forward_pass, kind, least_floor))
 
     def add(self, *scores: Any, **options: Any) -> None:
         """Keep no scores: a choice of experts has no direction."""

@@ -68,9 +68,9 @@ def likely_causes(
     wrong = {name for weight in faulty for name in (weight.name, *weight.covers)}
     stale = [Cause(finding) for finding in stale_tensors(answers.reload, wrong)] if answers.reload else []
     stale += [Cause(finding, (at,)) for finding, at in stale_prefix(measured.workload, measured.completions, failing)]
-    adapters = [] if stale else _wrong_adapter(case, answers, files, measured, failing, references.fp32, limits)
     if stale:
         return stale
+    adapters = _wrong_adapter(case, answers, files, measured, failing, references.fp32, limits)
     settings = []
     if not adapters and all(weight.name.endswith(".lora") for weight in faulty):
         settings = [misread_setting(measured, [*answers.plan.taps], references.fp32, limits)]

@@ -28,7 +28,7 @@ def misread_setting(measured: Measured, taps: list[Tap], reference: Reference, l
     if first is None or any(first.block.name in followed.blocks for followed in named):
         return None
     request, position = _plainest_rows(first, limits)
-    sequences, taps = sequences_of(measured.workload, measured.trace.completions), _recorded(measured, taps)
+    sequences, taps = sequences_of(measured.workload, measured.trace.completions), measured.trace.recorded(taps)
     variant = reference.variant(measured.workload.requests[request].adapter)
     assert isinstance(variant, StreamedReference)
     alignment = Alignment(measured.trace.ranks, taps, measured.workload, sequences)
@@ -40,10 +40,6 @@ def misread_setting(measured: Measured, taps: list[Tap], reference: Reference, l
         followed for followed in followed_suspects(fits, names, limits) if first.block.name in followed.blocks
     )
     return next((followed.finding(is_cause=True) for followed in explaining), None)
-
-
-def _recorded(measured: Measured, taps: list[Tap]) -> list[Tap]:
-    return [tap for tap in taps if all(tap.key in rank.taps for rank in measured.trace.ranks)]
 
 
 def _plainest_rows(item: Scored, limits: Limits) -> tuple[int, int]:

@@ -26,7 +26,7 @@ def narrow(
     parts_found: list[Part] = []
     with cache.scratch() as folder, computing():
         trace = engine.trace(workload, TraceRequest(folder, wanted), vocabulary)
-        taps = [tap for tap in wanted if all(tap.key in rank.taps for rank in trace.ranks)]
+        taps = trace.recorded(wanted)
         if not {wanted[0], *wanted[-2:]} <= set(taps):
             return []
         sequences = sequences_of(workload, trace.completions)
