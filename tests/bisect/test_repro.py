@@ -54,6 +54,8 @@ def test_an_argument_stays_data(session, tiny_model):
 @pytest.mark.parametrize("options", CASES, ids=str)
 def test_the_script_finds_no_fault_in_a_healthy_engine(session, small, tmp_path, options):
     session.engines.close()
+    if options == {"scenario": "adapter-reload"}:  # With its prefix cache, vLLM is not healthy there: vllm#42125.
+        options = options | {"engine_arg": {"enable_prefix_caching": False}}
     script = script_for(session, small, FAULTS[0], prompts=["Bread rises"], **options)
     (tmp_path / "repro.py").write_text(script)
     assert subprocess.run([sys.executable, "repro.py"], cwd=tmp_path, timeout=600).returncode == 0

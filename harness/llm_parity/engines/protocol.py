@@ -96,7 +96,7 @@ class Traits:
     remedies: Remedies
     """With {folder} for the folder that has the right tokenizer, and {stops} for the right stop tokens."""
     on_request: tuple[str, ...] = ()
-    """Formats that it may take, and though not every engine of its kind does. `all` leaves them out."""
+    """Formats that it may take, though not every engine of its kind does. `all` leaves them out."""
     needs_avx512: tuple[str, ...] = ()
     """Formats for which it has no other kernel on a CPU."""
     forced_tokens: bool = False

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from llm_parity.checkpoints.layout import in_any_layer
+from llm_parity.checkpoints.schemes.activations import rounded_rows, saturation
 from llm_parity.checkpoints.schemes.scheme import Scheme
 from llm_parity.records.internals import WeightProbe
 from llm_parity.records.measurements import Weight
 from llm_parity.reference.models import arithmetic
-from llm_parity.reference.models.activations import rounded_rows, saturation
 from llm_parity.reference.models.layerwise import LayerwiseModel, Slot
 
 UNRELATED = 0.5

@@ -6,12 +6,12 @@ import torch
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.kernel_weights import KernelWeights
+from llm_parity.checkpoints.schemes.activations import may_saturate, rounded_rows, saturation
 from llm_parity.checkpoints.schemes.scheme import Scheme
 from llm_parity.engines.protocol import ChosenKernel, WeightSource
 from llm_parity.errors import SetupError
 from llm_parity.records.coverage import Arithmetic, Kernel
 from llm_parity.records.internals import WeightProbe
-from llm_parity.reference.models.activations import rounded_rows, saturation
 
 _TRIED = 3
 """Modules of each kind. One whose weights are wrong fits no arithmetic, and the others then speak for it."""
@@ -94,7 +94,7 @@ def _candidates(scheme: Scheme) -> list[Arithmetic]:
     # A dynamic scale for a whole batch depends on the other requests, which replay does not follow.
     if activations and (activations.is_static or activations.grid.rows == 1):
         kinds.append("exact")
-        if activations.grid.kind == "int" and scheme.grid and (scheme.grid.bits, scheme.grid.columns) == (8, 0):
+        if may_saturate(scheme):
             kinds.append("saturating")
         if activations.grid.kind == "e4m3" and activations.grid.columns:
             kinds.append("power-of-two")

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from llm_parity.checkpoints.schemes.activations import NUDGE, rounded_rows, saturation
 from llm_parity.checkpoints.schemes.scheme import Scheme
-from llm_parity.reference.models.activations import NUDGE, rounded_rows, saturation
 
 ANGLE_UNIT = 2.0**-24  # Both sides compute RoPE's angles in float32, so their error grows with the position.
 _SLICE = 1 << 21  # A 16-bit matrix is widened in slices that stay in the cache.

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from llm_parity.checkpoints.schemes.activations import NUDGE, rounded_rows, saturation
 from llm_parity.checkpoints.schemes.scheme import Activations, Scheme
 from llm_parity.records.trace import Tap
-from llm_parity.reference.models.activations import NUDGE, rounded_rows, saturation
 from llm_parity.reference.models.arithmetic import matrix_of
 from llm_parity.reference.models.layerwise import LayerwiseModel
 from llm_parity.reference.models.passes import Pass, current_pass, wrapped

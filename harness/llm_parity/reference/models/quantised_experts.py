@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from llm_parity.checkpoints.schemes.activations import rounded_rows
 from llm_parity.checkpoints.schemes.scheme import Activations
-from llm_parity.reference.models.activations import rounded_rows
 
 _PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__)
 

@@ -2,7 +2,8 @@
 
 import json
 import os
-from functools import partial
+import platform
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from vllm import LLM
 
 from llm_parity.checkpoints.formats.quantised import quantise
+from llm_parity.checkpoints.schemes.activations import may_saturate, rounded_rows, saturation
 from llm_parity.checkpoints.schemes.decoding import decode
 from llm_parity.checkpoints.schemes.keys import split
-from llm_parity.checkpoints.schemes.rounding import codes_of, fitted
-from llm_parity.checkpoints.schemes.scheme import Grid, Scheme
+from llm_parity.checkpoints.schemes.scheme import Scheme
 from llm_parity.engines.vllm.repro.parts.judging import is_fault
 
 Matrices = dict[str, tuple[str, tuple[int, ...], Scheme]]
@@ -67,17 +68,29 @@ def load_decoded(
     )
     for key, (module, _, scheme) in matrices.items():
         if rounds_inputs and scheme.activations:
-            hook = partial(round_input, scheme.activations.grid, parts[key])
-            model.get_submodule(module).register_forward_pre_hook(hook)
+            round_as_kernel(model.get_submodule(module), scheme, parts[key])
     return model
 
 
-def round_input(grid: Grid, parts: dict[str | None, torch.Tensor], module: Any, args: Any) -> torch.Tensor:
-    rows = args[0].flatten(0, -2).float()
-    scales, zeros = fitted(grid, rows)
+def round_as_kernel(layer: Any, scheme: Scheme, parts: dict[str | None, torch.Tensor]) -> None:
+    how, multiply = scheme.activations, layer.forward
+    assert how is not None
     if "input_scale" in parts:
-        scales, zeros = parts["input_scale"].float(), parts.get("input_zero_point", 0)
-    return ((codes_of(grid, rows / scales, zeros) - zeros) * scales).view(args[0].shape).to(args[0].dtype)
+        how = replace(how, scale=float(parts["input_scale"].max()), zero=float(parts.get("input_zero_point", 0)))
+    if may_saturate(scheme) and "weight_scale" in parts and int8_kernel_saturates():
+        row_scales = parts["weight_scale"].float().reshape(-1, 1)
+        scheme = replace(scheme, activations=replace(how, saturates=True), row_scales=row_scales)
+
+    def forward(rows: torch.Tensor) -> torch.Tensor:
+        return (multiply(rounded_rows(how, rows)) + saturation(scheme, rows, layer.weight)).to(rows.dtype)
+
+    layer.forward = forward
+
+
+def int8_kernel_saturates() -> bool:
+    """Return whether this is an x86 CPU without VNNI, where vLLM's int8 kernel cuts off sums that pass 16 bits."""
+    is_x86_cpu = platform.machine() == "x86_64" and not torch.cuda.is_available()
+    return is_x86_cpu and "vnni" not in Path("/proc/cpuinfo").read_text()
 
 
 @torch.no_grad()

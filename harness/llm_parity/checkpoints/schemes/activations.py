@@ -2,7 +2,7 @@
 
 import torch
 
-from llm_parity.checkpoints.schemes import rounding
+from llm_parity.checkpoints.schemes.rounding import codes_of, fitted
 from llm_parity.checkpoints.schemes.scheme import Activations, Scheme
 
 NUDGE = 2.0**-21
@@ -13,9 +13,9 @@ _VALUES_AT_ONCE = 2**18
 
 def _encoded(how: Activations, rows: torch.Tensor, nudge: float) -> tuple[torch.Tensor, ...]:
     """Return the codes, their zero points and their scales."""
-    scales, zeros = (how.scale, how.zero) if how.scale else rounding.fitted(how.grid, rows)
+    scales, zeros = (how.scale, how.zero) if how.scale else fitted(how.grid, rows)
     scaled = rows / (scales * (1 + nudge) if how.is_exact else scales)
-    return rounding.codes_of(how.grid, scaled, zeros), torch.as_tensor(zeros), torch.as_tensor(scales)
+    return codes_of(how.grid, scaled, zeros), torch.as_tensor(zeros), torch.as_tensor(scales)
 
 
 def rounded_rows(how: Activations, rows: torch.Tensor, nudge: float = 0.0) -> torch.Tensor:
@@ -24,6 +24,12 @@ def rounded_rows(how: Activations, rows: torch.Tensor, nudge: float = 0.0) -> to
     codes, zeros, scales = _encoded(how, flat if outliers is None else flat.masked_fill(outliers, 0), nudge)
     values = (codes - zeros) * scales
     return (values if outliers is None else torch.where(outliers, flat, values)).view(rows.shape).to(rows.dtype)
+
+
+def may_saturate(scheme: Scheme) -> bool:
+    """Return whether its products are of 8-bit whole numbers, along whole rows."""
+    has_int_rows = scheme.activations is not None and scheme.activations.grid.kind == "int"
+    return has_int_rows and scheme.grid is not None and (scheme.grid.bits, scheme.grid.columns) == (8, 0)
 
 
 def saturation(scheme: Scheme, rows: torch.Tensor, weight: torch.Tensor, nudge: float = 0.0) -> torch.Tensor | float:
