@@ -145,7 +145,7 @@ def test_a_folder_that_is_no_capture_is_left_alone(cli, tiny_model, tmp_path):
 @pytest.mark.parametrize("format_", ["as-is", "lora,bnb-nf4"])
 def test_a_moved_capture_judged_without_vllm_gives_what_check_gives(check, session, small, tmp_path, format_):
     wrong = fault("output_scale", module="model.layers.2.self_attn", by=1.1)
-    checked = [check(small, format=name, **planted(wrong)) for name in format_.split(",")]
+    checked = [check(small, format=name, scenario="standard", **planted(wrong)) for name in format_.split(",")]
     session.engines.release()
     options = ["--format", format_, "--max-tokens", "8", "--engine-env", f"PYTHONPATH={SITE}"]
     options += ["--engine-arg", f"additional_config={json.dumps({'planted': [wrong]})}"]

@@ -74,7 +74,7 @@ def test_logits_count_toward_the_bound_on_what_is_recorded(cli, small, tmp_path,
     monkeypatch.setattr(coverage_plan, "MOST_TRACE_BYTES", 2**22)
     (tmp_path / "prompts.txt").write_text("\n".join(many_prompts(24)))
     options = ("--prompts", tmp_path / "prompts.txt", "--max-tokens", 4, "--out", tmp_path / "capture")
-    assert cli("record", small, *options).code == 0
+    assert cli("record", small, "--scenario", "plain", *options).code == 0
     assert 2**21 < sum(path.stat().st_size for path in tmp_path.rglob("*.bin")) <= 2**22
     ran = cli("judge", tmp_path / "capture", "--out", tmp_path / "run")
     (case,) = llm_parity.load_report(tmp_path / "run").cases
