@@ -11,6 +11,7 @@ PARTS = (
     "real_faults",
     "standard",
     "standard_cost",
+    "compiled",
     "releases",
     "accuracy",
     "breadth",

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import pandas
 
 
-def check(model: Location, *, out: Location | None = None, **options: Any) -> Report:
+def check(model: Location | None = None, *, out: Location | None = None, **options: Any) -> Report:
     """Do what `parity check` does. Options have the flags' names, with underscores.
 
     A run folder is written only where `out` names one. Bad input raises InputError; all else is a verdict.

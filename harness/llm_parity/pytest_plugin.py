@@ -19,7 +19,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "engine-arg": {"metavar": "KEY=VALUE", "action": "append", "help": "an argument for the engine"},
     "engine-env": {"metavar": "KEY=VALUE", "action": "append", "help": "an environment variable for the engine"},
     "served-model": {"metavar": "NAME", "help": "the model's name on a server"},
-    "launch": {"metavar": "CMD", "help": "a command that starts a server, with {model} and {port}"},
+    "launch": {"metavar": "CMD", "help": "the command that starts a server; {model} stands for each test's"},
     "no-install": {"action": "store_true", "help": "never build an environment for the engine"},
     "require": {"metavar": "CHECK,...", "help": "checks that must run, or all"},
     "model": {"metavar": "MODEL", "help": "run the suite on this model"},

@@ -11,6 +11,7 @@ from llm_parity.checks.limits import Limits
 from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
+from llm_parity.records.report import EngineIdentity
 
 BLOCK = "model.layers.1.mlp"
 FAULTS = [Fault("numeric", BLOCK), Fault("numeric", ""), Fault("text", "tokenizer"), Fault("crashed", "KeyError")]
@@ -18,14 +19,15 @@ CASES = [
     *({"format": name} for name in ("as-is", "bin", "sharded", "bnb-nf4", "bnb-inflight", "lora", "w8a8")),
     *({"scenario": name} for name in ("sampled", "pressure", "prefix-cache", "adapter-reload", "weight-reload")),
 ]
+BY_URL = {"name": "vllm-serve", "engine": "http://127.0.0.1:1"}
 
 
-def script_for(session, model, shown, **options):
+def script_for(session, model, shown, name="vllm", **options):
     (case,) = plan(model, Options(max_tokens=2, **options))
-    return repro.script(prepare_case(session, case), shown, Limits())
+    return repro.script(prepare_case(session, case), EngineIdentity(name=name), shown, Limits())
 
 
-@pytest.mark.parametrize("options", CASES, ids=str)
+@pytest.mark.parametrize("options", [*CASES, BY_URL], ids=str)
 def test_the_script_defines_all_that_it_uses_and_nothing_twice(session, tiny_model, tmp_path, options):
     for number, shown in enumerate(FAULTS):
         script = script_for(session, tiny_model, shown, **options)

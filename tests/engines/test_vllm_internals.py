@@ -18,6 +18,9 @@ WORKER = Path(parity_worker.__file__).parent
 FOR_VLLM = sorted(WORKER.glob("vllm/*.py"))
 RELEASES = os.environ.get("VLLM_RELEASE", "").split() or sorted(set(DEFAULT_VERSIONS.values()))
 _OF_PYTHON_AND_TORCH = {"__mro__", "_qualified_op_name", "overloadpacket", "mantissa", "weight", "hex", "recv", "start"}
+_OF_PYTHON_AND_TORCH |= {"_fields", "_option_string_actions", "dest", "call_args", "args", "object", "result"}
+_OF_PYTHON_AND_TORCH |= {"bit_length", "serve_forever", "rfile", "wfile", "readline", "write", "match"}
+_OF_PYTHON_AND_TORCH |= {"add_subparsers", "parse_args", "patch"}
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -54,10 +57,12 @@ def test_the_list_has_every_attribute_that_the_worker_reads():
     read |= {call.args[1].value for call in by_name if isinstance(call.args[1], ast.Constant)}
 
     every = nodes_of(WORKER.rglob("*.py"))
-    own = {node.name for node in every if isinstance(node, ast.FunctionDef)}
+    own = {node.name for node in every if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))}
     own |= {node.attr for node in every if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
     own |= {getattr(node.target, "id", None) for node in every if isinstance(node, ast.AnnAssign)}
     modules = [sys.modules[alias.name] for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     kinds = (*modules, torch.nn, torch.nn.Module, torch.Tensor, os.environ, str, list, dict)
     listed = " ".join([*internals.CLASSES.values(), *internals.FUNCTIONS.values(), internals.OF_OLD_RELEASES]).split()
-    assert read - own - {name for kind in kinds for name in dir(kind)} - _OF_PYTHON_AND_TORCH - {*listed} == set()
+    listed += internals.SET_ELSEWHERE.split() + [key.partition(":")[2] for key in internals.CLASSES]
+    unlisted = read - own - {name for kind in kinds for name in dir(kind)} - _OF_PYTHON_AND_TORCH - {*listed}
+    assert not unlisted, " ".join(sorted(unlisted))

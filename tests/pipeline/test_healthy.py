@@ -76,14 +76,14 @@ def test_whole_trained_models(check, model, options, dtype):
 
 
 @slow
-def test_compiled_mode_judges_tokens_and_logits(cli, small, tmp_path):
+def test_a_compiled_case_has_its_layers_and_speaks_for_the_eager_one(cli, small, tmp_path):
     ran = cli("check", small, "--scenario", "plain,compiled", "--require", "all", "--max-tokens", 8, "--out", tmp_path)
     eager, compiled = json.loads((tmp_path / "report.json").read_text())["cases"]
     assert (ran.code, eager["eager_only"], compiled["checks"]["logits"], compiled["checks"]["layers"]) == (
         0,
         False,
         "passed",
-        "not-run",
+        "passed",
     )
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 SITE = Path(__file__).parent / "site"
 ENVIRONMENT = {"PYTHONPATH": str(SITE)}
+DIALS = ENVIRONMENT | {"PLANTED_DIALS": "1"}
+"""For faults of the kind `dial`, which work in a compiled graph too."""
 SECOND_RUNNER = {
     "PYTHONPATH": os.pathsep.join(map(str, (SITE, SITE.with_name("second_runner")))),
     "TRITON_INTERPRET": "1",

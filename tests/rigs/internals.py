@@ -18,16 +18,18 @@ CLASSES = {
     "outputs.py:RequestOutput": "request_id outputs finished prompt_token_ids prompt_logprobs num_cached_tokens",
     "outputs.py:CompletionOutput": "token_ids text logprobs finish_reason",
     "logprobs.py:Logprob": "logprob",
-    "platforms:Platform": "device_type is_cpu",
-    "config:VllmConfig": "compilation_config lora_config",
-    "config:CompilationConfig": "mode",
-    "config:CacheConfig": "block_size",
+    "platforms:Platform": "device_type is_cpu fp8_dtype",
+    "config:VllmConfig": "compilation_config lora_config cache_config device_config",
+    "config:CompilationConfig": "mode cudagraph_mode pass_config enabled_custom_ops",
+    "config:CacheConfig": "block_size kv_sharing_fast_prefill",
     "config:ModelConfig": "dtype get_vocab_size get_diff_sampling_param",
     # The engine and its scheduler.
     "v1/engine:LLMEngine": (
         "add_request abort_request step has_unfinished_requests add_lora remove_lora engine_core "
         "model_config vllm_config"
     ),
+    "v1/engine:AsyncLLM": "add_lora collective_rpc generate vllm_config",
+    "entrypoints/cli:ServeSubcommand": "subparser_init",
     "v1/engine:InprocClient": "engine_core shutdown",
     "v1/engine:EngineCore": "scheduler",
     "v1/core:Scheduler": "requests kv_cache_manager cache_config max_num_scheduled_tokens",
@@ -38,14 +40,17 @@ CLASSES = {
     # A rank, and its two model runners.
     "v1/worker:WorkerBase": "rank model_config model_runner",
     "v1/worker:Worker": "reload_weights",
-    "v1/worker/gpu/model_runner.py:GPUModelRunner": "prepare_inputs input_buffers get_model device",
-    "v1/worker/gpu/input_batch.py:InputBatch": "req_ids positions query_start_loc_np",
+    "v1/worker/gpu/model_runner.py:GPUModelRunner": "prepare_inputs input_buffers get_model device execute_model execute_model_state",
+    "v1/worker/gpu/model_runner.py:ExecuteModelState": "input_batch hidden_states slot_mappings_by_layer",
+    "v1/worker/gpu_model_runner.py:ExecuteModelState": "hidden_states slot_mappings",
+    "v1/attention/backends:FlashAttentionImpl": "do_kv_cache_update",
+    "v1/worker/gpu/input_batch.py:InputBatch": "req_ids input_ids positions query_start_loc_np",
     "v1/worker/gpu/input_batch.py:InputBuffers": "input_ids",
     "v1/worker/gpu_model_runner.py:GPUModelRunner": "_prepare_inputs input_batch input_ids get_model device",
     "v1/worker/gpu_input_batch.py:InputBatch": "req_ids num_computed_tokens_cpu",
     "v1/utils.py:CpuGpuBuffer": "gpu",
     # Adapters.
-    "lora:LoRARequest": "lora_int_id load_inplace",
+    "lora:LoRARequest": "lora_int_id lora_name load_inplace",
     "v1/worker:LoRAModelRunnerMixin": "lora_manager",
     "lora:WorkerLoRAManager": "_adapter_manager",
     "lora:LoRAModelManager": "lora_index_to_id",
@@ -66,9 +71,9 @@ CLASSES = {
     "model_executor/layers:VocabParallelEmbeddingShardIndices": "org_vocab_start_index org_vocab_end_index",
     "model_executor/layers:RotaryEmbeddingBase": "head_size",
     "model_executor/layers:Attention": (
-        "forward impl attn_backend kv_cache_dtype kv_sharing_target_layer_name query_quant"
+        "forward impl attn_backend kv_cache_dtype kv_sharing_target_layer_name query_quant kv_cache layer_name num_kv_heads head_size head_size_v"
     ),
-    "model_executor/layers:MLAAttention": "forward impl kv_cache_dtype kv_lora_rank",
+    "model_executor/layers:MLAAttention": "forward impl kv_cache_dtype kv_lora_rank qk_rope_head_dim kv_cache layer_name",
     "v1/attention:AttentionBackend": "get_name",
     # Quantised kernels and experts.
     "model_executor/layers:CompressedTensorsConfig": "scheme",
@@ -90,6 +95,8 @@ MAY_GO = ("v1/worker/gpu_model_runner.py", "v1/worker/gpu_input_batch.py")
 """The first model runner, which releases from 0.34 on do not have."""
 OF_OLD_RELEASES = "level cpu_kvcache_space_bytes lora_extra_vocab_size"
 """The worker looks for these, and does without."""
+SET_ELSEWHERE = "_k_scale _v_scale isa model_tag"
+"""No class defines these, so the search cannot find them. The slow tests use them."""
 
 
 def missing_in(package, worker_files):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from llm_parity.checkpoints.layout import is_within
 from llm_parity.pipeline.planning.scope import Scope
 from llm_parity.records.bisection import TrialOutcome
 from llm_parity.records.finding import UNJUDGED
@@ -22,6 +23,7 @@ class Fault:
     mark: str
     """The engine's exception, the first faulty module, or the finding's code."""
     needs_internals: bool = False
+    is_of_compiled: bool = False
 
     @classmethod
     def of(cls, result: CaseResult) -> "Fault":
@@ -36,7 +38,9 @@ class Fault:
             for finding in numeric
             if finding.check == "layers"
         )
-        return cls("numeric", result.first_fault or "", needs_internals=bool(result.first_fault) and not replayed)
+        return cls(
+            "numeric", result.first_fault or "", bool(result.first_fault) and not replayed, bool(result.engine.compiled)
+        )
 
     @property
     def shows_in_replay(self) -> bool:
@@ -68,6 +72,11 @@ class Fault:
             return any((finding.check, finding.code) == (self.kind, self.mark) for finding in result.errors)
         if not any(finding.check in _NUMERIC for finding in result.errors):
             return False
-        if self.mark and result.checks.get("layers") != "not-run":
-            return result.first_fault == self.mark
+        # A compiled engine shows a fault by its layer, or by one next to that.
+        if self.mark and result.checks.get("layers") != "not-run" and not result.engine.compiled:
+            return (
+                is_within(result.first_fault or "", self.mark)
+                if self.is_of_compiled
+                else result.first_fault == self.mark
+            )
         return True

@@ -12,6 +12,7 @@ from packaging.version import InvalidVersion, Version
 from llm_parity.bisect.search import boundary
 from llm_parity.bisect.trials import Trials
 from llm_parity.engines.registry import at_release, releases_of
+from llm_parity.engines.servers.command import words_of
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.bisection import Boundary, TrialOutcome
 from llm_parity.records.case import Case
@@ -111,7 +112,7 @@ class Commits:
         }
         for name in ("PYTHONPATH", *(["PATH"] if case.launch else [])):
             variables[name] = os.pathsep.join(filter(None, [str(tree), variables.get(name, os.environ.get(name))]))
-        launch = case.launch and shlex.join(map(moved, shlex.split(case.launch)))
+        launch = case.launch and shlex.join(map(moved, words_of(case.launch)))
         return case.but(engine_env=variables | {"PYTHONDONTWRITEBYTECODE": "1"}, launch=launch)
 
 

@@ -10,7 +10,7 @@ from llm_parity.bisect.issue import issue_text
 from llm_parity.bisect.trials import OutOfTimeError, Trials
 from llm_parity.bisect.workload import Shrinker
 from llm_parity.engines.protocol import EngineFailure, ProbeFailure
-from llm_parity.engines.registry import traits_of
+from llm_parity.engines.registry import in_eager_mode, switches_of_compiler, traits_of
 from llm_parity.errors import SetupError
 from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.planning.naming import without_secrets
@@ -46,7 +46,7 @@ class Investigation:
         self.bisection = self.bisection.but(**changes)
 
     def run(self, points: history.Versions | history.Commits | None = None) -> Bisection:
-        stages: list[Callable[[], None]] = [self._minimise, self._options, self._confirm]
+        stages: list[Callable[[], None]] = [self._minimise, self._options, self._confirm, self._compiler]
         try:
             if self._reproduce():
                 for stage in stages:
@@ -107,12 +107,15 @@ class Investigation:
     def _options(self) -> None:
         before, needs = self._case, []
         for name, move in options.moves(self._case, traits_of(self._case).sets_dtype):
-            outcome = self._trials.run("options", f"without {name}", move(self._case))
+            if (moved := move(self._case)) is None:
+                continue
+            outcome = self._trials.run("options", f"without {name}", moved)
             if outcome == "hit":
-                self._case = move(self._case)
+                self._case = moved
             elif (
                 outcome == "other"
-                and self._trials.run("options", f"without {name}, as it ran", move(self._original)) == "hit"
+                and (as_it_ran := move(self._original))
+                and self._trials.run("options", f"without {name}, as it ran", as_it_ran) == "hit"
             ):
                 continue  # The smallest case only just shows the fault, and now shows it elsewhere first.
             elif outcome == "skipped":
@@ -122,6 +125,13 @@ class Investigation:
                 self._set(needs=tuple(needs))
         if before.workload != self._case.workload:
             self._minimise()
+
+    def _compiler(self) -> None:
+        """Switch off each pass and custom operator by itself. The smallest case keeps them, and so its defaults."""
+        for name, switch in switches_of_compiler(self._last.engine):
+            case = switch(self._case)
+            if case and self._trials.run("options", f"without {name}", case) == "clean":
+                self._set(needs=(*self.bisection.needs, name))
 
     def _confirm(self) -> None:
         """Run the smallest case again.
@@ -165,7 +175,7 @@ class Investigation:
         first = self._result.first_fault
         if not first or self._last.checks.get("layers") == "not-run" or self._trials.fault.kind != "numeric":
             return
-        if not traits_of(self._case).forced_tokens:
+        if not traits_of(self._case).forced_tokens or self._last.engine.compiled:
             return
         # The smallest case was cut for the first fault, and may not show a second.
         others = {block.name for block in self._result.evidence.blocks if block.faulty}
@@ -174,6 +184,7 @@ class Investigation:
         try:
             # Only where the logits are wrong can putting them right prove anything.
             case = self._case if covers and self._last.checks.get("logits") == "failed" else self._original
+            case = in_eager_mode(case) if self._result.engine.compiled else case
             self._set(layers=tuple(layers.prove(self._session, case, first, self._trials.require_time)))
         except (EngineFailure, ProbeFailure, SetupError) as error:
             self._note(f"The blame could not be tested: {error}")
@@ -183,7 +194,7 @@ class Investigation:
         self._write()
         self._session.engines.close()
         self._session.say(Milestone("[repro] Running repro.py"))
-        confirmed = repro.confirm(self._out / bisection.REPRO, self._case)
+        confirmed = repro.confirm(self._out / bisection.REPRO, self._case, self._last.engine)
         self._set(repro_confirmed=confirmed)
         if confirmed is False:
             self._note(
@@ -196,8 +207,11 @@ class Investigation:
         self._set(case=case, requests=case.workload.requests, trials=tuple(self._trials.log))
         write_whole(self._out / bisection.RESULT, self.bisection.model_dump_json(indent=1))
         prepared = prepare_case(self._session, self._case)
-        script = repro.script(prepared, self._trials.fault, self._session.limits, self.bisection.layers)
+        script = repro.script(
+            prepared, self._last.engine, self._trials.fault, self._session.limits, self.bisection.layers
+        )
         write_whole(self._out / bisection.REPRO, script)
         write_whole(
-            self._out / bisection.ISSUE, issue_text(self.bisection, self._last, repro.arguments_of(prepared), script)
+            self._out / bisection.ISSUE,
+            issue_text(self.bisection, self._last, repro.arguments_of(prepared, self._last.engine), script),
         )

@@ -23,6 +23,7 @@ _NEEDS = {
     "chunked-prefill": "chunked prefill",
     "second adapter": "two LoRA adapters",
     "adapter": "a LoRA adapter",
+    "other adapters": "a request for another LoRA adapter in the same batch",
     "aborts": "an aborted request",
     "arrivals": "a request that arrives while others decode",
     "cache pressure": "a KV cache that runs full",
@@ -102,6 +103,7 @@ def issue_text(bisection: Bisection, smallest: CaseResult, arguments: dict[str, 
     batches = sorted({request.schedule.batch for request in bisection.requests})
     case = [f"Model: {bisection.case.model}, in {bisection.case.dtype}."]
     case += [f"Arguments: {', '.join(f'{name}={value!r}' for name, value in arguments.items())}."] if arguments else []
+    case += [f"Command: {bisection.case.launch}"] if bisection.case.launch else []
     case += [_request(at, request, batches) for at, request in enumerate(bisection.requests[:_MOST_REQUESTS])]
     case += [f"The fault needs {need}." for need in needs]
     engine, hardware = smallest.engine, smallest.hardware

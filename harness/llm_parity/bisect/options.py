@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 from llm_parity.checkpoints.formats import FORMATS
+from llm_parity.engines.registry import switches_of_command
 from llm_parity.pipeline.planning.sources import resolve
 from llm_parity.records.case import Case
 from llm_parity.records.workload import Request, Sampling, Workload
 
-Move = Callable[[Case], Case]
+Move = Callable[[Case], Case | None]
+"""It returns None where it no longer applies."""
 
 
 def _workload(case: Case) -> Workload:
@@ -67,6 +69,8 @@ def moves(case: Case, sets_dtype: bool) -> Iterator[tuple[str, Move]]:
         yield "chunked-prefill", partial(_each_request, Request.with_schedule, step_tokens=None)
     if workload.cache_tokens:
         yield "cache pressure", partial(_set, cache_tokens=None)
+    if any(request.schedule.beside_adapters for request in requests):
+        yield "other adapters", partial(_each_request, Request.with_schedule, beside_adapters=False)
     if any(len(batch) > 1 for batch in workload.batches()):
         yield "batching", _unbatched
     if workload.warm_cache:
@@ -96,6 +100,7 @@ def moves(case: Case, sets_dtype: bool) -> Iterator[tuple[str, Move]]:
     plainest = "gguf" if FORMATS[case.format].gguf else "as-is"
     if case.format != plainest and not FORMATS[case.format].seeded_adapter:
         yield f"format={case.format}", lambda current: current.but(format=plainest)
+    yield from switches_of_command(case)
     for key in case.engine_args:
         yield f"engine-arg {key}", partial(_without, "engine_args", key)
     if sets_dtype and case.dtype != "float32":

@@ -9,7 +9,7 @@ from typing import Any
 
 from llm_parity.bisect.fault import Fault
 from llm_parity.checks.limits import Limits, for_sample
-from llm_parity.engines.registry import repro_writer
+from llm_parity.engines.registry import repro_writer, traits_of
 from llm_parity.engines.repro import NumericFault, ReproCase, TextFault
 from llm_parity.errors import SetupError
 from llm_parity.pipeline.planning.naming import command_for, without_secrets
@@ -17,6 +17,7 @@ from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.pipeline.record.text_query import text_query_for
 from llm_parity.records.bisection import Blame
 from llm_parity.records.case import Case
+from llm_parity.records.report import EngineIdentity
 from llm_parity.system import cache, processes, secrets
 
 _ONE_STEP = 1.5
@@ -35,9 +36,11 @@ raise SystemExit(subprocess.call(shlex.split({command!r})))
 '''
 
 
-def script(prepared: PreparedCase, fault: Fault, limits: Limits, blames: tuple[Blame, ...] = ()) -> str:
+def script(
+    prepared: PreparedCase, engine: EngineIdentity, fault: Fault, limits: Limits, blames: tuple[Blame, ...] = ()
+) -> str:
     """Return a script that stands alone, or else one that calls `parity check`."""
-    case, writer, text = prepared.case, repro_writer(prepared.case), None
+    case, writer, text = prepared.case, repro_writer(prepared.case, engine), None
     if writer and fault.kind != "checkpoint":
         shown: NumericFault | TextFault | None = None
         if fault.kind == "numeric":
@@ -48,9 +51,9 @@ def script(prepared: PreparedCase, fault: Fault, limits: Limits, blames: tuple[B
     return text or _WITH_THE_HARNESS.format(command=command_for(without_secrets(case)))
 
 
-def arguments_of(prepared: PreparedCase) -> dict[str, Any]:
+def arguments_of(prepared: PreparedCase, engine: EngineIdentity) -> dict[str, Any]:
     """Return what the engine is started with, without our own probes and any secret."""
-    writer = repro_writer(prepared.case)
+    writer = repro_writer(prepared.case, engine)
     return writer.arguments(prepared.deployment) if writer else secrets.without_withheld(prepared.case.engine_args)
 
 
@@ -65,7 +68,7 @@ def _numeric_fault(prepared: PreparedCase, fault: Fault, limits: Limits, blames:
     requests = prepared.workload.requests
     row_counts = [len(request.token_ids) + request.max_tokens - 1 for request in requests]
     block = None
-    if _can_be_replayed(prepared, fault.mark):
+    if not traits_of(prepared.case).is_server and _can_be_replayed(prepared, fault.mark):
         engine_name = next((blame.engine_module for blame in blames if blame.module == fault.mark), None)
         block = fault.mark, engine_name or fault.mark
     return NumericFault(
@@ -91,9 +94,9 @@ def _can_be_replayed(prepared: PreparedCase, block: str) -> bool:
     return all(block not in (moe.moe_block, moe.router, moe.experts) for moe in layout.mixtures.values())
 
 
-def confirm(path: Path, case: Case) -> bool | None:
+def confirm(path: Path, case: Case, engine: EngineIdentity) -> bool | None:
     """Return whether the script shows the fault in a folder of its own, in a clean shell. None if it cannot run."""
-    writer = repro_writer(case)
+    writer = repro_writer(case, engine)
     python = writer.python(case) if writer else sys.executable
     if python is None:
         return None

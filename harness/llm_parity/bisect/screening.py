@@ -34,7 +34,7 @@ def screened(session: Session, case: Case, fault: Fault, fresh: bool) -> CaseRes
 
 def _is_first_fault(session: Session, prepared: PreparedCase, capture: Capture, block: str) -> bool:
     answers, layout = capture.outcome, prepared.files.sources.original.layout
-    if not isinstance(answers, Answers) or not answers.plan.taps or not layout or block not in layout.blocks:
+    if not isinstance(answers, Answers) or not answers.plan.replays_blocks or not layout or block not in layout.blocks:
         return False
     reference, trace = (
         references_of(session, prepared, capture.kernels).fp32,

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from llm_parity.checkpoints.inspection.codes import CODES
 from llm_parity.checks.adapters import check_adapters
+from llm_parity.checks.cached_layers import check_cached_layers
 from llm_parity.checks.completions import Exchange
 from llm_parity.checks.gibberish import check_gibberish
 from llm_parity.checks.layer_logits import check_layer_logits
@@ -186,7 +187,7 @@ def _ruinous_rounding(measured: Measured, plan: Plan) -> tuple[list[Finding], li
             f"KL of {floor:.2g}. That is no fault of the engine. Calibrate it again, or use dynamic scales."
         )
         findings.append(warning("logits", "rounding-ruins-model", text))
-    if plan.has_layers or is_within(floor, RUINOUS_KL):
+    if plan.replays_blocks or is_within(floor, RUINOUS_KL):
         return findings, []
     reason = "the noise floor of its quantised activations is too high to judge by"
     return findings, _for_outputs(reason, "Check it with --engine vllm in eager mode, where blocks are replayed.")
@@ -198,7 +199,7 @@ def _ruinous_dtype(numbers: Measurements, plan: Plan, dtype: str | None) -> tupl
     way_out = "Serve it in float32." if dtype == "float16" else "Serve it in float16 or float32."
     text = f"{dtype} ruins this model: in that dtype, transformers itself has a KL of {floor:.2g}. {way_out}"
     findings = [warning("logits", "dtype-ruins-model", text)] if len(numbers.positions) >= LEAST_FOR_RUIN else []
-    if plan.has_layers:  # Replay judges each block on the engine's own input, so a high floor hides nothing.
+    if plan.replays_blocks:  # Replay judges each block on the engine's own input, so a high floor hides nothing.
         return findings, []
     return findings, _for_outputs(f"the noise floor of {dtype} is too high to judge by", way_out)
 
@@ -208,11 +209,13 @@ def _layers(plan: Plan, numbers: Measurements, limits: Limits) -> list[CheckResu
     depths = not_run("layer-logits", reason if plan.explain or not numbers.blocks else NOT_ASKED)
     if numbers.blocks and not plan.lens:
         depths = not_run("layer-logits", "this model's head cannot read the stream of an earlier layer")
+    if plan.from_cache:
+        depths = not_run("layer-logits", "a compiled engine does not show the stream between its layers")
     if numbers.depths:
         depths = check_layer_logits(numbers, limits)
     if not numbers.blocks:
         return [depths, not_run("layers", reason)]
-    blocks = check_layers(numbers, limits)
+    blocks = check_cached_layers(numbers, limits) if plan.from_cache else check_layers(numbers, limits)
     if numbers.unreplayed and blocks.state == "passed":
         return [depths, replace(not_run("layers", reason), metrics=blocks.metrics)]
     return [depths, blocks]

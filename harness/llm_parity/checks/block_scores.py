@@ -106,7 +106,7 @@ def _kind_of(block: Block) -> tuple[object, ...]:
 
 
 def _score_block(block: Block, bias: float, limits: Limits) -> Scored:
-    request = block.rows.request
+    request, limits = block.rows.request, limits.through_cache() if block.from_cache else limits
     rows, phases = _score_rows(block, np.arange(len(request)), bias, limits)
     groups: list[Phase] = []
     faulty = set(request[~(rows <= limits.row)].tolist())
@@ -192,7 +192,8 @@ def _score_rows(
                 for_sample(limits.block, limits.row, count),
                 for_sample(limits.gain, limits.row / 2, count),
             )
-            phases.append(Phase(name, score, limit, gain, max(block.unit, typical / 3), gain_limit, request, slot))
+            gain_unit = max(block.unit, typical * block.gain_share)
+            phases.append(Phase(name, score, limit, gain, gain_unit, gain_limit, request, slot))
     return rows, phases
 
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
+from llm_parity.checkpoints.layout import Layout
 from llm_parity.checks.applying import run_of
 from llm_parity.checks.scenario import Run, took_path
+from llm_parity.engines.protocol import Traits
 from llm_parity.measure.captures import Measured
 from llm_parity.records.capture import Answers, Capture
-from llm_parity.records.coverage import Coverage
+from llm_parity.records.coverage import Coverage, Plan
+from llm_parity.records.finding import listing
+from llm_parity.records.trace import Tap
 from llm_parity.workloads.material import LEAST_PAST_A_LENGTH
 
 _PATHS = {
@@ -24,12 +28,13 @@ _PATHS = {
     "adapter-reload": "a reload of an adapter",
 }
 """By the scenario that takes each."""
-_WITHOUT_SCHEDULER = ("chat", "stop", "sampled")
+_OF_ANY_ENGINE = ("chat", "stop", "sampled")
+_OF_SERVERS = ("prefix-cache", "chunked-prefill", "mixed-adapters")
 _TRIED_BY_PART = {"prefix-cache": "shared prefix", "chunked-prefill": "chunks"}
 
 
 def with_reach(coverage: Coverage, capture: Capture, answers: Answers, measured: Measured, has_chats: bool) -> Coverage:
-    workload = measured.workload
+    workload, traits = measured.workload, measured.traits
     run, parts = run_of(capture, answers, measured), workload.parts
     lengths = (len(workload.requests[p.request].token_ids) + p.index + 1 for p in measured.numbers.positions)
     if not (longest := max(lengths, default=0)):
@@ -37,11 +42,13 @@ def with_reach(coverage: Coverage, capture: Capture, answers: Answers, measured:
     taken = [name for name in _PATHS if _took(name, run, capture.case.scenario, parts)]
     possible = [
         name
-        for name in (_PATHS if capture.has_scheduler else _WITHOUT_SCHEDULER)
-        if (has_chats or name != "chat") and (workload.adapters or "adapter" not in name)
+        for name in _PATHS
+        if (traits.scheduler or name in _OF_ANY_ENGINE or (traits.is_server and name in _OF_SERVERS))
+        and (has_chats or name != "chat")
+        and (workload.adapters or "adapter" not in name)
     ]
-    left = [_path_not_taken(name, parts) for name in possible if name not in taken]
-    not_covered = (*_lengths(measured, answers, longest), *left, *_of_the_engine(capture, answers, measured))
+    left = [_path_not_taken(name, capture.case.scenario, run, traits) for name in possible if name not in taken]
+    not_covered = (*_lengths(measured, answers, longest), *left, *_of_the_engine(answers.plan, measured))
     paths = (*_of_batches(run), *(_PATHS[name] for name in taken))
     return coverage.but(longest_sequence=longest, paths=paths, not_covered=not_covered)
 
@@ -55,6 +62,8 @@ def _took(name: str, run: Run, scenario: str, parts: list[str]) -> bool:
         )
     if name == "pressure":
         return any(completion.preemptions for completion in run.completions)
+    if name == "prefix-cache":
+        return any(completion.cached_tokens for completion in run.completions)
     if name == "adapter-reload":
         return run.workload.one_adapter_name
     return took_path(name, run)
@@ -67,9 +76,13 @@ def _of_batches(run: Run) -> Iterator[str]:
             yield "late arrivals"
 
 
-def _path_not_taken(name: str, parts: list[str]) -> str:
-    what = _PATHS[name][0].upper() + _PATHS[name][1:]
-    if _TRIED_BY_PART.get(name) in parts:
+def _path_not_taken(name: str, scenario: str, run: Run, traits: Traits) -> str:
+    what, was_tried = _PATHS[name][0].upper() + _PATHS[name][1:], _TRIED_BY_PART.get(name) in run.workload.parts
+    if traits.is_server and name == "chunked-prefill":
+        return f"{what}, which the server was not seen to use. Give a prompt longer than its steps with --prompts."
+    if traits.is_server and name == "prefix-cache" and (was_tried or scenario == name):
+        return f"{what}: a prefix was sent again, and the server did not show that it came from the cache."
+    if was_tried:
         return f"{what}, which this engine did not use. If you serve with it, switch it on with --engine-arg."
     return f"{what}. Use --scenario {name}."
 
@@ -90,10 +103,27 @@ def _lengths(measured: Measured, answers: Answers, longest: int) -> Iterator[str
         )
 
 
-def _of_the_engine(capture: Capture, answers: Answers, measured: Measured) -> Iterator[str]:
-    if capture.engine.code_hash:
-        yield "The HTTP server around the engine. Give its URL with --engine, or its command with --launch."
-    else:
-        yield "Layers, weights and the scheduler's paths, which a server does not show. Use --engine vllm."
+def _of_the_engine(plan: Plan, measured: Measured) -> Iterator[str]:
+    if not measured.traits.is_server:
+        yield "The HTTP server around the engine. Give its command with --launch, or its URL with --engine."
+    elif not plan.has_layers and not plan.weights:
+        yield (
+            "Layers and weights, which a server's API does not show. Give a `vllm serve` command with --launch; "
+            "for a container, run `parity record` inside it (docs/servers.md)."
+        )
+    if plan.from_cache and measured.layout:
+        yield from _unread(plan, measured.layout)
     if measured.layout and measured.layout.towers:
         yield "Images and audio. No option covers them yet."
+
+
+def _unread(plan: Plan, layout: Layout) -> Iterator[str]:
+    """Say what the KV cache does not show of a compiled engine."""
+    yield "Faults below a layer's rounding, such as a soft cap that is ignored. Check the engine in eager mode too."
+    read = {layout.layer_of(tap.module) for tap in plan.taps}
+    if unread := [layout.layer(layer) for layer in range(layout.depth) if layer not in read]:
+        yield f"The state of {listing(unread, 2)}, which is not read. Each is judged with the layers around it."
+    if Tap(layout.final_norm or "") not in plan.taps:
+        yield "The last layer, which shows only in the logits. Check the engine in eager mode too."
+    if layout.mixtures:
+        yield "The choice of experts where scores all but tie. Check the engine in eager mode too."

@@ -34,7 +34,7 @@ def check_layers(measured: Measurements, limits: Limits) -> CheckResult:
     firsts: dict[str, Scored] = {}
     for item in faulty:
         firsts.setdefault(item.block.name, item)
-    findings = [_skipped(item, measured) or _finding(item) for item in firsts.values()]
+    findings = [_skipped(item, measured) or finding_of(item) for item in firsts.values()]
     if len(findings) > _MOST_FINDINGS:
         rest = list(firsts)[_MOST_FINDINGS:]
         text = f"{len(rest)} later modules are faulty too: {listing(rest)}."
@@ -50,18 +50,21 @@ def check_layers(measured: Measurements, limits: Limits) -> CheckResult:
     if measured.unpaired_blocks:
         text = f"The engine has no module like {listing(measured.unpaired_blocks, 2)}. Each was judged with its layer."
         findings.append(info("layers", "blocks-unpaired", text))
-    metrics = {
+    return CheckResult("layers", findings, metrics_of(scored), symptoms=symptoms)
+
+
+def metrics_of(scored: list[Scored]) -> dict[str, float]:
+    return {
         "block_score": max(phase.score for item in scored for phase in item.phases),
         "row_score": max(float(item.rows.max()) for item in scored),
         "gain_score": max(phase.gain_score for item in scored for phase in item.phases),
     }
-    return CheckResult("layers", findings, metrics, symptoms=symptoms)
 
 
 def _symptoms(faulty: list[Scored], measured: Measurements) -> list[Symptom]:
     symptoms = []
     for item in faulty:
-        finding = _skipped(item, measured) or _finding(item)
+        finding = _skipped(item, measured) or finding_of(item)
         code = "rotary-error" if _follows_from_rotary(item, faulty) else finding.code
         symptoms.append(in_requests("layers", code, item.faulty_requests, finding.where))
     return symptoms
@@ -92,7 +95,7 @@ def _skipped(item: Scored, measured: Measurements) -> Finding | None:
     return error("layers", "block-skipped", text, block) if block else None
 
 
-def _finding(item: Scored) -> Finding:
+def finding_of(item: Scored) -> Finding:
     block, what = item.block, _WHAT.get(item.block.kind, "error")
     is_scale = False
     subject = f"its {block.kind} are" if block.kind in OPERANDS else "its output is"

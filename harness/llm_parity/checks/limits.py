@@ -1,7 +1,7 @@
 """Every limit, in one place."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Limits:
         """
         return Limits(**{name: limit * (1 + math.log10(runs) / 5) for name, limit in vars(self).items()})
 
+    def through_cache(self) -> "Limits":
+        """Return the limits for a compiled engine's layers, where the score is a step up from the layer before."""
+        return replace(self, block=self.block * STEP_SHARE)
+
     def for_groups(self, count: int) -> "Limits":
         """Return the limits for each of `count` requests or places in the batch.
 
@@ -54,6 +58,8 @@ def for_sample(many: float, single: float, count: float) -> float:
 
 GROUPS_AS_ALONE = 64
 LEAST_FOR_GAIN = 8
+STEP_SHARE = 0.8
+"""Of the limit for a block. A step is measured on the whole stream, where no one kernel's rounding stands out."""
 MOST_TRUNCATION = 1.5
 """Rounding units by which a kernel may shrink its output in every layer. One that cuts bits off, as vLLM's AVX2 kernels
 for RoPE and attention do, loses 0.72 units each time. This allows for two."""

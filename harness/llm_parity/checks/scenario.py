@@ -41,12 +41,23 @@ def _stop(run: Run) -> Shown:
     return count, f"{count} of {len(run.completions)} requests ended at a stop"
 
 
+def _most_in_flight(run: Run) -> int:
+    return max(completion.in_flight for completion in run.completions)
+
+
 def _batch(run: Run) -> Shown:
-    sizes = [len(step) for step in run.steps] or [0]
+    if not run.steps:
+        at_once = _most_in_flight(run)
+        return at_once > 1, f"the server had from 1 to {at_once} requests at once"
+    sizes = [len(step) for step in run.steps]
     return min(sizes) == 1 < max(sizes), f"steps held from {min(sizes)} to {max(sizes)} requests"
 
 
 def _prefix_cache(run: Run) -> Shown:
+    if _most_in_flight(run) and all(completion.cached_tokens is None for completion in run.completions):
+        return len(
+            run.workload.batches()
+        ) > 1, "a prefix was sent again. The server does not say what its cache supplied"
     counts = [completion.cached_tokens or 0 for completion in run.completions]
     return max(counts) and not min(counts), f"the cache supplied {counts} tokens to the requests"
 
@@ -59,6 +70,9 @@ def _chunked_prefill(run: Run) -> Shown:
 
 
 def _mixed_adapters(run: Run) -> Shown:
+    if _most_in_flight(run):
+        mixed = [at for at in run.workload.beside_other_adapters() if run.completions[at].in_flight > 1]
+        return mixed, f"{len(mixed)} requests reached the server while it had one for another adapter"
     most = max((len({run.workload.requests[at].adapter for at, _, _ in step}) for step in run.steps), default=0)
     return most > 1, f"one step served up to {most} of the base and its adapters"
 
@@ -104,7 +118,7 @@ def _speculative(run: Run) -> Shown:
 
 
 def _pressure(run: Run) -> Shown:
-    if in_flight := max(completion.in_flight for completion in run.completions):
+    if in_flight := _most_in_flight(run):
         return in_flight > 1, f"the server had up to {in_flight} requests at once. It does not show preemptions"
     firsts: dict[int, int] = {}
     for number, step in enumerate(run.steps):

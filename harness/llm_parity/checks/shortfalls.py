@@ -43,6 +43,10 @@ def _of_layers(plan: Plan, measured: Measured) -> str | None:
         return f"the reference has no rows like those of {listing(numbers.unreached_taps, 2)}"
     if count := _lacking_logits(plan, numbers):
         return f"the logits of {count} positions were not recorded, so the head was not replayed"
+    if plan.from_cache and measured.layout:
+        judged = {block.name for block in numbers.blocks if block.kind in ("values", "norm")}
+        if unjudged := [tap.module for tap in plan.taps if measured.layout.block_of(tap.module) not in judged]:
+            return f"before {unjudged[0]}, the choice of experts is all but a tie in every row"
     has_rotary = any(block.kind == "rotary" for block in numbers.blocks)
     if measured.has_internals and plan.rotary and numbers.has_angles and not has_rotary:
         return "the rotary embedding was not probed"

@@ -14,7 +14,7 @@ from llm_parity.checks.shortfalls import shortfalls
 from llm_parity.checks.text import Tokenizer
 from llm_parity.measure.captures import Measured
 from llm_parity.records.capture import Answers, Capture, Failure
-from llm_parity.records.case import CHECKS, Case
+from llm_parity.records.case import AVAILABLE, CHECKS, INSIDE_CHECKS
 from llm_parity.records.coverage import Coverage, Gap, level_of
 from llm_parity.records.finding import (
     FAILURES,
@@ -67,7 +67,7 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
     if compared < asked:  # Whatever the cause, and also one that nothing above knows of.
         gaps.append(Gap(check="tokens", reason=f"only {compared} of {asked} positions could be compared"))
     results = [_short_of(result, gaps) for result in results]
-    required = _planned_checks(answers) | _required_checks(capture.case, answers, bool(measured.engine_config.compiled))
+    required = _planned_checks(answers) | _required_checks(capture, answers, measured)
     is_untried = any(gap.check == "checkpoint" for gap in gaps)
     state = _state_of(results, required)
     state = "not-run" if is_untried and state == "passed" else state
@@ -80,7 +80,7 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
     if verdict == "inconclusive":
         findings += _why_inconclusive(_unmet(results, required), gaps)
     ran = [result.check for result in results if result.state != "not-run"]
-    level = level_of(ran, has_unpaired_blocks=bool(measured.numbers.unpaired_blocks))
+    level = level_of(ran, has_unpaired_blocks=answers.plan.from_cache or bool(measured.numbers.unpaired_blocks))
     order = [tap.module for tap in answers.plan.taps if tap.part == "output"]
     coverage = Coverage(level=level, positions_asked=asked, positions_compared=compared)
     coverage = with_reach(coverage, capture, answers, measured, tokenizer.has_chat_template)
@@ -173,13 +173,16 @@ def _planned_checks(answers: Answers) -> set[str]:
     return {name for name, is_planned in planned.items() if is_planned}
 
 
-def _required_checks(case: Case, answers: Answers, is_compiled: bool) -> set[str]:
+def _required_checks(capture: Capture, answers: Answers, measured: Measured) -> set[str]:
     """Return the checks that the user requires. A search is not held to those that it leaves out."""
     if not answers.plan.explain:
         return set()
-    required = set(case.require)
-    if "all" in required:  # All that there are in this mode: compiled code cannot be probed.
-        required |= set(CHECKS) - ({"layers", "layer-logits"} if is_compiled else set())
+    required = set(capture.case.require)
+    if required & {"all", AVAILABLE}:
+        # Under the compiler, `layers` is in the plan where the model's cache can be read.
+        left_out = {"layers", "layer-logits"} if capture.engine.compiled else set()
+        left_out |= set() if "all" in required or measured.traits.shows_insides else set(INSIDE_CHECKS)
+        required |= set(CHECKS) - left_out
     return required
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def check(
-    model: o.Model,
+    model: o.ServedOrNamed = None,
     revision: o.Revision = None,
     trust_remote_code: o.Trust = False,
     format: o.Format = None,

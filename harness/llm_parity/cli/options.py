@@ -15,6 +15,14 @@ def option(text: str, metavar: str | None = None, *flags: str) -> Any:
 
 
 Model = Annotated[str, typer.Argument(help="A hub id, a folder, an adapter's folder or a GGUF file.", metavar="MODEL")]
+ServedOrNamed = Annotated[
+    str | None,
+    typer.Argument(
+        help="A hub id, a folder, an adapter's folder or a GGUF file. With --launch, by default the command's.",
+        metavar="[MODEL]",
+        show_default=False,
+    ),
+]
 RunDir = Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN_DIR")]
 CaseId = Annotated[str | None, option("A case's id, or part of it. Default: the one that failed.", "ID", "--case")]
 TrustRun = Annotated[bool, option("Run what a run folder from elsewhere says to run.", None, "--trust-run")]
@@ -41,7 +49,7 @@ EnginePython = Annotated[str | None, option("An interpreter that has the engine,
 EngineArg = Annotated[list[str] | None, option("An argument for the engine. May be repeated.", "KEY=VALUE")]
 EngineEnv = Annotated[list[str] | None, option("An environment variable for it. May be repeated.", "KEY=VALUE")]
 ServedModel = Annotated[str | None, option("The model's or adapter's name on a server.", "NAME")]
-Launch = Annotated[str | None, option("A command that starts a server, with {model} and {port}.", "CMD")]
+Launch = Annotated[str | None, option("The command that starts your server, as it is.", "CMD")]
 Dtype = Annotated[list[str] | None, option("bfloat16, float16 or float32. Default: as engines choose.", "D,...")]
 Scenario = Annotated[
     list[str] | None,
@@ -53,7 +61,9 @@ Scenario = Annotated[
 ]
 Prompts = Annotated[Path | None, option("Text with one prompt a line; or JSON, CSV, TSV, Parquet or YAML.", "FILE")]
 MaxTokens = Annotated[int | None, option("Tokens to generate for each prompt. Default: 32.", "N")]
-Require = Annotated[list[str] | None, option("Checks that must run, or all; else inconclusive.", "CHECK,...")]
+Require = Annotated[
+    list[str] | None, option("Checks that must run, or all, or available; else inconclusive.", "CHECK,...")
+]
 NoInstall = Annotated[bool, option("Never build an environment for the engine.", None, "--no-install")]
 Timeout = Annotated[float | None, option("Seconds to wait for each answer of the engine. Default: 900.", "S")]
 Out = Annotated[Path | None, option("The run folder. Default: a new one under reports/.", "DIR")]

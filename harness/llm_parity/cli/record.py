@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @o.with_options_of(check)
 def record(
-    model: o.Model,
+    model: o.ServedOrNamed = None,
     out: Annotated[Path | None, typer.Option(help="The folder for the capture. Required.", metavar="DIR")] = None,
     **shared: Any,
 ) -> None:

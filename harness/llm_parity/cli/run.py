@@ -21,7 +21,10 @@ def run(
     known_faults: Annotated[Path | None, typer.Option(help="In place of the matrix's.", metavar="FILE")] = None,
     fail_on: Annotated[str | None, typer.Option(help="any (default) or changes.", metavar="WHAT")] = None,
     release: Annotated[
-        bool, typer.Option("--release", help="Install nothing, require all checks, and fail on any failure.")
+        bool,
+        typer.Option(
+            "--release", help="Install nothing, require every check that the engine can give, and fail on any failure."
+        ),
     ] = False,
     accept_lost_coverage: Annotated[
         bool, typer.Option("--accept-lost-coverage", help="Hold later runs only to what this one compares.")
@@ -32,7 +35,7 @@ def run(
     **shared: Any,
 ) -> None:
     """Run a matrix of cases, and compare it with the last run. With the same --out, an interrupted run goes on."""
-    overrides = o.given(shared) | ({"no_install": True, "require": "all"} if release else {})
+    overrides = o.given(shared) | ({"no_install": True} if release else {})
     from llm_parity.nightly import cluster
     from llm_parity.nightly import matrix as matrices
     from llm_parity.nightly.job import Job
@@ -49,7 +52,7 @@ def run(
     cluster_gpus = cluster.most_gpus(ray) if ray else None
     if cluster_gpus == 0:
         terminal.show("The cluster has no GPU, and its autoscaler offers none, so the cases run on CPUs.", stderr=True)
-    matrix = matrices.load(matrix_file, overrides, cluster_gpus)
+    matrix = matrices.load(matrix_file, overrides, cluster_gpus, release)
     matrix.known_faults = known_faults or matrix.known_faults
     matrix.bisect_budget = matrix.bisect_budget if bisect_budget is None else bisect_budget
     for doubt in (*matrix.doubts, *(faults.doubts(faults.load(matrix.known_faults)) if matrix.known_faults else ())):

@@ -23,6 +23,8 @@ class EngineConfig:
     """None where neither the flags nor the workload decide it."""
     context: int | None = None
     """The longest sequence, where the flags set it."""
+    step_tokens: int | None = None
+    """How many tokens a server's step takes, where its command sets that."""
     quantisation: str | None = None
     """The method by which it quantises weights as it loads them, other than bitsandbytes."""
     bnb_inflight: bool = False
@@ -38,6 +40,15 @@ class EngineConfig:
     """It may run the checkpoint as another kind of model than its config says."""
     lora_flags: Mapping[str, object] = field(default_factory=dict)
     """The flags that concern adapters, for messages."""
+
+    @property
+    def why_probes_may_not_fit(self) -> str | None:
+        """Why the probes may miss rows. They are tried all the same."""
+        if self.gpu_count > self.ranks:
+            return "layer probes do not follow pipeline or data parallelism"
+        if self.speculative_method not in (None, "ngram"):
+            return "layer probes are not known to follow this kind of speculative decoding"
+        return None
 
     def quantises_with_bnb(self, model: Checkpoint) -> bool:
         return self.bnb_inflight and not model.gguf and not model.quantisation

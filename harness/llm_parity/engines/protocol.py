@@ -2,7 +2,7 @@
 
 import re
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,7 +23,7 @@ _UNSUPPORTED = re.compile(
     r"unknown model architecture|(?-i:Unsupported) ",
     re.IGNORECASE,
 )
-_ERROR_LINE = re.compile(r"\b[\w.]*(?:Error|Exception): .*|\berror\b.*")
+_ERROR_LINE = re.compile(r"\b[\w.]*(?:Error|Exception): .*|\berror\b(?!\.?$).*")
 _ENDING = re.compile(r"\w+(Error|Exception)\b|SIG[A-Z]+")
 _HARMLESS = re.compile(r"WARN|Warning:|\b(INFO|DEBUG)\b")
 
@@ -103,6 +103,10 @@ class Traits:
     """It can be made to decode given tokens, with given rows in place of its own."""
     scheduler: bool = False
     """Its batches, cache, chunks, compiling and each request's adapter can be set and watched."""
+    shows_insides: bool = False
+    """Probes go into it, for its layers and weights."""
+    is_server: bool = False
+    """Requests go to it over HTTP."""
     one_at_a_time: bool = False
     """It never has two requests at once."""
     takes_api_chats: bool = True
@@ -180,7 +184,10 @@ class PairingResult:
     unpaired_layers: list[str] = field(default_factory=list)
     """No tap shows the stream as they get it."""
     uncalled_blocks: list[str] = field(default_factory=list)
-    truncating_blocks: frozenset[str] = frozenset()
+    truncating_blocks: frozenset[str] | None = frozenset()
+    """None where any may."""
+    from_cache: bool = False
+    """The engine is compiled, so the taps are its KV cache and its final hidden state."""
 
 
 @dataclass(frozen=True)
@@ -229,6 +236,10 @@ class Runner(Protocol):
     """The longest sequence that it takes. None for a server that does not say."""
     takes_token_ids: bool
     """It takes prompts as token ids, and answers with them."""
+    serves_base: bool
+    """It takes requests for the base model beside those for the deployment's adapters."""
+    other_adapters: list[str]
+    """The names of a server's adapters that the deployment does not have."""
 
     def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Output]: ...
     def text(self, query: TextQuery) -> TextReply: ...
@@ -238,7 +249,7 @@ class TapSource(Protocol):
     """Records the logits, and the activations between modules, while the runner generates."""
 
     def pair_modules(self) -> PairingResult:
-        """Pair the engine's modules with transformers'. It needs eager mode, and may raise ProbeFailure."""
+        """Pair the engine's modules with transformers'. It may raise ProbeFailure."""
 
     def recording(self, workload: Workload, request: TraceRequest) -> AbstractContextManager[None]:
         """Record what the runner computes for `workload` within this context, into `request.folder`."""
@@ -269,7 +280,14 @@ class LoadedEngine:
         """Generate, and record what `request` asks for where there are taps."""
         with self.taps.recording(workload, request) if self.taps else nullcontext():
             outputs = self.runner.generate(workload, vocabulary)
-        return Trace(outputs, ranks_in(request.folder))
+        ranks = ranks_in(request.folder)
+        # Where the API does not say what the cache supplied, a request's first step does.
+        starts = {at: start for rank in ranks[:1] for step in reversed(rank.steps) for at, start, _ in step}
+        outputs = [
+            replace(output, cached_tokens=starts.get(at)) if output.cached_tokens is None else output
+            for at, output in enumerate(outputs)
+        ]
+        return Trace(outputs, ranks)
 
 
 class Engine(Protocol):

@@ -16,18 +16,22 @@ from llm_parity.engines.llama_cpp.engine import LlamaCppEngine
 from llm_parity.engines.protocol import Engine, Traits
 from llm_parity.engines.repro import ReproWriter
 from llm_parity.engines.servers.engine import LaunchedEngine, RunningEngine
+from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.engines.transformers.engine import TransformersEngine
-from llm_parity.engines.vllm import environments, flags
+from llm_parity.engines.vllm import environments, flags, switches
 from llm_parity.engines.vllm.engine import VllmEngine
+from llm_parity.engines.vllm.repro.server import ServerReproWriter
 from llm_parity.engines.vllm.repro.writer import VllmReproWriter
+from llm_parity.engines.vllm.serve.engine import VllmServerEngine
+from llm_parity.engines.vllm.switches import Switch
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.records.case import Case
+from llm_parity.records.report import EngineIdentity
 from llm_parity.system import secrets
 from llm_parity.system.progress import Say
 
 Kind = type[VllmEngine] | type[TransformersEngine] | type[LlamaCppEngine] | type[LaunchedEngine] | type[RunningEngine]
 _BY_NAME: dict[str, Kind] = {kind.traits.name: kind for kind in (VllmEngine, TransformersEngine, LlamaCppEngine)}
-_REPRO_WRITERS: dict[Kind, ReproWriter] = {VllmEngine: VllmReproWriter()}
 _WHEEL = "vllm@"
 
 
@@ -35,7 +39,7 @@ def _kind(case: Case) -> Kind:
     """Return the engine's class. It never raises, so that a stored case keeps its name whatever it holds."""
     spec = case.engine.lower()
     if case.launch:
-        return LaunchedEngine
+        return VllmServerEngine if case.launch_args else LaunchedEngine
     if spec.startswith(("http://", "https://")):
         return RunningEngine
     return _BY_NAME.get(spec, VllmEngine)
@@ -52,12 +56,20 @@ def traits_of(case: Case) -> Traits:
     if case.engine_python and not shutil.which(os.path.expanduser(case.engine_python)):
         raise InputError(f"--engine-python {case.engine_python} is not a program. Name an environment's bin/python.")
     kind.validate(case)
-    return kind.traits
+    return unchecked_traits_of(case)
+
+
+def unchecked_traits_of(case: Case) -> Traits:
+    """Return the same for a case that has run, whatever this machine has."""
+    traits = _kind(case).traits
+    names_its_model = case.launch and "{model}" not in case.launch
+    on_request = ("lora",) if "{adapter}" in (case.launch or "") else ()
+    return replace(traits, formats=("as-is",), on_request=on_request) if names_its_model else traits
 
 
 def config_of(case: Case) -> EngineConfig:
     """Return the settings that the case's engine runs with: its flags, and what the format and the workload add."""
-    config = _kind(case).read_config(case.engine_args)
+    config = _kind(case).read_config((case.launch and case.launch_args) or case.engine_args)
     if FORMATS.get(case.format, FORMATS["as-is"]).inflight:
         config = replace(config, bnb_inflight=True)
     needs_compiling = case.workload.compiled if case.workload else case.scenario == "compiled"
@@ -103,9 +115,24 @@ def at_release(case: Case, version: str) -> Case:
     return case.but(engine=f"{_kind(case).traits.name}=={version}", engine_python=None)
 
 
-def repro_writer(case: Case) -> ReproWriter | None:
+def repro_writer(case: Case, engine: EngineIdentity) -> ReproWriter | None:
     """Return None for an engine that no script drives without the harness."""
-    return _REPRO_WRITERS.get(_kind(case))
+    if _kind(case) is VllmEngine:
+        return VllmReproWriter()
+    return ServerReproWriter(engine) if engine.name == VllmServe.name else None
+
+
+def in_eager_mode(case: Case) -> Case:
+    """Return a compiled case without its compiler. Only vLLM says that it has one."""
+    return switches.in_eager_mode(case)
+
+
+def switches_of_command(case: Case) -> list[tuple[str, Switch]]:
+    return list(switches.of_a_command(case)) if _kind(case) is VllmServerEngine else []
+
+
+def switches_of_compiler(engine: EngineIdentity) -> list[tuple[str, Switch]]:
+    return list(switches.of_the_compiler(engine))
 
 
 def create(case: Case, scratch: Path, say: Say) -> Engine:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.engines.config import EngineConfig
-from llm_parity.engines.registry import config_of
+from llm_parity.engines.protocol import Traits
+from llm_parity.engines.registry import config_of, unchecked_traits_of
 from llm_parity.errors import SetupError, describe
 from llm_parity.measure import quantising
 from llm_parity.measure.copies import CopyMeasurements, measure_copy_in_case
@@ -32,6 +33,7 @@ class Measured:
 
     numbers: Measurements
     engine_config: EngineConfig
+    traits: Traits
     workload: Workload
     """With the prompts as the engine read them. The text check says if those are the wrong ones."""
     completions: list[Generated]
@@ -85,8 +87,8 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         say("Replaying on the reference")
         with computing():
             lens, effects = plan.explain and plan.lens, not files.reference_has_adapter_merged
-            taps = [*plan.taps]
-            numbers = measure(reference, workload, trace, taps, internals, lens=lens, effects=effects, suspects=True)
+            options = {"lens": lens, "effects": effects, "suspects": True, "from_cache": plan.from_cache}
+            numbers = measure(reference, workload, trace, [*plan.taps], internals, None, **options)
             return _as_planned(numbers, plan)
 
     # Formats with equal weights give equal traces, and then the reference's work is done already.
@@ -101,6 +103,7 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
     return Measured(
         numbers=numbers,
         engine_config=config,
+        traits=unchecked_traits_of(capture.case),
         workload=workload,
         completions=completions,
         requests_without_token_ids=requests_without_token_ids,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,8 +73,10 @@ class Ledger:
         if (least := self.least_floor(forward_pass, kind, least_floor)) is not None:
             floor = np.maximum(floor, least)
         rank = None if agree else self._ranks[worst].rank
-        self.add(forward_pass, name, layer, kind, (error, floor, gain), unit_of(forward_pass, name, kind))
-        self.blocks[-1] = replace(self.blocks[-1], rank=rank, step=step, spans=spans, is_unrelated=is_unrelated)
+        details = {"rank": rank, "step": step, "spans": spans, "is_unrelated": is_unrelated}
+        self.add(
+            forward_pass, name, layer, kind, (error, floor, gain), unit_of(forward_pass, name, kind), True, **details
+        )
 
     def add(
         self,
@@ -83,12 +86,14 @@ class Ledger:
         kind: BlockKind,
         scores: tuple[np.ndarray, np.ndarray, np.ndarray],
         unit: float,
+        judged: np.ndarray | bool = True,
+        **details: Any,
     ) -> None:
         """Keep a block's scores. Rows that the prefix cache supplied count for the request that computed them."""
-        is_own_row = self._own[forward_pass.padded.rows]
+        is_own_row = self._own[forward_pass.padded.rows] & judged
         error, floor, gain = (values[is_own_row] for values in scores)
         rows = self.rows_at(forward_pass.padded.rows[is_own_row])
-        self.blocks.append(Block(name, layer, kind, rows, error, floor, gain, unit))
+        self.blocks.append(Block(name, layer, kind, rows, error, floor, gain, unit, **details))
 
 
 def unit_of(forward_pass: Pass, name: str, kind: BlockKind) -> float:

@@ -12,7 +12,7 @@ import torch
 from llm_parity.checkpoints.context import named_lengths
 from llm_parity.measure import operands
 from llm_parity.measure.alignment import Alignment
-from llm_parity.records.trace import OPERANDS, Tap
+from llm_parity.records.trace import Tap
 from llm_parity.reference.models.batch import MOST_ROWS, Batch, Sequence
 from llm_parity.reference.models.layerwise import LayerwiseModel
 from llm_parity.reference.models.passes import Pass
@@ -100,7 +100,7 @@ def chunk_starts(sequence: Sequence, alignment: Alignment) -> list[int]:
 def runs_in_spans(variant: StreamedReference, taps: list[Tap]) -> bool:
     """Return whether keys and values are all that a row needs of the earlier ones, and the trace has them."""
     layout = variant.layout
-    needed = {Tap(block, part) for block in layout.attention_blocks for part in OPERANDS}
+    needed = {Tap(block, part) for block in layout.attention_blocks for part in ("keys", "values")}
     if "mixer" in layout.blocks.values() or variant.rope_follows_length or variant.fp32.caches or needed - set(taps):
         return False
     if variant not in _runs_in_spans:

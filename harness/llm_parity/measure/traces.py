@@ -11,6 +11,7 @@ import torch
 
 from llm_parity.measure.adapter_effect import RoundingOfUpdate, with_effects
 from llm_parity.measure.alignment import Alignment, lost_taps
+from llm_parity.measure.cached.replay import CacheReplay
 from llm_parity.measure.expert_audit import audit_expert_values, audit_experts
 from llm_parity.measure.floors import floor_spread, set_aside_unjudged, widen_floors
 from llm_parity.measure.ledger import Ledger, joined_blocks
@@ -50,10 +51,12 @@ def measure(
     lens: bool = True,
     effects: bool = False,
     suspects: bool = False,
+    from_cache: bool = False,
 ) -> Measurements:
     """Measure a trace.
 
     With `effects`, requests for an adapter also run on the base, to measure how much of its update is served.
+    With `from_cache`, the taps are a compiled engine's.
     """
     measurements = Measurements(unit=arithmetic.rounding_unit(getattr(torch, reference.spec.dtype)))
     sequences = [s for s in sequences_of(workload, trace.completions) if only is None or s.request in only]
@@ -78,7 +81,8 @@ def measure(
                     if effects and adapter is not None:
                         stack.enter_context(roundings[adapter].watching(variant))
                     if taps and alignment and group is traced and isinstance(variant, StreamedReference):
-                        replay = partial(_replay, measurements, variant, taps, alignment, lens)
+                        how = _replay_from_cache if from_cache else partial(_replay, lens)
+                        replay = partial(how, measurements, variant, taps, alignment)
                         if trace.completions[batch.sequences[0].request].prompt_logprobs:  # They need every row.
                             batch, logits, score_head, per_layer = replay(batch, Forms())
                         else:
@@ -96,7 +100,7 @@ def measure(
                         measurements.depths += per_layer.depths(variant.fp32, logits, without=unsteady)
                 measurements.positions += positions
                 _compare_prompts(measurements, trace, batch, logits)
-        if taps and alignment and traced:
+        if taps and alignment and traced and not from_cache:
             variant, own = _usual_variant(reference, workload, traced)
             if isinstance(variant, StreamedReference):
                 measurements.blocks += replay_rotaries(variant, internals.rotary if internals else [])
@@ -132,15 +136,33 @@ def _base_logits(reference: Reference, batch: Batch) -> Logits | None:
     return reference.variant(None).run(batch, same_dtype=False)
 
 
-def _replay(
+def _replay_from_cache(
     measurements: Measurements,
     variant: StreamedReference,
     taps: list[Tap],
     alignment: Alignment,
-    with_lens: bool,
     batch: Batch,
     forms: Forms,
-) -> tuple[Batch, Logits, ScoreHead, Lens | None]:
+) -> tuple[Batch, Logits, ScoreHead | None, Lens | None]:
+    layout, ledger = variant.layout, Ledger(batch, alignment)
+    replay = CacheReplay(layout, taps, ledger, forms)
+    outcome = variant.run(batch, replay)
+    measurements.blocks += ledger.blocks
+    measurements.unreached_taps = measurements.unreached_taps or replay.unreached
+    measurements.free_routing |= bool(layout.mixtures)
+    has_final = Tap(layout.final_norm or "") in taps
+    return batch, outcome, partial(_score_head, measurements, variant, ledger, outcome) if has_final else None, None
+
+
+def _replay(
+    with_lens: bool,
+    measurements: Measurements,
+    variant: StreamedReference,
+    taps: list[Tap],
+    alignment: Alignment,
+    batch: Batch,
+    forms: Forms,
+) -> tuple[Batch, Logits, ScoreHead | None, Lens | None]:
     layout, ledger = variant.layout, Ledger(batch, alignment)
     lens = Lens(layout, taps, ledger) if with_lens and layout.final_norm and not measurements.depths else None
     replay = Replay(layout, taps, ledger, forms, lens)
@@ -152,19 +174,27 @@ def _replay(
     )
     measurements.has_angles |= replay.has_angles
     measurements.free_routing |= not replay.routing.is_followed
+    return batch, outcome, partial(_score_head, measurements, variant, ledger, outcome), lens
 
-    def score_head(rows: np.ndarray, engine: torch.Tensor, steps: np.ndarray | None) -> None:
-        if steps is not None:  # A preempted request's rows were computed again, after these logits came from them.
-            same = ledger.steps_of(rows) == steps
-            rows, engine = rows[same], engine[same]
-        if not len(rows):
-            return
-        fp32, same_dtype = outcome(rows, fed=True)
-        width, unit = min(fp32.shape[1], engine.shape[1]), variant.sides[1].unit(layout.head)
-        scores = compare_rows(engine[:, :width].to(fp32.device), fp32[:, :width], same_dtype[:, :width])
-        measurements.blocks.append(Block(layout.head, layout.depth, "head", ledger.rows_at(rows), *scores, unit))
 
-    return batch, outcome, score_head, lens
+def _score_head(
+    measurements: Measurements,
+    variant: StreamedReference,
+    ledger: Ledger,
+    outcome: Outcome,
+    rows: np.ndarray,
+    engine: torch.Tensor,
+    steps: np.ndarray | None,
+) -> None:
+    if steps is not None:  # A preempted request's rows were computed again, after these logits came from them.
+        same = ledger.steps_of(rows) == steps
+        rows, engine = rows[same], engine[same]
+    if not len(rows):
+        return
+    layout, (fp32, same_dtype) = variant.layout, outcome(rows, fed=True)
+    width, unit = min(fp32.shape[1], engine.shape[1]), variant.sides[1].unit(layout.head)
+    scores = compare_rows(engine[:, :width].to(fp32.device), fp32[:, :width], same_dtype[:, :width])
+    measurements.blocks.append(Block(layout.head, layout.depth, "head", ledger.rows_at(rows), *scores, unit))
 
 
 def _audit(measurements: Measurements, reference: Reference, workload: Workload, internals: Internals) -> None:

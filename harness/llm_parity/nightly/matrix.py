@@ -13,8 +13,8 @@ from llm_parity.errors import UnsuitedError
 from llm_parity.nightly.matrix_file import VERSION, MatrixFile, SharedOptions
 from llm_parity.pipeline.planning import naming, preflight
 from llm_parity.pipeline.planning.cases import distinct, first_case, plan
-from llm_parity.pipeline.planning.options import Options, engine_arguments, engine_environment
-from llm_parity.records.case import DEFAULT_SCENARIO, Case
+from llm_parity.pipeline.planning.options import Options, engine_arguments, engine_environment, names
+from llm_parity.records.case import AVAILABLE, DEFAULT_SCENARIO, Case
 from llm_parity.records.report import LeftOut
 from llm_parity.records.settings_file import read, refuse
 from llm_parity.workloads.scenarios import SCENARIOS
@@ -37,6 +37,8 @@ class Matrix:
     history: Path | None
     fail_on: str
     bisect_budget: float
+    folder: Path = Path()
+    release: bool = False
     cases: list[Case] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     cluster_gpus: int | None = None
@@ -48,7 +50,7 @@ class Matrix:
     """What is probably a mistake. It is no reason to lose the night's run."""
 
 
-def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None) -> Matrix:
+def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None, release: bool = False) -> Matrix:
     """Read a matrix. `overrides` are options from the command line. Nothing large is downloaded."""
     file, folder = read(path, MatrixFile, VERSION), path.parent
     matrix = Matrix(
@@ -58,13 +60,16 @@ def load(path: Path, overrides: dict[str, Any], cluster_gpus: int | None = None)
         fail_on=file.fail_on,
         bisect_budget=file.bisect_budget,
         cluster_gpus=cluster_gpus,
+        folder=folder,
+        release=release,
     )
-    if not file.models:
-        refuse(path, 'name at least one model, as in models = ["HuggingFaceTB/SmolLM2-135M"].')
+    all_launch = "launch" in overrides or (file.engines and all(engine.launch for engine in file.engines))
+    if not all_launch and not (file.models and all(model.model or model.launch for model in file.models)):
+        refuse(path, 'name at least one model, as in models = ["HuggingFaceTB/SmolLM2-135M"], and one in each table.')
     exclusions = [rule.given() for rule in file.exclude]
     if not all(exclusions):
         refuse(path, "an [[exclude]] table with no keys would exclude every case.")
-    models = [model.located_in(folder) for model in file.models]
+    models = [model.located_in(folder) for model in file.models] or [{}]
     engines = [engine.located_in(folder) for engine in file.engines] or [{}]
     scenarios: list[Any] = file.scenarios or [None]
     count = len(models) * len(engines) * len(file.tensor_parallel) * len(file.dtypes)
@@ -98,9 +103,11 @@ def _add(
     overrides: dict[str, Any],
     exclusions: list[dict[str, Any]],
 ) -> None:
-    options = {k: v for k, v in (options | model | engine | overrides).items() if k in Options.__dataclass_fields__}
+    options = {k: v for k, v in (options | engine | model | overrides).items() if k in Options.__dataclass_fields__}
+    if matrix.release:
+        options["require"] = [*names(options.get("require", ())), AVAILABLE]
     for name, parse in (("engine_arg", engine_arguments), ("engine_env", engine_environment)):
-        options[name] = parse(engine.get(name, ())) | parse(overrides.get(name, ()))
+        options[name] = parse(engine.get(name, ())) | parse(model.get(name, ())) | parse(overrides.get(name, ()))
     options["engine_arg"] |= arguments_for_ranks(ranks)
     spec = engine.get("engine", "")
     label = engine.get("name") or (
@@ -108,9 +115,9 @@ def _add(
     )
     on_gpu = None if matrix.cluster_gpus is None else matrix.cluster_gpus > 0
     try:
-        cases = plan(model["model"], Options(**options), model.get("name"), on_gpu=on_gpu)
+        cases = plan(model.get("model"), Options(**options), model.get("name"), on_gpu=on_gpu, folder=matrix.folder)
     except UnsuitedError as error:
-        asked = _as_asked(model, options).but(engine_name=label)
+        asked = _as_asked(model, options, matrix.folder).but(engine_name=label)
         if not _is_excluded(matrix, exclusions, asked):
             matrix.left_out.append(LeftOut(case=naming.case_id(asked), reason=str(error)))
         return
@@ -125,8 +132,8 @@ def _add(
             matrix.checkouts[naming.case_id(case)] = Checkout(Path(engine["git"]), engine.get("build"))
 
 
-def _counted(names: list[Any], in_all: int) -> int:
-    return sum(in_all if name == "all" else len(GROUPS.get(name, [name])) for name in names)
+def _counted(chosen: list[Any], in_all: int) -> int:
+    return sum(in_all if name == "all" else len(GROUPS.get(name, [name])) for name in chosen)
 
 
 def _is_excluded(matrix: Matrix, exclusions: list[dict[str, Any]], case: Case) -> bool:
@@ -135,10 +142,10 @@ def _is_excluded(matrix: Matrix, exclusions: list[dict[str, Any]], case: Case) -
     return bool(matching)
 
 
-def _as_asked(model: dict[str, Any], options: dict[str, Any]) -> Case:
+def _as_asked(model: dict[str, Any], options: dict[str, Any], folder: Path) -> Case:
     """Return a combination that could not be planned, so that it can be named."""
     axes = {"format": options["format"], "dtype": options["dtype"], "scenario": options["scenario"] or DEFAULT_SCENARIO}
-    return first_case(model["model"], Options(**options)).but(name=model.get("name"), **axes)
+    return first_case(model.get("model"), Options(**options), folder).but(name=model.get("name"), **axes)
 
 
 def _beyond_the_hardware(case: Case, cluster_gpus: int | None) -> str | None:

@@ -51,7 +51,7 @@ class _WithPaths(Table):
 class ModelEntry(_WithPaths):
     paths = ("model", "base", "reference", "adapter", "prompts")
 
-    model: str
+    model: str | None = None
     name: str | None = None
     revision: str | None = None
     base: str | None = None
@@ -60,6 +60,10 @@ class ModelEntry(_WithPaths):
     prompts: str | None = None
     adapter: Texts | None = None
     trust_remote_code: bool = False
+    launch: str | None = None
+    served_model: str | None = None
+    engine_arg: Annotated[Any, AfterValidator(_table_or_list)] = None
+    engine_env: Annotated[Any, AfterValidator(_table_or_list)] = None
 
 
 class EngineEntry(_WithPaths):

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_parity.engines.protocol import EngineFailure, LoadedEngine
+from llm_parity.engines.registry import in_eager_mode
 from llm_parity.errors import SetupError
+from llm_parity.pipeline.explain.across_modes import calls_for_eager_run, with_eager_run
 from llm_parity.pipeline.outcomes import CASE_ERRORS, Finished, capture_of, not_started
 from llm_parity.pipeline.planning import naming, preflight
 from llm_parity.pipeline.planning.scope import Scope
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from llm_parity.pipeline.planning.prepare import PreparedCase
 
 _LOG_LIMIT = 4 * 2**20
-_EVERY_CHECK = Scope()
+_EVERY_CHECK, _NUMBERS_ONLY = Scope(), Scope(text=False, path=False)
 
 
 def run_case(session: Session, case: Case, scope: Scope = _EVERY_CHECK, fresh: bool = False) -> Finished:
@@ -59,7 +61,11 @@ def run_prepared(
             result = conclude_case(session, prepared, capture)
     except CASE_ERRORS as error:
         return not_started(prepared.case, error)
-    if scope.explain and prepared.config.ranks > 1 and result.evidence.blocks:
+    if scope.explain and scope.path and calls_for_eager_run(result):
+        session.say("Running it again in eager mode")
+        eager = in_eager_mode(prepared.case.but(workload=capture.workload, require=()))
+        result = with_eager_run(result, run_case(session, eager, _NUMBERS_ONLY).result)
+    elif scope.explain and prepared.config.ranks > 1 and not result.engine.compiled and result.evidence.blocks:
         result = _with_faulty_rank(session, prepared, result, capture)
     return Finished(result, capture.log)
 

@@ -91,7 +91,7 @@ class EngineHolder:
 
 def engine_key(case: Case) -> str:
     """Return a key that is equal for cases that one engine process can serve."""
-    settings = (case.engine, case.engine_python, case.engine_env, case.launch, case.served_model)
+    settings = (case.engine, case.engine_python, case.engine_env, case.launch, case.launch_folder, case.served_model)
     return cache.digest(*settings, registry.config_of(case).ranks, case.no_install)
 
 

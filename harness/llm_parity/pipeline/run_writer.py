@@ -121,7 +121,7 @@ class RunWriter:
 def _across_modes(cases: list[CaseResult]) -> list[CaseResult]:
     """Add notes across modes.
 
-    Where the newest case ran both eager and compiled, each result says what the other showed.
+    Where the newest case ran both eager and compiled, the eager result says what the other showed.
     """
     stem = cases[-1].id.rpartition("/")[0]
     ran = {case.scenario: case for case in cases if case.id == f"{stem}/{case.scenario}"}
@@ -130,10 +130,7 @@ def _across_modes(cases: list[CaseResult]) -> list[CaseResult]:
         return cases
     if eager.verdict == compiled.verdict == "pass":
         eager = eager.but(eager_only=False)
-    elif eager.verdict == "pass" and compiled.verdict in FAILURES:
-        note = info("scenario", "one-mode", "The fault shows in compiled mode only: the eager case passes.")
-        compiled = compiled.but(findings=(*compiled.findings, note))
     elif eager.verdict in FAILURES and compiled.verdict == "pass" and eager.scenario == "plain":  # Equal requests.
-        note = info("scenario", "one-mode", "The fault shows in eager mode only. Compiled mode has no layer probes.")
+        note = info("scenario", "one-mode", "The fault shows in eager mode only, where the check is finer.")
         eager = eager.but(findings=(*eager.findings, note))
-    return [{eager.id: eager, compiled.id: compiled}.get(case.id, case) for case in cases]
+    return [eager if case.id == eager.id else case for case in cases]

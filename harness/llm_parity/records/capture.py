@@ -13,7 +13,7 @@ from llm_parity.records.report import EngineIdentity, Hardware, Provenance
 from llm_parity.records.trace import ApiBehaviour, Generated, Reload, Remedies, TextQuery, TextReply
 from llm_parity.records.workload import Workload
 
-SCHEMA = 4
+SCHEMA = 5
 """Older versions are read as they are: they have fewer kinds of taps, probes and requests."""
 
 
@@ -60,11 +60,6 @@ class Capture(Record):
     """The size and hash of each file in its folder."""
     folder: Path = Field(default=Path(), exclude=True)
     """Where its rows, weight probes and seeded adapters are now."""
-
-    @property
-    def has_scheduler(self) -> bool:
-        """Whether the engine's steps could be set and watched. Only such an engine is eager or compiled."""
-        return self.eager_only or bool(self.engine.compiled)
 
     @property
     def kernels(self) -> tuple[Kernel, ...] | None:

@@ -11,6 +11,10 @@ DEFAULT_ENGINE = "vllm"
 DEFAULT_SCENARIO = "standard"
 DTYPES = ("bfloat16", "float16", "float32")
 CHECKS = ("checkpoint", "text", "scenario", "tokens", "logits", "layer-logits", "layers", "weights", "gibberish")
+INSIDE_CHECKS = ("layer-logits", "layers", "weights")
+"""Those that take probes in the engine."""
+AVAILABLE = "available"
+"""For --require: every check that an engine of this kind can give."""
 
 
 class Prompt(Record):
@@ -47,6 +51,10 @@ class Case(Record):
     engine_env: dict[str, str] = Field(default_factory=dict)
     served_model: str | None = None
     launch: str | None = None
+    launch_folder: str | None = stored_only_if_set(None)
+    """Where the command runs, if it names its own files. By default, in the working directory."""
+    launch_args: dict[str, Any] | None = stored_only_if_set(None)
+    """What the engine's own parser read from the command and its config file, without secrets."""
     dtype: str | None = None
     scenario: str = DEFAULT_SCENARIO
     prompts: tuple[Prompt, ...] = ()

@@ -92,10 +92,17 @@ class Plan(Record):
     """None where the engine was not asked, or cannot tell."""
     context: int | None = stored_only_if_set(None)
     """The longest sequence that the engine was set up for, where that is known."""
+    from_cache: bool = stored_only_if_set(False)
+    """The taps are a compiled engine's KV cache and final hidden state. So errors pile up from layer to layer."""
 
     @property
     def has_layers(self) -> bool:
         return self.level in ("layers", "blocks")
+
+    @property
+    def replays_blocks(self) -> bool:
+        """Whether the reference goes on from the engine's own stream in each layer."""
+        return self.has_layers and not self.from_cache
 
 
 class Gap(Record):

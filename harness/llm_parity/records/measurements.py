@@ -113,6 +113,10 @@ class Block:
     """It is an operand in no form that is known, so the reference went on with its own."""
     may_truncate: bool = True
     """It may run a kernel that cuts bits off."""
+    from_cache: bool = False
+    """It was seen through a compiled engine's KV cache. Its floor allows for the error that the row came in with."""
+    gain_share: float = 1 / 3
+    """Of the floor, what counts as one unit of gain."""
 
 
 @dataclass(frozen=True)

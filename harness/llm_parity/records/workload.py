@@ -58,6 +58,8 @@ class Schedule(Record):
     """Its adapter is written over the last such one's files, and loaded again under the same name and number."""
     step_tokens: int | None = stored_only_if_set(None)
     """Each step of its batch has only so many tokens left, as when other requests take the rest."""
+    beside_adapters: bool = stored_only_if_set(False)
+    """Requests for the server's other adapters go with it. Those are not judged."""
 
 
 class Request(Record):
@@ -129,6 +131,16 @@ class Workload(Record):
         """Return request indexes, batch by batch."""
         numbers = sorted({request.schedule.batch for request in self.requests})
         return [[index for index, r in enumerate(self.requests) if r.schedule.batch == number] for number in numbers]
+
+    def beside_other_adapters(self) -> list[int]:
+        """Return the requests that are sent together with one for another adapter, or for the base."""
+        return [
+            index
+            for batch in self.batches()
+            if len({self.requests[at].adapter for at in batch}) > 1
+            or any(self.requests[at].schedule.beside_adapters for at in batch)
+            for index in batch
+        ]
 
     def parts_of(self, requests: Iterable[int]) -> list[str]:
         """Return the parts that these requests belong to, in the workload's order."""

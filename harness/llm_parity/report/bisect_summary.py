@@ -24,9 +24,12 @@ def when_it_shows(bisection: Bisection) -> list[str]:
 def summary(bisection: Bisection) -> list[str]:
     lines = when_it_shows(bisection)
     if bisection.reproduced:
-        lines.append(
-            f"It needs: {', '.join(bisection.needs)}." if bisection.needs else "It needs none of the options tried."
-        )
+        if bisection.needs:
+            lines.append(f"It needs: {', '.join(bisection.needs)}.")
+        elif any(trial.stage == "options" for trial in bisection.trials):
+            lines.append("It needs none of the options tried.")
+        if bisection.case.launch:
+            lines.append(f"The smallest command is: {bisection.case.launch}")
         lines.append(f"The smallest case runs {bisection.case.format} in {bisection.case.dtype}.")
         lines += [
             f"Its request {at}: a prompt of length {len(request.token_ids)}, {request.max_tokens} to generate, "

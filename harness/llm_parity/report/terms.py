@@ -32,7 +32,7 @@ _SCENARIOS = {
 }
 _LEVELS = {
     "blocks": "each block of each layer was compared, and so were the outputs",
-    "layers": "each layer was compared, some only as a whole",
+    "layers": "each layer was compared, some or all only as a whole",
     "outputs": "tokens and log-probabilities were compared, and no layer",
     "text": "only the generated text was compared",
     "none": "nothing was compared",

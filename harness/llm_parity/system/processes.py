@@ -62,11 +62,12 @@ class Child:
             os.killpg(self.process.pid, number)
 
 
-def run(command: Sequence[str], timeout: float, **options: Any) -> tuple[int, str]:
-    """Return the exit code and the output of a command."""
+def run(command: Sequence[str], timeout: float, text: str | None = None, **options: Any) -> tuple[int, str]:
+    """Return the exit code and the output of a command. It gets `text` on its input."""
+    options |= {} if text is None else {"stdin": subprocess.PIPE}
     child = Child(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
     try:
-        output, _ = child.process.communicate(timeout=timeout)
+        output, _ = child.process.communicate(text.encode() if text else None, timeout)
         return child.process.returncode, output.decode(errors="replace")
     except subprocess.TimeoutExpired:
         raise SetupError(f"{Path(command[0]).name} did not finish within {timeout:g} s.") from None

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from llm_parity.records.workload import Generate, Request, Sampling, Tokens
 
 Ids = tuple[int, ...]
-Ability = Literal["scheduler", "concurrency", "base-requests", "token-ids", "known-context"]
+Ability = Literal["scheduler", "concurrency", "base-requests", "other-adapters", "token-ids", "known-context"]
 """An engine's steps can be set and watched; it takes several requests at once; it serves the base beside an adapter;
-it takes and gives token ids; the longest sequence that it takes is known."""
+it has adapters that the case does not; it takes and gives token ids; the longest sequence that it takes is known."""
 CACHE_BLOCK = 128  # The largest cache block, and a multiple of the others.
 STOP_STRINGS = ((".", "\n"), ("he", "is", "r"), (" ",))  # Some end a token, and some lie within one.
 _PAST_A_LENGTH = 256  # Enough rows that depend on the length.
@@ -62,6 +62,17 @@ class Material:
         """Return the first prompts, without the longest if there are others."""
         longest = max(self.prompts, key=len)
         return list(islice(cycle([ids for ids in self.prompts if ids != longest] or self.prompts), count))
+
+    def side_by_side(self, prompts: list[Ids]) -> list[Request]:
+        """Return requests that put a server's base and adapters into one batch, in both orders."""
+        adapters: list[int | None] = [] if self.adapter is None else list(range(max(1, self.adapter_count)))
+        adapters = [None, *adapters] if "base-requests" in self.abilities or not adapters else adapters
+        beside = "other-adapters" in self.abilities
+        return [
+            self.request(ids).but(adapter=adapter).with_schedule(batch=number, beside_adapters=beside and not at)
+            for number, order in enumerate((adapters, adapters[::-1]))
+            for at, (adapter, ids) in enumerate(zip(order, cycle(prompts[number:] or prompts)))
+        ]
 
     def past_named_lengths(self, most: int) -> int | None:
         """Return the length of a prompt that goes past all named lengths that it can, within `most` tokens."""

@@ -56,7 +56,7 @@ def prefix_cache(material: Material) -> Workload:
         material.request(first).with_schedule(batch=1),
         material.request(second).with_schedule(batch=1),
     ]
-    if material.adapter is not None:
+    if material.adapter is not None and material.abilities & {"scheduler", "base-requests"}:
         requests.append(material.request(first).but(adapter=None).with_schedule(batch=2))
     return _of(requests, warm_cache=True)
 
@@ -69,6 +69,8 @@ def chunked_prefill(material: Material) -> Workload:
 
 
 def mixed_adapters(material: Material) -> Workload:
+    if "scheduler" not in material.abilities:
+        return _of(material.side_by_side(material.short(3)))
     orders = enumerate([(None, 0, 1), (1, None, 0)])
     pairs = [(number, pair) for number, order in orders for pair in zip(material.short(3), order, strict=True)]
     return _of(
@@ -156,7 +158,7 @@ def weight_reload(material: Material) -> Workload:
 class Scenario:
     build: Callable[[Material], Workload]
     adapters: int = 0
-    """How many it needs. Seeded ones make up for those that the user does not give."""
+    """How many it needs. Seeded ones make up for those that the user does not give, except on a server."""
     needs_chat: bool = False
     needs_control: bool = False
     """It sets or watches the engine's scheduler, which a server's API does not allow."""
@@ -169,10 +171,10 @@ SCENARIOS = {
     "long": Scenario(long),
     "chat": Scenario(chat, needs_chat=True),
     "stop": Scenario(stop),
-    "batch": Scenario(batch, needs_control=True),
-    "prefix-cache": Scenario(prefix_cache, needs_control=True),
+    "batch": Scenario(batch, needs_concurrency=True),
+    "prefix-cache": Scenario(prefix_cache, needs_concurrency=True),
     "chunked-prefill": Scenario(chunked_prefill, needs_control=True),
-    "mixed-adapters": Scenario(mixed_adapters, adapters=2, needs_control=True),
+    "mixed-adapters": Scenario(mixed_adapters, adapters=2, needs_concurrency=True),
     "sampled": Scenario(sampled),
     "compiled": Scenario(compiled, needs_control=True),
     "prompt-logprobs": Scenario(prompt_logprobs, needs_control=True),

@@ -37,6 +37,8 @@ def _prompts(material: Material) -> list[Request]:
 
 
 def _adapters(material: Material) -> list[Request]:
+    if "scheduler" not in material.abilities:
+        return material.side_by_side(material.short(3))
     prompts = material.short(2 * material.adapter_count)
     return [material.request(ids).but(adapter=at % material.adapter_count) for at, ids in enumerate(prompts)]
 
@@ -89,6 +91,14 @@ def _shared_prefix(material: Material) -> list[Request]:
     return requests
 
 
+def _beside_adapters(material: Material) -> list[Request]:
+    """A server batches whatever its clients ask for."""
+    has_both = material.adapter is not None and "base-requests" in material.abilities
+    if "scheduler" in material.abilities or "concurrency" not in material.abilities:
+        return []
+    return material.side_by_side(material.short(3)) if has_both or "other-adapters" in material.abilities else []
+
+
 def _chunks(material: Material) -> list[Request]:
     """Its chunks begin within cache blocks, and the last has one token."""
     if "scheduler" not in material.abilities:
@@ -106,7 +116,12 @@ def _long(material: Material) -> list[Request]:
 
 
 Part = Callable[[Material], list[Request]]
-_WITH_REPLIES: dict[str, Part] = {"chats": _chats, "stop strings": _stop_strings, "sampling": _sampling}
+_WITH_REPLIES: dict[str, Part] = {
+    "chats": _chats,
+    "stop strings": _stop_strings,
+    "sampling": _sampling,
+    "adapters side by side": _beside_adapters,
+}
 _BRIEF: dict[str, Part] = {
     "one token": _one_token,
     "vocabulary": _vocabulary,

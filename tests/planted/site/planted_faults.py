@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import inspect
 import json
+import operator
 import os
 import re
 import signal
@@ -17,6 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 from planted_backend import OnTransformersBackend, is_transformers_backend
+from planted_dials import add_dials, turn_dials
 from planted_kernels import offer_triton_kernels
 from planted_names import SHARED_EXPERT
 from planted_paths import ON_PATHS, plant_on_paths
@@ -43,7 +45,10 @@ def register():
         if standalone := sys.modules.get("vllm.v1.worker.cpu.standalone_model_runner"):
             _watch_steps(standalone.StandaloneCPUModelRunner, "prepare_inputs", _rows_of_second_runner)
         plant_on_paths({fault["kind"]: fault for fault in _asked(vllm_config)})
-        return load(loader, vllm_config, *args, **options)
+        model = load(loader, vllm_config, *args, **options)
+        if os.environ.get("PLANTED_DIALS"):
+            add_dials(model, vllm_config)
+        return model
 
     BaseModelLoader.load_model = load_model
     _honour_async_scheduling()
@@ -101,11 +106,18 @@ def _rows_of_second_runner(runner, scheduled, batch):
 
 def _asked(config):
     file = Path(os.environ.get("PLANTED_FILE", ""))
-    return [
+    faults = [
         *DEFAULT,
         *config.additional_config.get("planted", []),
         *(json.loads(file.read_text()) if file.is_file() else []),
     ]
+    return [fault for fault in faults if _has_settings(config, fault.get("when", {}))]
+
+
+def _has_settings(config, wanted):
+    """Each is named by its path in vLLM's config. A list must hold the value."""
+    values = {path: operator.attrgetter(path)(config) for path in wanted}
+    return all(wanted[path] in (value if isinstance(value, list) else [value]) for path, value in values.items())
 
 
 def _scales_of(layer):
@@ -127,8 +139,11 @@ class Plants:
                 self.undo.pop()()
             self.faults = faults
             for fault in faults:
-                if fault["kind"] not in ON_PATHS and fault.get("rank") in (None, get_tensor_model_parallel_rank()):
+                is_mine = fault.get("rank") in (None, get_tensor_model_parallel_rank())
+                if fault["kind"] not in (*ON_PATHS, "dial") and is_mine:
                     getattr(self, fault["kind"])(fault)
+        if os.environ.get("PLANTED_DIALS"):
+            turn_dials(self, [fault for fault in faults if fault["kind"] == "dial"])
 
     def rows(self, fault):
         """Those of this step that the fault acts on."""

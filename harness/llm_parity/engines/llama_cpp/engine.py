@@ -30,6 +30,7 @@ class LlamaCppEngine(LaunchedEngine):
             stop_tokens="Serve with --override-kv tokenizer.ggml.eos_token_id=int:ID, for one of {stops}.",
             sampling_defaults="Set them in each request.",
         ),
+        is_server=True,
         gguf_only=True,
         dtype="float16",  # Of its KV cache, and of its activations where they meet a matrix.
     )

@@ -130,7 +130,7 @@ class ProbedEngine:
         settings = {name: value for name, value in settings.items() if name not in loaded.left_out}
         self._identity = self._identity.but(device=loaded.device, compiled=loaded.compiled, settings=settings)
         self._connection = Connection(worker, deployment)
-        taps = ProbedTaps(self._connection, self.why_streams_differ(deployment))
+        taps = ProbedTaps(self._connection, self.why_streams_differ(deployment), loaded.compiled)
         runner = ProbedRunner(self._connection, self._identity, taps, loaded.context)
         weights = ProbedWeights(self._connection, taps)
         if served_first:

@@ -11,7 +11,7 @@ from llm_parity.worker.parity_worker import messages
 
 class ProbedRunner:
     behaviour = ApiBehaviour(runs_past_eos=True)
-    takes_token_ids = True
+    takes_token_ids = serves_base = True
 
     def __init__(
         self, connection: Connection, identity: EngineIdentity, taps: ProbedTaps, context: int | None = None
@@ -21,6 +21,7 @@ class ProbedRunner:
         self.context: int | None = context or connection.deployment.context
         self.reload: Reload | None = None
         self.notes: list[str] = []
+        self.other_adapters: list[str] = []
 
     def generate(self, workload: Workload, vocabulary: Vocabulary | None = None) -> list[Generated]:
         call = messages.Generate(

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from llm_parity.engines.probed import tap_points
+from llm_parity.engines.probed import cache_points, tap_points
 from llm_parity.engines.probed.connection import Connection
 from llm_parity.engines.probed.kernels import kernels_in
 from llm_parity.engines.protocol import PairingResult, ProbeFailure, TraceRequest
@@ -13,8 +13,8 @@ from llm_parity.worker.parity_worker.probes.messages import Rotate, StartRecordi
 
 
 class ProbedTaps:
-    def __init__(self, connection: Connection, why_streams_differ: str | None) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, why_streams_differ: str | None, is_compiled: bool) -> None:
+        self._connection, self._is_compiled = connection, is_compiled
         self._result = PairingResult(why_not=why_streams_differ) if why_streams_differ else None
         self._points: dict[Tap, TapPoint] = {}
         self.rotary_probes: dict[str, Rotate] = {}
@@ -23,8 +23,12 @@ class ProbedTaps:
         """It goes to the worker with the requests, so that no hook outlasts them."""
 
     def pair_modules(self) -> PairingResult:
-        self._result = self._result or self._survey()
+        self._result = self._result or (self._find_cache() if self._is_compiled else self._survey())
         return self._result
+
+    def _find_cache(self) -> PairingResult:
+        self._points, why_not = cache_points.readable(self._connection)
+        return PairingResult(list(self._points), why_not=why_not, truncating_blocks=None, from_cache=not why_not)
 
     def _survey(self) -> PairingResult:
         pairing = self._connection.pairing

@@ -58,13 +58,13 @@ def _start_of(reply: bytes) -> str:
 
 
 class Client:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, key: str | None = None) -> None:
         import httpx
 
         self.url, self._timeout = url.rstrip("/").removesuffix("/v1"), timeout
         self.api = "/v1"
         """Where OpenAI's routes are, below the URL."""
-        key = os.environ.get(KEY_VARIABLE, "").strip()
+        key = key or os.environ.get(KEY_VARIABLE, "").strip()
         # Redirects are not followed, so the key goes to the named host alone.
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},

@@ -1,6 +1,6 @@
 """What the client of each kind of server provides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from llm_parity.engines.protocol import Vocabulary
@@ -19,7 +19,7 @@ class Listed:
     name: str
     path: str | None = None
     is_adapter: bool = False
-    context: object = None
+    context: object = field(default=None, compare=False)
 
 
 class Dialect:
@@ -39,6 +39,9 @@ class Dialect:
         self.client, self.version = client, str(version or "unknown")
         self._own_model = own_model
         self.notes: set[str] = set()
+        self.top_logprobs = 5
+        self.may_crash = False
+        """It is the harness's own, and no one else depends on it."""
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:
@@ -46,6 +49,10 @@ class Dialect:
 
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
         raise NotImplementedError
+
+    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
+        """Complete it under this id, apart from the cached prefixes of any other salt, where the API has those."""
+        return self.complete(request, model, vocabulary)
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:
         raise NotImplementedError
@@ -61,7 +68,10 @@ class Dialect:
     def models(self) -> list[Listed]:
         offered = offered_models(self.client)
         listed = [
-            Listed(str(item["id"]), item.get("root"), bool(item.get("parent")), _context_of(item)) for item in offered
+            Listed(
+                str(item["id"]), text_of(item.get("root") or "") or None, bool(item.get("parent")), _context_of(item)
+            )
+            for item in offered
         ]
         return listed or ([Listed(str(self._own_model))] if self._own_model else [])
 

@@ -3,19 +3,18 @@
 import contextlib
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.find import short_name
 from llm_parity.engines.protocol import (
     Deployment,
     EngineFailure,
     Vocabulary,
 )
+from llm_parity.engines.servers.choosing import choose
 from llm_parity.engines.servers.client import Client, Forbidden, Refused
 from llm_parity.engines.servers.dialect import Dialect, Listed
 from llm_parity.engines.servers.llama_cpp import LlamaServer
@@ -25,10 +24,9 @@ from llm_parity.engines.servers.sglang import Sglang
 from llm_parity.engines.servers.tgi import Tgi
 from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.errors import describe
-from llm_parity.records.finding import listing
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Generated, Reload, TextQuery, TextReply
-from llm_parity.records.workload import Workload
+from llm_parity.records.workload import Request, Workload
 
 DIALECTS: tuple[type[Dialect], ...] = (VllmServe, LlamaServer, Tgi, Sglang, Ollama, OpenAi)
 _AT_ONCE = 8
@@ -46,22 +44,28 @@ class LoadedServer:
         served_model: str | None,
         settings: dict[str, Any],
         post_mortem: Callable[[], EngineFailure | None] = lambda: None,
-        on_close: Callable[[], None] = lambda: None,
+        key: str | None = None,
     ) -> None:
-        self._client, self._post_mortem, self._on_close = Client(url, deployment.timeout), post_mortem, on_close
+        self._client, self._post_mortem = Client(url, deployment.timeout, key), post_mortem
         self.url = url
-        self.notes: list[str] = []
         self.reload: Reload | None = None
         with self._reading():
             self._dialect = next(filter(None, (kind.detect(self._client) for kind in DIALECTS)))
             offered = self._dialect.models()
-            self._model = self._pick(offered, deployment, served_model)
+            self._chosen = choose(self._dialect, offered, deployment, served_model)
+            self._model, self.notes = self._chosen.models[0], list(self._chosen.notes)
             self.context = _published_context(self._dialect, self._model, offered)
             self._require_bare_prompts()
         self.behaviour, self.takes_token_ids = self._dialect.behaviour, self._dialect.takes_token_ids
+        self.serves_base = self._chosen.base is not None
+        self.other_adapters = [model.name for model in self._chosen.others]
+        self.served_adapters = [model.name for model in self._chosen.models] if deployment.adapters else []
         if not deployment.model.gguf and re.search(r"(?i)q\d_.*\.gguf$", self._model.name):
             self.notes.append("The server's file looks quantised. Give it as MODEL, and the original as --reference.")
         settings = {**settings, "served_model": self._model.name, "assumed_dtype": deployment.dtype}
+        if self._chosen.base and (self.served_adapters or self.other_adapters):
+            names = {"served_adapters": self.served_adapters, "other_adapters": self.other_adapters}
+            settings |= {"served_base": self._chosen.base.name, **names}
         self.identity = EngineIdentity(name=self._dialect.name, version=self._dialect.version, settings=settings)
 
     @contextlib.contextmanager
@@ -83,55 +87,45 @@ class LoadedServer:
                 "Serve the model with a completions route that takes the prompt as it is.",
             )
 
-    def _pick(self, offered: list[Listed], deployment: Deployment, wanted: str | None) -> Listed:
-        adapter = next(iter(deployment.adapters), None)
-        names = listing((model.name for model in offered), 8) or "none"
-        if wanted and (named := [model for model in offered if model.name == wanted]):
-            return named[0]
-        if adapter and self._dialect.takes_unlisted_adapters and not any(model.is_adapter for model in offered):
-            self.notes.append(f"The adapter was asked for as {wanted or adapter.source!r} (--served-model).")
-            return Listed(wanted or adapter.source, is_adapter=True)
-        if not offered and not wanted:
-            with contextlib.suppress(Refused):
-                self._client.call(f"{self._client.api}/models", must_be_json=False)  # It may want a key.
-        if wanted and not offered:
-            return Listed(wanted)
-        if wanted:
-            raise EngineFailure("inconclusive", f"The server has no model {wanted!r}. It lists: {names}.")
-        if adapter and (candidates := _matching(offered, adapter) or [model for model in offered if model.is_adapter]):
-            if len(candidates) == 1 and candidates[0].name not in (adapter.source, short_name(adapter.source)):
-                self.notes.append(
-                    f"The adapter is served under the name {candidates[0].name!r}: requests must ask for that."
-                )
-        else:
-            bases = [model for model in offered if not model.is_adapter]
-            candidates = _matching(bases, deployment.model) or bases
-            if adapter:
-                self.notes.append("The server lists no adapter, so its model is checked as if the adapter were merged.")
-        if len(candidates) != 1 and len({model.path or model.name for model in candidates}) != 1:
-            raise EngineFailure("inconclusive", f"Name the model with --served-model. The server lists: {names}.")
-        return candidates[0]
-
     def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Generated]:
-        completions: dict[int, Generated] = {}
-        sent: set[int] = set()
+        return self._generate(workload, vocabulary, new_request_ids(workload))
 
-        def complete(index: int) -> Generated:
-            time.sleep(workload.requests[index].schedule.arrives_at * _STEP_SECONDS)
-            sent.add(index)
+    def _generate(self, workload: Workload, vocabulary: Vocabulary, request_ids: list[str]) -> list[Generated]:
+        completions: dict[int, Generated] = {}
+        sent: set[str] = set()
+
+        def complete(request: Request, model: Listed, name: str, salt: str) -> Generated:
+            time.sleep(request.schedule.arrives_at * _STEP_SECONDS)
+            sent.add(name)
             in_flight = len(sent)
-            completion = self._dialect.complete(workload.requests[index], self._model, vocabulary)
-            sent.remove(index)
-            most = workload.requests[index].max_tokens + _KEPT_SURPLUS
+            completion = self._dialect.complete_as(request, model, vocabulary, name, salt)
+            sent.remove(name)
+            most = request.max_tokens + _KEPT_SURPLUS
             text = completion.text and completion.text[: most * _MOST_CHARACTERS]
             ids, top, pieces = completion.token_ids[:most], completion.top[:most], completion.pieces[:most]
             return replace(completion, token_ids=ids, top=top, pieces=pieces, text=text, in_flight=in_flight)
 
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        pool, salt = ThreadPoolExecutor(_AT_ONCE), uuid.uuid4().hex
         try:
             with self._reading():
                 for indexes in workload.batches():
-                    completions.update(zip(indexes, pool.map(complete, indexes), strict=True))
+                    salt = salt if workload.warm_cache else uuid.uuid4().hex
+                    batch = {index: workload.requests[index] for index in indexes}
+                    beside = [
+                        pool.submit(complete, request, other, uuid.uuid4().hex, salt)
+                        for request in batch.values()
+                        if request.schedule.beside_adapters
+                        for other in self._chosen.others
+                    ]
+                    replies = {
+                        index: pool.submit(
+                            complete, request, self._chosen.for_adapter(request.adapter), request_ids[index], salt
+                        )
+                        for index, request in batch.items()
+                    }
+                    completions |= {index: reply.result() for index, reply in replies.items()}
+                    if refused := next(filter(None, (reply.exception() for reply in beside)), None):
+                        raise EngineFailure("inconclusive", f"A request for another of its adapters failed: {refused}")
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         self.notes += sorted(self._dialect.notes)
@@ -152,7 +146,11 @@ class LoadedServer:
 
     def close(self) -> None:
         self._client.close()
-        self._on_close()
+
+
+def new_request_ids(workload: Workload) -> list[str]:
+    """Return ids that no other client's request can have."""
+    return [uuid.uuid4().hex for _ in workload.requests]
 
 
 def _published_context(dialect: Dialect, model: Listed, offered: list[Listed]) -> int | None:
@@ -160,8 +158,3 @@ def _published_context(dialect: Dialect, model: Listed, offered: list[Listed]) -
     bases = [base.context for base in offered if model.is_adapter and not base.is_adapter]
     limits = (dialect.context, model.context, *bases)
     return min((limit for limit in limits if type(limit) is int and limit > 0), default=None)
-
-
-def _matching(offered: list[Listed], checkpoint: Checkpoint) -> list[Listed]:
-    exact = [model for model in offered if checkpoint.source in (model.name, model.path)]
-    return exact or [model for model in offered if Path(model.name).name == short_name(checkpoint.source)]

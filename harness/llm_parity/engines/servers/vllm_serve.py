@@ -24,11 +24,15 @@ class VllmServe(Dialect):
             return None
         return cls(client, (client.optional("/version") or {}).get("version"))
 
-    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
-        body = _SWITCHED_OFF | completion_body(request, model) | {"add_special_tokens": False}
-        body |= {"ignore_eos": not request.task.stop_at_eos, "logprobs": 5, "return_tokens_as_token_ids": True}
+    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
+        body = _SWITCHED_OFF | completion_body(request, model) | {"request_id": name, "cache_salt": salt}
+        body |= {"add_special_tokens": False, "ignore_eos": not request.task.stop_at_eos}
+        body |= {"logprobs": self.top_logprobs, "return_tokens_as_token_ids": True}
+        # On a CPU, vLLM dies where it splits a seeded request's prompt. In `standard`, that would hide all else.
+        if request.part or not self.may_crash:
+            del body["seed"]
         try:
-            choice = self.client.call(f"{self.client.api}/completions", body, final=_NOT_FINITE)["choices"][0]
+            reply = self.client.call(f"{self.client.api}/completions", body, final=_NOT_FINITE)
         except Refused as refusal:
             if _NOT_FINITE.search(refusal.reply):
                 text = "The engine's log-probabilities are not finite, so it could not write its answer."
@@ -38,10 +42,11 @@ class VllmServe(Dialect):
         def token_of(name: str) -> int:
             return int(name.removeprefix("token_id:"))
 
-        reported = choice["logprobs"]
+        choice, details = reply["choices"][0], (reply.get("usage") or {}).get("prompt_tokens_details")
+        reported, cached = choice["logprobs"], int(details.get("cached_tokens") or 0) if details else None
         top = [logprobs((token_of(name), value) for name, value in step.items()) for step in reported["top_logprobs"]]
         ids = token_ids(map(token_of, reported["tokens"]))
-        return Generated(ids, text_of(choice["text"]), top, text_of(choice["finish_reason"]))
+        return Generated(ids, text_of(choice["text"]), top, text_of(choice["finish_reason"]), cached)
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:
         return token_ids(self.client.call("/tokenize", {"model": model.name, "prompt": text})["tokens"])

@@ -36,6 +36,7 @@ class TransformersEngine(ProbedEngine):
             sampling_defaults="They come from generation_config.json.",
         ),
         forced_tokens=True,
+        shows_insides=True,
         one_at_a_time=True,
         takes_api_chats=False,
         sets_dtype=True,

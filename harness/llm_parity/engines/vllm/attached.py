@@ -48,8 +48,9 @@ class AttachedWorker:
 
 def attach(llm: Any, lora_request: Any, deployment: Deployment) -> LoadedEngine:
     connection = Connection(AttachedWorker(llm, lora_request), deployment)
-    taps = ProbedTaps(connection, why_streams_differ(deployment))
-    runner = ProbedRunner(connection, identity_of(llm), taps)
+    identity = identity_of(llm)
+    taps = ProbedTaps(connection, why_streams_differ(deployment), bool(identity.compiled))
+    runner = ProbedRunner(connection, identity, taps)
     return LoadedEngine(runner, taps, ProbedWeights(connection, taps, _PICKED_COLUMNS))
 
 
@@ -112,5 +113,8 @@ def _build() -> EngineIdentity:
 
 
 def identity_of(llm: Any) -> EngineIdentity:
-    arguments, device = arguments_of(llm), llm.llm_engine.vllm_config.device_config.device_type
-    return _build().but(device=device, compiled=not arguments["enforce_eager"], settings=arguments)
+    from llm_parity.worker.parity_worker.vllm.versions import is_compiled
+
+    config = llm.llm_engine.vllm_config
+    device = config.device_config.device_type
+    return _build().but(device=device, compiled=is_compiled(config), settings=arguments_of(llm))

@@ -35,6 +35,7 @@ class VllmEngine(ProbedEngine):
         needs_avx512=IN_4_BITS,
         forced_tokens=True,
         scheduler=True,
+        shows_insides=True,
         sets_dtype=True,
         reads_gguf=False,
         has_releases=True,

@@ -6,6 +6,7 @@ from llm_parity.engines.config import EngineConfig
 
 _UNQUANTISED_CACHES = ("auto", "bfloat16", "float16")
 _SHRINK_WEIGHTS = {"cpu_offload_gb", "offload_group_size", "quantization", "hf_overrides"}
+_NAME_ADAPTERS = {"enable_lora", "lora_modules"}
 _OVERRIDE_TASK = {"runner", "hf_overrides"}
 
 
@@ -31,7 +32,7 @@ def read_config(arguments: dict[str, Any]) -> EngineConfig:
         gpu_memory_share=share if isinstance(share, float) else None,
         may_shrink_weights=bool(_SHRINK_WEIGHTS & arguments.keys()),
         overrides_task=bool(_OVERRIDE_TASK & arguments.keys()),
-        lora_flags={name: value for name, value in arguments.items() if "lora" in name},
+        lora_flags={name: value for name, value in arguments.items() if "lora" in name and name not in _NAME_ADAPTERS},
     )
 
 

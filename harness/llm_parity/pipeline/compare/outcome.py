@@ -50,7 +50,8 @@ def with_comparison(
         if result.verdict == "pass":
             result = _with(result, [error("comparison", "not-compared", _NOTHING)]).but(verdict="inconclusive")
         return result.but(evidence=result.evidence.but(comparison=comparison))
-    depth, equal, module = first_difference(first.workload, first.trace, forced.trace, [*first.plan.taps], first.layout)
+    taps = [tap for tap in first.plan.taps if tap in forced.plan.taps]
+    depth, equal, module = first_difference(first.workload, first.trace, forced.trace, taps, first.layout)
     blocks = block_pairs(first.numbers, forced.numbers, limits) if first.trace.tokens == forced.trace.tokens else ()
     identical = equal and first.outputs == free.outputs
     comparison = comparison.but(identical=identical, first_difference=module, compared=depth, blocks=blocks)

@@ -74,7 +74,7 @@ def _within_reach_of_both(session: Session, *sides: PreparedCase) -> list[Prepar
     """Build the workload for the lesser engine. What a server can do is not known yet, so it counts as the least."""
     shared = sides[0].abilities & sides[1].abilities
     if not all(traits_of(side.case).forced_tokens for side in sides):
-        shared -= {"token-ids", "known-context"}
+        shared -= {"token-ids", "known-context", "base-requests", "other-adapters"}
     return [side if side.abilities == shared else prepare(side.case, session.say, abilities=shared) for side in sides]
 
 
@@ -88,8 +88,10 @@ def _run(session: Session, prepared: PreparedCase, folder: Path) -> _Side:
         with contextlib.suppress(InputError, SetupError):
             references = references_of(session, prepared, capture.kernels)
             measured = measure_capture(capture, capture.outcome, prepared.files, references, lambda text: None)
-            plan = capture.outcome.plan
-            return _Side(done, Shown(measured.workload, measured.trace, measured.numbers, plan, measured.layout))
+            plan, numbers = capture.outcome.plan, measured.numbers
+            if plan.from_cache:  # Its scores are steps in its own error, and do not compare with another engine's.
+                plan, numbers = plan.but(taps=()), replace(numbers, blocks=[])
+            return _Side(done, Shown(measured.workload, measured.trace, numbers, plan, measured.layout))
     return _Side(done)
 
 

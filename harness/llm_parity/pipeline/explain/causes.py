@@ -19,6 +19,7 @@ from llm_parity.measure.recovering import with_token_ids
 from llm_parity.measure.references import References
 from llm_parity.measure.traces import measure
 from llm_parity.pipeline.explain.misreading import misread_setting
+from llm_parity.pipeline.explain.served_adapters import served_adapter_causes
 from llm_parity.records.capture import Answers
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding, error, info, listing
@@ -71,8 +72,10 @@ def likely_causes(
     if stale:
         return stale
     adapters = _wrong_adapter(case, answers, files, measured, failing, references.fp32, limits)
+    if not adapters and measured.traits.is_server:
+        adapters = list(map(Cause, served_adapter_causes(files, measured, failing, faulty)))
     settings = []
-    if not adapters and all(weight.name.endswith(".lora") for weight in faulty):
+    if not adapters and not answers.plan.from_cache and all(weight.name.endswith(".lora") for weight in faulty):
         settings = [misread_setting(measured, [*answers.plan.taps], references.fp32, limits)]
     return [*adapters, *map(Cause, filter(None, settings)), *map(Cause, _wrong_path(measured, failing))]
 
@@ -150,7 +153,8 @@ def _wrong_adapter(
         ]
         if not fitting:
             continue
-        replayed = measure(reference, workload, measured.trace, [*answers.plan.taps], only=fitting, lens=False)
+        taps, from_cache = [*answers.plan.taps], answers.plan.from_cache
+        replayed = measure(reference, workload, measured.trace, taps, only=fitting, lens=False, from_cache=from_cache)
         still_wrong = {at for item in score_blocks(replayed.blocks, limits) for at in item.faulty_requests}
         for index in fitting:
             finding = _served_instead(index, requests[index].adapter, other, case, files)

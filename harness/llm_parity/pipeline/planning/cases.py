@@ -10,14 +10,16 @@ from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import absolute
 from llm_parity.checkpoints.gguf_weights import GgufWeights
 from llm_parity.checkpoints.sources import Sources
+from llm_parity.engines.launching import served_by
 from llm_parity.engines.protocol import Traits
 from llm_parity.engines.registry import config_of, traits_of, with_absolute_path
 from llm_parity.errors import InputError, UnsuitedError, choose
 from llm_parity.pipeline.planning import options as given
+from llm_parity.pipeline.planning.deployed import as_deployed
 from llm_parity.pipeline.planning.naming import case_id, model_name, register_secrets, without_secrets
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.sources import require_prompts_fit, resolve
-from llm_parity.records.case import CHECKS, DEFAULT_SCENARIO, DTYPES, Case, Prompt
+from llm_parity.records.case import AVAILABLE, CHECKS, DEFAULT_SCENARIO, DTYPES, INSIDE_CHECKS, Case, Prompt
 from llm_parity.system import cache, hardware
 from llm_parity.system.files import safe_name
 from llm_parity.workloads.prompt_file import read_with_notes
@@ -32,17 +34,17 @@ def dtype_name(name: str) -> str | None:
     return None if wanted == "auto" else choose("dtype", _DTYPE_ALIASES.get(wanted, name), DTYPES)
 
 
-def first_case(model: given.Location, options: Options) -> Case:
+def first_case(model: given.Location | None, options: Options, folder: Path | None = None) -> Case:
     """Return a case with the options that all of a run's cases share, checked as far as that needs no checkpoint."""
     if options.max_tokens < 1 or not options.timeout > 0:
         raise InputError("--max-tokens and --timeout must be above zero.")
-    required = [choose("check", name, [*CHECKS, "all"]) for name in given.names(options.require)]
+    required = [choose("check", name, [*CHECKS, "all", AVAILABLE]) for name in given.names(options.require)]
     prompts, prompt_notes, prompts_file = _prompts(options)
     trainable = {name: kind for name, kind in formats.FORMATS.items() if name not in formats.GROUPS["quantised"]}
     reference_formats = [name for name, kind in trainable.items() if not kind.gguf and not kind.seeded_adapter]
     python = options.engine_python and fspath(options.engine_python)
-    return Case(
-        model=absolute(fspath(model)),
+    case = Case(
+        model=absolute(fspath(model)) if model else "",
         revision=options.revision,
         trust_remote_code=options.trust_remote_code,
         adapters=tuple(dict.fromkeys(map(absolute, given.locations(options.adapter)))),
@@ -65,6 +67,7 @@ def first_case(model: given.Location, options: Options) -> Case:
         no_install=options.no_install,
         timeout=options.timeout,
     )
+    return as_deployed(case, folder)
 
 
 def _prompts(options: Options) -> tuple[tuple[Prompt, ...], tuple[str, ...], str | None]:
@@ -80,24 +83,28 @@ def _prompts(options: Options) -> tuple[tuple[Prompt, ...], tuple[str, ...], str
 
 
 def plan(
-    model: given.Location,
+    model: given.Location | None,
     options: Options,
     name: str | None = None,
     mix_adapters: bool = False,
     on_gpu: bool | None = None,
+    folder: Path | None = None,
 ) -> list[Case]:
     """Return every case that the options ask for. Bad input is refused here, before any weights are downloaded.
 
-    `on_gpu` is for cases that will run on another machine.
+    `on_gpu` is for cases that will run on another machine. `folder` is where a launch command runs.
     """
     wanted_formats = [choose("format", item, formats.CHOICES) for item in given.names(options.format)]
     wanted_scenarios = [choose("scenario", item, [*SCENARIOS, "all"]) for item in given.names(options.scenario or ())]
     dtypes = [dtype_name(item) for item in given.names(options.dtype or "auto")]
     if not wanted_formats or not dtypes:
         raise InputError("--format and --dtype each need at least one name.")
-    shared = first_case(model, options).but(name=name)
+    shared = first_case(model, options, folder)
+    shared = shared.but(name=name or shared.name)
     register_secrets(shared)
     traits, sources = traits_of(shared), resolve(shared, download=False)
+    _require_attainable(shared, traits)
+    dtypes = _as_launched(dtypes, shared)
     require_prompts_fit(shared, sources)
     if not wanted_scenarios:
         # Production on a GPU runs compiled, so a pass there should cover that too.
@@ -116,6 +123,28 @@ def plan(
         traits_of(case)
         formats.require_derivable(case.format, sources.model)
     return distinct(cases)
+
+
+def _as_launched(dtypes: list[str | None], case: Case) -> list[str | None]:
+    named = served_by(case).dtype
+    if (fixed := named and dtype_name(named)) and {*dtypes} - {None, fixed}:
+        raise UnsuitedError(
+            f"The command of --launch sets the dtype {fixed}. Leave --dtype out, or write {{dtype}} there."
+        )
+    return [fixed] if fixed else dtypes
+
+
+def _require_attainable(case: Case, traits: Traits) -> None:
+    """Refuse a release's gate that no run could pass."""
+    if AVAILABLE not in case.require:
+        return
+    if not traits.shows_insides and (inside := [name for name in case.require if name in (*INSIDE_CHECKS, "all")]):
+        raise InputError(
+            f"This run requires {', '.join(inside)}, and this server does not show its layers or weights. "
+            "Require less, or give its `vllm serve` command with --launch."
+        )
+    if traits.shows_insides and (reason := config_of(case).why_probes_may_not_fit):
+        raise InputError(f"This run requires the check of layers, and {reason}. Give the server's URL with --engine.")
 
 
 def distinct(cases: list[Case]) -> list[Case]:
@@ -167,6 +196,8 @@ def _formats(wanted: list[str], traits: Traits, sources: Sources, has_kernels: b
             text = f"The format {name} does not suit this engine. Choose from: {choices}."
             if not traits.starts_it:
                 text += " To try other formats on a server, give the command that starts it with --launch."
+            elif traits.is_server and len(traits.formats) == 1:
+                text += " To try other formats, write {model} in the command of --launch."
             raise UnsuitedError(text)
         elif sources.model.gguf and not traits.reads_gguf:
             raise InputError("Check a GGUF file with --engine llama.cpp, or with the URL of a server that has it.")
@@ -191,7 +222,8 @@ def scenario_obstacle(name: str, traits: Traits, sources: Sources) -> str | None
 def _scenarios(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[str]:
     for name in wanted:
         if name == "all":
-            yield from (item for item in SCENARIOS if not scenario_obstacle(item, traits, sources))
+            suited = (item for item in SCENARIOS if not scenario_obstacle(item, traits, sources))
+            yield from (item for item in suited if traits.scheduler or sources.adapters or not SCENARIOS[item].adapters)
         elif reason := scenario_obstacle(name, traits, sources):
             raise UnsuitedError(f"The scenario {name} cannot run: {reason}.")
         else:
@@ -211,5 +243,6 @@ def _by_adapter(case: Case, sources: Sources, traits: Traits) -> Iterator[Case]:
         yield from (others.but(model=adapter) for adapter in case.adapters)
     else:
         yield from (case.but(adapters=(adapter,)) for adapter in case.adapters)
-    if len(sources.adapters) > 1 and case.scenario == DEFAULT_SCENARIO and traits.scheduler and not case.reference:
+    can_mix = not (traits.one_at_a_time or case.reference or case.served_model or "{adapter}" in (case.launch or ""))
+    if len(sources.adapters) > 1 and case.scenario == DEFAULT_SCENARIO and can_mix:
         yield case

@@ -33,12 +33,13 @@ _PLACEHOLDER = re.compile(r"(image|video|audio|vision).*token_(id|index)$")
 
 
 def abilities_of(traits: Traits, sources: Sources) -> frozenset[Ability]:
-    """Return all that may be hoped for. A server shows only once it runs whether it has the last two."""
+    """Return all that may be hoped for. A server shows only once it runs whether it has the last four."""
     has: dict[Ability, bool] = {
         "scheduler": traits.scheduler,
         "concurrency": not traits.one_at_a_time,
         # Another reference stands for the adapter, and says nothing of the base.
-        "base-requests": traits.forced_tokens and sources.reference_model is None,
+        "base-requests": sources.reference_model is None,
+        "other-adapters": traits.is_server,
         "token-ids": True,
         "known-context": True,
     }
@@ -76,6 +77,7 @@ def material(
         # Where no default chat will do, this raises the reason.
         chats = list(map(encode, asked)) or usual_chats or [encode(DEFAULT_CHATS[0])]
         require_fit([len(ids) for ids in chats], case.max_tokens, context)
+    step_lengths = filter(None, [config_of(case).step_tokens])
     usual = [encode(prompt)[: max(1, context - case.max_tokens)] for prompt in DEFAULT_PROMPTS]
     return Material(
         prompts=prompts or usual,
@@ -85,7 +87,7 @@ def material(
         adapter=0 if with_adapter else None,
         context=context,
         prose=lambda length: encode(Prompt(prompt=prose(length)))[:length],
-        named_lengths=tuple(lengths_named_by(sources.original, case.trust_remote_code).values()),
+        named_lengths=(*lengths_named_by(sources.original, case.trust_remote_code).values(), *step_lengths),
         affordable_length=_affordable_length(sources.original),
         default_prompts=tuple(usual),
         default_chats=tuple(usual_chats),

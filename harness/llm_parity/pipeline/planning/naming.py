@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from typing import Any
 
@@ -10,6 +11,8 @@ from llm_parity.engines.registry import config_of, engine_name
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
 from llm_parity.system import secrets
+
+_KEY_FLAG = re.compile(rf" '?--(api[-_]key|hf[-_]token)([ =]'?{secrets.REDACTED}'?)+")
 
 
 def model_name(case: Case) -> str:
@@ -56,6 +59,8 @@ def with_secrets(case: Case) -> Case:
                 )
         return values
 
+    if case.launch and case.launch_args:  # On loopback it needs no key, and HF_TOKEN gives access to the hub.
+        case = case.but(launch=_KEY_FLAG.sub("", case.launch))
     if secrets.REDACTED in (case.launch or "") or secrets.REDACTED in case.engine:
         raise InputError(
             "The stored launch command or wheel's URL lacks its key. Name the engine again with --engine, "

@@ -70,10 +70,14 @@ class PreparedCase:
 def fitted_to(runner: Runner, prepared: PreparedCase, say: Say) -> PreparedCase:
     """Return the case with requests that fit what the engine shows only once it is loaded."""
     context = min(prepared.context, runner.context or prepared.context)
-    lacking = {"token-ids": not runner.takes_token_ids, "known-context": runner.context is None}
-    abilities = frozenset(ability for ability in prepared.abilities if not lacking.get(ability))
-    has_parts = any(request.part for request in prepared.workload.requests)
-    if prepared.workload.longest <= context and (abilities == prepared.abilities or not has_parts):
+    has = {
+        "token-ids": runner.takes_token_ids,
+        "known-context": runner.context is not None,
+        "base-requests": runner.serves_base,
+        "other-adapters": bool(runner.other_adapters),
+    }
+    abilities = frozenset(ability for ability in prepared.abilities if has.get(ability, True))
+    if prepared.workload.longest <= context and (abilities == prepared.abilities or prepared.case.workload):
         return replace(prepared, context=context)
     try:
         fitted = prepare(prepared.case, say, context, abilities)
@@ -118,7 +122,8 @@ def _opened_with(workload: Workload, prompt: list[int], context: int) -> Workloa
 
 def _adapters(case: Case, sources: Sources, say: Say) -> tuple[Checkpoint, ...]:
     """Return the user's, then seeded ones, as many as the format and the workload need."""
-    wanted = max(case.workload.adapters, default=-1) + 1 if case.workload else SCENARIOS[case.scenario].adapters
+    wanted = SCENARIOS[case.scenario].adapters if traits_of(case).scheduler else 0
+    wanted = max(case.workload.adapters, default=-1) + 1 if case.workload else wanted
     wanted = max(wanted, int(formats.FORMATS[case.format].seeded_adapter))
     seeds = range(len(sources.adapters), wanted)
     return (*sources.adapters, *(formats.seeded_adapter(sources.model, seed, say) for seed in seeds))

@@ -2,6 +2,7 @@
 
 from llm_parity.checkpoints.find import absolute
 from llm_parity.checkpoints.formats import FORMATS
+from llm_parity.engines.launching import with_launch_args
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError
 from llm_parity.pipeline.planning.naming import with_secrets
@@ -18,8 +19,9 @@ def stored_case(result: CaseResult, engine: str | None = None, engine_python: st
     case = result.case.but(workload=result.workload or result.case.workload)
     if engine or engine_python:
         python = engine_python and absolute(engine_python)
-        case = case.but(engine=engine or DEFAULT_ENGINE, engine_python=python, launch=None)
+        case = case.but(engine=engine or DEFAULT_ENGINE, engine_python=python, launch=None, launch_folder=None)
     case = with_secrets(case)
+    case = with_launch_args(case) if case.launch_args else case  # Its config file may have changed.
     _require_known_names(case)
     traits_of(case)
     return case

@@ -14,7 +14,7 @@ from llm_parity.records.case import DEFAULT_ENGINE, Case
 from llm_parity.report.plain_text import one_line
 
 _CHECKPOINTS = {"model", "revision", "adapters", "base", "reference", "trust_remote_code"}
-_ENGINE = {"engine", "engine_python", "engine_args", "engine_env", "launch"}
+_ENGINE = {"engine", "engine_python", "engine_args", "engine_env", "launch", "launch_folder"}
 
 
 def _mark_of(stored: Case) -> Path:
@@ -52,7 +52,7 @@ def require_own(stored: Case, engine_is_replaced: bool = False) -> None:
 def _what_would_run(case: Case) -> list[str]:
     lines = []
     if case.launch:
-        lines.append(f"run the command: {case.launch}")
+        lines.append(f"run the command: {case.launch}" + (f" in {case.launch_folder}" if case.launch_folder else ""))
     if (wheel := wheel_in(case.engine)) is not None:
         lines.append(f"install and run the wheel: {wheel}")
     elif "://" in case.engine:

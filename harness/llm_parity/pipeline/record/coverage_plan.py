@@ -28,10 +28,8 @@ def plan_for(
     why_no_insides = (
         _why_no_insides(files, config, kernels) if engine.taps else "a server's API does not show layers or weights"
     )
-    why_probes_may_miss = _why_probes_may_not_fit(config)
+    why_probes_may_miss = config.why_probes_may_not_fit
     why_no_layers, why_no_weights = why_no_insides, why_no_insides
-    if not why_no_insides and prepared.deployment.compiled:
-        why_no_layers = "layer probes need eager mode"
     if not why_no_insides and prepared.files.reference_has_adapter_merged:
         why_no_weights = "the reference has the adapter merged in, and the engine keeps it apart"
     why_no_layers = why_no_layers or (None if scope.layers else NOT_ASKED)
@@ -74,13 +72,14 @@ def plan_for(
         explain=scope.explain,
         why_no_layers=why_no_layers,
         why_no_weights=why_no_weights,
-        lens=_has_lens(layout),
+        lens=_has_lens(layout) and not pairing.from_cache,
         rotary=pairing.has_rotary,
         unaudited=(),
         uncalled_blocks=tuple(pairing.uncalled_blocks),
         truncating_blocks=pairing.truncating_blocks,
         kernels=kernels,
         context=engine.runner.context,
+        from_cache=pairing.from_cache,
     )
     if engine.weights and probes_weights(plan, scope):
         plan = plan.but(unaudited=_excused_from_audit(engine.weights, files.engine_model.layout, plan.has_layers))
@@ -123,15 +122,6 @@ def _why_no_insides(files: CaseFiles, config: EngineConfig, kernels: tuple[Kerne
         return f"the reference cannot run this model ({original.config['model_type']}) a layer at a time"
     if not are_plain_lora(files.reference_adapters):
         return "the reference cannot run this kind of adapter a layer at a time"
-    return None
-
-
-def _why_probes_may_not_fit(config: EngineConfig) -> str | None:
-    """Return why the probes may miss rows. They are tried all the same."""
-    if config.gpu_count > config.ranks:
-        return "layer probes do not follow pipeline or data parallelism"
-    if config.speculative_method not in (None, "ngram"):
-        return "layer probes are not known to follow this kind of speculative decoding"
     return None
 
 

@@ -32,10 +32,12 @@ def record(
     say(f"Generating for {len(workload.requests)} requests")
     probes = TraceRequest(folder, [*plan.taps], [*plan.replayed], [*plan.without_logits])
     completions = engine.trace(workload, probes, tokenizer).completions
-    if not any(runner.behaviour.gives_logprobs(request.sampling) for request in workload.requests):
+    if not engine.taps and not any(runner.behaviour.gives_logprobs(request.sampling) for request in workload.requests):
         plan = plan.but(level="text")  # A server has no handshake: only its replies show that it gives text alone.
     # A server may refuse tools unless it was started for them, which is no fault.
-    query = text_query_for(prepared.case.prompts, tokenizer, prepared.context, bool(engine.taps)) if plan.text else None
+    query = (
+        text_query_for(prepared.case.prompts, tokenizer, prepared.context, not traits.is_server) if plan.text else None
+    )
     if query and not traits.takes_api_chats:
         query = replace(query, chats=list(map(tokenizer.for_template, query.chats)))
     reply = runner.text(query) if query else None
@@ -55,7 +57,7 @@ def record(
         notes.append(
             f"The logits of {len(plan.without_logits)} requests had no room, so their top tokens were compared."
         )
-    if not traits.sets_dtype and not traits.dtype:
+    if not traits.sets_dtype and not traits.dtype and not engine.taps:
         notes.insert(0, f"A server does not tell its dtype, so {prepared.case.dtype} was assumed. Set it with --dtype.")
     values = {"folder": tokenizer.owner.source, "stops": sorted(tokenizer.stop_tokens)}
     return Answers(

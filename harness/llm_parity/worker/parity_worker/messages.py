@@ -44,6 +44,20 @@ class Greeting(Message):
 
 
 @dataclass(frozen=True)
+class ServeArguments(Message):
+    """A serve command, as the engine's own parser reads it."""
+
+    arguments: dict[str, Any]
+    """The model, and all that the command and its config file set."""
+    flags: dict[str, list[str]]
+    """The words that set each of those, but for the model."""
+    greeting: Greeting
+    hashes: dict[str, str]
+    has_command: bool
+    """The program `vllm` can start. It cannot in a build that is installed under another name."""
+
+
+@dataclass(frozen=True)
 class HashArguments(Call[dict[str, str]]):
     arguments: dict[str, Any]
 

@@ -34,11 +34,14 @@ class Statements:
     def data(self) -> list[str]:
         model = self._sources.model
         lines = [f"MODEL, REVISION = {model.source!r}, {model.revision if model.is_on_hub else None!r}"]
-        lines += [f"ARGUMENTS = {self._arguments!r}", "REQUESTS = ["]
+        lines += [self._engine_data(), "REQUESTS = ["]
         lines += [*(f"    {_shown(request)!r}," for request in self._workload.requests), "]"]
         if self._is_declared:
             lines += ["MATRICES = in_layers(", *(f"    {entry!r}," for entry in _matrices(self._model)), ")"]
         return lines
+
+    def _engine_data(self) -> str:
+        return f"ARGUMENTS = {self._arguments!r}"
 
     def main(self) -> list[str]:
         fault, lines = self._repro.fault, self._preparing()

@@ -24,13 +24,10 @@ from __future__ import annotations'''
 
 class VllmReproWriter:
     def script(self, repro: ReproCase) -> str | None:
-        if isinstance(repro.fault, NumericFault) and _engine_quantises(repro.deployment):
+        if isinstance(repro.fault, NumericFault) and engine_quantises(repro.deployment):
             return None
-        bundle, statements = Bundle(_PARTS), Statements(repro, self.arguments(repro.deployment))
-        start, main = _as_main([_start_statement(repro)]), _as_main(statements.main())
-        data = "\n".join(statements.data())
-        sections = [bundle.needed_by(start), start, bundle.needed_by(f"{data}\n{main}"), data, main]
-        return f"{_HEAD}\n\n" + "\n\n\n".join(sections) + "\n"
+        needed = settings.environment(repro.deployment.compiled, repro.deployment.config.ranks, bool(hardware.gpus()))
+        return assembled(repro, Statements(repro, self.arguments(repro.deployment)), needed)
 
     def arguments(self, deployment: Deployment) -> dict[str, Any]:
         public = secrets.without_withheld(settings.arguments(deployment))
@@ -40,14 +37,22 @@ class VllmReproWriter:
         return environments.existing_python(case)
 
 
-def _engine_quantises(deployment: Deployment) -> bool:
+def assembled(repro: ReproCase, statements: Statements, variables: dict[str, str]) -> str:
+    """Return the script. `variables` are those that the harness gave the engine."""
+    bundle = Bundle(_PARTS)
+    start, main = _as_main([_start_statement(repro, variables)]), _as_main(statements.main())
+    data = "\n".join(statements.data())
+    sections = [bundle.needed_by(start), start, bundle.needed_by(f"{data}\n{main}"), data, main]
+    return f"{_HEAD}\n\n" + "\n\n\n".join(sections) + "\n"
+
+
+def engine_quantises(deployment: Deployment) -> bool:
     """The script has no model of what vLLM quantises to FP8 by itself."""
     config, model = deployment.config, deployment.model
     return bool(config.inflight_scheme(model) or config.quantised_kv_dtype or (model.declared and model.declared.cache))
 
 
-def _start_statement(repro: ReproCase) -> str:
-    needed = settings.environment(repro.deployment.compiled, repro.deployment.config.ranks, bool(hardware.gpus()))
+def _start_statement(repro: ReproCase, needed: dict[str, str]) -> str:
     inherited = {name: value for name, value in os.environ.items() if _REACHES_THE_ENGINE.fullmatch(name)}
     variables = secrets.redact_variables(inherited | needed | repro.case.engine_env)
     shown = {name: value for name, value in variables.items() if secrets.REDACTED not in value}

@@ -27,6 +27,20 @@ ReadInputs = Callable[[], tuple[list[int], list[int]]]
 
 
 @dataclass(frozen=True)
+class FinishedStep:
+    """What the runner holds once the model has run."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    hidden_states: torch.Tensor
+    slots: dict[str, torch.Tensor]
+    """Each row's place in the KV cache, by attention layer."""
+
+
+ReadRows = Callable[[FinishedStep, list[int]], torch.Tensor]
+
+
+@dataclass(frozen=True)
 class Shard:
     """Some outputs of a matrix, as one rank holds them."""
 
@@ -45,6 +59,12 @@ class Host(Protocol):
 
     def watch_inputs(self, see: Callable[[ReadInputs], None]) -> Undo:
         """Call `see` before each forward pass."""
+
+    def watch_step_ends(self, see: Callable[[Callable[[], FinishedStep]], None]) -> Undo:
+        """Call `see` after each step that ran the model, before its blocks of the cache can be used again."""
+
+    def reader(self, module: Any, part: str) -> ReadRows:
+        """Return what reads a tap after a step. Raise NotApplicableError where it cannot be read."""
 
     def watch_logits(self, see: See) -> Undo:
         """Give `see` a row for each request and speculative token. The engine samples from what `see` leaves."""

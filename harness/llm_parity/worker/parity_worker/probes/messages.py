@@ -98,6 +98,11 @@ class TapPoint(Message):
     piece: int | None = None
     adds_residual: bool = False
 
+    @property
+    def is_read_after_step(self) -> bool:
+        """It is in the KV cache, or is the final hidden state. So it needs no hook within a compiled graph."""
+        return self.part.startswith("cached-") or self.part == "final"
+
 
 @dataclass
 class TapCalls(Message):
@@ -126,6 +131,13 @@ class Survey(ProbeCall[dict[str, TapCalls]]):
 
 
 @dataclass(frozen=True)
+class CheckReaders(ProbeCall[list[ProbeReply[None]]]):
+    """Say which of these taps can be read after a step."""
+
+    taps: list[TapPoint]
+
+
+@dataclass(frozen=True)
 class StartRecording(ProbeCall[None]):
     """The fields mean what those of the harness's `TraceRequest` do."""
 
@@ -141,7 +153,7 @@ class StartRecording(ProbeCall[None]):
 @dataclass(frozen=True)
 class ExpectRequests(ProbeCall[None]):
     indexes: dict[str, int]
-    """By the engine's request id."""
+    """By a part of the engine's request id, between dashes. Rows of any other request are never recorded."""
 
 
 @dataclass(frozen=True)

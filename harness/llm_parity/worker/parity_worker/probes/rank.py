@@ -7,6 +7,7 @@ import torch
 
 from .host import Host
 from .messages import (
+    CheckReaders,
     CheckWeightProbes,
     DescribeModules,
     ExpectRequests,
@@ -19,7 +20,7 @@ from .messages import (
 )
 from .recorder import Recorder
 from .replies import reply_of
-from .survey import Surveyor, describe_modules
+from .survey import Surveyor, check_readers, describe_modules
 from .weights import check_weight_probes, probe_weights
 
 
@@ -37,6 +38,8 @@ class RankProbes:
         match call:
             case DescribeModules():
                 return describe_modules(self._host(), call.tensors)
+            case CheckReaders():
+                return check_readers(self._host(), call.taps)
             case CheckWeightProbes():
                 return check_weight_probes(self._host(), call)
             case ProbeWeights():

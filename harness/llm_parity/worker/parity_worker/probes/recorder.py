@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,14 @@ from typing import TypedDict
 import torch
 from safetensors.torch import load_file
 
-from .host import Host, ReadInputs, ReadStep, Undo
+from .host import FinishedStep, Host, ReadInputs, ReadRows, ReadStep, Undo
 from .messages import StartRecording
 from .taps import Sink, attach
 
 _MOST_UNWRITTEN_BYTES = 2**24
 _Row = tuple[int, int]
 """A request's index, and a position in it."""
+_OF_ANOTHER_CLIENT = -1
 
 
 class _TapFile(TypedDict):
@@ -41,7 +43,6 @@ class Recorder(Sink):
     def __init__(self, host: Host, call: StartRecording) -> None:
         super().__init__()
         self.request_indexes: dict[str, int] = {}
-        """By the engine's request id."""
         self._call, self._index = call, _Index(host.rank)
         self._folder = Path(call.folder) / f"rank{host.rank}"
         self._folder.mkdir(parents=True)
@@ -65,25 +66,44 @@ class Recorder(Sink):
             self._replacements = load_file(self._call.replacements)
             rows = self._replacements["rows"].tolist()
             self._replacement_places = {tuple(row): place for place, row in enumerate(rows)}
-        if self._call.taps:
+        taps = self._call.taps
+        if any(tap.is_read_after_step for tap in taps):
+            readers = {tap.key: host.reader(host.model.get_submodule(tap.module), tap.part) for tap in taps}
+            self._undo.append(host.watch_step_ends(partial(self.guarded, self._end_step, readers)))
+        elif taps:
             self._undo.append(host.watch_inputs(self.hook(self._note_inputs)))
-        for tap in self._call.taps:
-            self._undo += attach(host, tap, self)
+            for tap in taps:
+                self._undo += attach(host, tap, self)
+
+    def _index_of(self, request_id: str) -> int:
+        """vLLM adds a prefix and a random suffix to the id that it is given."""
+        known = (self.request_indexes[part] for part in request_id.split("-") if part in self.request_indexes)
+        return next(known, _OF_ANOTHER_CLIENT)
 
     def _begin_step(self, read_step: ReadStep) -> None:
         self.row_count = 0
         self._step_rows, self._step_logit_rows, step = [], [], []
         for span in read_step():
-            request = self.request_indexes[span.request_id.split("-")[0]]  # vLLM adds a random suffix.
+            request = self._index_of(span.request_id)
             rows = [(request, span.first_position + offset) for offset in range(span.rows)]
             self._step_rows += rows
             self._step_logit_rows += rows[-1 - span.speculative_rows :]
-            step.append((request, span.first_position, span.rows))
+            if request != _OF_ANOTHER_CLIENT:
+                step.append((request, span.first_position, span.rows))
         self._kept_places = [
             place for place, (request, _) in enumerate(self._step_rows) if request in self._recorded_requests
         ]
-        self._index.steps.append(step)
-        self.row_count = len(self._step_rows)
+        if step:
+            self._index.steps.append(step)
+            self.row_count = len(self._step_rows)
+
+    def _end_step(self, readers: dict[str, ReadRows], read_step: Callable[[], FinishedStep]) -> None:
+        if self._kept_places:
+            step = read_step()
+            self._note_inputs(lambda: (step.tokens.tolist(), step.positions.tolist()))
+            for key, read in readers.items():
+                self._write(key, read(step, self._kept_places))
+        self._kept_places = []
 
     def _note_inputs(self, read_inputs: ReadInputs) -> None:
         """Note what the model really got, for the harness to check against the requests."""
@@ -105,8 +125,12 @@ class Recorder(Sink):
         self.row_count, rows = 0, self._step_logit_rows
         if len(logits) != len(rows):
             return
-        token_indexes = [position + 1 - self._call.prompt_lengths[request] for request, position in rows]
-        sampled = [place for place, index in enumerate(token_indexes) if index >= 0]
+        token_indexes = {
+            place: position + 1 - self._call.prompt_lengths[request]
+            for place, (request, position) in enumerate(rows)
+            if request != _OF_ANOTHER_CLIENT
+        }
+        sampled = [place for place, index in token_indexes.items() if index >= 0]
         if self._index.rank == 0:
             kept = [place for place in sampled if rows[place][0] not in self._without_logits]
             self._write("logits", logits if len(kept) == len(logits) else logits[kept])

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .host import Host, ReadStep, Undo, unwrapped
-from .messages import ModuleTree, TapCalls, TapPoint
+from .messages import ModuleTree, ProbeReply, TapCalls, TapPoint
+from .replies import reply_of
 from .taps import Sink, attach, float_inputs
 
 _PART_OF_ADAPTER = re.compile(r"\.(base_layer|lora_\w+|original_module|modules_to_save)(\.|$)")
@@ -23,6 +24,13 @@ def describe_modules(host: Host, tensors: list[str]) -> ModuleTree:
             length = len(module) if isinstance(module, torch.nn.ModuleList) else None
             modules[name] = replace(host.describe(module), tensors=[leaf for leaf, _ in held], length=length)
     return ModuleTree(modules, host.naming(tensors))
+
+
+def check_readers(host: Host, taps: list[TapPoint]) -> list[ProbeReply[None]]:
+    def check(tap: TapPoint) -> None:
+        host.reader(host.model.get_submodule(tap.module), tap.part)
+
+    return [reply_of(partial(check, tap)) for tap in taps]
 
 
 class Surveyor(Sink):
@@ -50,7 +58,8 @@ class Surveyor(Sink):
             self._undo.append(module.register_forward_pre_hook(self.hook(hook), with_kwargs=True).remove)
 
     def _begin_step(self, read_step: ReadStep) -> None:
-        self.row_count = 0 if self._calls else sum(span.rows for span in read_step())
+        rows = sum(span.rows for span in read_step())
+        self.row_count = 0 if self._calls or rows == 1 else rows  # In a server, another client may be decoding.
 
     def note(self, key: str, rows: torch.Tensor) -> None:
         width = rows[0].numel() if rows.ndim > 1 and len(rows) >= self.row_count else 0

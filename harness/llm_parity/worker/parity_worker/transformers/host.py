@@ -8,10 +8,13 @@ import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
-from ..probes.host import ReadInputs, ReadStep, See, Shard, Span, Undo, unwrapped, wrap
+from ..errors import NotApplicableError
+from ..probes.host import FinishedStep, ReadInputs, ReadRows, ReadStep, See, Shard, Span, Undo, unwrapped, wrap
 from ..probes.messages import ModuleInfo, Naming
 
 _OPERANDS = ("queries", "keys", "values")
+
+_HAS_HOOKS = "it runs eagerly, and is read through hooks"
 
 
 class TransformersHost:
@@ -126,6 +129,12 @@ class TransformersHost:
 
     def expert_tensors(self, moe_block: Any) -> list[torch.Tensor]:
         return list(moe_block.experts.parameters())
+
+    def watch_step_ends(self, see: Callable[[Callable[[], FinishedStep]], None]) -> Undo:
+        raise NotApplicableError(_HAS_HOOKS)
+
+    def reader(self, module: Any, part: str) -> ReadRows:
+        raise NotApplicableError(_HAS_HOOKS)
 
     def watch_truncating_kernels(self, see: Callable[[], None]) -> Undo | None:
         return None

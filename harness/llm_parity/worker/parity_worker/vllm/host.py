@@ -7,9 +7,10 @@ import torch
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from ..probes.host import ReadInputs, ReadStep, See, Shard, Undo, unwrapped, wrap
+from ..errors import NotApplicableError
+from ..probes.host import FinishedStep, ReadInputs, ReadRows, ReadStep, See, Shard, Undo, unwrapped, wrap
 from ..probes.messages import ModuleInfo, Naming
-from . import versions
+from . import kv_cache, versions
 from .kernels import CompiledKernels, build_truncates, is_routed_experts, kernel_of
 
 _KERNELS = {"Attention": ("queries", "keys", "values"), "MLAAttention": ("queries", None, "shared-keys")}
@@ -35,6 +36,23 @@ class VllmHost:
             return forward(*args, **inputs)
 
         return wrap(self.model, "forward", run)  # A class that can be compiled passes hooks by.
+
+    def watch_step_ends(self, see: Callable[[Callable[[], FinishedStep]], None]) -> Undo:
+        def run(execute: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            output = execute(*args, **options)
+            if self._runner.execute_model_state is not None:
+                with torch.inference_mode():
+                    see(lambda: versions.finished_step(self._runner))
+            return output
+
+        return wrap(self._runner, "execute_model", run)
+
+    def reader(self, module: Any, part: str) -> ReadRows:
+        if reason := versions.why_steps_cannot_be_read(self._runner):
+            raise NotApplicableError(reason)
+        if part == "final":
+            return lambda step, rows: step.hidden_states[rows]
+        return kv_cache.reader(module, part, self.dtype)
 
     def watch_truncating_kernels(self, see: Callable[[], None]) -> Undo | None:
         if not build_truncates(self.dtype, self.device):

@@ -72,8 +72,9 @@ class VllmModel(Model):
         self.has_workers |= os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") != "0"
         self._llm, self._adapter_folders = LLM(**arguments), call.adapters
         self._add_adapters()
-        context = self._llm.llm_engine.model_config.max_model_len
-        return Loaded(current_platform.device_type, versions.is_compiled(self._llm), settings, left_out, context)
+        config = self._llm.llm_engine.vllm_config
+        context, settings_of_all = config.model_config.max_model_len, settings | versions.compiler_choices(config)
+        return Loaded(current_platform.device_type, versions.is_compiled(config), settings_of_all, left_out, context)
 
     def _add_adapters(self) -> None:
         """vLLM would read an adapter at its first request, and a refusal would then look like a crash."""

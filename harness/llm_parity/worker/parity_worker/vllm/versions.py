@@ -7,13 +7,14 @@ import importlib.util
 import inspect
 import math
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..errors import BadArgumentError, UnsupportedError
-from ..probes.host import ReadStep, Span, Undo, wrap
+from ..probes.host import FinishedStep, ReadStep, Span, Undo, wrap
 
 _ONLY_FOR_SPEED = ("language_model_only",)
 _QKV_PIECES = {"q": 0, "k": 1, "v": 2}
@@ -42,9 +43,20 @@ def limit_cache_of_old_cpu_build(size: int | None) -> dict[str, str]:
     return {"VLLM_CPU_KVCACHE_SPACE": os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", str(math.ceil(size / 2**30)))}
 
 
-def is_compiled(llm: Any) -> bool:
-    compilation = llm.llm_engine.vllm_config.compilation_config
-    return bool(getattr(compilation, "mode", None) or getattr(compilation, "level", None))
+def is_compiled(config: Any) -> bool:
+    """Return whether steps run as a compiled graph or a CUDA graph. Hooks fire in neither."""
+    compilation = config.compilation_config
+    has_graphs = config.device_config.device_type != "cpu" and getattr(compilation.cudagraph_mode, "name", "") != "NONE"
+    return bool(getattr(compilation, "mode", None) or getattr(compilation, "level", None) or has_graphs)
+
+
+def compiler_choices(config: Any) -> dict[str, list[str]]:
+    """Return the passes and the custom operators that a compiled engine has switched on."""
+    if not is_compiled(config):
+        return {}
+    compilation = config.compilation_config
+    passes = [name for name, value in vars(compilation.pass_config).items() if value is True]
+    return {"compiler_passes": sorted(passes), "custom_ops": sorted(compilation.enabled_custom_ops)}
 
 
 def reload_weights(llm: Any, folder: str) -> None:
@@ -86,6 +98,24 @@ def cpu_operators() -> Any:
 
 def token_buffer(runner: Any) -> torch.Tensor:
     return runner.input_buffers.input_ids if hasattr(runner, "input_buffers") else runner.input_ids.gpu
+
+
+def why_steps_cannot_be_read(runner: Any) -> str | None:
+    states = (getattr(sys.modules[kind.__module__], "ExecuteModelState", None) for kind in type(runner).__mro__)
+    if not any(name.startswith("slot_mappings") for state in states for name in getattr(state, "_fields", ())):
+        return "this release of vLLM does not keep a step's places in the KV cache"
+    if getattr(runner.vllm_config.cache_config, "kv_sharing_fast_prefill", False):
+        return "with kv_sharing_fast_prefill, the last layers skip most rows"
+    return None
+
+
+def finished_step(runner: Any) -> FinishedStep:
+    state = runner.execute_model_state
+    if hasattr(state, "input_batch"):
+        batch = state.input_batch
+        return FinishedStep(batch.input_ids, batch.positions, state.hidden_states, state.slot_mappings_by_layer)
+    count, positions = len(state.hidden_states), getattr(runner.positions, "gpu", runner.positions)
+    return FinishedStep(token_buffer(runner)[:count], positions[:count], state.hidden_states, state.slot_mappings)
 
 
 def watch_steps(runner: Any, see: Callable[[ReadStep], None]) -> Undo:

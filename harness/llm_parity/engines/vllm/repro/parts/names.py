@@ -24,4 +24,5 @@ from llm_parity.engines.vllm.repro.parts.loading import (
 )
 from llm_parity.engines.vllm.repro.parts.quantised import in_layers, load_decoded, quantise_in_place, weight_faults
 from llm_parity.engines.vllm.repro.parts.replaying import Recording, module_faults
+from llm_parity.engines.vllm.repro.parts.serving import Server, send, serve, served_text_faults
 from llm_parity.engines.vllm.repro.parts.text import text_faults

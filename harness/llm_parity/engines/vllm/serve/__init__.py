@@ -1,0 +1,1 @@
+"""The user's own `vllm serve`, started as it is, with the probes inside."""

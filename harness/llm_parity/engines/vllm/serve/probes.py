@@ -1,0 +1,128 @@
+"""Puts the probes into a server through its environment, and talks to them."""
+
+import contextlib
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llm_parity.engines.probed.connection import Connection
+from llm_parity.engines.probed.taps import ProbedTaps
+from llm_parity.engines.probed.weights import ProbedWeights
+from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine, ProbeFailure, Vocabulary
+from llm_parity.engines.servers.loaded import LoadedServer, new_request_ids
+from llm_parity.engines.vllm.streams import why_streams_differ
+from llm_parity.records.finding import Verdict
+from llm_parity.records.trace import Generated
+from llm_parity.records.workload import Workload
+from llm_parity.system.processes import temporary_folder
+from llm_parity.worker.parity_worker import wire
+from llm_parity.worker.parity_worker.messages import Load, Returned
+from llm_parity.worker.parity_worker.probes.messages import ExpectRequests, Finish
+from llm_parity.worker.parity_worker.vllm.plugin import SOCKET_VARIABLE
+
+_WORKER_FOLDER = Path(__file__).parents[3] / "worker"
+_PLUGIN = "parity_probes"
+
+
+@contextlib.contextmanager
+def offered(variables: dict[str, str]) -> Iterator[dict[str, str]]:
+    """Yield the variables that make vLLM load the plugin, beside the user's own."""
+    with temporary_folder(Path(tempfile.gettempdir()), "parity-") as folder:  # A socket's path must be short.
+        folder.chmod(0o700)
+        package = folder / f"{_PLUGIN}-1.dist-info"
+        package.mkdir()
+        (package / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_PLUGIN}\nVersion: 1\n")
+        entry = f"{_PLUGIN} = parity_worker.vllm.plugin:register"
+        (package / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{entry}\n")
+        own = {**os.environ, **variables}
+        path = os.pathsep.join(filter(None, [own.get("PYTHONPATH"), str(folder), str(_WORKER_FOLDER)]))
+        allowed = {"VLLM_PLUGINS": f"{own['VLLM_PLUGINS']},{_PLUGIN}".lstrip(",")} if "VLLM_PLUGINS" in own else {}
+        yield {"PYTHONPATH": path, SOCKET_VARIABLE: str(folder / "socket"), **allowed}
+
+
+class PluginWorker:
+    """It takes the calls that a worker process would."""
+
+    alive = True
+
+    def __init__(self, path: str, post_mortem: Callable[[], EngineFailure | None]) -> None:
+        self._path, self._post_mortem = path, post_mortem
+
+    def call(self, call: wire.Call[wire.Result], doing: str, on_failure: Verdict, timeout: float) -> wire.Result:
+        try:
+            with socket.socket(socket.AF_UNIX) as plugin:
+                plugin.settimeout(timeout)
+                plugin.connect(self._path)
+                plugin.sendall(wire.encode(call).encode() + b"\n")
+                reply = wire.decode(plugin.makefile("rb").read())
+        except (OSError, ValueError) as error:
+            raise self._post_mortem() or EngineFailure.of_own_code(
+                doing, f"the probes gave no answer ({error})."
+            ) from None
+        if isinstance(reply, Returned):
+            return reply.value
+        if reply.whose == "worker":
+            raise EngineFailure.of_own_code(doing, reply.error)
+        raise self._post_mortem() or EngineFailure.judged(on_failure, f"The engine failed while {doing}: {reply.error}")
+
+    def stop(self) -> None:
+        """Do nothing: the server is stopped as a whole."""
+
+
+class ProbedServer(LoadedServer):
+    """Requests go through the server's routes, while the probes record their rows."""
+
+    _probes: tuple[Connection, ProbedTaps] | None = None
+
+    def follow(self, arguments: dict[str, Any]) -> None:
+        """Ask only for the log-probabilities that the command allows, and use only the model's own."""
+        self._dialect.may_crash = True
+        if 0 <= (most := arguments.get("max_logprobs", -1)) < self._dialect.top_logprobs:
+            self._dialect.top_logprobs = most
+        if arguments.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
+            self.behaviour = replace(self.behaviour, logprobs="never")
+
+    def with_probes(self, worker: PluginWorker, deployment: Deployment) -> LoadedEngine:
+        loaded = worker.call(
+            Load({}, [], self.served_adapters), "naming its settings", "inconclusive", deployment.timeout
+        )
+        settings = {name: value for name, value in self.identity.settings.items() if name != "assumed_dtype"}
+        self.identity = self.identity.but(
+            device=loaded.device, compiled=loaded.compiled, settings=settings | loaded.settings
+        )
+        if (dtype := loaded.settings["dtype"]) != deployment.dtype:
+            message = f"The server computes in {dtype}, and the case is in {deployment.dtype}. Give --dtype {dtype}."
+            raise EngineFailure("inconclusive", message)
+        # An adapter that the server has merged into its model is in no slot.
+        has_slots = self.serves_base or not deployment.adapters
+        connection = Connection(worker, deployment)
+        taps = ProbedTaps(connection, why_streams_differ(deployment), loaded.compiled)
+        self._probes = connection, taps
+        return LoadedEngine(self, taps, ProbedWeights(connection, taps) if has_slots else None)
+
+    def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Generated]:
+        request_ids = new_request_ids(workload)
+        with self._recording(request_ids):
+            completions = self._generate(workload, vocabulary, request_ids)
+        return [replace(one, top=[]) for one in completions] if self.behaviour.logprobs == "never" else completions
+
+    @contextlib.contextmanager
+    def _recording(self, request_ids: list[str]) -> Iterator[None]:
+        if self._probes is None or (start := self._probes[1].current_recording) is None:
+            yield
+            return
+        connection = self._probes[0]
+        try:
+            connection.probe(start, "starting to record")
+            connection.probe(ExpectRequests({name: at for at, name in enumerate(request_ids)}), "starting to record")
+        except ProbeFailure as failure:
+            raise EngineFailure.of_own_code("starting to record", str(failure)) from None
+        try:
+            yield
+        finally:
+            with contextlib.suppress(EngineFailure, ProbeFailure):  # What is lacking then shows as a gap.
+                connection.probe(Finish(), "ending the recording")

@@ -1,0 +1,52 @@
+"""What an eager run says of a compiled engine's failure: the block, or that the fault needs the compiler."""
+
+from llm_parity.records.finding import Finding, by_importance, error, info
+from llm_parity.records.report import CaseResult
+
+_NUMERIC = ("tokens", "logits", "layers", "gibberish")
+
+
+def calls_for_eager_run(result: CaseResult) -> bool:
+    """Return whether a compiled engine computed something wrong, and nothing explains that yet."""
+    is_explained = result.checks.get("weights") == "failed" or any(finding.is_cause for finding in result.errors)
+    return bool(result.engine.compiled) and _is_wrong(result) and not is_explained
+
+
+def _is_wrong(result: CaseResult) -> bool:
+    return any(result.checks.get(check) == "failed" for check in _NUMERIC)
+
+
+def with_eager_run(compiled: CaseResult, eager: CaseResult) -> CaseResult:
+    if not _is_wrong(eager):
+        return _with(compiled, _needs_compiler(compiled) if eager.verdict == "pass" else _no_answer(eager))
+    if eager.checks.get("layers") != "failed":
+        return _with(compiled, info("layers", "eager-run", "The fault shows in eager mode too."))
+    where = f", where the compiled engine showed {compiled.first_fault}" if compiled.first_fault else ""
+    note = info("layers", "eager-run", f"The fault shows in eager mode too, in {eager.first_fault}{where}.")
+    taken = [finding for finding in eager.errors if finding.check == "layers" or finding.is_cause]
+    kept = [finding for finding in compiled.findings if finding.check != "layers"]
+    symptoms = [symptom for symptom in compiled.symptoms if symptom.check != "layers"]
+    return compiled.but(
+        first_fault=eager.first_fault,
+        findings=tuple(by_importance([*taken, *kept, note])),
+        symptoms=(*symptoms, *(symptom for symptom in eager.symptoms if symptom.check == "layers")),
+        checks=compiled.checks | {"layers": "failed"},
+    )
+
+
+def _needs_compiler(compiled: CaseResult) -> Finding:
+    where = f" It begins in {compiled.first_fault}." if compiled.first_fault else ""
+    text = (
+        f"The fault shows only when the engine is compiled: the same requests pass in eager mode.{where} "
+        "Until it is fixed, serve with --enforce-eager."
+    )
+    return error("layers" if compiled.first_fault else "logits", "needs-compiler", text).but(is_cause=True)
+
+
+def _no_answer(eager: CaseResult) -> Finding:
+    reason = f" {eager.cause.message}" if eager.cause else ""
+    return info("layers", "eager-run", f"An eager run did not show whether the fault needs the compiler.{reason}")
+
+
+def _with(result: CaseResult, finding: Finding) -> CaseResult:
+    return result.but(findings=tuple(by_importance([finding, *result.findings])))
