@@ -82,7 +82,7 @@ def test_a_command_needs_a_model_and_a_port(tiny_model):
         llm_parity.check(launch="serve --port 81")
     with pytest.raises(llm_parity.InputError, match="names no port"):
         llm_parity.check(tiny_model, launch="serve")
-    with pytest.raises(llm_parity.InputError, match="write {model}"):
+    with pytest.raises(llm_parity.InputError, match=r"write \{model\}"):
         llm_parity.check(tiny_model, launch="serve --port 81", format="bin")
 
 

@@ -28,7 +28,7 @@ CLASSES = {
         "add_request abort_request step has_unfinished_requests add_lora remove_lora engine_core "
         "model_config vllm_config"
     ),
-    "v1/engine:AsyncLLM": "add_lora collective_rpc generate vllm_config",
+    "v1/engine:AsyncLLM": "add_lora collective_rpc generate vllm_config model_config get_tokenizer",
     "entrypoints/cli:ServeSubcommand": "subparser_init",
     "v1/engine:InprocClient": "engine_core shutdown",
     "v1/engine:EngineCore": "scheduler",
@@ -40,7 +40,9 @@ CLASSES = {
     # A rank, and its two model runners.
     "v1/worker:WorkerBase": "rank model_config model_runner",
     "v1/worker:Worker": "reload_weights",
-    "v1/worker/gpu/model_runner.py:GPUModelRunner": "prepare_inputs input_buffers get_model device execute_model execute_model_state",
+    "v1/worker/gpu/model_runner.py:GPUModelRunner": (
+        "prepare_inputs input_buffers get_model device execute_model execute_model_state"
+    ),
     "v1/worker/gpu/model_runner.py:ExecuteModelState": "input_batch hidden_states slot_mappings_by_layer",
     "v1/worker/gpu_model_runner.py:ExecuteModelState": "hidden_states slot_mappings",
     "v1/attention/backends:FlashAttentionImpl": "do_kv_cache_update",
@@ -71,9 +73,12 @@ CLASSES = {
     "model_executor/layers:VocabParallelEmbeddingShardIndices": "org_vocab_start_index org_vocab_end_index",
     "model_executor/layers:RotaryEmbeddingBase": "head_size",
     "model_executor/layers:Attention": (
-        "forward impl attn_backend kv_cache_dtype kv_sharing_target_layer_name query_quant kv_cache layer_name num_kv_heads head_size head_size_v"
+        "forward impl attn_backend kv_cache_dtype kv_sharing_target_layer_name query_quant kv_cache "
+        "layer_name num_kv_heads head_size head_size_v"
     ),
-    "model_executor/layers:MLAAttention": "forward impl kv_cache_dtype kv_lora_rank qk_rope_head_dim kv_cache layer_name",
+    "model_executor/layers:MLAAttention": (
+        "forward impl kv_cache_dtype kv_lora_rank qk_rope_head_dim kv_cache layer_name"
+    ),
     "v1/attention:AttentionBackend": "get_name",
     # Quantised kernels and experts.
     "model_executor/layers:CompressedTensorsConfig": "scheme",

@@ -49,6 +49,9 @@ def with_reach(coverage: Coverage, capture: Capture, answers: Answers, measured:
     ]
     left = [_path_not_taken(name, capture.case.scenario, run, traits) for name in possible if name not in taken]
     not_covered = (*_lengths(measured, answers, longest), *left, *_of_the_engine(answers.plan, measured))
+    if not answers.api and (unsent := [name for prompt in capture.case.prompts for name in prompt.parameters or ()]):
+        way_out = "Use --scenario standard" if traits.is_server else "Check a server, with --launch or its URL"
+        not_covered += (f"The parameters of your requests ({listing(dict.fromkeys(unsent), 12)}). {way_out}.",)
     paths = (*_of_batches(run), *(_PATHS[name] for name in taken))
     return coverage.but(longest_sequence=longest, paths=paths, not_covered=not_covered)
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.layout import Layout
+from llm_parity.checks.api.judging import ApiJudgement, judge_api
 from llm_parity.checks.applying import apply_checks, checkpoint_result, exchanges_of, ran_past_turn, untried_risks
 from llm_parity.checks.coverage import with_reach
 from llm_parity.checks.files import check_files
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.shortfalls import shortfalls
-from llm_parity.checks.text import Tokenizer
 from llm_parity.measure.captures import Measured
 from llm_parity.records.capture import Answers, Capture, Failure
-from llm_parity.records.case import AVAILABLE, CHECKS, INSIDE_CHECKS
+from llm_parity.records.case import API_CHECK, AVAILABLE, CHECKS, INSIDE_CHECKS
 from llm_parity.records.coverage import Coverage, Gap, level_of
 from llm_parity.records.finding import (
     FAILURES,
@@ -30,8 +30,10 @@ from llm_parity.records.finding import (
 )
 from llm_parity.records.symptoms import NOT_COMPARED, OUTPUT_CHECKS, Symptom, in_requests, symptom_of
 from llm_parity.records.workload import Workload
+from llm_parity.reference.tokenizer import ReferenceTokenizer
 
 _VERDICTS: dict[CheckState, Verdict] = {"passed": "pass", "failed": "diverged", "not-run": "inconclusive"}
+_NOT_RUN: CheckState = "not-run"
 _ABOUT_A_TENSOR = {"tensor-missing", "tensor-shape", "tensor-not-finite", "conversion-tensor"}
 _ABOUT_A_TENSOR |= {"quantisation-mismatch", "quantisation-state"}
 
@@ -48,7 +50,7 @@ class Judgement:
     @property
     def checks(self) -> dict[str, CheckState]:
         states = {result.check: result.state for result in self.results}
-        return {name: states.get(name, "not-run") for name in CHECKS}
+        return dict.fromkeys(CHECKS, _NOT_RUN) | states
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -56,7 +58,9 @@ class Judgement:
         return {name: float(f"{value:.4g}") for name, value in every.items() if math.isfinite(value)}
 
 
-def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tokenizer, limits: Limits) -> Judgement:
+def judge(
+    capture: Capture, answers: Answers, measured: Measured, tokenizer: ReferenceTokenizer, limits: Limits
+) -> Judgement:
     exchanges = exchanges_of(answers, measured, tokenizer)
     results, gaps = apply_checks(capture, answers, measured, exchanges, tokenizer, limits)
     file_findings, file_gaps = check_files(measured, answers.plan, capture.case.dtype)
@@ -66,8 +70,12 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
     compared = len(measured.numbers.positions)
     if compared < asked:  # Whatever the cause, and also one that nothing above knows of.
         gaps.append(Gap(check="tokens", reason=f"only {compared} of {asked} positions could be compared"))
-    results = [_short_of(result, gaps) for result in results]
     required = _planned_checks(answers) | _required_checks(capture, answers, measured)
+    if api := _api(capture, answers, measured, results, tokenizer, required):
+        results.append(api.result)
+        gaps += api.gaps
+        required |= {API_CHECK} if api.gaps else set()
+    results = [_short_of(result, gaps) for result in results]
     is_untried = any(gap.check == "checkpoint" for gap in gaps)
     state = _state_of(results, required)
     state = "not-run" if is_untried and state == "passed" else state
@@ -84,6 +92,10 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
     order = [tap.module for tap in answers.plan.taps if tap.part == "output"]
     coverage = Coverage(level=level, positions_asked=asked, positions_compared=compared)
     coverage = with_reach(coverage, capture, answers, measured, tokenizer.has_chat_template)
+    if api:
+        coverage = coverage.but(
+            paths=(*coverage.paths, *api.paths), not_covered=(*coverage.not_covered, *api.not_covered)
+        )
     symptoms = [_located(symptom, measured.layout) for result in results for symptom in result.symptoms]
     if verdict in FAILURES:
         short = {*_unmet(results, required), *(gap.check for gap in gaps if gap.check in required)}
@@ -91,6 +103,21 @@ def judge(capture: Capture, answers: Answers, measured: Measured, tokenizer: Tok
         symptoms += _not_compared(short, symptoms, measured)
     first_fault = _first_faulty_module(findings, measured.layout, order)
     return Judgement(verdict, findings, results, coverage, first_fault, symptoms)
+
+
+def _api(
+    capture: Capture,
+    answers: Answers,
+    measured: Measured,
+    results: list[CheckResult],
+    tokenizer: ReferenceTokenizer,
+    required: set[str],
+) -> ApiJudgement | None:
+    if answers.api is None and API_CHECK not in required:
+        return None
+    has_wrong_logits = any(result.check == "logits" and result.state == "failed" for result in results)
+    samplers = {} if has_wrong_logits else measured.samplers
+    return judge_api(measured.workload.api, answers.api, samplers, tokenizer, capture.case.scenario)
 
 
 def _failing_parts(symptoms: list[Symptom], workload: Workload) -> list[Finding]:
@@ -182,7 +209,7 @@ def _required_checks(capture: Capture, answers: Answers, measured: Measured) -> 
         # Under the compiler, `layers` is in the plan where the model's cache can be read.
         left_out = {"layers", "layer-logits"} if capture.engine.compiled else set()
         left_out |= set() if "all" in required or measured.traits.shows_insides else set(INSIDE_CHECKS)
-        required |= set(CHECKS) - left_out
+        required |= set(CHECKS) - left_out | ({API_CHECK} if answers.api else set())
     return required
 
 

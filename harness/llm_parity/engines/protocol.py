@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.lacking import remedy_for
+from llm_parity.records.api import ApiAnswers, ApiRequest
 from llm_parity.records.case import Case
 from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Verdict
@@ -268,6 +269,13 @@ class WeightSource(Protocol):
         """Probe every weight, and the rotary embeddings at these positions."""
 
 
+class Api(Protocol):
+    """A server's OpenAI routes."""
+
+    def ask_api(self, requests: tuple[ApiRequest, ...]) -> ApiAnswers:
+        """Send the requests, with their tokens forced where that can be done. It may raise EngineFailure."""
+
+
 @dataclass(frozen=True)
 class LoadedEngine:
     """A loaded model: a runner, and as much of its inside as the engine shows."""
@@ -275,6 +283,7 @@ class LoadedEngine:
     runner: Runner
     taps: TapSource | None = None
     weights: WeightSource | None = None
+    api: Api | None = None
 
     def trace(self, workload: Workload, request: TraceRequest, vocabulary: Vocabulary) -> Trace:
         """Generate, and record what `request` asks for where there are taps."""

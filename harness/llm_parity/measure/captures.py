@@ -12,6 +12,7 @@ from llm_parity.measure.copies import CopyMeasurements, measure_copy_in_case
 from llm_parity.measure.loading import LoadReport, load_reports, not_finite_tensors
 from llm_parity.measure.recovering import with_token_ids
 from llm_parity.measure.references import References
+from llm_parity.measure.sampler.requests import measure_samplers
 from llm_parity.measure.traces import measure
 from llm_parity.records import internals as stored_internals
 from llm_parity.records.capture import Answers, Capture
@@ -19,6 +20,7 @@ from llm_parity.records.coverage import Plan
 from llm_parity.records.finding import Finding
 from llm_parity.records.internals import Internals
 from llm_parity.records.measurements import Cost, Measurements
+from llm_parity.records.sampling import SamplerMeasurement
 from llm_parity.records.trace import Generated, Steps, Trace, ranks_in
 from llm_parity.records.workload import Workload
 from llm_parity.reference.case_files import CaseFiles
@@ -62,6 +64,8 @@ class Measured:
     cost: Cost | None
     rounds_activations: bool
     """To 8 bits, by a scheme other than BNB's or GGUF's."""
+    samplers: dict[int, SamplerMeasurement]
+    """By the number of the request to the API."""
 
 
 def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, references: References, say: Say) -> Measured:
@@ -100,6 +104,10 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         lambda: measure_copy_in_case(files, references.plan), "copy", files.engine_model.fingerprint
     )
     is_finite = not numbers.gaps and all(position.fp32_finite for position in numbers.positions)
+    samplers = {}
+    if answers.api and not unmodelled:
+        with computing():
+            samplers = measure_samplers(workload.api, answers.api, reference, files.tokenizer, numbers.unit)
     return Measured(
         numbers=numbers,
         engine_config=config,
@@ -123,6 +131,7 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         unquantised_source=None if original.quantisation else original.source,
         cost=quantising.cost_of(files, workload, references, numbers, unmodelled) if plan.explain else None,
         rounds_activations=quantising.rounds_activations(reference.spec),
+        samplers=samplers,
     )
 
 
@@ -150,6 +159,7 @@ def _as_the_engine_read_it(capture: Capture, answers: Answers, adapters: int) ->
     ]
     ids = [token for r, c in zip(read, completions, strict=True) for token in (*r.token_ids, *c.token_ids)]
     sound = all(r.token_ids and r.max_tokens > 0 and 0 <= (r.adapter or 0) < max(adapters, 1) for r in read)
+    sound = sound and all(0 <= (request.adapter or 0) < max(adapters, 1) for request in capture.workload.api)
     if not sound or not all(0 <= token < 2**31 for token in ids):
         raise SetupError("The capture has a request or a token that cannot be. Record it again.")
     return capture.workload.but(requests=tuple(read)), completions

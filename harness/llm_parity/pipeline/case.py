@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from llm_parity.pipeline.planning.prepare import PreparedCase
 
 _LOG_LIMIT = 4 * 2**20
-_EVERY_CHECK, _NUMBERS_ONLY = Scope(), Scope(text=False, path=False)
+_EVERY_CHECK, _NUMBERS_ONLY = Scope(), Scope(text=False, api=False, path=False)
 
 
 def run_case(session: Session, case: Case, scope: Scope = _EVERY_CHECK, fresh: bool = False) -> Finished:
@@ -100,7 +100,7 @@ def record_case(
     outcome: Answers | Failure
     try:
         loaded = load_engine(session, prepared, fresh)
-        prepared = with_later_turns(fitted_to(loaded.runner, prepared, say), loaded.runner)
+        prepared = with_later_turns(fitted_to(loaded, prepared, say), loaded.runner)
         outcome = recording.record(prepared, loaded, engine.traits, scope, folder, say)
         if _has_nan(outcome):  # It stays in the KV cache, and would be blamed on the next case.
             session.engines.distrust_loaded_model()

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from pydantic import Field
 
-from llm_parity.records.base import Record
+from llm_parity.records.api import ApiAnswers
+from llm_parity.records.base import Record, stored_only_if_set
 from llm_parity.records.calibration import Calibration
 from llm_parity.records.case import Case
 from llm_parity.records.coverage import Gap, Kernel, Plan
@@ -37,6 +38,7 @@ class Answers(Record):
     gaps: tuple[Gap, ...] = ()
     notes: tuple[str, ...] = ()
     reload: Reload | None = None
+    api: ApiAnswers | None = stored_only_if_set(None)
 
 
 class Capture(Record):

@@ -11,6 +11,8 @@ DEFAULT_ENGINE = "vllm"
 DEFAULT_SCENARIO = "standard"
 DTYPES = ("bfloat16", "float16", "float32")
 CHECKS = ("checkpoint", "text", "scenario", "tokens", "logits", "layer-logits", "layers", "weights", "gibberish")
+API_CHECK = "api"
+"""A case has it beside those where it sends requests to a server's OpenAI routes."""
 INSIDE_CHECKS = ("layer-logits", "layers", "weights")
 """Those that take probes in the engine."""
 AVAILABLE = "available"
@@ -25,6 +27,8 @@ class Prompt(Record):
     token_ids: tuple[int, ...] | None = None
     tools: tuple[dict[str, Any], ...] = stored_only_if_set(())
     chat_template_kwargs: dict[str, Any] | None = stored_only_if_set(None)
+    parameters: dict[str, Any] | None = stored_only_if_set(None)
+    """Where it comes from a request to OpenAI's API: the rest of that request's body."""
 
     @property
     def chat_options(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from llm_parity.records.api import ApiRequest
 from llm_parity.records.base import Record, stored_only_if_set
 
 
@@ -126,6 +127,8 @@ class Workload(Record):
     speculative: bool = stored_only_if_set(False)
     reloaded: bool = stored_only_if_set(False)
     """The engine starts on other weights, runs the requests, and only then gets the model's."""
+    api: tuple[ApiRequest, ...] = stored_only_if_set(())
+    """For a server, after the other requests."""
 
     def batches(self) -> list[list[int]]:
         """Return request indexes, batch by batch."""

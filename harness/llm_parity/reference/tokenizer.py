@@ -11,6 +11,8 @@ from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.settings import id_list
 from llm_parity.checkpoints.skeleton import load_config, quietly
 from llm_parity.errors import InputError, describe
+from llm_parity.records.api import NEUTRAL, Message, UnwritableError
+from llm_parity.reference.assistant_turns import written_turn
 from llm_parity.reference.chats import for_template, render_chat
 
 _MARK = "Goodbye"
@@ -99,6 +101,25 @@ class ReferenceTokenizer:
     def for_template(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return for_template(self._tokenizer, messages)
 
+    def written(self, chat: dict[str, Any], message: Message) -> list[int]:
+        """Return the tokens with which the model would give this reply, and stop. It may raise UnwritableError."""
+        ends = {self.decode([token]): token for token in (*self.ends, self.turn_end) if token is not None}
+        text, end = written_turn(self._tokenizer, chat, message, list(filter(None, ends)))
+        return self.ended(text, ends.get(end or ""))
+
+    def ended(self, text: str, end: int | None = None) -> list[int]:
+        """Return the tokens of a reply, with one at which engines stop."""
+        if not self.ends:
+            raise UnwritableError("the model has no token that ends a reply")
+        anchor = self.encode("\n", special=False)  # SentencePiece puts a space before a text, but not within one.
+        after = self.encode(f"\n{text}", special=False)
+        ids = after[len(anchor) :] if after[: len(anchor)] == anchor else self.encode(text, special=False)
+        return [*ids, end if end in self.ends else self.ends[0]]
+
+    @property
+    def ends(self) -> list[int]:
+        return list(dict.fromkeys([*id_list(self.eos), *id_list(self._generation.get("eos_token_id"))]))
+
     @cached_property
     def turn_end(self) -> int | None:
         """The token of its own with which the template closes the assistant's turn, if it has one."""
@@ -137,6 +158,13 @@ class ReferenceTokenizer:
     def _generation(self) -> dict[str, Any]:
         of_adapter = self._adapter.json("generation_config.json") if self._adapter else {}
         return of_adapter or self._model.json("generation_config.json") or self._model.config
+
+    @property
+    def sampling_defaults(self) -> dict[str, list[float]]:
+        """The values that the checkpoint gives each parameter. Without `do_sample`, transformers is greedy."""
+        files = (self._generation, self._model.json("generation_config.json"))
+        values = {name: [file[name] for file in files if isinstance(file.get(name), (int, float))] for name in NEUTRAL}
+        return values | {"temperature": values["temperature"] + ([] if self._generation.get("do_sample") else [0])}
 
     @property
     def stop_strings(self) -> list[str]:

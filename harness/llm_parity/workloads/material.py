@@ -6,11 +6,15 @@ from itertools import cycle, islice
 from typing import Any, Literal
 
 from llm_parity.records.workload import Generate, Request, Sampling, Tokens
+from llm_parity.workloads.api.material import ApiMaterial
 
 Ids = tuple[int, ...]
-Ability = Literal["scheduler", "concurrency", "base-requests", "other-adapters", "token-ids", "known-context"]
+Ability = Literal[
+    "scheduler", "concurrency", "base-requests", "other-adapters", "token-ids", "known-context", "api", "forced-replies"
+]
 """An engine's steps can be set and watched; it takes several requests at once; it serves the base beside an adapter;
-it has adapters that the case does not; it takes and gives token ids; the longest sequence that it takes is known."""
+it has adapters that the case does not; it takes and gives token ids; the longest sequence that it takes is known;
+it has OpenAI's routes; it can be made to decode given tokens for those."""
 CACHE_BLOCK = 128  # The largest cache block, and a multiple of the others.
 STOP_STRINGS = ((".", "\n"), ("he", "is", "r"), (" ",))  # Some end a token, and some lie within one.
 _PAST_A_LENGTH = 256  # Enough rows that depend on the length.
@@ -40,6 +44,7 @@ class Material:
     adapter_count: int = 0
     """How many the user gave."""
     abilities: frozenset[Ability] = frozenset()
+    api: ApiMaterial | None = None
 
     def request(self, token_ids: Ids, **task: Any) -> Request:
         """Return a request with the case's adapter. `task` has the fields of `Generate` that are not the usual."""

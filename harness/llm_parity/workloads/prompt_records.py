@@ -1,11 +1,13 @@
 """From an entry of a file to a prompt, by the keys of OpenAI, ShareGPT and Alpaca data."""
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from llm_parity.errors import InputError, did_you_mean
+from llm_parity.records.api import BEYOND_OPENAI, NEUTRAL
 from llm_parity.records.base import parse
 from llm_parity.records.case import Prompt
 from llm_parity.records.finding import listing
@@ -14,6 +16,9 @@ _OWN_KEYS = ("prompt", "messages", "token_ids")
 _CHATS, _IDS = ("messages", "conversations", "conversation"), ("token_ids", "input_ids", "prompt_token_ids")
 PROMPT_KEYS = (*_OWN_KEYS, *_CHATS[1:], *_IDS[1:], "instruction", "text", "question", "query", "input")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
+_OF_A_REQUEST = {*NEUTRAL, *BEYOND_OPENAI, "max_tokens", "max_completion_tokens", "stop", "stream", "n", "seed"}
+_OF_A_REQUEST |= {"logit_bias", "logprobs", "response_format", "tool_choice", "parallel_tool_calls", "extra_body"}
+_AROUND_A_REQUEST = ("model", "custom_id", "method", "url")
 _MEDIA = {
     "an image": re.compile(r"(input_)?images?(_url|_pil|_embeds)?|multi_modal_data"),
     "sound": re.compile(r"(input_)?audios?(_url)?"),
@@ -55,7 +60,10 @@ class Reader:
                 f"{place} has {kind}, and only text can be checked. Leave out the prompts that are not text."
             )
         before = list(record)
+        is_request = {"prompt", "messages"} & {*record} and (_OF_A_REQUEST & {*record} or "body" in _lowered(entry))
         fields = self._fields(record, place)
+        if is_request:
+            fields["parameters"] = _parameters(record, place)
         self._read |= dict.fromkeys(key for key in before if key not in record)
         self._unread |= dict.fromkeys(record)
         if re.search("[\ud800-\udfff]", json.dumps(fields, ensure_ascii=False, default=str)):
@@ -103,6 +111,21 @@ class Reader:
 
 def _lowered(record: dict[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in record.items() if value is not None}
+
+
+def _parameters(record: dict[str, Any], place: str) -> dict[str, Any]:
+    """Take the rest of a request's body out of `record`. A table has its numbers as text."""
+    parameters = {name: record.pop(name) for name in list(record) if name not in _AROUND_A_REQUEST}
+    for name in _OF_A_REQUEST & parameters.keys():
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            value = json.loads({"TRUE": "true", "FALSE": "false"}.get(str(parameters[name]).upper(), parameters[name]))
+            parameters[name] = value if name != "stop" or isinstance(value, list) else parameters[name]
+    if isinstance(parameters.get("extra_body"), dict):  # OpenAI's client merges it into the body.
+        parameters |= parameters.pop("extra_body")
+    try:
+        return dict(json.loads(json.dumps(parameters, allow_nan=False, default=str)))
+    except (ValueError, TypeError):
+        raise InputError(f"{place} has a parameter that JSON cannot hold, such as NaN. Fix or remove it.") from None
 
 
 def _main_key(record: dict[str, Any], place: str) -> str:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
+from llm_parity.records.api import Feature
 from llm_parity.records.workload import Request, Workload
+from llm_parity.workloads.api.features import api_requests
 from llm_parity.workloads.material import CACHE_BLOCK, STOP_STRINGS, Material
 from llm_parity.workloads.standard import standard
 
@@ -154,6 +157,12 @@ def weight_reload(material: Material) -> Workload:
     return _of([material.request(material.fill(_SHARED_PREFIX)), *later], warm_cache=True, reloaded=True)
 
 
+def of_the_api(feature: Feature, material: Material) -> Workload:
+    """Two plain requests show whether the logits are right, without which no sampler can be judged."""
+    plain_requests = [material.request(ids, max_tokens=min(material.max_tokens, 8)) for ids in material.short(2)]
+    return _of(plain_requests, api=api_requests(material.api, feature))
+
+
 @dataclass(frozen=True)
 class Scenario:
     build: Callable[[Material], Workload]
@@ -163,6 +172,7 @@ class Scenario:
     needs_control: bool = False
     """It sets or watches the engine's scheduler, which a server's API does not allow."""
     needs_concurrency: bool = False
+    needs_server: bool = False
 
 
 SCENARIOS = {
@@ -183,4 +193,8 @@ SCENARIOS = {
     "pressure": Scenario(pressure, needs_concurrency=True),
     "multi-turn": Scenario(multi_turn),
     "weight-reload": Scenario(weight_reload, needs_control=True),
+    "tools": Scenario(partial(of_the_api, "tools"), needs_chat=True, needs_server=True),
+    "streaming": Scenario(partial(of_the_api, "streaming"), needs_server=True),
+    "structured": Scenario(partial(of_the_api, "structured"), needs_server=True),
+    "sampling": Scenario(partial(of_the_api, "sampling"), needs_server=True),
 }

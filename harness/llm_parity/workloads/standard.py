@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llm_parity.records.workload import Request, Workload
+from llm_parity.workloads.api.features import api_requests
 from llm_parity.workloads.material import CACHE_BLOCK, STOP_STRINGS, Material
 
 _STEPS = 6
@@ -29,7 +30,8 @@ def standard(material: Material) -> Workload:
         first_batch = 1 + max((request.schedule.batch for request in requests), default=-1)
         fitting = [request for request in part if len(request.token_ids) + request.max_tokens <= material.context]
         requests += [r.but(part=name).with_schedule(batch=first_batch + r.schedule.batch) for r in fitting]
-    return Workload(requests=tuple(requests), warm_cache=True)
+    api = api_requests(material.api) if material.adapter_count <= 1 else ()
+    return Workload(requests=tuple(requests), warm_cache=True, api=api)
 
 
 def _prompts(material: Material) -> list[Request]:

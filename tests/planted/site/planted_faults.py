@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+from planted_api import plant_on_api
 from planted_backend import OnTransformersBackend, is_transformers_backend
 from planted_dials import add_dials, turn_dials
 from planted_kernels import offer_triton_kernels
@@ -54,6 +55,8 @@ def register():
     _honour_async_scheduling()
     if os.environ.get("PLANTED_KERNELS"):
         offer_triton_kernels()
+    if os.environ.get("PLANTED_API"):
+        plant_on_api()
 
 
 def _honour_async_scheduling():

@@ -4,8 +4,9 @@ import json
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import tenacity
 
@@ -17,14 +18,15 @@ KEY_VARIABLE = "PARITY_API_KEY"
 _TRIES = 4
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0
 _REPLY_LIMIT = 128 * 2**20
+Answer = TypeVar("Answer")
 
 
 class Refused(EngineFailure):
     """The server understood, and said no."""
 
-    def __init__(self, message: str, reply: bytes) -> None:
+    def __init__(self, message: str, reply: bytes, status: int) -> None:
         super().__init__("inconclusive", message)
-        self.reply = reply
+        self.reply, self.status = reply, status
 
 
 class Forbidden(EngineFailure):
@@ -95,9 +97,16 @@ class Client:
         final: re.Pattern[bytes] | None = None,
     ) -> Any:
         """Call a route. An error reply that `final` matches is a refusal, whatever its status."""
+        return self._retried(path, lambda: self._call_once(path, body, must_be_json, final))
+
+    def post(self, path: str, body: dict[str, Any]) -> bytes:
+        """Return a reply or a stream as it came. An internal error is a refusal: it may be what the request shows."""
+        return self._retried(path, lambda: self._content(path, body, lambda status, content: status == 500)[0])
+
+    def _retried(self, path: str, attempt: Callable[[], Answer]) -> Answer:
         retrying = tenacity.Retrying(retry=tenacity.retry_if_exception_type(_Unusable), stop=_gives_up, wait=_wait)
         try:
-            return retrying(self._call_once, path, body, must_be_json, final)
+            return retrying(attempt)
         except tenacity.RetryError as error:
             last = error.last_attempt
             message = (
@@ -109,6 +118,18 @@ class Client:
     def _call_once(
         self, path: str, body: dict[str, Any] | None, must_be_json: bool, final: re.Pattern[bytes] | None
     ) -> Any:
+        content, retry_after = self._content(path, body, lambda status, reply: bool(final and final.search(reply)))
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError):
+            if not must_be_json:
+                return None
+            raise _Unusable(f"a malformed reply, which is not JSON: {_start_of(content)[:80]!r}", retry_after) from None
+
+    def _content(
+        self, path: str, body: dict[str, Any] | None, is_final: Callable[[int, bytes], bool]
+    ) -> tuple[bytes, str]:
+        """Return the reply, and any Retry-After."""
         import httpx
 
         try:
@@ -121,15 +142,10 @@ class Client:
             raise Forbidden("inconclusive", f"{self.url}{path} wants a key (HTTP {status}). Set {KEY_VARIABLE}.")
         if status != 200:
             problem = f"HTTP {status}: {_start_of(content)}"
-            if status == 501 or (final and final.search(content)) or (status < 500 and status not in (408, 429)):
-                raise Refused(f"{self.url}{path} refused the request with {problem}", content)
+            if status == 501 or is_final(status, content) or (status < 500 and status not in (408, 429)):
+                raise Refused(f"{self.url}{path} refused the request with {problem}", content, status)
             raise _Unusable(problem, retry_after)
-        try:
-            return json.loads(content)
-        except (ValueError, RecursionError):
-            if not must_be_json:
-                return None
-            raise _Unusable(f"a malformed reply, which is not JSON: {_start_of(content)[:80]!r}", retry_after) from None
+        return content, retry_after
 
     def _send(self, path: str, body: dict[str, Any] | None) -> tuple[int, str, bytes]:
         import httpx

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client
+from llm_parity.records.api import BEYOND_OPENAI, ApiRequest, SamplerDesign
 from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request
 
@@ -30,6 +31,12 @@ class Dialect:
     may_wrap_prompts: ClassVar[bool] = False
     """Some servers of this kind put every prompt into a chat template."""
     takes_token_ids: ClassVar[bool] = False
+    sampler: ClassVar[SamplerDesign] = SamplerDesign(
+        (("min-p-first",), ("temperature-last",), ("recent-tokens",), ("temperature-last", "recent-tokens"))
+    )
+    lacks: ClassVar[tuple[str, ...]] = ("structured_outputs",)
+    """Parameters that its OpenAI routes do not have."""
+    may_lack: ClassVar[tuple[str, ...]] = BEYOND_OPENAI
 
     def __init__(
         self, client: Client, version: object = None, own_model: object = None, context: object = None
@@ -53,6 +60,17 @@ class Dialect:
     def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
         """Complete it under this id, apart from the cached prefixes of any other salt, where the API has those."""
         return self.complete(request, model, vocabulary)
+
+    def api_body(self, request: ApiRequest, body: dict[str, Any], name: str) -> dict[str, Any]:
+        """Return the body for its OpenAI routes, with what makes it show its tokens. `name` is the request's id."""
+        return body if request.feature == "replay" else {key: body[key] for key in body if key != "stream_interval"}
+
+    def asking_logprobs(self, is_chat: bool) -> dict[str, Any]:
+        return {"logprobs": True, "top_logprobs": self.top_logprobs} if is_chat else {"logprobs": self.top_logprobs}
+
+    def sampling_defaults(self) -> dict[str, float] | None:
+        """Return those that it publishes."""
+        return None
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:
         raise NotImplementedError

@@ -74,7 +74,7 @@ class RunningEngine:
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         self.close()
         self._loaded = LoadedServer(self._case.engine, deployment, self._case.served_model, {"url": self._case.engine})
-        return LoadedEngine(self._loaded)
+        return LoadedEngine(self._loaded, api=self._loaded)
 
     def close(self) -> None:
         self.unload()
@@ -127,7 +127,7 @@ class LaunchedEngine(RunningEngine):
         settings, key = {"command": shown(words, port)}, command.value_of(words, "--api-key")
         self._loaded = LoadedServer(server.url, deployment, self._case.served_model, settings, server.post_mortem, key)
         self._loaded.notes += [BOUND_TO_LOOPBACK] if words != asked else []
-        return LoadedEngine(self._loaded)
+        return LoadedEngine(self._loaded, api=self._loaded)
 
     def unload(self) -> None:
         super().unload()

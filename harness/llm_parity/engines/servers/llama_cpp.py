@@ -1,11 +1,12 @@
 """llama.cpp's server, by its native API."""
 
 import re
-from typing import Self
+from typing import Any, Self
 
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
-from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, text_of, token_ids
+from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, number, text_of, token_ids
+from llm_parity.records.api import NEUTRAL, ApiRequest, SamplerDesign
 from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request
 
@@ -13,12 +14,19 @@ _BROKEN_TEXT = re.compile(rb"Failed to parse input|does not match the expected [
 _NO_ANSWER = "llama.cpp gives no answer where its own text is not valid UTF-8"
 _SEEDS = 8
 _SAMPLERS = ("temperature", "top_k", "top_p", "min_p")
+_OWN_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 
 class LlamaServer(Dialect):
     name = "llama.cpp"
     takes_token_ids = True
     behaviour = ApiBehaviour(drops_stop_logprobs=True)
+    sampler = SamplerDesign(
+        (("temperature-last", "recent-tokens"),),
+        {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
+        has_extras=True,
+    )
+    lacks, may_lack = ("structured_outputs", "min_tokens"), ()
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:
@@ -97,6 +105,16 @@ class LlamaServer(Dialect):
             top.append(logprobs((item["id"], item["logprob"]) for item in candidates))
         finish = "length" if reply.get("stop_type") == "limit" else "stop"
         return Generated(ids, text_of(reply["content"]), top, finish)
+
+    def api_body(self, request: ApiRequest, body: dict[str, Any], name: str) -> dict[str, Any]:
+        names = {} if request.feature == "replay" else _OWN_NAMES
+        own = {names.get(key, key): value for key, value in super().api_body(request, body, name).items()}
+        return {"cache_prompt": False} | own | {"verbose": True, "return_tokens": True}
+
+    def sampling_defaults(self) -> dict[str, float] | None:
+        published = self.client.call("/props")["default_generation_settings"].get("params") or {}
+        values = {name: published.get(_OWN_NAMES.get(name, name)) for name in NEUTRAL}
+        return None if None in values.values() else {name: round(number(value), 5) for name, value in values.items()}
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:
         body = {"model": model.name, "content": text, "add_special": True}

@@ -14,6 +14,7 @@ from llm_parity.engines.protocol import (
     EngineFailure,
     Vocabulary,
 )
+from llm_parity.engines.servers.api import AT_ONCE, Forcing, Sender
 from llm_parity.engines.servers.choosing import choose
 from llm_parity.engines.servers.client import Client, Forbidden, Refused
 from llm_parity.engines.servers.dialect import Dialect, Listed
@@ -24,12 +25,12 @@ from llm_parity.engines.servers.sglang import Sglang
 from llm_parity.engines.servers.tgi import Tgi
 from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.errors import describe
+from llm_parity.records.api import ApiAnswers, ApiRequest
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Generated, Reload, TextQuery, TextReply
 from llm_parity.records.workload import Request, Workload
 
 DIALECTS: tuple[type[Dialect], ...] = (VllmServe, LlamaServer, Tgi, Sglang, Ollama, OpenAi)
-_AT_ONCE = 8
 _STEP_SECONDS = 0.02  # A server does not show its steps, so arrivals go by the clock.
 _MOST_FOR_A_LETTER = 4  # A letter is one token in any vocabulary, with at most a space, BOS and EOS around it.
 _KEPT_SURPLUS = 8  # Enough tokens to show that a server gave too many.
@@ -105,7 +106,7 @@ class LoadedServer:
             ids, top, pieces = completion.token_ids[:most], completion.top[:most], completion.pieces[:most]
             return replace(completion, token_ids=ids, top=top, pieces=pieces, text=text, in_flight=in_flight)
 
-        pool, salt = ThreadPoolExecutor(_AT_ONCE), uuid.uuid4().hex
+        pool, salt = ThreadPoolExecutor(AT_ONCE), uuid.uuid4().hex
         try:
             with self._reading():
                 for indexes in workload.batches():
@@ -143,6 +144,16 @@ class LoadedServer:
         with self._reading():
             texts = self._answers(self._dialect.tokenise, query.texts)
             return TextReply(texts, self._answers(self._dialect.tokenise_chat, query.whole_chats))
+
+    def ask_api(self, requests: tuple[ApiRequest, ...]) -> ApiAnswers:
+        return self._ask_api(requests, None)
+
+    def _ask_api(self, requests: tuple[ApiRequest, ...], forcing: Forcing | None) -> ApiAnswers:
+        with self._reading():
+            replies = Sender(requests, self._dialect, self._chosen.for_adapter, forcing).send_all()
+            if any(reply.error for answers in replies for reply in answers.replies) and (end := self._post_mortem()):
+                raise end
+            return ApiAnswers(replies, self._dialect.sampler, self._dialect.sampling_defaults())
 
     def close(self) -> None:
         self._client.close()

@@ -1,5 +1,6 @@
 """Ollama, by its native API. Its OpenAI route puts every prompt into the chat template, and drops log-probabilities."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
@@ -16,6 +17,7 @@ _SWITCHED_OFF = {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "presence_penalty"
 class Ollama(Dialect):
     name = "ollama"
     behaviour = ApiBehaviour(logprobs="greedy")
+    sampler = replace(Dialect.sampler, defaults={"top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1})
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:

@@ -7,6 +7,7 @@ from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
 from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, logprobs, offered_models, text_of, token_ids
 from llm_parity.engines.servers.openai import completion_body
+from llm_parity.records.api import ApiRequest, SamplerDesign
 from llm_parity.records.trace import Generated
 from llm_parity.records.workload import Request
 
@@ -17,6 +18,8 @@ _NOT_FINITE = re.compile(rb"Out of range float values")  # Python's own words, w
 class VllmServe(Dialect):
     name = "vllm-serve"
     takes_token_ids = True
+    sampler = SamplerDesign((("min-p-first",),), has_extras=True)
+    lacks = may_lack = ()
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:
@@ -47,6 +50,10 @@ class VllmServe(Dialect):
         top = [logprobs((token_of(name), value) for name, value in step.items()) for step in reported["top_logprobs"]]
         ids = token_ids(map(token_of, reported["tokens"]))
         return Generated(ids, text_of(choice["text"]), top, text_of(choice["finish_reason"]), cached)
+
+    def api_body(self, request: ApiRequest, body: dict[str, Any], name: str) -> dict[str, Any]:
+        shown = {"return_token_ids": True, "return_tokens_as_token_ids": True, "request_id": name}
+        return {"cache_salt": name} | body | shown
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:
         return token_ids(self.client.call("/tokenize", {"model": model.name, "prompt": text})["tokens"])

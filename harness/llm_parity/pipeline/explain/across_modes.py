@@ -1,5 +1,6 @@
 """What an eager run says of a compiled engine's failure: the block, or that the fault needs the compiler."""
 
+from llm_parity.checkpoints.layout import is_within
 from llm_parity.records.finding import Finding, by_importance, error, info
 from llm_parity.records.report import CaseResult
 
@@ -21,6 +22,11 @@ def with_eager_run(compiled: CaseResult, eager: CaseResult) -> CaseResult:
         return _with(compiled, _needs_compiler(compiled) if eager.verdict == "pass" else _no_answer(eager))
     if eager.checks.get("layers") != "failed":
         return _with(compiled, info("layers", "eager-run", "The fault shows in eager mode too."))
+    if compiled.first_fault and not is_within(eager.first_fault or "", compiled.first_fault):
+        text = (
+            f"An eager run fails too, but first in {eager.first_fault}. That may be another fault, of eager mode alone."
+        )
+        return _with(compiled, info("layers", "eager-run", text))
     where = f", where the compiled engine showed {compiled.first_fault}" if compiled.first_fault else ""
     note = info("layers", "eager-run", f"The fault shows in eager mode too, in {eager.first_fault}{where}.")
     taken = [finding for finding in eager.errors if finding.check == "layers" or finding.is_cause]

@@ -19,7 +19,7 @@ from llm_parity.pipeline.planning.deployed import as_deployed
 from llm_parity.pipeline.planning.naming import case_id, model_name, register_secrets, without_secrets
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.sources import require_prompts_fit, resolve
-from llm_parity.records.case import AVAILABLE, CHECKS, DEFAULT_SCENARIO, DTYPES, INSIDE_CHECKS, Case, Prompt
+from llm_parity.records.case import API_CHECK, AVAILABLE, CHECKS, DEFAULT_SCENARIO, DTYPES, INSIDE_CHECKS, Case, Prompt
 from llm_parity.system import cache, hardware
 from llm_parity.system.files import safe_name
 from llm_parity.workloads.prompt_file import read_with_notes
@@ -38,7 +38,7 @@ def first_case(model: given.Location | None, options: Options, folder: Path | No
     """Return a case with the options that all of a run's cases share, checked as far as that needs no checkpoint."""
     if options.max_tokens < 1 or not options.timeout > 0:
         raise InputError("--max-tokens and --timeout must be above zero.")
-    required = [choose("check", name, [*CHECKS, "all", AVAILABLE]) for name in given.names(options.require)]
+    required = [choose("check", name, [*CHECKS, API_CHECK, "all", AVAILABLE]) for name in given.names(options.require)]
     prompts, prompt_notes, prompts_file = _prompts(options)
     trainable = {name: kind for name, kind in formats.FORMATS.items() if name not in formats.GROUPS["quantised"]}
     reference_formats = [name for name, kind in trainable.items() if not kind.gguf and not kind.seeded_adapter]
@@ -210,6 +210,8 @@ def scenario_obstacle(name: str, traits: Traits, sources: Sources) -> str | None
         return "it sets or watches the engine's scheduler, which this engine does not allow. Use --engine vllm"
     if SCENARIOS[name].needs_concurrency and traits.one_at_a_time:
         return "this engine takes one request at a time. Use --engine vllm, or a server"
+    if SCENARIOS[name].needs_server and not traits.is_server:
+        return "it checks a server's API. Give the server's command with --launch, or its URL with --engine"
     owners = filter(None, (sources.original, *sources.adapters, sources.reference_adapter))
     if SCENARIOS[name].needs_chat and not any(
         "chat_template.jinja" in owner.files or owner.json("tokenizer_config.json").get("chat_template")
@@ -219,10 +221,19 @@ def scenario_obstacle(name: str, traits: Traits, sources: Sources) -> str | None
     return None
 
 
+def _template_has_tools(sources: Sources) -> bool:
+    for owner in filter(None, (sources.original, *sources.adapters, sources.reference_adapter)):
+        path = owner.folder / "chat_template.jinja"
+        if "tool_calls" in (path.read_text("utf-8") if path.is_file() else str(owner.json("tokenizer_config.json"))):
+            return True
+    return False
+
+
 def _scenarios(wanted: list[str], traits: Traits, sources: Sources) -> Iterator[str]:
     for name in wanted:
         if name == "all":
             suited = (item for item in SCENARIOS if not scenario_obstacle(item, traits, sources))
+            suited = (item for item in suited if item != "tools" or _template_has_tools(sources))
             yield from (item for item in suited if traits.scheduler or sources.adapters or not SCENARIOS[item].adapters)
         elif reason := scenario_obstacle(name, traits, sources):
             raise UnsuitedError(f"The scenario {name} cannot run: {reason}.")

@@ -16,6 +16,7 @@ from llm_parity.records.case import Case, Prompt
 from llm_parity.reference.lengths import lengths_named_by
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.system import cache, hardware
+from llm_parity.workloads.api.material import ApiMaterial
 from llm_parity.workloads.chats import default_chats
 from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, PASSAGE
 from llm_parity.workloads.material import Ability, Ids, Material
@@ -33,7 +34,7 @@ _PLACEHOLDER = re.compile(r"(image|video|audio|vision).*token_(id|index)$")
 
 
 def abilities_of(traits: Traits, sources: Sources) -> frozenset[Ability]:
-    """Return all that may be hoped for. A server shows only once it runs whether it has the last four."""
+    """Return all that may be hoped for. A server shows only once it runs which of them it has."""
     has: dict[Ability, bool] = {
         "scheduler": traits.scheduler,
         "concurrency": not traits.one_at_a_time,
@@ -42,6 +43,8 @@ def abilities_of(traits: Traits, sources: Sources) -> frozenset[Ability]:
         "other-adapters": traits.is_server,
         "token-ids": True,
         "known-context": True,
+        "api": traits.is_server,
+        "forced-replies": traits.is_server and traits.shows_insides,
     }
     return frozenset(ability for ability, is_there in has.items() if is_there)
 
@@ -79,12 +82,14 @@ def material(
         require_fit([len(ids) for ids in chats], case.max_tokens, context)
     step_lengths = filter(None, [config_of(case).step_tokens])
     usual = [encode(prompt)[: max(1, context - case.max_tokens)] for prompt in DEFAULT_PROMPTS]
+    adapter = 0 if with_adapter else None
+    api = ApiMaterial(tokenizer, case.prompts, case.max_tokens, context, adapter, "forced-replies" in abilities)
     return Material(
         prompts=prompts or usual,
         chats=chats,
         filler=encode(Prompt(prompt=PASSAGE)),
         max_tokens=case.max_tokens,
-        adapter=0 if with_adapter else None,
+        adapter=adapter,
         context=context,
         prose=lambda length: encode(Prompt(prompt=prose(length)))[:length],
         named_lengths=(*lengths_named_by(sources.original, case.trust_remote_code).values(), *step_lengths),
@@ -94,6 +99,7 @@ def material(
         rare_tokens=_rare_tokens(sources, tokenizer, config_of(case).ranks),
         adapter_count=len(sources.adapters),
         abilities=abilities,
+        api=api if "api" in abilities else None,
     )
 
 

@@ -6,7 +6,7 @@ from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.sources import Sources
 from llm_parity.engines.config import EngineConfig
-from llm_parity.engines.protocol import Deployment, Runner
+from llm_parity.engines.protocol import Deployment, LoadedEngine
 from llm_parity.engines.registry import config_of, traits_of
 from llm_parity.errors import InputError
 from llm_parity.pipeline.planning.material import abilities_of, material
@@ -67,17 +67,20 @@ class PreparedCase:
         )
 
 
-def fitted_to(runner: Runner, prepared: PreparedCase, say: Say) -> PreparedCase:
+def fitted_to(engine: LoadedEngine, prepared: PreparedCase, say: Say) -> PreparedCase:
     """Return the case with requests that fit what the engine shows only once it is loaded."""
+    runner = engine.runner
     context = min(prepared.context, runner.context or prepared.context)
     has = {
         "token-ids": runner.takes_token_ids,
         "known-context": runner.context is not None,
         "base-requests": runner.serves_base,
         "other-adapters": bool(runner.other_adapters),
+        "forced-replies": engine.taps is not None,
     }
     abilities = frozenset(ability for ability in prepared.abilities if has.get(ability, True))
-    if prepared.workload.longest <= context and (abilities == prepared.abilities or prepared.case.workload):
+    is_as_hoped = abilities == prepared.abilities and (context == prepared.context or not prepared.workload.api)
+    if prepared.workload.longest <= context and (is_as_hoped or prepared.case.workload):
         return replace(prepared, context=context)
     try:
         fitted = prepare(prepared.case, say, context, abilities)

@@ -10,6 +10,7 @@ class Scope:
     text: bool = True
     layers: bool = True
     weights: bool = True
+    api: bool = True
     path: bool = True
     """The engine must take the scenario's path. A search changes the workload, and so need not keep to that."""
     explain: bool = True

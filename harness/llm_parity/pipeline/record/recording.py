@@ -41,6 +41,10 @@ def record(
     if query and not traits.takes_api_chats:
         query = replace(query, chats=list(map(tokenizer.for_template, query.chats)))
     reply = runner.text(query) if query else None
+    api = None
+    if engine.api and workload.api and scope.api:
+        say("Asking the API")
+        api = engine.api.ask_api(workload.api)
     if engine.weights and probes_weights(plan, scope):
         lengths = [len(workload.requests[at].token_ids) + len(completions[at].token_ids) for at in plan.replayed]
         try:
@@ -70,6 +74,7 @@ def record(
         gaps=tuple(gaps),
         notes=tuple(notes),
         reload=runner.reload,
+        api=api,
     )
 
 

@@ -87,6 +87,23 @@ class ReloadWeights(Call[None]):
     folder: str
 
 
+Parsed = tuple[str, str, list[tuple[str, str]]]
+"""Content, reasoning, and each call's name and arguments."""
+
+
+@dataclass(frozen=True)
+class ParseWithEach(Call[dict[str, Parsed]]):
+    """Answered with what each of a server's parsers reads in a reply, by the flag that chooses it."""
+
+    body: dict[str, Any]
+    token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class SamplingDefaults(Call[dict[str, Any]]):
+    """Answered with those that a server applies to a request without its own."""
+
+
 @dataclass(frozen=True)
 class Unload(Call[bool]):
     """Answered with whether the worker can load another model."""

@@ -72,7 +72,7 @@ class VllmServerEngine(LaunchedEngine):
         if os.path.exists(self._socket):
             return server.with_probes(probes.PluginWorker(self._socket, post_mortem), deployment)
         server.notes += [_NO_PROBES] if self._socket else []
-        return LoadedEngine(server)
+        return LoadedEngine(server, api=server)
 
     def _variable(self, name: str) -> str | None:
         return self._case.engine_env.get(name, os.environ.get(name))

@@ -13,15 +13,18 @@ from llm_parity.engines.probed.connection import Connection
 from llm_parity.engines.probed.taps import ProbedTaps
 from llm_parity.engines.probed.weights import ProbedWeights
 from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine, ProbeFailure, Vocabulary
+from llm_parity.engines.servers.api import Forced
 from llm_parity.engines.servers.loaded import LoadedServer, new_request_ids
 from llm_parity.engines.vllm.streams import why_streams_differ
+from llm_parity.records.api import NEUTRAL, ApiAnswers, ApiRequest, Call, Message, Replies
 from llm_parity.records.finding import Verdict
 from llm_parity.records.trace import Generated
 from llm_parity.records.workload import Workload
+from llm_parity.system import cache
 from llm_parity.system.processes import temporary_folder
 from llm_parity.worker.parity_worker import wire
-from llm_parity.worker.parity_worker.messages import Load, Returned
-from llm_parity.worker.parity_worker.probes.messages import ExpectRequests, Finish
+from llm_parity.worker.parity_worker.messages import Load, ParseWithEach, Returned, SamplingDefaults
+from llm_parity.worker.parity_worker.probes.messages import ExpectRequests, Finish, StartRecording
 from llm_parity.worker.parity_worker.vllm.plugin import SOCKET_VARIABLE
 
 _WORKER_FOLDER = Path(__file__).parents[3] / "worker"
@@ -77,10 +80,12 @@ class ProbedServer(LoadedServer):
     """Requests go through the server's routes, while the probes record their rows."""
 
     _probes: tuple[Connection, ProbedTaps] | None = None
+    _parsers: dict[str, str | None]
 
     def follow(self, arguments: dict[str, Any]) -> None:
         """Ask only for the log-probabilities that the command allows, and use only the model's own."""
         self._dialect.may_crash = True
+        self._parsers = {"tool": arguments.get("tool_call_parser"), "reasoning": arguments.get("reasoning_parser")}
         if 0 <= (most := arguments.get("max_logprobs", -1)) < self._dialect.top_logprobs:
             self._dialect.top_logprobs = most
         if arguments.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
@@ -102,17 +107,36 @@ class ProbedServer(LoadedServer):
         connection = Connection(worker, deployment)
         taps = ProbedTaps(connection, why_streams_differ(deployment), loaded.compiled)
         self._probes = connection, taps
-        return LoadedEngine(self, taps, ProbedWeights(connection, taps) if has_slots else None)
+        return LoadedEngine(self, taps, ProbedWeights(connection, taps) if has_slots else None, self)
 
     def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Generated]:
         request_ids = new_request_ids(workload)
-        with self._recording(request_ids):
+        with self._recording(self._probes and self._probes[1].current_recording, request_ids):
             completions = self._generate(workload, vocabulary, request_ids)
         return [replace(one, top=[]) for one in completions] if self.behaviour.logprobs == "never" else completions
 
+    def ask_api(self, requests: tuple[ApiRequest, ...]) -> ApiAnswers:
+        if self._probes is None:
+            return replace(super().ask_api(requests), parsers=self._parsers)
+        connection, answers = self._probes[0], self._ask_api(requests, self._forcing)
+        for request, answer in zip(requests, answers.replies, strict=True):
+            answer.parsed_by.update(_other_parsers(connection, request, answer))
+        published = connection.call(SamplingDefaults(), "naming its defaults")
+        defaults = {name: published.get(name, neutral) for name, neutral in NEUTRAL.items()}
+        return replace(answers, defaults=defaults, parsers=self._parsers)
+
     @contextlib.contextmanager
-    def _recording(self, request_ids: list[str]) -> Iterator[None]:
-        if self._probes is None or (start := self._probes[1].current_recording) is None:
+    def _forcing(self, forced: Forced) -> Iterator[None]:
+        """Use a recording that keeps no rows."""
+        lengths, tokens = [length for length, _ in forced.values()], [list(ids) for _, ids in forced.values()]
+        with cache.scratch() as folder:
+            start = StartRecording(str(folder), [], [], list(range(len(forced))), tokens, None, lengths)
+            with self._recording(start, list(forced)):
+                yield
+
+    @contextlib.contextmanager
+    def _recording(self, start: StartRecording | None, request_ids: list[str]) -> Iterator[None]:
+        if self._probes is None or start is None:
             yield
             return
         connection = self._probes[0]
@@ -126,3 +150,16 @@ class ProbedServer(LoadedServer):
         finally:
             with contextlib.suppress(EngineFailure, ProbeFailure):  # What is lacking then shows as a gap.
                 connection.probe(Finish(), "ending the recording")
+
+
+def _other_parsers(connection: Connection, request: ApiRequest, answer: Replies) -> dict[str, Message]:
+    """Return what each of vLLM's parsers reads, where a whole reply is not the message that was forced."""
+    if request.feature != "tools" or not answer.replies or (reply := answer.replies[0]).forced is None:
+        return {}
+    if reply.refusal or (reply.choices and reply.choices[0].message.without_ids() == request.message):
+        return {}
+    readings = connection.call(ParseWithEach(request.body, reply.forced), "trying its other parsers")
+    return {
+        flag: Message(content, reasoning, tuple(Call(*call) for call in calls))
+        for flag, (content, reasoning, calls) in readings.items()
+    }

@@ -15,11 +15,12 @@ from typing import Any
 
 from .. import wire
 from ..errors import describe, is_own
-from ..messages import Load, Loaded, Raised, Reply, Returned
+from ..messages import Load, Loaded, ParseWithEach, Raised, Reply, Returned, SamplingDefaults
 from ..model import SHORT_PROMPT, Model
 from ..probes.messages import ProbeCall, ProbeReply, ProbeWeights
 from ..wire import Call, Result
 from .extension import call_probes
+from .parsers import parse_with_each
 
 SOCKET_VARIABLE = "PARITY_PROBE_SOCKET"
 _RPC_METHOD = "parity_plugin_call"
@@ -84,6 +85,10 @@ class ServedModel(Model):
             request = self._lora_requests[self._adapters[call.adapter]]
             self._wait_for(self._add_lora(request))
             return self.on_ranks(replace(call, adapter=request.lora_int_id - 1))  # The probes know it by its id.
+        if isinstance(call, SamplingDefaults):
+            return self._engine.model_config.get_diff_sampling_param()
+        if isinstance(call, ParseWithEach):
+            return parse_with_each(self._engine.get_tokenizer(), call)
         return super().answer(call)
 
     def activate(self, adapter: int | None) -> None:

@@ -1,0 +1,1 @@
+"""Whether a server's tokens are drawn as its sampling parameters say."""

@@ -1,0 +1,142 @@
+"""How well some sampling parameters account for the tokens that an engine drew. transformers' processors apply them."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import (
+    MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+MOST_SURPRISE = 18.0
+"""In nats. By Markov's inequality, a healthy sampler favours a rival so much in one request of seven million."""
+_POWERS, _HEADS = (0.25, 0.5, 0.7, 1.4, 2.0, 4.0), (0.5, 0.8, 0.9)
+"""The rival samplers: flatter or sharper ones, and ones that keep only the head of the distribution."""
+_RECENT = 64
+_GREEDY, _A_HAIR = 1e-5, 1e-3
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One token, and what it was drawn from."""
+
+    token: int
+    prompt: list[int]
+    output: list[int]
+    """The reply's tokens before it."""
+    logits: torch.Tensor
+    slack: torch.Tensor
+    """By how much each of the engine's own logits may differ, apart from a shift of them all."""
+    shift: float
+    """How large that shift may be. It counts for the repetition penalty alone."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    settings: dict[str, Any]
+    conventions: tuple[str, ...] = ()
+    ends: tuple[int, ...] = ()
+    """The tokens that `min_tokens` holds back."""
+
+    @property
+    def is_greedy(self) -> bool:
+        return bool(self.settings["temperature"] < _GREEDY)
+
+    def _penalised(self, draw: Draw, logits: torch.Tensor) -> torch.Tensor:
+        settings, scores = self.settings, logits[None].clone()
+        for token, bias in settings.get("logit_bias", {}).items():
+            scores[0, int(token)] += bias
+        seen, counted = [*draw.prompt, *draw.output], draw.output
+        if "recent-tokens" in self.conventions:
+            seen = counted = seen[-_RECENT:]
+        if settings["repetition_penalty"] != 1:
+            scores = RepetitionPenaltyLogitsProcessor(float(settings["repetition_penalty"]))(_ids(seen), scores)
+        for token, count in Counter(counted).items():  # As OpenAI's API documents these two.
+            scores[0, token] -= settings["presence_penalty"] + count * settings["frequency_penalty"]
+        if settings.get("min_tokens") and self.ends:
+            scores = MinNewTokensLengthLogitsProcessor(0, settings["min_tokens"], [*self.ends])(
+                _ids(draw.output), scores
+            )
+        return scores[0]
+
+    def _warpers(self) -> list[Any]:
+        temperature, top_k, top_p, min_p = (self.settings[name] for name in ("temperature", "top_k", "top_p", "min_p"))
+        cuts: list[Any] = [TopKLogitsWarper(int(top_k))] if top_k > 0 else []
+        cuts += [TopPLogitsWarper(top_p)] if top_p < 1 else []
+        if min_p > 0:
+            cuts.insert(0 if "min-p-first" in self.conventions else len(cuts), MinPLogitsWarper(min_p))
+        tempering = TemperatureLogitsWarper(float(temperature))
+        return [*cuts, tempering] if "temperature-last" in self.conventions else [tempering, *cuts]
+
+    def _warped(self, scores: torch.Tensor) -> torch.Tensor:
+        for warper in [] if self.is_greedy else self._warpers():
+            scores = warper(None, scores[None])[0]
+        return scores
+
+    def allowing(self, draw: Draw) -> torch.Tensor | None:
+        """Return scores by which the token can be drawn, with the benefit of any doubt. None if there are none."""
+        scores = self._warped(self._penalised(draw, draw.logits))
+        if not self._allows(scores, draw.token):
+            scores = self._warped(self._most_favourable(draw))
+        return scores if self._allows(scores, draw.token) else None
+
+    def _most_favourable(self, draw: Draw) -> torch.Tensor:
+        """Put as little as can be above the token, and as much as can be below it."""
+        slack, penalty = draw.slack.clone(), self.settings["repetition_penalty"]
+        slack[[*draw.prompt, *draw.output]] += draw.shift * abs(penalty - 1) * max(1, 1 / penalty)
+        low, high = (self._penalised(draw, logits) for logits in (draw.logits - slack, draw.logits + slack))
+        own = high[draw.token]
+        scores = torch.where(low > own, low, high.clamp_max(own - _A_HAIR))
+        scores[draw.token] = own
+        if 0 < (top_k := self.settings["top_k"]) < len(scores):  # Samplers keep all that tie for the last place.
+            last, least = (values.topk(int(top_k)).values[-1] for values in (scores, low))
+            scores = torch.where(high >= least, scores.clamp_min(last), scores)
+        return scores
+
+    def _allows(self, scores: torch.Tensor, token: int) -> bool:
+        return bool(scores[token] > -math.inf and (not self.is_greedy or scores[token] >= scores.max()))
+
+
+def _ids(tokens: list[int]) -> Any:
+    return torch.tensor([tokens], dtype=torch.long)
+
+
+@dataclass(frozen=True)
+class Fit:
+    log_likelihood: float
+    surprise: float
+    """The log of the highest likelihood ratio that a rival reaches."""
+    ruled_out: Draw | None = None
+    """The first token that cannot have been drawn."""
+
+    @property
+    def holds(self) -> bool:
+        return self.surprise <= MOST_SURPRISE
+
+
+def fit(sampler: Sampler, draws: list[Draw]) -> Fit:
+    total, ratios = 0.0, torch.zeros(len(_POWERS) + len(_HEADS))
+    for draw in draws:
+        if (scores := sampler.allowing(draw)) is None:
+            return Fit(-math.inf, math.inf, draw)
+        if not sampler.is_greedy:
+            logprobs = scores.log_softmax(0)
+            total += float(logprobs[draw.token])
+            ratios += _log_ratios(logprobs[logprobs > -math.inf], float(logprobs[draw.token]))
+    return Fit(total, float(ratios.max()))
+
+
+def _log_ratios(logprobs: torch.Tensor, drawn: float) -> torch.Tensor:
+    ratios = [(power - 1) * drawn - float((power * logprobs).logsumexp(0)) for power in _POWERS]
+    above, level = (float(logprobs[chosen].exp().sum()) for chosen in (logprobs > drawn, logprobs == drawn))
+    for head in _HEADS:
+        share_in_head = min(1.0, max(0.0, (head - above) / max(level, 1e-30)))
+        ratios.append(math.log(0.99 * share_in_head / head + 0.01))
+    return torch.tensor(ratios)

@@ -1,0 +1,1 @@
+"""Requests to a server's OpenAI routes: a file for each feature."""
