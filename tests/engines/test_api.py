@@ -1,17 +1,17 @@
 """What a real `vllm serve` returns, healthy and with faults planted between its logits and its replies."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
 import llm_parity
-from llm_parity.pipeline.case import load_engine, prepare_case
+from llm_parity.bisect import repro
+from llm_parity.bisect.fault import Fault
+from llm_parity.bisect.workload import Shrinker
+from llm_parity.pipeline.case import load_engine, prepare_case, run_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.session import Session
-from llm_parity.records import bisection
 from llm_parity.records.api import FEATURES, NEUTRAL
 from suites.chat_models import serve_command, tool_caller, with_template
 from suites.findings import said
@@ -154,21 +154,24 @@ def test_the_wrong_parser_is_named_with_no_scenario(cli, tmp_path):
     ],
     ids=FEATURES,
 )
-def test_bisect_leaves_one_request_and_a_script_that_stands_alone(
-    session, cli, server, faults_file, tmp_path, scenario, planted
+def test_a_fault_shrinks_to_one_request_and_its_script_stands_alone(
+    session, check, server, tmp_path, scenario, planted
 ):
-    options = server(planted)
-    variables = " ".join(f"{name}={value}" for name, value in options["engine_env"].items())
-    assert (
-        cli("check", "--launch", f"{variables} {options['launch']}", "--scenario", scenario, "--out", tmp_path).code
-        == 1
+    result = check(None, **server(planted), scenario=scenario)
+    found = Fault.of(result)
+
+    def fails(change, workload):
+        return found.outcome(run_case(session, result.case.but(workload=workload), found.scope).result) == "hit"
+
+    case = result.case.but(workload=Shrinker(result.workload, fails).shrink())
+    (script := tmp_path / "repro.py").write_text(
+        repro.script(prepare_case(session, case), result.engine, found, session.limits)
     )
-    cli("bisect", tmp_path, "--budget", 3000)
-    (path,) = tmp_path.rglob(bisection.RESULT)
-    found, script = bisection.load(path), path.parent / bisection.REPRO
-    assert len(found.case.workload.api) == 1 and found.repro_confirmed and "llm_parity" not in script.read_text()
-    faults_file.write_text("[]")
-    assert subprocess.run([sys.executable, script], timeout=600).returncode == 0
+    session.engines.close()
+    assert len(case.workload.api) == 1 and "llm_parity" not in script.read_text()
+    assert repro.confirm(script, case, result.engine) is True
+    server()
+    assert repro.confirm(script, case, result.engine) is False
 
 
 def test_fuzzing_draws_arguments_that_a_parser_misreads(cli, server, tmp_path):
@@ -179,8 +182,8 @@ def test_fuzzing_draws_arguments_that_a_parser_misreads(cli, server, tmp_path):
     assert (ran.code, result.cause.code, len(result.workload.api)) == (1, "tool-call-misread", 1), ran.text
 
 
-@program("llama-server")
 def test_llama_server_differs_by_design_and_its_own_flags_are_seen(check):
+    program("llama-server")
     for scenario in ("streaming", "sampling"):
         result = check(INSTRUCT, engine="llama.cpp", scenario=scenario)
         assert result.verdict == "pass", result.errors

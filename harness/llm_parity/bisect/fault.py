@@ -19,11 +19,13 @@ def _how_it_ended(result: CaseResult) -> str:
 @dataclass(frozen=True)
 class Fault:
     kind: str
-    """An engine's verdict, `numeric`, `text` or `checkpoint`."""
+    """An engine's verdict, `numeric`, `text`, `api` or `checkpoint`."""
     mark: str
     """The engine's exception, the first faulty module, or the finding's code."""
     needs_internals: bool = False
     is_of_compiled: bool = False
+    where: str | None = None
+    """In the API, the request or the parameter."""
 
     @classmethod
     def of(cls, result: CaseResult) -> "Fault":
@@ -32,7 +34,7 @@ class Fault:
         numeric = [finding for finding in result.errors if finding.check in _NUMERIC]
         if not numeric:
             first = next((finding for finding in result.errors if finding.check == "text"), result.errors[0])
-            return cls(first.check, first.code)
+            return cls(first.check, first.code, where=first.where if first.check == "api" else None)
         replayed = any(
             finding.where == result.first_fault and finding.code != "rotary-error"
             for finding in numeric
@@ -50,7 +52,8 @@ class Fault:
     def scope(self) -> Scope:
         """Only the checks that can show it."""
         text, numeric = self.kind in ("text", "crashed"), self.kind == "numeric"
-        return Scope(text=text, layers=numeric, weights=self.needs_internals, path=False, explain=False)
+        api = self.kind in ("api", "crashed")
+        return Scope(text=text, layers=numeric, weights=self.needs_internals, api=api, path=False, explain=False)
 
     def outcome(self, result: CaseResult) -> TrialOutcome:
         if self._is_in(result):
@@ -69,7 +72,8 @@ class Fault:
         if self.kind in _ENGINE:
             return result.verdict == self.kind and _how_it_ended(result) == self.mark
         if self.kind != "numeric":
-            return any((finding.check, finding.code) == (self.kind, self.mark) for finding in result.errors)
+            alike = [finding for finding in result.errors if (finding.check, finding.code) == (self.kind, self.mark)]
+            return any(self.where in (None, finding.where) for finding in alike)
         if not any(finding.check in _NUMERIC for finding in result.errors):
             return False
         # A compiled engine shows a fault by its layer, or by one next to that.

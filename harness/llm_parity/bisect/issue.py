@@ -1,5 +1,6 @@
 """issue.md, for a maintainer who has never heard of this project: the smallest case only, in the engine's own terms."""
 
+import json
 from typing import Any
 
 from llm_parity.records.bisection import Bisection
@@ -99,12 +100,17 @@ def issue_text(bisection: Bisection, smallest: CaseResult, arguments: dict[str, 
     module = next((blame.engine_module or blame.module for blame in bisection.layers), smallest.first_fault)
     needs = list(map(_need, bisection.needs))
     title = f"{smallest.model} {_TITLES.get(smallest.verdict, 'differs from transformers')}"
+    if smallest.cause and smallest.cause.check == "api":
+        title = f"The API is wrong for {smallest.cause.where or 'a request'}"
     title += (f" in {module}" if module else "") + (f", with {' and '.join(needs[:2])}" if needs else "")
     batches = sorted({request.schedule.batch for request in bisection.requests})
     case = [f"Model: {bisection.case.model}, in {bisection.case.dtype}."]
     case += [f"Arguments: {', '.join(f'{name}={value!r}' for name, value in arguments.items())}."] if arguments else []
     case += [f"Command: {bisection.case.launch}"] if bisection.case.launch else []
-    case += [_request(at, request, batches) for at, request in enumerate(bisection.requests[:_MOST_REQUESTS])]
+    if bisection.case.workload and bisection.case.workload.api:
+        case += [f"Request: {json.dumps(request.body)}" for request in bisection.case.workload.api[:_MOST_REQUESTS]]
+    else:
+        case += [_request(at, request, batches) for at, request in enumerate(bisection.requests[:_MOST_REQUESTS])]
     case += [f"The fault needs {need}." for need in needs]
     engine, hardware = smallest.engine, smallest.hardware
     facts = [

@@ -34,6 +34,7 @@ def _no_adapter(case: Case) -> Case:
     if sources.adapters and sources.reference_adapter:
         case = case.but(reference=None, base=None)
     plain_format = "as-is" if FORMATS[case.format].seeded_adapter else case.format
+    case = _set(case, api=tuple(request.but(adapter=None) for request in _workload(case).api))
     return _each_request(Request.but, case.but(adapters=(), format=plain_format), adapter=None)
 
 

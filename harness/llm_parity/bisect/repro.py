@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from llm_parity.bisect.api_repro import writer as api_writer
 from llm_parity.bisect.fault import Fault
 from llm_parity.checks.limits import Limits, for_sample
 from llm_parity.engines.registry import repro_writer, traits_of
@@ -41,7 +42,9 @@ def script(
 ) -> str:
     """Return a script that stands alone, or else one that calls `parity check`."""
     case, writer, text = prepared.case, repro_writer(prepared.case, engine), None
-    if writer and fault.kind != "checkpoint":
+    if fault.kind == "api":
+        text = api_writer.script(prepared, engine, fault)
+    elif writer and fault.kind != "checkpoint" and not prepared.workload.api:
         shown: NumericFault | TextFault | None = None
         if fault.kind == "numeric":
             shown = _numeric_fault(prepared, fault, limits, blames)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 from llm_parity.bisect.search import fewest, least
+from llm_parity.records.api import ApiRequest
 from llm_parity.records.workload import Request, Workload
 
 Fails = Callable[[str, Workload], bool]
@@ -16,7 +17,9 @@ class Shrinker:
         self.best, self._fails = workload, fails
 
     def _accepts(self, change: str, requests: list[Request]) -> bool:
-        candidate = self.best.but(requests=tuple(requests))
+        return self._takes(change, self.best.but(requests=tuple(requests)))
+
+    def _takes(self, change: str, candidate: Workload) -> bool:
         if candidate != self.best and not self._fails(change, candidate):
             return False
         self.best = candidate
@@ -42,7 +45,21 @@ class Shrinker:
             if kept and self._accepts(f"only the part {part!r}", kept):
                 return
 
+    def _shrink_api(self) -> None:
+        def takes(change: str, api: list[ApiRequest]) -> bool:
+            return self._takes(change, self.best.but(api=tuple(api)))
+
+        if not self.best.api or takes("no request to the API", []):
+            return
+        self._accepts("one token beside the API", [_start_of_prompt(_fewer_steps(self.best.requests[0], 1), 1)])
+        request, *others = fewest(self.best.api, lambda kept: takes(f"{len(kept)} requests to the API", kept))
+        if not others and request.feature != "sampling":  # A sampler shows less in fewer draws.
+            fewest(
+                request.variants, lambda kept: takes(f"sent in {len(kept)} ways", [request.but(variants=tuple(kept))])
+            )
+
     def shrink(self, suspected_parts: list[str] | None = None) -> Workload:
+        self._shrink_api()
         self._keep_one_part(suspected_parts or [])
         # Whole-batch cuts come first: they make every later trial quick, and they keep shared prefixes shared.
         self._cap("steps", max(request.max_tokens for request in self.best.requests), _fewer_steps)

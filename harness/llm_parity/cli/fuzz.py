@@ -11,7 +11,7 @@ from llm_parity.errors import InputError
 
 @o.with_options_of(check)
 def fuzz(
-    model: o.Model,
+    model: o.ServedOrNamed = None,
     seed: Annotated[int, typer.Option(help="The same seed draws the same examples.", metavar="N")] = 0,
     examples: Annotated[int, typer.Option(help="How many workloads to draw.", metavar="N", min=1)] = 100,
     out: o.Out = None,
@@ -24,10 +24,12 @@ def fuzz(
     from llm_parity.pipeline.planning.options import Options, names
     from llm_parity.pipeline.run_writer import default_folder, new_report
     from llm_parity.pipeline.session import Session
+    from llm_parity.records.api import FEATURES
     from llm_parity.report import terminal
 
-    if set(names(shared["scenario"] or ())) - {"plain", "compiled"}:
-        raise InputError("fuzz draws its own workloads, so --scenario takes only plain or compiled.")
+    if set(names(shared["scenario"] or ())) - {"plain", "compiled", *FEATURES}:
+        choices = f"plain or compiled, or on a server {', '.join(FEATURES)}"
+        raise InputError(f"fuzz draws its own workloads, so --scenario takes only {choices}.")
     cases = plan(model, Options(**{"scenario": "plain", **arguments}), mix_adapters=True)
     report = new_report(f"fuzz, seed {seed}", [])
     folder = out or default_folder(report)

@@ -1,6 +1,7 @@
 """From --engine to an engine. A new one is a folder here and an entry in `_BY_NAME`."""
 
 import os
+import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.engines.transformers.engine import TransformersEngine
 from llm_parity.engines.vllm import environments, flags, switches
 from llm_parity.engines.vllm.engine import VllmEngine
-from llm_parity.engines.vllm.repro.server import ServerReproWriter
+from llm_parity.engines.vllm.repro.server import ServerReproWriter, standalone_command
 from llm_parity.engines.vllm.repro.writer import VllmReproWriter
 from llm_parity.engines.vllm.serve.engine import VllmServerEngine
 from llm_parity.engines.vllm.switches import Switch
@@ -120,6 +121,13 @@ def repro_writer(case: Case, engine: EngineIdentity) -> ReproWriter | None:
     if _kind(case) is VllmEngine:
         return VllmReproWriter()
     return ServerReproWriter(engine) if engine.name == VllmServe.name else None
+
+
+def server_command(case: Case, engine: EngineIdentity) -> list[str]:
+    """Return the words that start the case's server without the harness. There are none for one that is running."""
+    if _kind(case) is VllmServerEngine:
+        return standalone_command(case)
+    return shlex.split(str(engine.settings.get("command", "")))
 
 
 def in_eager_mode(case: Case) -> Case:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import hypothesis
+from hypothesis.strategies import SearchStrategy
 
 from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.workload import Shrinker
 from llm_parity.engines.registry import traits_of
+from llm_parity.fuzz.api_strategies import api_requests
 from llm_parity.fuzz.strategies import workloads
 from llm_parity.pipeline.case import run_case, run_prepared
 from llm_parity.pipeline.outcomes import Finished
@@ -16,6 +18,7 @@ from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.pipeline.planning.scope import Scope
 from llm_parity.pipeline.planning.sources import context_of
 from llm_parity.pipeline.session import Session
+from llm_parity.records.api import FEATURES
 from llm_parity.records.case import Case
 from llm_parity.records.finding import FAILURES, warning
 from llm_parity.records.report import CaseResult
@@ -23,6 +26,7 @@ from llm_parity.records.workload import Workload
 from llm_parity.system import cache
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone
+from llm_parity.workloads.api.material import ApiMaterial
 
 _QUICK = Scope(text=False, weights=False, path=False, explain=False)
 _REPEATS = 4
@@ -76,9 +80,14 @@ class Campaign:
     def _confirmed(self, workload: Workload, fault: Fault) -> bool:
         return fault.outcome(self._run(workload, fresh=True)) == "hit"
 
-    def search(self, seed: int, count: int) -> Case:
-        """Return the smallest failing case; or, where none fails, the last example."""
-        prepared, usual = self.prepared, self.session.limits
+    def _strategy(self) -> SearchStrategy[Workload]:
+        prepared = self.prepared
+        if feature := next((name for name in FEATURES if name == prepared.case.scenario), None):
+            first, can_force = prepared.workload.requests[0], "forced-replies" in prepared.abilities
+            tokenizer, max_tokens = prepared.files.tokenizer, prepared.case.max_tokens
+            material = ApiMaterial(tokenizer, (), max_tokens, prepared.context, first.adapter, can_force)
+            requests = (first.with_task(max_tokens=1),)
+            return api_requests(material, feature).map(lambda api: Workload(requests=requests, api=api))
         scheduler = traits_of(prepared.case).scheduler
         adapter_numbers = list(range(len(prepared.files.engine_adapters)))
         adapters: list[int | None] = [*adapter_numbers, None] if scheduler else [*adapter_numbers[:1]] or [None]
@@ -87,9 +96,13 @@ class Campaign:
             min(1024, context_of(prepared.case, prepared.files.sources)),
         )
         own_prompts = [request.token_ids for request in prepared.workload.requests]
-        strategy = workloads(
+        return workloads(
             prepared.files.tokenizer, own_prompts, size, context, prepared.case.max_tokens, adapters, scheduler
         )
+
+    def search(self, seed: int, count: int) -> Case:
+        """Return the smallest failing case; or, where none fails, the last example."""
+        prepared, usual = self.prepared, self.session.limits
 
         @hypothesis.seed(seed)
         @hypothesis.settings(
@@ -99,7 +112,7 @@ class Campaign:
             phases=[hypothesis.Phase.generate],
             suppress_health_check=list(hypothesis.HealthCheck),
         )
-        @hypothesis.given(strategy)
+        @hypothesis.given(self._strategy())
         def explore(workload: Workload) -> None:
             self._try(workload, count)
 
@@ -108,7 +121,9 @@ class Campaign:
         try:
             with contextlib.suppress(_Found):
                 for path in sorted(self._store.glob("*.json")):
-                    self._try(Workload.model_validate_json(path.read_bytes()), count)
+                    stored = Workload.model_validate_json(path.read_bytes())
+                    if all(request.feature == prepared.case.scenario for request in stored.api):
+                        self._try(stored, count)
                 explore()
                 return prepared.case.but(workload=self.examples[-1])
             return prepared.case.but(workload=self._shrunk())

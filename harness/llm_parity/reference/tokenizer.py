@@ -114,6 +114,8 @@ class ReferenceTokenizer:
         anchor = self.encode("\n", special=False)  # SentencePiece puts a space before a text, but not within one.
         after = self.encode(f"\n{text}", special=False)
         ids = after[len(anchor) :] if after[: len(anchor)] == anchor else self.encode(text, special=False)
+        if self.decode_after(anchor, ids).strip() != text.strip():
+            raise UnwritableError("the tokenizer does not give the text back")
         return [*ids, end if end in self.ends else self.ends[0]]
 
     @property

@@ -1,5 +1,7 @@
 """The result of bisecting in words: for the terminal and the page."""
 
+import json
+
 from llm_parity.records.bisection import Bisection
 from llm_parity.records.finding import listing
 from llm_parity.report.plain_text import one_line
@@ -31,11 +33,13 @@ def summary(bisection: Bisection) -> list[str]:
         if bisection.case.launch:
             lines.append(f"The smallest command is: {bisection.case.launch}")
         lines.append(f"The smallest case runs {bisection.case.format} in {bisection.case.dtype}.")
+        api = bisection.case.workload.api if bisection.case.workload else ()
+        lines += [f"Its request to the API, {request.label}: {json.dumps(request.body)[:600]}" for request in api[:8]]
         lines += [
             f"Its request {at}: a prompt of length {len(request.token_ids)}, {request.max_tokens} to generate, "
             f"{'no adapter' if request.adapter is None else f'adapter {request.adapter}'}, "
             f"batch {request.schedule.batch}."
-            for at, request in enumerate(bisection.requests[:8])
+            for at, request in enumerate(() if api else bisection.requests[:8])
         ]
     if bisection.layers:
         modules = listing((blame.module for blame in bisection.layers), 6)

@@ -13,13 +13,13 @@ _TO_END_A_CHARACTER = 3
 def judge(request: ApiRequest, replies: list[Reply]) -> Iterator[Finding]:
     for reply in replies:
         for choice in reply.choices:
-            for name, fault in _ignored(request.body, choice, reply):
+            for name, fault in ignored_by(request.body, choice, reply):
                 yield error(
                     "api", "parameter-ignored", f"The server ignores {name}: for {request.label}, {fault}.", name
                 )
 
 
-def _ignored(body: dict[str, Any], choice: Choice, reply: Reply) -> Iterator[tuple[str, str]]:
+def ignored_by(body: dict[str, Any], choice: Choice, reply: Reply) -> Iterator[tuple[str, str]]:
     message, wish = choice.message, body.get("tool_choice")
     name = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
     count = len(choice.token_ids) if choice.token_ids else (reply.completion_tokens or 0) // len(reply.choices)

@@ -11,7 +11,7 @@ from typing import Any
 from llm_parity.engines.servers.client import Forbidden, Refused
 from llm_parity.engines.servers.dialect import Dialect, Listed, text_of
 from llm_parity.engines.servers.replies import chunks_of, reply_in
-from llm_parity.records.api import NEUTRAL, ApiRequest, Replies, Reply, chat_in, next_chat
+from llm_parity.records.api import ApiRequest, Replies, Reply, chat_in, next_chat
 from llm_parity.system import secrets
 
 AT_ONCE = 8
@@ -40,7 +40,7 @@ class Sender:
     ) -> None:
         self._requests, self._dialect, self._forcing = requests, dialect, forcing
         self._models = [model_for(request.adapter) for request in requests]
-        self.answers = [Replies(unsent=self._unsent(request)) for request in requests]
+        self.answers = [Replies(unsent=dialect.unsent(request)) for request in requests]
 
     def send_all(self) -> list[Replies]:
         due = [index for index in range(len(self._requests)) if self._is_due(index)]
@@ -51,11 +51,6 @@ class Sender:
                 self._send([_Sending(index, variant, None) for variant in self._requests[index].variants], 1)
             self._ask_for_prompts(index)
         return self.answers
-
-    def _unsent(self, request: ApiRequest) -> list[str]:
-        """A user's request goes as it is. Ours do not switch off what the server may not know."""
-        names = () if request.feature == "replay" else self._dialect.may_lack
-        return [name for name in names if name in NEUTRAL and request.body.get(name) == NEUTRAL[name]]
 
     def _is_due(self, index: int) -> bool:
         request = self._requests[index]

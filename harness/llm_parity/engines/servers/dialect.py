@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client
-from llm_parity.records.api import BEYOND_OPENAI, ApiRequest, SamplerDesign
+from llm_parity.records.api import BEYOND_OPENAI, NEUTRAL, ApiRequest, SamplerDesign
 from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request
 
@@ -60,6 +60,11 @@ class Dialect:
     def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
         """Complete it under this id, apart from the cached prefixes of any other salt, where the API has those."""
         return self.complete(request, model, vocabulary)
+
+    def unsent(self, request: ApiRequest) -> list[str]:
+        """A user's request goes as it is. Ours do not switch off what the server may not know."""
+        names = () if request.feature == "replay" else self.may_lack
+        return [name for name in names if name in NEUTRAL and request.body.get(name) == NEUTRAL[name]]
 
     def api_body(self, request: ApiRequest, body: dict[str, Any], name: str) -> dict[str, Any]:
         """Return the body for its OpenAI routes, with what makes it show its tokens. `name` is the request's id."""

@@ -13,6 +13,8 @@ Switch = Callable[[Case], Case | None]
 """It returns None where it does not apply to the case as that is by then."""
 _KEPT = ("model", "revision", "host", "port", "dtype", "enforce_eager", "trust_remote_code", "config")
 """The address is the harness's, and the dtype and eager mode have steps of their own."""
+_FOR_TOOLS = ("enable_auto_tool_choice", "tool_call_parser")
+"""vLLM takes neither without the other."""
 
 
 def _with(case: Case, **changes: Any) -> Case:
@@ -30,8 +32,10 @@ def of_a_command(case: Case) -> Iterator[tuple[str, Switch]]:
         yield "compiled", in_eager_mode
     if "enable_lora" in arguments:
         yield "--enable-lora", _without_adapters
+    if "tool_call_parser" in arguments:
+        yield "--tool-call-parser", partial(with_flags, changes=dict.fromkeys(_FOR_TOOLS))
     for name in arguments:
-        if name not in (*_KEPT, "enable_lora", "lora_modules") and not secrets.is_secret(name):
+        if name not in (*_KEPT, *_FOR_TOOLS, "enable_lora", "lora_modules") and not secrets.is_secret(name):
             flag = f"no_{name}" if arguments[name] is False else name
             yield f"--{flag.replace('_', '-')}", partial(_without_flag, name)
     if case.dtype != "float32":

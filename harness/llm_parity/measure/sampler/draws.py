@@ -81,7 +81,7 @@ def draws_of(
             draws: list[Draw] = []
             for generation, end in zip(groups[number], ends, strict=False):
                 fp32, same_dtype = (rows.float().cpu() for rows in logits(np.arange(end - len(generation.tokens), end)))
-                draws += _draws(generation, fp32, same_dtype, unit)
+                draws += draws_in(generation, fp32, same_dtype, unit)
             yield number, draws
 
 
@@ -98,7 +98,7 @@ def _in_batches(groups: dict[int, list[Generation]]) -> Iterator[list[int]]:
         yield numbers
 
 
-def _draws(generation: Generation, fp32: torch.Tensor, same_dtype: torch.Tensor, unit: float) -> Iterator[Draw]:
+def draws_in(generation: Generation, fp32: torch.Tensor, same_dtype: torch.Tensor, unit: float) -> Iterator[Draw]:
     totals = fp32.logsumexp(1)
     shifts = (same_dtype.logsumexp(1) - totals).nan_to_num(0, 0, 0)
     top = fp32.topk(min(TOP, fp32.shape[1])).indices

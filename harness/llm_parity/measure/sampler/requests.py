@@ -64,7 +64,7 @@ def measure_samplers(
         elif has_experts and not has_own_logits:
             measured[number] = SamplerMeasurement(why_not="the server may have chosen other experts")
         else:
-            groups[number], searches[number] = generations, _Search(_stated(body), api, tokenizer)
+            groups[number], searches[number] = generations, _Search(stated_in(body), api, tokenizer)
     for adapter in {requests[number].adapter for number in groups}:
         own = {number: group for number, group in groups.items() if requests[number].adapter == adapter}
         measured |= {
@@ -73,7 +73,7 @@ def measure_samplers(
     return measured
 
 
-def _stated(body: dict[str, Any]) -> dict[str, Any]:
+def stated_in(body: dict[str, Any]) -> dict[str, Any]:
     return _Valid.model_validate(body).model_dump(exclude_unset=True)
 
 
@@ -89,10 +89,24 @@ def _why_not(body: dict[str, Any], api: ApiAnswers, size: int) -> str | None:
     if unknown:
         return f"{unknown[0]} may change from what a token is drawn"
     try:
-        is_valid = all(0 <= token < size for token in _stated((api.defaults or {}) | body).get("logit_bias", ()))
+        is_valid = all(0 <= token < size for token in stated_in((api.defaults or {}) | body).get("logit_bias", ()))
     except ValidationError:
         is_valid = False
     return None if is_valid else "a parameter has a value for which there is no reference"
+
+
+def healthy_samplers(
+    stated: dict[str, Any], api: ApiAnswers, tokenizer: ReferenceTokenizer
+) -> Iterator[tuple[Sampler, bool]]:
+    """Yield each sampler that a healthy server may be, and whether it has the engine's built-in defaults."""
+    unset, given = [name for name in NEUTRAL if name not in stated], tokenizer.sampling_defaults
+    mixes = product(*(dict.fromkeys([*given[name][:1], NEUTRAL[name], *given[name]]) for name in unset))
+    defaults = [api.defaults] if api.defaults else [dict(zip(unset, mix, strict=True)) for mix in mixes]
+    options = [(values, False) for values in defaults]
+    options += [(values | api.design.defaults, True) for values in defaults if not api.defaults]
+    for (values, is_built_in), conventions in product(options, [(), *api.design.conventions]):
+        if not is_built_in or api.design.defaults:
+            yield Sampler(OFF | values | stated, conventions, tuple(tokenizer.ends)), is_built_in
 
 
 @dataclass(frozen=True)
@@ -101,21 +115,11 @@ class _Search:
     api: ApiAnswers
     tokenizer: ReferenceTokenizer
 
-    def _healthy(self) -> Iterator[tuple[Sampler, bool]]:
-        """Yield each sampler that a healthy server may be, and whether it has the engine's built-in defaults."""
-        unset, given = [name for name in NEUTRAL if name not in self.stated], self.tokenizer.sampling_defaults
-        mixes = product(*(dict.fromkeys([*given[name][:1], NEUTRAL[name], *given[name]]) for name in unset))
-        defaults = [self.api.defaults] if self.api.defaults else [dict(zip(unset, mix, strict=True)) for mix in mixes]
-        options = [(values, False) for values in defaults]
-        options += [(values | self.api.design.defaults, True) for values in defaults if not self.api.defaults]
-        for (values, is_built_in), conventions in product(options, [(), *self.api.design.conventions]):
-            if not is_built_in or self.api.design.defaults:
-                yield Sampler(OFF | values | self.stated, conventions, tuple(self.tokenizer.ends)), is_built_in
-
     def measure(self, draws: list[Draw]) -> SamplerMeasurement:
         if not draws:
             return SamplerMeasurement(why_not="no token of the reply could be judged")
-        for sampler, is_built_in in self._healthy():
+        healthy = list(healthy_samplers(self.stated, self.api, self.tokenizer))
+        for sampler, is_built_in in healthy:
             if (found := fit(sampler, draws)).holds:
                 shown = [
                     name
@@ -124,7 +128,7 @@ class _Search:
                 ]
                 return SamplerMeasurement(len(draws), "", True, sampler.conventions, is_built_in, tuple(shown))
         own = self.api.design.conventions[0] if len(self.api.design.conventions) == 1 else ()
-        sampler = replace(next(self._healthy())[0], conventions=own)
+        sampler = replace(healthy[0][0], conventions=own)
         likely = [*self._active(), *(name for name in NEUTRAL if name not in self.stated and not self.api.defaults)]
         acts_as = _explaining(sampler, likely, draws) or _explaining(
             sampler, [n for n in OFF if n not in likely], draws

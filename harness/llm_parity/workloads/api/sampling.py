@@ -19,6 +19,12 @@ _WHEN_GREEDY = [("repetition_penalty", 1.8), ("repetition_penalty", 0.6)]
 _WHEN_GREEDY += [(name, value) for name in _PENALTIES[1:] for value in (2, -2)]
 
 
+def leaving_out(name: str) -> dict[str, Any]:
+    """Return the body that shows the server's default for one parameter."""
+    settings = {other: value for other, value in NEUTRAL.items() if other != name}
+    return {"prompt": _STORY, "max_tokens": _STEPS, **settings} | (_GREEDY if name in _PENALTIES else {})
+
+
 def requests(material: ApiMaterial, is_brief: bool) -> list[ApiRequest]:
     def request(label: str, settings: dict[str, Any], unset: tuple[str, ...] = (), times: int = 1) -> ApiRequest:
         stated = {name: value for name, value in (NEUTRAL | settings).items() if name not in unset}

@@ -18,7 +18,7 @@ _SPARE_TOKENS = 4
 
 
 def requests(material: ApiMaterial, is_brief: bool) -> list[ApiRequest]:
-    intervals = (1, 3) if material.can_force else (1,)
+    intervals: tuple[int, ...] = (1, 3) if material.can_force else (1,)
     intervals += (2, 7) if material.can_force and not is_brief else ()
     texts = list(_TEXTS.items())[: _IN_STANDARD if is_brief else None]
     built = [request(material, label, text, stops, intervals) for label, (text, stops) in texts]

@@ -83,22 +83,20 @@ _CONSTRAINTS = {
 def requests(material: ApiMaterial, is_brief: bool) -> list[ApiRequest]:
     built, most = [], 1 if is_brief else None
     for name, constraint in list(_CONSTRAINTS.items())[:most]:
-        prompt = asking(constraint.question)
-        prompt = prompt if material.tokenizer.has_chat_template else {"prompt": f"{constraint.question}\n"}
-        body = prompt | constraint.parameters | {"temperature": 0, "max_tokens": max(material.max_tokens, _STEPS)}
+        body = _body(material, constraint.question, constraint.parameters)
         if not (material.can_force and is_brief):
             variants = ({},) if is_brief else ({}, {"temperature": 1}, {"temperature": 1, "stream": True})
             built.append(material.request("structured", name, body, variants=variants))
         if material.can_force:
             for values, is_valid in ((constraint.valid, True), (constraint.invalid, False)):
                 built += [
-                    forcing(material, f"{name}, with {label}", body, value, is_valid)
+                    _forcing(material, f"{name}, with {label}", body, value, is_valid)
                     for label, value in list(values.items())[:most]
                 ]
     return built
 
 
-def forcing(material: ApiMaterial, label: str, body: dict[str, Any], value: Any, is_valid: bool) -> ApiRequest:
+def _forcing(material: ApiMaterial, label: str, body: dict[str, Any], value: Any, is_valid: bool) -> ApiRequest:
     """A grammar may fix the spaces in JSON, and begin after any reasoning. So a valid reply has several forms."""
     separators = ((", ", ": "), (",", ":"))
     texts = [
@@ -115,6 +113,14 @@ def forcing(material: ApiMaterial, label: str, body: dict[str, Any], value: Any,
     return material.request("structured", label, body, forced=forced, message=Message(texts[0]) if is_valid else None)
 
 
-def trip(material: ApiMaterial, value: dict[str, Any], is_valid: bool) -> ApiRequest:
-    """Return the request that forces this value on the first schema."""
-    return forcing(material, f"a schema, with {value}", requests(material, True)[0].body, value, is_valid)
+def of_a_range(material: ApiMaterial, least: int, width: int, offset: int) -> ApiRequest:
+    """Return a request that forces a number within or beside a range."""
+    number = {"type": "integer", "minimum": least, "maximum": least + width}
+    body = _body(material, "Pick a number, as JSON.", _object(["n"], n=number))
+    label = f"a range from {least} to {least + width}"
+    return _forcing(material, label, body, {"n": least + offset}, 0 <= offset <= width)
+
+
+def _body(material: ApiMaterial, question: str, constraint: dict[str, Any]) -> dict[str, Any]:
+    prompt = asking(question) if material.tokenizer.has_chat_template else {"prompt": f"{question}\n"}
+    return prompt | constraint | {"temperature": 0, "max_tokens": max(material.max_tokens, _STEPS)}

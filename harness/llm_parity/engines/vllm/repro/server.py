@@ -45,7 +45,7 @@ class _ServerStatements(Statements):
 
     def _engine_data(self) -> str:
         case = self._repro.case
-        return f"COMMAND = {_command(case)!r}" if case.launch else f"URL = {case.engine!r}"
+        return f"COMMAND = {standalone_command(case)!r}" if case.launch else f"URL = {case.engine!r}"
 
     def _runner(self) -> list[str]:
         options = f"models=models, others={self._others!r}, keep_cache={self._workload.warm_cache!r}"
@@ -69,7 +69,7 @@ class _ServerStatements(Statements):
         ]
 
 
-def _command(case: Case) -> list[str]:
+def standalone_command(case: Case) -> list[str]:
     """Return its words, with the config file's as flags, and with no key."""
     case = with_flags(case, {name: None for name in case.launch_args or () if name == "uds" or name.startswith("ssl_")})
     command = recognised(case)

@@ -17,7 +17,7 @@ from llm_parity.system import hardware, secrets
 
 _PARTS = f"{__package__}.parts.names"
 _REACHES_THE_ENGINE = re.compile(r"PYTHONPATH|LD_PRELOAD|VLLM_\w+")
-_HEAD = '''"""Shows a fault of vLLM. Exits 1 while it is there, 0 once it is fixed, and 125 where it cannot tell."""
+_HEAD = '''"""Shows an engine's fault. Exits 1 while it is there, 0 once it is fixed, and 125 where it cannot tell."""
 
 from __future__ import annotations'''
 
@@ -39,9 +39,13 @@ class VllmReproWriter:
 
 def assembled(repro: ReproCase, statements: Statements, variables: dict[str, str]) -> str:
     """Return the script. `variables` are those that the harness gave the engine."""
-    bundle = Bundle(_PARTS)
-    start, main = _as_main([_start_statement(repro, variables)]), _as_main(statements.main())
-    data = "\n".join(statements.data())
+    return script_of(_PARTS, repro.case, variables, statements.data(), statements.main())
+
+
+def script_of(parts: str, case: Case, variables: dict[str, str], lines: list[str], statements: list[str]) -> str:
+    """Return a script whose data and statements use the names of the module `parts`."""
+    bundle, data = Bundle(parts), "\n".join(lines)
+    start, main = _as_main([_start_statement(case, variables)]), _as_main(statements)
     sections = [bundle.needed_by(start), start, bundle.needed_by(f"{data}\n{main}"), data, main]
     return f"{_HEAD}\n\n" + "\n\n\n".join(sections) + "\n"
 
@@ -52,9 +56,9 @@ def engine_quantises(deployment: Deployment) -> bool:
     return bool(config.inflight_scheme(model) or config.quantised_kv_dtype or (model.declared and model.declared.cache))
 
 
-def _start_statement(repro: ReproCase, needed: dict[str, str]) -> str:
+def _start_statement(case: Case, needed: dict[str, str]) -> str:
     inherited = {name: value for name, value in os.environ.items() if _REACHES_THE_ENGINE.fullmatch(name)}
-    variables = secrets.redact_variables(inherited | needed | repro.case.engine_env)
+    variables = secrets.redact_variables(inherited | needed | case.engine_env)
     shown = {name: value for name, value in variables.items() if secrets.REDACTED not in value}
     to_be_set = [name for name in variables if name not in shown and not secrets.is_secret(name)]
     return f"start_with({shown!r}, withheld={to_be_set!r})"

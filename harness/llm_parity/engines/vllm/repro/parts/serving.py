@@ -20,10 +20,13 @@ class Server:
         self.child: Child | None = None
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        return self.send(path, body).raise_for_status().json()
+
+    def send(self, path: str, body: dict[str, Any] | None) -> httpx.Response:
         key = os.environ.get("VLLM_API_KEY" if self.child else "PARITY_API_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         with httpx.Client(headers=headers, timeout=900, trust_env="//127.0.0.1" not in self.url) as client:
-            return client.request("POST" if body else "GET", self.url + path, json=body).raise_for_status().json()
+            return client.request("POST" if body else "GET", self.url + path, json=body)
 
 
 def serve(command: list[str], folder: str | None, **placeholders: str) -> Server:
@@ -38,7 +41,9 @@ def serve(command: list[str], folder: str | None, **placeholders: str) -> Server
         try:
             server.call("/v1/models")
             return server
-        except httpx.TransportError:
+        except httpx.HTTPError as error:
+            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code != 503:
+                raise
             time.sleep(0.5)
     raise RuntimeError("the server ended before it was ready")
 

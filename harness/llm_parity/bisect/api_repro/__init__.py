@@ -1,0 +1,1 @@
+"""repro.py for a fault in what a server's API returns."""
