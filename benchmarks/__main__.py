@@ -12,6 +12,7 @@ PARTS = (
     "standard",
     "standard_cost",
     "compiled",
+    "api",
     "releases",
     "accuracy",
     "breadth",

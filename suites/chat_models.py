@@ -18,7 +18,7 @@ HERMES = (
     "<|im_end|>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
 _SERVE = (
-    "TORCHDYNAMO_DISABLE=1 VLLM_ENABLE_V1_MULTIPROCESSING=0 vllm serve {} --enforce-eager --max-model-len 1024 "
+    "TORCHDYNAMO_DISABLE=1 VLLM_ENABLE_V1_MULTIPROCESSING=0 vllm serve {} --enforce-eager --max-model-len 2048 "
     "--kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.2"
 )
 
@@ -45,6 +45,7 @@ def with_template(template=HERMES, name="hermes", markers=None, end=None, layers
 
         ids = {"eos_token_id": tokenizer.eos_token_id}
         rewrite(source, folder, with_more_rows, {"vocab_size": len(tokenizer), **ids})
+        (folder / "special_tokens_map.json").unlink(missing_ok=True)
         tokenizer.save_pretrained(folder)
         edit_json(folder / "generation_config.json", **ids)
 

@@ -134,7 +134,7 @@ def test_by_url_a_default_that_is_not_the_checkpoints_is_named(session, check, s
 
 
 def test_the_wrong_parser_is_named_with_no_scenario(cli, tmp_path):
-    launch = serve_command(with_template(), "pythonic").replace("--max-model-len 1024", "--max-model-len 512")
+    launch = serve_command(with_template(), "pythonic")
     launch += """ --override-generation-config '{"temperature": 2}'"""
     ran = cli("check", "--launch", launch, "--max-tokens", 4, "--out", tmp_path)
     (result,) = llm_parity.load_report(tmp_path).cases

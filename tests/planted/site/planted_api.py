@@ -43,7 +43,7 @@ def _parameters(original, request, *args, **options):
 
 
 def _plant_on_parser():
-    from vllm.entrypoints import chat_utils
+    from vllm.renderers import chat_utils
     from vllm.tool_parsers.hermes_tool_parser import Hermes2ProToolParser
 
     @_around(Hermes2ProToolParser, "extract_tool_calls")

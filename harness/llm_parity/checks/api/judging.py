@@ -11,7 +11,7 @@ from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.measure.sampler.requests import OFF
 from llm_parity.records.api import FEATURES, ApiAnswers, ApiRequest, Replies
 from llm_parity.records.coverage import Gap
-from llm_parity.records.finding import Finding, error, errors_in, info, listing
+from llm_parity.records.finding import Finding, error, errors_in, info, listing, warning
 from llm_parity.records.sampling import SamplerMeasurement
 from llm_parity.records.symptoms import symptom_of
 from llm_parity.reference.tokenizer import ReferenceTokenizer
@@ -25,6 +25,7 @@ _NAMES = {
 }
 _COUNTED_AS_PARAMETERS = ("n", "seed")
 _MOST_SHOWN = 8
+_FAILS = "the server fails on it"
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,11 @@ def _outcomes(
         return
     if failed := next((reply for reply in answer.replies if not reply.choices), None):
         text = f"The server takes the request for {request.label}{manner(failed)}, and then fails: {failed.error}"
-        yield error("api", "api-error", f"{text.rstrip('.')}. Its log has more.", request.label)
+        # A server that is not ours may only be overloaded, or lack the feature.
+        yield (error if failed.forced else warning)(
+            "api", "api-error", f"{text.rstrip('.')}. Its log has more.", request.label
+        )
+        yield Untried(_FAILS)
         return
     if not (replies := answer.replies):
         yield Untried("no reply was recorded")
@@ -123,6 +128,11 @@ def _gaps(
         for request, answer in zip(requests, api.replies, strict=True)
         for reply in answer.replies
         if request.feature == "replay" and reply.refusal
+    ]
+    gaps += [
+        Gap(check="api", reason=f"the server fails on {labels[0]}", way_out="Its log has more.")
+        for feature in (scenario, "replay")
+        if (labels := untried.get((feature, _FAILS)))
     ]
     is_asked = any(request.feature == scenario for request in requests)
     if is_asked and not tried[scenario].keys() - {"next turns"}:

@@ -60,7 +60,7 @@ def reply_in(chunks: list[Any]) -> Reply:
     prompt = None
     for chunk in chunks:
         if chunk.get("error"):
-            return Reply(error=text_of(chunk["error"])[:4096])
+            return Reply(error=text_of(chunk["error"]))
         usage, prompt = chunk.get("usage") or usage, prompt or chunk.get("prompt_token_ids")
         for choice in chunk.get("choices") or ():
             choices[int(choice.get("index") or 0)].add(choice)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from transformers import (
 )
 
 MOST_SURPRISE = 18.0
-"""In nats. By Markov's inequality, a healthy sampler favours a rival so much in one request of seven million."""
-_POWERS, _HEADS = (0.25, 0.5, 0.7, 1.4, 2.0, 4.0), (0.5, 0.8, 0.9)
+"""In nats. By Markov's inequality, a healthy sampler favours a rival so much in one request of four million."""
+_POWERS, _HEADS, _TOPS = (0.25, 0.5, 0.7, 1.4, 2.0, 4.0), (0.5, 0.8, 0.9), (2, 5, 10, 20, 50)
 """The rival samplers: flatter or sharper ones, and ones that keep only the head of the distribution."""
 _RECENT = 64
 _GREEDY, _A_HAIR = 1e-5, 1e-3
@@ -84,11 +84,11 @@ class Sampler:
         """Return scores by which the token can be drawn, with the benefit of any doubt. None if there are none."""
         scores = self._warped(self._penalised(draw, draw.logits))
         if not self._allows(scores, draw.token):
-            scores = self._warped(self._most_favourable(draw))
+            scores = replace(self, settings=self.settings | {"top_k": 0})._warped(self._most_favourable(draw))
         return scores if self._allows(scores, draw.token) else None
 
     def _most_favourable(self, draw: Draw) -> torch.Tensor:
-        """Put as little as can be above the token, and as much as can be below it."""
+        """Put as little as can be above the token, and as much as can be below it. Top-k is applied already."""
         slack, penalty = draw.slack.clone(), self.settings["repetition_penalty"]
         slack[[*draw.prompt, *draw.output]] += draw.shift * abs(penalty - 1) * max(1, 1 / penalty)
         low, high = (self._penalised(draw, logits) for logits in (draw.logits - slack, draw.logits + slack))
@@ -96,8 +96,7 @@ class Sampler:
         scores = torch.where(low > own, low, high.clamp_max(own - _A_HAIR))
         scores[draw.token] = own
         if 0 < (top_k := self.settings["top_k"]) < len(scores):  # Samplers keep all that tie for the last place.
-            last, least = (values.topk(int(top_k)).values[-1] for values in (scores, low))
-            scores = torch.where(high >= least, scores.clamp_min(last), scores)
+            scores[high < low.topk(int(top_k)).values[-1]] = -math.inf
         return scores
 
     def _allows(self, scores: torch.Tensor, token: int) -> bool:
@@ -122,7 +121,7 @@ class Fit:
 
 
 def fit(sampler: Sampler, draws: list[Draw]) -> Fit:
-    total, ratios = 0.0, torch.zeros(len(_POWERS) + len(_HEADS))
+    total, ratios = 0.0, torch.zeros(len(_POWERS) + len(_HEADS) + len(_TOPS))
     for draw in draws:
         if (scores := sampler.allowing(draw)) is None:
             return Fit(-math.inf, math.inf, draw)
@@ -139,4 +138,8 @@ def _log_ratios(logprobs: torch.Tensor, drawn: float) -> torch.Tensor:
     for head in _HEADS:
         share_in_head = min(1.0, max(0.0, (head - above) / max(level, 1e-30)))
         ratios.append(math.log(0.99 * share_in_head / head + 0.01))
+    ranked = logprobs.topk(min(max(_TOPS), len(logprobs))).values
+    for last in (float(ranked[:count][-1]) for count in _TOPS):
+        mass = float(logprobs[logprobs >= last].exp().sum())
+        ratios.append(math.log(0.99 * (drawn >= last) / mass + 0.01))
     return torch.tensor(ratios)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from llm_parity.records.api import ApiRequest, Call, Message, UnwritableError
@@ -83,6 +84,10 @@ def request(
     try:
         forced = tuple(material.tokenizer.written(chat, message))
     except UnwritableError as reason:
+        if not message.reasoning:  # Some models always think first.
+            thinking = request(material, label, replace(message, reasoning=_THOUGHT), intervals, tools)
+            if thinking.forced:
+                return thinking
         return material.request("tools", label, chat, left_out=str(reason))
     body = chat | {"temperature": 0, "max_tokens": max(material.max_tokens, len(forced) + _SPARE_TOKENS)}
     sending = {"variants": ({}, *map(streamed, intervals)), "alone": not material.can_force}
