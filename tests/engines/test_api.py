@@ -66,7 +66,7 @@ def test_a_healthy_server_passes(check, server, scenario):
         ("streaming", fault("deltas_by_token"), "stream-differs", "characters split"),
         ("structured", ignoring("structured_outputs", None), "constraint-broken", "a regex"),
         ("structured", fault("schema", old='"maximum": 14', new='"maximum": 15'), "constraint-broken", "maximum"),
-        ("structured", fault("schema", old='"number"', new='"integer"'), "constraint-too-narrow", "'.'"),
+        ("structured", fault("schema", old='"number"', new='"integer"'), "constraint-too-narrow", "does not allow"),
     ],
     ids=lambda value: value["kind"] if isinstance(value, dict) else None,
 )
@@ -96,7 +96,9 @@ def test_real_requests_are_replayed_with_their_parameters(check, server, tmp_pat
     ]
     (path := tmp_path / "requests.jsonl").write_text("".join(f"{json.dumps(body)}\n" for body in bodies))
     healthy = check(None, **server(), scenario="tools", prompts=path)
-    assert healthy.verdict == "pass" and "your tool tide" in [request.label for request in healthy.workload.api]
+    assert healthy.verdict == "pass" and "your tool tide" in [request.label for request in healthy.workload.api], (
+        healthy.errors
+    )
     for name, neutral, label in (
         ("top_k", 0, "request 1"),
         ("response_format", None, "request 2"),

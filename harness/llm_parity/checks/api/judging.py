@@ -50,8 +50,6 @@ def judge_api(
     findings: list[Finding] = []
     tried: dict[str, Counter[str]] = defaultdict(Counter)
     untried: dict[tuple[str, str], list[str]] = defaultdict(list)
-    if any(request.feature == "sampling" for request in requests):
-        findings += (outcome for outcome in sampling.published_defaults(api, tokenizer) if isinstance(outcome, Finding))
     for number, (request, answer) in enumerate(zip(requests, api.replies, strict=True)):
         for outcome in _outcomes(request, answer, samplers.get(number), api, tokenizer):
             if isinstance(outcome, Tried):
@@ -60,6 +58,8 @@ def judge_api(
                 untried[request.feature, outcome.reason].append(request.label)
             else:
                 findings.append(outcome)
+    if any(request.feature == "sampling" for request in requests):
+        findings += sampling.published_defaults(api, tokenizer)
     not_covered = [
         f"{_NAMES[feature]} ({listing(dict.fromkeys(labels), 3)}): {reason.rstrip('.')}."
         for (feature, reason), labels in untried.items()

@@ -1,12 +1,14 @@
 """Whether two assistant messages are the same. Templates and parsers trim text, but never an argument."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from llm_parity.checks.api.outcome import quoted
 from llm_parity.records.api import Call, Choice, Message
 
 _NOT_JSON = object()
+_LONGEST_TOKEN = 8
 
 
 def arguments_of(call: Call) -> Any:
@@ -56,6 +58,9 @@ def stream_difference(whole: Choice, joined: Choice, is_chat: bool) -> str | Non
     wanted, got = (_without_broken_end(choice.message) for choice in (whole, joined))
     if whole.finish == "length" and (wanted.calls or got.calls):
         return None  # A stream has given out part of a call by then, which a whole reply keeps as text.
+    lacks_a_token = wanted.content.startswith(got.content) and len(wanted.content) - len(got.content) <= _LONGEST_TOKEN
+    if whole.finish == "length" and wanted != whole.message and lacks_a_token:  # One that ends within a character.
+        wanted = replace(wanted, content=got.content)
     difference = calls_difference(wanted, got) or text_difference(wanted, got)
     if not is_chat and got.content != wanted.content:
         difference = f"the text {quoted(got.content)}"

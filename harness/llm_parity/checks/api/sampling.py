@@ -20,7 +20,7 @@ _BY_DESIGN = {
 _WAY_OUT = "Take it out of the server's command or generation config, or set it in each request."
 
 
-def published_defaults(api: ApiAnswers, tokenizer: ReferenceTokenizer) -> Iterator[Outcome]:
+def published_defaults(api: ApiAnswers, tokenizer: ReferenceTokenizer) -> Iterator[Finding]:
     def is_among(value: float, others: list[float]) -> bool:
         return any(math.isclose(value, other, abs_tol=1e-4) for other in others)
 

@@ -116,7 +116,7 @@ class RoundTrip:
         if not flags:
             return " No parser of this engine reads it." if self.answer.parsed_by else ""
         flags.sort(key=lambda flag: not flag.endswith(_USUAL))
-        others = f" So does {listing((flag.split()[-1] for flag in flags[1:]), 3)}." if flags[1:] else ""
+        others = f" Others that do: {listing((flag.split()[-1] for flag in flags[1:]), 3)}." if flags[1:] else ""
         return f" {flags[0]} reads it.{others}"
 
     def _prompts(self, message: Message) -> Iterator[Outcome]:

@@ -129,7 +129,7 @@ class _Search:
                 return SamplerMeasurement(len(draws), "", True, sampler.conventions, is_built_in, tuple(shown))
         own = self.api.design.conventions[0] if len(self.api.design.conventions) == 1 else ()
         sampler = replace(healthy[0][0], conventions=own)
-        likely = [*self._active(), *(name for name in NEUTRAL if name not in self.stated and not self.api.defaults)]
+        likely = [name for name in NEUTRAL if name not in self.stated and not self.api.defaults] + self._active()
         acts_as = _explaining(sampler, likely, draws) or _explaining(
             sampler, [n for n in OFF if n not in likely], draws
         )

@@ -36,7 +36,7 @@ def requests(material: ApiMaterial, is_brief: bool) -> list[ApiRequest]:
         request("no parameters", {}, unset=tuple(NEUTRAL)),
         request("no temperature", {}, unset=("temperature",), times=many + 1),
         request("no penalties", _GREEDY, unset=_PENALTIES),
-        request("no top_k, top_p or min_p", {"temperature": 1.3}, unset=_CUTS, times=many),
+        request("no top_k, top_p or min_p", {"temperature": 1.3}, unset=_CUTS, times=many + 1),
         request("several parameters", _MIXED),
     ]
     if material.tokenizer.has_chat_template:
