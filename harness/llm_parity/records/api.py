@@ -131,6 +131,8 @@ class Reply:
     completion_tokens: int | None = None
     forced: list[int] | None = None
     """The tokens that the engine was made to decode, as far as its grammar let it."""
+    forced_after: int | None = None
+    """The length of the prompt that they were to follow."""
     refusal: str | None = None
     """The server does not take the request, or gave no answer to its own invalid UTF-8."""
     error: str | None = None

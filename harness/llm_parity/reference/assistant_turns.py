@@ -26,6 +26,10 @@ def written_turn(tokenizer: Any, chat: dict[str, Any], message: Message, ends: l
             raise UnwritableError(f"the template does not write the message's {name} in one turn")
     if message.calls and _rendered(tokenizer, chat, replace(message, calls=message.calls[:-1])) == whole:
         raise UnwritableError("the template leaves a call out")
+    if message.calls and message.content and text.find(message.content.strip()) > text.find(message.calls[0].name):
+        raise UnwritableError("the template moves the text behind the calls")
+    if "None" in text and "None" not in str(message) and _writes_json_booleans(tokenizer, chat, message):
+        raise UnwritableError("the template writes null as Python does, and all else as JSON")
     for value in (value for call in message.calls for value in _strings(json.loads(call.arguments))):
         if any(f"{quote}{value}{quote}" in text and {quote, "\\", "\n"} & set(value) for quote in "\"'"):
             raise UnwritableError("the template puts a string in quotes without escaping it")
@@ -46,6 +50,11 @@ def _rendered(tokenizer: Any, chat: dict[str, Any], message: Message | None) -> 
             as_text = [*messages[:-1], messages[-1] | {"tool_calls": turns[0]["tool_calls"]}]
             return str(tokenizer.apply_chat_template(as_text, **settings))
         raise UnwritableError(f"the template refuses the message ({describe(error, 120)})") from None
+
+
+def _writes_json_booleans(tokenizer: Any, chat: dict[str, Any], message: Message) -> bool:
+    calls = tuple(replace(call, arguments='{"items": [true]}') for call in message.calls)
+    return "[true]" in _rendered(tokenizer, chat, replace(message, calls=calls))
 
 
 def _strings(value: Any) -> Iterator[str]:

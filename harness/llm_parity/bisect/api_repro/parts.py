@@ -100,7 +100,7 @@ def constraint_faults(replies: list[Reply], body: dict[str, Any]) -> Iterator[st
 
 def narrowness_faults(replies: list[Reply], valid: str, forms: list[list[int]]) -> Iterator[str]:
     if not any(reply.choices[0].token_ids in forms for reply in replies):
-        yield f"{valid!r} is valid, and the grammar made {replies[0].choices[0].message.content!r} of it."
+        yield f"{valid!r} is valid, and the grammar made {replies[0].choices[0].message} of it."
 
 
 def parameter_faults(replies: list[Reply], body: dict[str, Any]) -> Iterator[str]:

@@ -70,8 +70,8 @@ def _judging(
             return f"own_message_faults(replies, BODY, {tokenizer.owner.source!r})"
         case "prompt-differs", _:
             return f"prompt_faults(replies, BODY, {tokenizer.owner.source!r}, server)"
-        case "constraint-too-narrow", _ if request.message:
-            return f"narrowness_faults(replies, {request.message.content!r}, {forms!r})"
+        case "constraint-too-narrow", _ if forms:
+            return f"narrowness_faults(replies, {tokenizer.decode(forms[0])!r}, {forms!r})"
         case "sampling-parameter", "n":
             return "choices_faults(replies, BODY)"
         case "sampling-parameter", "seed":

@@ -105,7 +105,7 @@ def _outcomes(
     yield from structured.judge(request, replies, tokenizer)
     if request.feature == "tools" or request.body.get("tools"):
         yield from RoundTrip(request, answer, tokenizer, api.parsers).judge(replies)
-    if not (request.feature == "tools" and replies[0].is_as_forced):
+    if not (request.feature == "tools" and replies[0].forced):
         outcomes = streaming.judge(request, replies, tokenizer)
         yield from (one for one in outcomes if request.feature != "tools" or not isinstance(one, Tried))
     if request.feature in ("sampling", "replay"):

@@ -32,10 +32,12 @@ def judge(request: ApiRequest, replies: list[Reply], tokenizer: ReferenceTokeniz
             elif is_finished:
                 yield Tried("finished replies within their constraint")
     if request.message and replies[0].forced and not any(reply.is_as_forced for reply in replies):
-        yield _too_narrow(request, replies, tokenizer)
+        yield too_narrow(request, replies, tokenizer, quoted(request.message.content), _WAY_OUT)
 
 
-def _too_narrow(request: ApiRequest, replies: list[Reply], tokenizer: ReferenceTokenizer) -> Outcome:
+def too_narrow(
+    request: ApiRequest, replies: list[Reply], tokenizer: ReferenceTokenizer, valid: str, way_out: str
+) -> Outcome:
     allowed = []
     for reply in replies:
         wanted, got = reply.forced or [], reply.choices[0].token_ids or []
@@ -46,8 +48,7 @@ def _too_narrow(request: ApiRequest, replies: list[Reply], tokenizer: ReferenceT
             return Untried("the grammar takes the text in other tokens")
         allowed.append((tokenizer.decode(wanted[:at]), tokenizer.decode([wanted[at]])))
     start, refused = max(allowed, key=lambda pair: len(pair[0]))
-    valid = quoted(request.message and request.message.content)
     text = (
         f"For {request.label}, the grammar rules out the valid reply {valid}: after {quoted(start)}, it does not allow"
     )
-    return error("api", "constraint-too-narrow", f"{text} {quoted(refused)}. {_WAY_OUT}", request.label)
+    return error("api", "constraint-too-narrow", f"{text} {quoted(refused)}. {way_out}", request.label)

@@ -5,10 +5,12 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from llm_parity.checks.api.constraints import NoReferenceError, misfit
 from llm_parity.checks.api.messages import calls_difference, ending_difference, text_difference
 from llm_parity.checks.api.outcome import Outcome, Tried, Untried, manner, quoted
+from llm_parity.checks.api.structured import too_narrow
 from llm_parity.errors import InputError
 from llm_parity.records.api import (
     ApiRequest,
@@ -41,6 +43,9 @@ class RoundTrip:
         written = self._text(whole.token_ids) if whole.token_ids else whole.message.content
         wanted = self.request.message if is_forced else self._recognised(written, whole)
         yield from self._prompts(whole.message)
+        if not is_forced and replies[0].forced and whole.token_ids:
+            yield self._held_back(replies[0])
+            return
         if wanted is None:
             yield Untried(_why_not_judged(whole))
             return
@@ -52,6 +57,17 @@ class RoundTrip:
             text = "The API leaves the model's reasoning in the content. Start the server with a reasoning parser."
             yield warning("api", "reasoning-in-content", f"{text}{self._readers(wanted)}")
         yield Tried("forced messages" if is_forced else "messages that the model wrote by itself")
+
+    def _held_back(self, reply: Reply) -> Outcome:
+        """Some parsers bring a grammar for the calls. That of a strict tool may rightly ask for more than we gave."""
+        message, is_aligned = self.request.message, reply.forced_after == len(reply.prompt_ids or ())
+        is_strict = any(tool.get("function", {}).get("strict") for tool in self.request.body.get("tools", ()))
+        if is_strict or not (is_aligned and message and message.calls and self._has_valid_arguments(message)):
+            return Untried("the engine did not decode the forced tokens")
+        way_out = (
+            f"The tool parser {(self.parsers or {}).get('tool')!r} brings that grammar, and it is not the template's."
+        )
+        return too_narrow(self.request, [reply], self.tokenizer, quoted(self._text(reply.forced or [])), way_out)
 
     def _text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens[:-1] if tokens[-1] in self.tokenizer.ends else tokens)
@@ -122,19 +138,30 @@ class RoundTrip:
     def _prompts(self, message: Message) -> Iterator[Outcome]:
         chats = {"the request": chat_in(self.request.body), "the next turn": next_chat(self.request.body, message)}
         for (which, chat), got in zip(chats.items(), self.answer.prompts, strict=False):
+            if got == "" or (which == "the next turn" and not self._has_valid_arguments(message)):
+                return
             try:
                 wanted = self.tokenizer.encode_chat(**chat)
+                is_same = self._is_prompt_of(chat, got)
+                is_alike = is_same or self._is_prompt_of(chat | {"tools": _in_order(chat.get("tools", ()))}, got)
             except InputError:
                 return
-            by_file = self.tokenizer.encode_by_file(self.tokenizer.decode(wanted), special=False) or wanted
-            if got == "" or (not self._has_valid_arguments(message) and which == "the next turn"):
-                return
-            if got not in (wanted, by_file, len(wanted), len(by_file)):
+            if not is_same:
                 text = f"With {self.request.label}, the server makes another prompt of {which} than transformers: "
-                yield error("api", "prompt-differs", f"{text}{self._parting(got, wanted)}.", self.request.label)
-                return
+                text += f"{self._parting(got, wanted)}."
+                if not is_alike:
+                    yield error("api", "prompt-differs", text, self.request.label)
+                    return
+                yield warning(
+                    "api", "prompt-differs", f"{text} Give each tool a name, description and parameters, in that order."
+                )
             if which == "the next turn":
                 yield Tried("next turns")
+
+    def _is_prompt_of(self, chat: dict[str, Any], got: list[int] | int | str) -> bool:
+        wanted = self.tokenizer.encode_chat(**chat)
+        by_file = self.tokenizer.encode_by_file(self.tokenizer.decode(wanted), special=False) or wanted
+        return got in (wanted, by_file, len(wanted), len(by_file))
 
     def _parting(self, got: list[int] | int | str, wanted: list[int]) -> str:
         if not isinstance(got, list):
@@ -147,6 +174,12 @@ class RoundTrip:
 
 _USUAL = (" hermes", " llama3_json", " pythonic", " qwen3_coder", " deepseek_r1")
 """Many parsers derive from one of these, and read the same."""
+
+
+def _in_order(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the tools as a server has them once it has read them into OpenAI's types."""
+    usual = dict.fromkeys(("name", "description", "parameters"))
+    return [{"type": "function", "function": usual | tool.get("function", {})} for tool in tools]
 
 
 def _why_not_judged(whole: Choice) -> str:

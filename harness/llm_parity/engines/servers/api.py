@@ -87,7 +87,10 @@ class Sender:
             with self._forcing(forced) if self._forcing and forced else nullcontext():
                 for sending, reply in zip(sendings, pool.map(self._reply_to, sendings, names), strict=True):
                     tokens = list(sending.forced) if sending.forced else None
-                    self.answers[sending.index].replies.append(replace(reply, variant=sending.variant, forced=tokens))
+                    reply = replace(
+                        reply, variant=sending.variant, forced=tokens, forced_after=lengths.get(sending.index)
+                    )
+                    self.answers[sending.index].replies.append(reply)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

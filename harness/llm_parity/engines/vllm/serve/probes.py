@@ -156,7 +156,7 @@ def _other_parsers(connection: Connection, request: ApiRequest, answer: Replies)
     """Return what each of vLLM's parsers reads, where a whole reply is not the message that was forced."""
     if request.feature != "tools" or not answer.replies or (reply := answer.replies[0]).forced is None:
         return {}
-    if reply.refusal or (reply.choices and reply.choices[0].message.without_ids() == request.message):
+    if not reply.is_as_forced or reply.choices[0].message.without_ids() == request.message:
         return {}
     readings = connection.call(ParseWithEach(request.body, reply.forced), "trying its other parsers")
     return {
