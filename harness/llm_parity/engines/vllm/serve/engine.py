@@ -31,6 +31,7 @@ class VllmServerEngine(LaunchedEngine):
     def __init__(self, case: Case, scratch: Path, say: Say) -> None:
         super().__init__(case, scratch, say)
         self._server: ServerProcess | None = None
+        self._build: EngineIdentity | None = None
         self._key, self._socket, self._shown, self._notes = "", "", "", list[str]()
 
     @staticmethod
@@ -44,6 +45,9 @@ class VllmServerEngine(LaunchedEngine):
             raise InputError("The stored command does not start vLLM's server. Run `parity check` again.")
         return command, read(self._case, command)
 
+    def identity(self) -> EngineIdentity:
+        return self._loaded.identity if self._loaded else self._build or super().identity()
+
     def identify(self, case: Case, compiled: bool) -> EngineIdentity:
         parsed = self._read()[1]
         inherited = secrets.comparable_variables(parsed.greeting.inherited)
@@ -52,6 +56,7 @@ class VllmServerEngine(LaunchedEngine):
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
         command, parsed = self._read()
+        self._build = self.identify(self._case, False)
         adapters = [adapter.fingerprint for adapter in deployment.adapters if "{adapter}" in (self._case.launch or "")]
         content = deployment.model.fingerprint, adapters, parsed.hashes
         key = cache.digest(filled(command.words, deployment, ""), content, deployment.gpus)
@@ -66,7 +71,7 @@ class VllmServerEngine(LaunchedEngine):
         self._loaded = server = probes.ProbedServer(
             self._server.url, deployment, self._case.served_model, settings, post_mortem, api_key
         )
-        server.identity = self.identify(self._case, False).but(settings=server.identity.settings)
+        server.identity = self._build.but(settings=server.identity.settings)
         server.follow(parsed.arguments)
         server.notes += self._notes
         if os.path.exists(self._socket):
