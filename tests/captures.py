@@ -24,10 +24,10 @@ _BFLOAT16_NAN = 0x7FC0
 class Copy:
     """Its seals are made anew, as if the engine or its probes had given what the test leaves."""
 
-    def __init__(self, folder, name="healthy"):
-        self.folder = shutil.copytree(SAMPLES / name, folder / name)
+    def __init__(self, folder, name="healthy", samples=SAMPLES):
+        self.folder = shutil.copytree(samples / name, folder / name)
         (case,) = capture_folder.read_index(self.folder).cases
-        self.capture, self.model = capture_folder.read_case(self.folder, case), MODEL
+        self.capture, self.model = capture_folder.read_case(self.folder, case), samples / "model"
         self.rank = self.capture.folder / "rank0"
         self.index = json.loads((self.rank / "index.json").read_text())
 

@@ -127,12 +127,15 @@ def test_logits_that_are_not_a_number_never_fit():
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.jsonl", '{"model": "m", "prompt": "Hi", "top_k": 2, "stream": true, "extra_body": {"dry": "x"}}'),
+        (
+            "a.jsonl",
+            '{"model": "m", "prompt": "Hi", "top_k": 2, "stream": true, "api_key": "k", "extra_body": {"dry": "x"}}',
+        ),
         ("b.jsonl", '{"custom_id": "1", "body": {"prompt": "Hi", "top_k": 2, "stream": true, "dry": "x"}}'),
         ("c.csv", "\ufeffprompt,top_k,stream,dry\r\nHi,2,TRUE,x\r\n"),
     ],
 )
-def test_a_request_keeps_every_parameter(tmp_path, name, text):
+def test_a_request_keeps_every_parameter_and_no_key(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     (prompt,), _ = read_with_notes(tmp_path / name)
     assert prompt.parameters == {"top_k": 2, "stream": True, "dry": "x"}

@@ -17,6 +17,8 @@ from llm_parity.records.finding import (
 from llm_parity.records.symptoms import symptom_of
 from llm_parity.records.trace import Remedies, TextQuery, TextReply
 
+TOOLS_IN_ORDER = "Give each tool a name, a description and parameters, in that order."
+
 
 class Tokenizer(Protocol):
     @property
@@ -71,8 +73,19 @@ def _encodings(query: TextQuery, reply: TextReply, tokenizer: Tokenizer, remedie
             unused = " and ".join(name for name in chat if name != "messages")
             yield warning("text", "template-ignores", f"The chat template makes no use of the prompts' {unused}.")
         by_file = tokenizer.encode_by_file(tokenizer.decode(wanted), special=False)  # The template has its own BOS.
-        if not _same(answer, wanted) and not _same(answer, by_file or wanted):
+        if _same(answer, wanted) or _same(answer, by_file or wanted):
+            continue
+        if chat.get("tools") and _same(answer, tokenizer.encode_chat(**with_tools_in_order(chat))):
+            yield warning("text", "chat-template", f"The engine rewrites the tools in a prompt. {TOOLS_IN_ORDER}")
+        else:
             yield _mismatch("chat-template", "a chat", answer, wanted, tokenizer, remedies.chat_template)
+
+
+def with_tools_in_order(chat: dict[str, Any]) -> dict[str, Any]:
+    """Return the chat as a server has it once it has read the tools into OpenAI's types."""
+    usual = dict.fromkeys(("name", "description", "parameters"))
+    functions = [tool["function"] for tool in chat.get("tools", ()) if isinstance(tool.get("function"), dict)]
+    return chat | {"tools": [{"type": "function", "function": usual | function} for function in functions] or None}
 
 
 def _same(got: list[int] | int | str, wanted: list[int]) -> bool:

@@ -20,6 +20,8 @@ class Served:
     revision: str | None = None
     adapters: tuple[str, ...] = ()
     dtype: str | None = None
+    takes_tools: bool = True
+    """False where the command is known to name no tool parser."""
 
 
 def with_launch_args(case: Case) -> Case:
@@ -44,11 +46,12 @@ def served_by(case: Case) -> Served:
     dtype = arguments.get("dtype") or any_command.value_of(words, "--dtype")
     dtype = None if dtype in ("auto", "{dtype}") else dtype
     model = arguments.get("model") or any_command.model_of(words)
+    takes_tools = not arguments or "tool_call_parser" in arguments
     if not model or "{model}" in case.launch:
-        return Served(dtype=dtype)
+        return Served(dtype=dtype, takes_tools=takes_tools)
     paths = [module["path"] for module in arguments.get("lora_modules") or () if "{adapter}" not in module["path"]]
     adapters = tuple(_located(path, case) for path in paths)
-    return Served(_located(model, case), arguments.get("revision"), adapters, dtype)
+    return Served(_located(model, case), arguments.get("revision"), adapters, dtype, takes_tools)
 
 
 def _located(source: str, case: Case) -> str:

@@ -11,6 +11,7 @@ from llm_parity.records.api import BEYOND_OPENAI, NEUTRAL
 from llm_parity.records.base import parse
 from llm_parity.records.case import Prompt
 from llm_parity.records.finding import listing
+from llm_parity.system.secrets import is_secret
 
 _OWN_KEYS = ("prompt", "messages", "token_ids")
 _CHATS, _IDS = ("messages", "conversations", "conversation"), ("token_ids", "input_ids", "prompt_token_ids")
@@ -19,6 +20,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "ass
 _OF_A_REQUEST = {*NEUTRAL, *BEYOND_OPENAI, "max_tokens", "max_completion_tokens", "stop", "stream", "n", "seed"}
 _OF_A_REQUEST |= {"logit_bias", "logprobs", "response_format", "tool_choice", "parallel_tool_calls", "extra_body"}
 _AROUND_A_REQUEST = ("model", "custom_id", "method", "url")
+_ABOUT_THE_TEXT = re.compile(r"_token_ids?$")
 _MEDIA = {
     "an image": re.compile(r"(input_)?images?(_url|_pil|_embeds)?|multi_modal_data"),
     "sound": re.compile(r"(input_)?audios?(_url)?"),
@@ -122,6 +124,8 @@ def _parameters(record: dict[str, Any], place: str) -> dict[str, Any]:
             parameters[name] = value if name != "stop" or isinstance(value, list) else parameters[name]
     if isinstance(parameters.get("extra_body"), dict):  # OpenAI's client merges it into the body.
         parameters |= parameters.pop("extra_body")
+    for name in [name for name in parameters if is_secret(str(name)) and not _ABOUT_THE_TEXT.search(str(name))]:
+        record[name] = parameters.pop(name)  # A log of requests may have their keys, and a case is stored.
     try:
         return dict(json.loads(json.dumps(parameters, allow_nan=False, default=str)))
     except (ValueError, TypeError):

@@ -34,8 +34,11 @@ def script(prepared: PreparedCase, engine: EngineIdentity, fault: Fault) -> str 
     if judging is None:
         return None
     stated = {name: value for name, value in request.body.items() if name not in dialect.unsent(request)}
-    body = dialect.asking_logprobs(request.is_chat) if judging.startswith("sampler") else {}
-    body |= dialect.api_body(request, stated, "") | {"model": engine.settings.get("served_model")}
+    if judging.startswith("own_message"):
+        request = request.but(variants=({},))
+    body = dialect.api_body(request, stated, "") | {"model": engine.settings.get("served_model")}
+    if all(dialect.needs_logprobs(request, body | variant) for variant in request.variants):
+        body = dialect.asking_logprobs(request.is_chat) | body
     body = {name: value for name, value in body.items() if name not in ("request_id", "cache_salt")}
     forcing: list[dict[str, Any]] = [{"vllm_xargs": {"forced": ids}} for ids in forms] or [{}]
     changes = [variant | forced for forced in forcing for variant in request.variants]

@@ -11,6 +11,7 @@ from llm_parity.checks.api.constraints import NoReferenceError, misfit
 from llm_parity.checks.api.messages import calls_difference, ending_difference, text_difference
 from llm_parity.checks.api.outcome import Outcome, Tried, Untried, manner, quoted
 from llm_parity.checks.api.structured import too_narrow
+from llm_parity.checks.text import TOOLS_IN_ORDER, with_tools_in_order
 from llm_parity.errors import InputError
 from llm_parity.records.api import (
     ApiRequest,
@@ -40,7 +41,7 @@ class RoundTrip:
     def judge(self, replies: list[Reply]) -> Iterator[Outcome]:
         whole = replies[0].choices[0]
         is_forced = replies[0].is_as_forced
-        written = self._text(whole.token_ids) if whole.token_ids else whole.message.content
+        written = self._text(whole.token_ids) if whole.token_ids else self._text_without_ids(whole)
         wanted = self.request.message if is_forced else self._recognised(written, whole)
         yield from self._prompts(whole.message)
         if not is_forced and replies[0].forced and whole.token_ids:
@@ -71,6 +72,10 @@ class RoundTrip:
 
     def _text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens[:-1] if tokens[-1] in self.tokenizer.ends else tokens)
+
+    def _text_without_ids(self, whole: Choice) -> str:
+        ends = {self.tokenizer.decode([token]) for token in self.tokenizer.ends}
+        return "".join(step.text for step in whole.logprobs if step.text not in ends) or whole.message.content
 
     def _as_written(self, message: Message) -> str | None:
         try:
@@ -143,7 +148,7 @@ class RoundTrip:
             try:
                 wanted = self.tokenizer.encode_chat(**chat)
                 is_same = self._is_prompt_of(chat, got)
-                is_alike = is_same or self._is_prompt_of(chat | {"tools": _in_order(chat.get("tools", ()))}, got)
+                is_alike = is_same or self._is_prompt_of(with_tools_in_order(chat), got)
             except InputError:
                 return
             if not is_same:
@@ -152,9 +157,7 @@ class RoundTrip:
                 if not is_alike:
                     yield error("api", "prompt-differs", text, self.request.label)
                     return
-                yield warning(
-                    "api", "prompt-differs", f"{text} Give each tool a name, description and parameters, in that order."
-                )
+                yield warning("api", "prompt-differs", f"{text} {TOOLS_IN_ORDER}")
             if which == "the next turn":
                 yield Tried("next turns")
 
@@ -176,16 +179,10 @@ _USUAL = (" hermes", " llama3_json", " pythonic", " qwen3_coder", " deepseek_r1"
 """Many parsers derive from one of these, and read the same."""
 
 
-def _in_order(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return the tools as a server has them once it has read them into OpenAI's types."""
-    usual = dict.fromkeys(("name", "description", "parameters"))
-    return [{"type": "function", "function": usual | tool.get("function", {})} for tool in tools]
-
-
 def _why_not_judged(whole: Choice) -> str:
     if whole.finish == "length":
         return "tokens could not be forced, and the model did not finish by itself. Raise --max-tokens"
-    if whole.token_ids is None and whole.message.calls:
+    if whole.token_ids is None and not whole.logprobs and whole.message.calls:
         return "the server does not show what the model wrote"
     return "tokens could not be forced, and the model wrote no call in its template's form"
 

@@ -98,7 +98,7 @@ class Sender:
         request, unsent = self._requests[sending.index], self.answers[sending.index].unsent
         stated = {key: value for key, value in (request.body | sending.variant).items() if key not in unsent}
         body = self._dialect.api_body(request, stated, name) | {"model": self._models[sending.index].name}
-        if request.feature in ("sampling", "replay") and not (body.get("tools") and body.get("stream")):
+        if self._dialect.needs_logprobs(request, body):
             reply = self._post(request, self._dialect.asking_logprobs(request.is_chat) | body)
             if not reply.refusal:
                 return reply
@@ -130,10 +130,13 @@ class Sender:
 
     def _prompt_length(self, index: int) -> int:
         request = self._requests[index]
-        if request.is_chat:
-            ids = self._tokenised(index, chat_in(request.body))
-        else:
-            ids = self._dialect.tokenise(request.body["prompt"], self._models[index])
+        try:
+            if request.is_chat:
+                ids = self._dialect.tokenise_chat(chat_in(request.body), self._models[index])
+            else:
+                ids = self._dialect.tokenise(request.body["prompt"], self._models[index])
+        except (Refused, Forbidden):
+            return 0
         return len(ids) if isinstance(ids, list) else 0
 
     def _streams_differ(self, index: int) -> bool:

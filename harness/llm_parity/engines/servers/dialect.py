@@ -70,6 +70,14 @@ class Dialect:
         """Return the body for its OpenAI routes, with what makes it show its tokens. `name` is the request's id."""
         return body if request.feature == "replay" else {key: body[key] for key in body if key != "stream_interval"}
 
+    def needs_logprobs(self, request: ApiRequest, body: dict[str, Any]) -> bool:
+        """Return whether to ask for them: to judge the sampling, or to see what the model wrote before a parser did."""
+        if body.get("stream") and (body.get("tools") or request.feature == "tools"):
+            return False  # llama.cpp refuses that.
+        return request.feature in ("sampling", "replay") or (
+            request.feature == "tools" and "return_token_ids" not in body
+        )
+
     def asking_logprobs(self, is_chat: bool) -> dict[str, Any]:
         return {"logprobs": True, "top_logprobs": self.top_logprobs} if is_chat else {"logprobs": self.top_logprobs}
 

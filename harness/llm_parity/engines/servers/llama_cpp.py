@@ -109,7 +109,7 @@ class LlamaServer(Dialect):
     def api_body(self, request: ApiRequest, body: dict[str, Any], name: str) -> dict[str, Any]:
         names = {} if request.feature == "replay" else _OWN_NAMES
         own = {names.get(key, key): value for key, value in super().api_body(request, body, name).items()}
-        return {"cache_prompt": False} | own | {"verbose": True, "return_tokens": True}
+        return {"cache_prompt": False} | own
 
     def sampling_defaults(self) -> dict[str, float] | None:
         published = self.client.call("/props")["default_generation_settings"].get("params") or {}

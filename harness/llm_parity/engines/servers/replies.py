@@ -48,10 +48,13 @@ class _Parts:
         self.logprobs += _token_logprobs(choice.get("logprobs") or {})
         self.finish = text_of(choice["finish_reason"]) if choice.get("finish_reason") else self.finish
 
-    def joined(self) -> Choice:
+    def joined(self, count: int | None) -> Choice:
+        """The log-probabilities give the tokens only if they have all `count` of them."""
+        ids = [step.token for step in self.logprobs if step.token is not None]
+        ids_if_whole = ids if len(ids) == count else None
         calls = tuple(self.calls[index] for index in sorted(self.calls))
         message = Message("".join(self.content), "".join(self.reasoning), calls)
-        return Choice(message, self.finish, self.token_ids, self.logprobs)
+        return Choice(message, self.finish, ids_if_whole if self.token_ids is None else self.token_ids, self.logprobs)
 
 
 def reply_in(chunks: list[Any]) -> Reply:
@@ -68,7 +71,7 @@ def reply_in(chunks: list[Any]) -> Reply:
     if not choices:
         return Reply(error="a reply with no choice")
     counts = [int(usage[name]) if usage.get(name) else None for name in ("prompt_tokens", "completion_tokens")]
-    joined = [choices[index].joined() for index in sorted(choices)]
+    joined = [choices[index].joined(counts[1] if len(choices) == 1 else None) for index in sorted(choices)]
     return Reply({}, joined, token_ids(prompt) if prompt else None, counts[0], counts[1])
 
 
