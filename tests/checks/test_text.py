@@ -9,6 +9,7 @@ from llm_parity.checks.completions import Exchange
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.scenario import Run, check_scenario
 from llm_parity.checks.text import check_text
+from llm_parity.records.api import FEATURES
 from llm_parity.records.finding import errors_in
 from llm_parity.records.measurements import Measurements
 from llm_parity.records.trace import ApiBehaviour, Generated, Remedies, TextQuery, TextReply
@@ -145,7 +146,7 @@ def test_where_the_engine_follows_tokenizer_json_and_transformers_does_not_it_is
     assert not errors_in(result.findings)
 
 
-@pytest.mark.parametrize("name", [n for n in SCENARIOS if n not in ("standard", "plain", "chat")])
+@pytest.mark.parametrize("name", [n for n in SCENARIOS if n not in ("standard", "plain", "chat", *FEATURES)])
 def test_a_scenario_whose_path_was_not_taken_did_not_run(name):
     workload = Workload(requests=[Request(token_ids=(1,), max_tokens=1)])
     run = Run(workload, [Generated([5], finish="length", cached_tokens=0)], [], Measurements(1), compiled=False)

@@ -150,7 +150,9 @@ def test_any_base_url_will_do(served, server, base):
 
 def test_a_servers_pass_exits_0_and_shows_its_level(cli, server, model, tmp_path):
     with serving(server.routes()) as url:
-        ran = cli("check", model, "--engine", url, "--max-tokens", 2, "--dtype", "float16", "--out", tmp_path)
+        command = ("check", model, "--engine", url, "--max-tokens", 2, "--dtype", "float16", "--out", tmp_path)
+        assert "default top_k is about 1" in cli(*command).text  # This server never samples.
+        ran = cli(*command, "--scenario", "plain")
     assert ran.code == 0
     assert "pass (level: outputs)" in ran.text
     assert llm_parity.load_report(tmp_path).cases[0].coverage.level == "outputs"

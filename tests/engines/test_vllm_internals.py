@@ -20,7 +20,7 @@ RELEASES = os.environ.get("VLLM_RELEASE", "").split() or sorted(set(DEFAULT_VERS
 _OF_PYTHON_AND_TORCH = {"__mro__", "_qualified_op_name", "overloadpacket", "mantissa", "weight", "hex", "recv", "start"}
 _OF_PYTHON_AND_TORCH |= {"_fields", "_option_string_actions", "dest", "call_args", "args", "object", "result"}
 _OF_PYTHON_AND_TORCH |= {"bit_length", "serve_forever", "rfile", "wfile", "readline", "write", "match"}
-_OF_PYTHON_AND_TORCH |= {"add_subparsers", "parse_args", "patch"}
+_OF_PYTHON_AND_TORCH |= {"add_subparsers", "parse_args", "patch", "manager"}
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -51,6 +51,12 @@ CLASSES = {
     "v1/worker/gpu_model_runner.py:GPUModelRunner": "_prepare_inputs input_batch input_ids get_model device",
     "v1/worker/gpu_input_batch.py:InputBatch": "req_ids num_computed_tokens_cpu",
     "v1/utils.py:CpuGpuBuffer": "gpu",
+    # Parsers.
+    "parser:ParserManager": "get_parser",
+    "parser:Parser": "adjust_request parse",
+    "tool_parsers:ToolParserManager": "list_registered",
+    "reasoning:ReasoningParserManager": "list_registered",
+    "entrypoints/openai:ChatCompletionRequest": "tools skip_special_tokens",
     # Adapters.
     "lora:LoRARequest": "lora_int_id lora_name load_inplace",
     "v1/worker:LoRAModelRunnerMixin": "lora_manager",

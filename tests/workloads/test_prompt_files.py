@@ -50,7 +50,10 @@ FILES = {
         lines({"conversations": [{"from": "human", "value": "Rain falls"}, {"from": "gpt", "value": "a"}]}),
         CHAT,
     ),
-    "batch.jsonl": (lines({"custom_id": "1", "body": {"model": "m", "messages": [USER]}}), CHAT),
+    "batch.jsonl": (
+        lines({"custom_id": "1", "body": {"model": "m", "messages": [USER]}}),
+        [Prompt(messages=[USER], parameters={})],
+    ),
     "sft.jsonl": (lines({"messages": [USER, ANSWER]}), CHAT),
     "trl.jsonl": (lines({"prompt": [USER], "completion": [ANSWER]}), CHAT),
     "system.jsonl": (lines({"system": PIRATE["content"], "messages": [USER]}), [Prompt(messages=[PIRATE, USER])]),
@@ -108,10 +111,10 @@ def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, text, words):
 
 
 def test_what_is_left_aside_is_said_and_a_plain_file_has_no_note(tmp_path):
-    (tmp_path / "p.jsonl").write_text(lines({"messages": [USER, ANSWER], "temperature": 1}))
+    (tmp_path / "p.jsonl").write_text(lines({"messages": [USER, ANSWER], "source": "web"}))
     (tmp_path / "p.txt").write_text("Rain falls")
     unused, answers = read_with_notes(tmp_path / "p.jsonl")[1]
-    assert ("Not used: temperature" in unused, "assistant's answer" in answers) == (True, True)
+    assert ("Not used: source" in unused, "assistant's answer" in answers) == (True, True)
     assert read_with_notes(tmp_path / "p.txt")[1] == ()
 
 

@@ -7,6 +7,7 @@ from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.prepare import prepare
 from llm_parity.pipeline.time_left import TimeLeft
+from llm_parity.records.api import FEATURES
 from llm_parity.records.workload import Workload
 from llm_parity.system import hardware
 from llm_parity.workloads.passages import prose
@@ -75,7 +76,7 @@ def test_an_engine_gets_no_part_that_it_cannot_do(tiny_model):
 
 
 def test_all_means_all(small, monkeypatch):
-    assert {case.scenario for case in plan(small, Options(scenario="all"))} == set(SCENARIOS) - {"chat"}
+    assert {case.scenario for case in plan(small, Options(scenario="all"))} == set(SCENARIOS) - {"chat", *FEATURES}
     for has_kernels in (True, False):
         monkeypatch.setattr(hardware, "has_gpu_or_avx512", lambda answer=has_kernels: answer)
         formats = {case.format for case in plan(small, Options(format="all"))}
