@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from llm_parity.engines.vllm.environments import _uv
+from llm_parity.engines.installing import uv
 from llm_parity.errors import SetupError
 from llm_parity.system import cache, hardware
 from llm_parity.workloads.default_prompts import DEFAULT_PROMPTS, PASSAGE
@@ -17,16 +17,16 @@ _SECONDS = 1800
 
 
 def _install(folder):
-    _uv("venv", "--relocatable", "--python", sys.executable, str(folder))
+    uv("venv", "--relocatable", "--python", sys.executable, str(folder))
     install = ["pip", "install", "--python", str(folder / "bin" / "python"), _REQUIREMENT]
     if hardware.gpus():
-        _uv(*install, pip_links=False)
+        uv(*install, pip_links=False)
         return
     install += ["--overrides", str(_OVERRIDES)]
     try:
-        _uv(*install)
+        uv(*install)
     except SetupError:
-        _uv(*install, "--torch-backend", "cpu")  # The usual index has no CPU build of torch.
+        uv(*install, "--torch-backend", "cpu")  # The usual index has no CPU build of torch.
 
 
 def calibrated(model, recipe):

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import llm_parity
+from llm_parity.engines.serve.command import recognised
 from llm_parity.engines.servers import command
 from llm_parity.engines.servers.process import free_port
-from llm_parity.engines.vllm.serve.command import recognised
 from llm_parity.nightly import matrix
 from llm_parity.pipeline.planning.naming import with_secrets, without_secrets
 from llm_parity.records.case import Case

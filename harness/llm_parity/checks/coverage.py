@@ -11,6 +11,7 @@ from llm_parity.records.capture import Answers, Capture
 from llm_parity.records.coverage import Coverage, Plan
 from llm_parity.records.finding import listing
 from llm_parity.records.trace import Tap
+from llm_parity.worker.parity_worker.identity import SGLANG_ON_FALLBACKS
 from llm_parity.workloads.material import LEAST_PAST_A_LENGTH
 
 _PATHS = {
@@ -28,6 +29,8 @@ _PATHS = {
     "adapter-reload": "a reload of an adapter",
 }
 """By the scenario that takes each."""
+_KEPT_FREE = 8
+"""Tokens of its context that an engine may not let a prompt have."""
 _OF_ANY_ENGINE = ("chat", "stop", "sampled")
 _OF_SERVERS = ("prefix-cache", "chunked-prefill", "mixed-adapters")
 _TRIED_BY_PART = {"prefix-cache": "shared prefix", "chunked-prefill": "chunks"}
@@ -49,6 +52,8 @@ def with_reach(coverage: Coverage, capture: Capture, answers: Answers, measured:
     ]
     left = [_path_not_taken(name, capture.case.scenario, run, traits) for name in possible if name not in taken]
     not_covered = (*_lengths(measured, answers, longest), *left, *_of_the_engine(answers.plan, measured))
+    if capture.engine.build == SGLANG_ON_FALLBACKS:
+        not_covered += ("The engine's compiled kernels: it ran on its PyTorch fallbacks. Run this on a GPU.",)
     if not answers.api and (unsent := [name for prompt in capture.case.prompts for name in prompt.parameters or ()]):
         way_out = "Use --scenario standard" if traits.is_server else "Check a server, with --launch or its URL"
         not_covered += (f"The parameters of your requests ({listing(dict.fromkeys(unsent), 12)}). {way_out}.",)
@@ -87,7 +92,7 @@ def _path_not_taken(name: str, scenario: str, run: Run, traits: Traits) -> str:
         return f"{what}: a prefix was sent again, and the server did not show that it came from the cache."
     if was_tried:
         return f"{what}, which this engine did not use. If you serve with it, switch it on with --engine-arg."
-    return f"{what}. Use --scenario {name}."
+    return f"{what}. Use --scenario {name}{' on a GPU' if name in traits.scenarios_for_gpus else ''}."
 
 
 def _lengths(measured: Measured, answers: Answers, longest: int) -> Iterator[str]:
@@ -99,10 +104,10 @@ def _lengths(measured: Measured, answers: Answers, longest: int) -> Iterator[str
         probed = any(block.kind == "rotary" for block in measured.numbers.blocks)
         how = ", where RoPE alone was probed" if probed else ""
         yield f"The far end of the context of {context:,} tokens{how}. Give a prompt of that length with --prompts."
-    if context < measured.context and not measured.engine_config.context:
+    if context + _KEPT_FREE < measured.context and not measured.engine_config.context:
         yield (
             f"The model's own context of {measured.context:,} tokens: the engine ran with {context:,}. "
-            "Give it the context that you serve with (vLLM: --engine-arg max_model_len=N)."
+            "Give it the context that you serve with (--engine-arg max_model_len=N; for SGLang, context_length=N)."
         )
 
 

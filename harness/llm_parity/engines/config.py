@@ -11,12 +11,18 @@ NGRAM_SPECULATIVE_TOKENS = 3
 """How many tokens the scenario `speculative` has the engine propose at each step."""
 
 
+def positive(value: object) -> int | None:
+    return value if isinstance(value, int) and value > 0 else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """The defaults are those of an engine that was given no flag."""
 
     ranks: int = 1
     """The size of tensor parallelism."""
+    replicas: int = 1
+    """The size of data parallelism."""
     gpu_count: int = 1
     """The ranks, times the sizes of pipeline and data parallelism."""
     compiled: bool | None = None

@@ -4,6 +4,7 @@ from llm_parity.engines.protocol import Deployment
 
 _LEAST_BYTES, _MOST_BYTES = 2**28, 2**32
 """A small cache leaves the reference room."""
+_MOST_TOKENS = 2**18
 _STEP = 1024
 _SPARE_TOKENS = 512
 
@@ -19,6 +20,10 @@ def cache_bytes(deployment: Deployment, context: int) -> int:
     per_token = _bytes_of_a_token(deployment)
     needed = max(per_token * (context + _SPARE_TOKENS), min(per_token * deployment.total_tokens, _MOST_BYTES))
     return _rounded_up(needed, _LEAST_BYTES)  # So that most workloads can share an engine.
+
+
+def cache_tokens(deployment: Deployment, context: int) -> int:
+    return min(cache_bytes(deployment, context) // _bytes_of_a_token(deployment), max(2 * context, _MOST_TOKENS))
 
 
 def _rounded_up(value: int, step: int) -> int:

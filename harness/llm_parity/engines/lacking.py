@@ -14,7 +14,7 @@ _ROOM = "Free some memory, or use fewer or shorter prompts."
 
 # The engine's own modules are left out: if one of those is missing, the build is broken.
 _PACKAGE = re.compile(
-    r"No module named '(?!vllm\b)(\w+)|requires the (\w+) library but it was not found|"
+    r"No module named '(?!(?:vllm|sglang)\b)(\w+)|requires the (\w+) library but it was not found|"
     r"PackageNotFoundError: No package metadata was found for ([\w-]+)"
 )
 _SIGNS = {
@@ -29,6 +29,9 @@ _SIGNS = {
     r"lib(cu|nv|nccl)\w*\.so[.\d]*: cannot open shared object": "Install a build of the engine for this driver's CUDA.",
     r"Failed to infer device type|Device string must not be empty|No CUDA GPUs are available": (
         "This build of the engine needs a GPU, and finds none. Check `nvidia-smi`, or use a build for CPUs."
+    ),
+    r"is a compiled kernel, of which|'_OpNamespace' 'sgl_kernel' object has no attribute": (
+        "SGLang has no PyTorch fallback for this. Use a GPU, or name a build with its kernels in --engine-python."
     ),
     r"has no attribute 'cpu_gemm_wna16'": NO_4_BIT_KERNEL,
     r"FP8 KV cache on CPU requires": "vLLM's FP8 KV cache needs AVX-512. Use a CPU that has it, or a GPU.",

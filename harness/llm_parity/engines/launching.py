@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from llm_parity.engines.serve import command as serve_command
 from llm_parity.engines.servers import command as any_command
-from llm_parity.engines.vllm.serve import command as vllm_command
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.system import secrets
 
-_WITHOUT_HTTP = ("headless", "grpc")
+_WITHOUT_HTTP = ("headless", "grpc", "grpc_mode")
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,16 @@ class Served:
 
 def with_launch_args(case: Case) -> Case:
     """Return the case with what the engine's own parser reads from its command. This runs the command's interpreter."""
-    if not case.launch or (command := vllm_command.recognised(case)) is None:
+    if not case.launch or (command := serve_command.recognised(case)) is None:
         return case.but(launch_args=None)
     try:
-        arguments = vllm_command.read(case, command).arguments
+        arguments = serve_command.read(case, command).arguments
     except SetupError as error:
         if "{model}" in case.launch and "{port}" in case.launch:  # It may be meant for the nodes of a cluster.
             return case.but(launch_args=None)
         raise InputError(str(error)) from None
     if flag := next((name for name in _WITHOUT_HTTP if arguments.get(name)), None):
-        raise InputError(f"With --{flag}, the command of --launch serves no HTTP. Leave that out.")
+        raise InputError(f"With --{flag.replace('_', '-')}, the command of --launch serves no HTTP. Leave that out.")
     return case.but(launch_args=secrets.redact(arguments))
 
 

@@ -1,6 +1,7 @@
 """What the runner asks of every engine."""
 
 import re
+import signal
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import ApiBehaviour, Output, Reload, Remedies, Tap, TextQuery, TextReply, Trace, ranks_in
 from llm_parity.records.workload import Workload
 from llm_parity.system import secrets
+from llm_parity.system.processes import describe_exit
 
 _UNSUPPORTED = re.compile(
     r"not (yet |currently )?(be )?support|only supports|NotImplementedError|Unknown quantization method|"
@@ -26,6 +28,7 @@ _UNSUPPORTED = re.compile(
 )
 _ERROR_LINE = re.compile(r"\b[\w.]*(?:Error|Exception): .*|\berror\b(?!\.?$).*")
 _ENDING = re.compile(r"\w+(Error|Exception)\b|SIG[A-Z]+")
+_KILLS_ITSELF = re.compile(r"hit an exception|Received sigquit|SIGQUIT received")
 _HARMLESS = re.compile(r"WARN|Warning:|\b(INFO|DEBUG)\b")
 
 
@@ -72,6 +75,12 @@ def _errors(lines: list[str]) -> list[str]:
     return [match[0] for line in lines if not _HARMLESS.search(line) and (match := _ERROR_LINE.search(line))]
 
 
+def how_it_ended(code: int, log: Path, start: int = 0) -> str:
+    """SGLang kills its own processes when one of them fails, which is no sign of a lack of memory."""
+    has_killed_itself = code == -signal.SIGKILL and any(map(_KILLS_ITSELF.search, _lines(log, start)))
+    return "stopped" if has_killed_itself else describe_exit(code)
+
+
 def end_of_log(log: Path) -> str:
     return "\n".join(_lines(log, 0))
 
@@ -100,6 +109,8 @@ class Traits:
     """Formats that it may take, though not every engine of its kind does. `all` leaves them out."""
     needs_avx512: tuple[str, ...] = ()
     """Formats for which it has no other kernel on a CPU."""
+    scenarios_for_gpus: tuple[str, ...] = ()
+    """It cannot run them on a CPU, where `all` leaves them out."""
     forced_tokens: bool = False
     """It can be made to decode given tokens, with given rows in place of its own."""
     scheduler: bool = False
@@ -117,6 +128,10 @@ class Traits:
     has_releases: bool = False
     """Its releases can be installed by their version."""
     way_out_of_unpaired_layers: str = ""
+    eager_arguments: dict[str, Any] = field(default_factory=dict)
+    """Those that switch its compiler and its CUDA graphs off."""
+    ranks_argument: str = "tensor_parallel_size"
+    """The size of tensor parallelism. An engine without that refuses it."""
     reads_gguf: bool = True
     starts_it: bool = True
     """False for a server that is running already."""

@@ -14,25 +14,33 @@ from llm_parity.checkpoints.find import absolute
 from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.llama_cpp.engine import LlamaCppEngine
+from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.protocol import Engine, Traits
 from llm_parity.engines.repro import ReproWriter
+from llm_parity.engines.serve import switches
+from llm_parity.engines.serve.engine import ProbedServerEngine
+from llm_parity.engines.serve.switches import Switch
 from llm_parity.engines.servers.engine import LaunchedEngine, RunningEngine
 from llm_parity.engines.servers.vllm_serve import VllmServe
+from llm_parity.engines.sglang.engine import SglangEngine
+from llm_parity.engines.sglang.server import SglangServerEngine
 from llm_parity.engines.transformers.engine import TransformersEngine
-from llm_parity.engines.vllm import environments, flags, switches
 from llm_parity.engines.vllm.engine import VllmEngine
 from llm_parity.engines.vllm.repro.server import ServerReproWriter, standalone_command
 from llm_parity.engines.vllm.repro.writer import VllmReproWriter
-from llm_parity.engines.vllm.serve.engine import VllmServerEngine
-from llm_parity.engines.vllm.switches import Switch
+from llm_parity.engines.vllm.server import VllmServerEngine
+from llm_parity.engines.vllm.switches import of_the_compiler
 from llm_parity.errors import InputError, did_you_mean
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.system import secrets
 from llm_parity.system.progress import Say
 
-Kind = type[VllmEngine] | type[TransformersEngine] | type[LlamaCppEngine] | type[LaunchedEngine] | type[RunningEngine]
-_BY_NAME: dict[str, Kind] = {kind.traits.name: kind for kind in (VllmEngine, TransformersEngine, LlamaCppEngine)}
+Kind = type[ProbedEngine] | type[RunningEngine]
+_NAMED: tuple[Kind, ...] = (VllmEngine, SglangEngine, TransformersEngine, LlamaCppEngine)
+_BY_NAME = {kind.traits.name: kind for kind in _NAMED}
+_WITH_RELEASES = {kind.traits.name: kind for kind in (VllmEngine, SglangEngine)}
+_SERVERS = (VllmServerEngine, SglangServerEngine)
 _WHEEL = "vllm@"
 
 
@@ -40,19 +48,21 @@ def _kind(case: Case) -> Kind:
     """Return the engine's class. It never raises, so that a stored case keeps its name whatever it holds."""
     spec = case.engine.lower()
     if case.launch:
-        return VllmServerEngine if case.launch_args else LaunchedEngine
+        probed = (kind for kind in _SERVERS if case.launch_args and kind.program.is_in(case.launch))
+        return next(probed, LaunchedEngine)
     if spec.startswith(("http://", "https://")):
         return RunningEngine
-    return _BY_NAME.get(spec, VllmEngine)
+    return _BY_NAME.get(without_build(spec), VllmEngine)
 
 
 def traits_of(case: Case) -> Traits:
     """Return what the case's engine can do. Engine options that cannot work are refused, before anything starts."""
     kind, spec = _kind(case), case.engine.lower()
-    if kind is VllmEngine and spec != "vllm" and not spec.startswith(("vllm==", _WHEEL)):
+    if issubclass(kind, ProbedEngine) and spec.partition("==")[0] != kind.traits.name and not wheel_in(spec):
         raise InputError(
             f"Unknown engine {secrets.scrub(case.engine)!r}.{did_you_mean(spec, _BY_NAME)} "
-            "Choose vllm, vllm==VERSION, vllm@WHEEL, transformers, llama.cpp, or a server's URL."
+            "Choose vllm, vllm==VERSION, vllm@WHEEL, sglang, sglang==VERSION, transformers, llama.cpp, "
+            "or a server's URL."
         )
     if case.engine_python and not shutil.which(os.path.expanduser(case.engine_python)):
         raise InputError(f"--engine-python {case.engine_python} is not a program. Name an environment's bin/python.")
@@ -77,9 +87,9 @@ def config_of(case: Case) -> EngineConfig:
     return replace(config, compiled=True) if needs_compiling else config
 
 
-def arguments_for_ranks(ranks: int) -> dict[str, Any]:
-    """Return the --engine-arg values that ask for tensor parallelism. An engine without it refuses them."""
-    return flags.arguments_for_ranks(ranks)
+def arguments_for_ranks(ranks: int, spec: str | None) -> dict[str, Any]:
+    """Return the --engine-arg values that ask this --engine for tensor parallelism."""
+    return {_BY_NAME.get(without_build(spec or ""), VllmEngine).traits.ranks_argument: ranks} if ranks > 1 else {}
 
 
 def engine_name(case: Case) -> str:
@@ -102,14 +112,14 @@ def with_absolute_path(spec: str) -> str:
 
 def without_build(spec: str) -> str:
     """Return an --engine value without its version or wheel."""
-    return "vllm" if spec.lower().startswith("vllm") else spec
+    return next((name for name in _WITH_RELEASES if spec.lower().startswith((f"{name}==", f"{name}@"))), spec)
 
 
 def releases_of(case: Case) -> list[Version]:
     """Return the releases of the case's engine that can be installed here, oldest first."""
     if not _kind(case).traits.has_releases:
-        raise InputError("--versions searches vLLM's releases, and this case ran on a server. Use --git.")
-    return environments.releases()
+        raise InputError("--versions searches the releases of --engine vllm or sglang. For this case, use --git.")
+    return _WITH_RELEASES[_kind(case).traits.name].releases()
 
 
 def at_release(case: Case, version: str) -> Case:
@@ -125,22 +135,25 @@ def repro_writer(case: Case, engine: EngineIdentity) -> ReproWriter | None:
 
 def server_command(case: Case, engine: EngineIdentity) -> list[str]:
     """Return the words that start the case's server without the harness. There are none for one that is running."""
-    if _kind(case) is VllmServerEngine:
+    if issubclass(_kind(case), ProbedServerEngine):
         return standalone_command(case)
     return shlex.split(str(engine.settings.get("command", "")))
 
 
 def in_eager_mode(case: Case) -> Case:
-    """Return a compiled case without its compiler. Only vLLM says that it has one."""
-    return switches.in_eager_mode(case)
+    """Return a compiled case without its compiler."""
+    return switches.in_eager_mode(case, _kind(case).traits.eager_arguments)
 
 
 def switches_of_command(case: Case) -> list[tuple[str, Switch]]:
-    return list(switches.of_a_command(case)) if _kind(case) is VllmServerEngine else []
+    if not issubclass(kind := _kind(case), ProbedServerEngine):
+        return []
+    is_compiled = bool(kind.read_config(case.launch_args or {}).compiled)
+    return list(switches.of_a_command(case, kind.traits.eager_arguments, is_compiled))
 
 
 def switches_of_compiler(engine: EngineIdentity) -> list[tuple[str, Switch]]:
-    return list(switches.of_the_compiler(engine))
+    return list(of_the_compiler(engine))
 
 
 def create(case: Case, scratch: Path, say: Say) -> Engine:

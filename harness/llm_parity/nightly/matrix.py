@@ -108,7 +108,7 @@ def _add(
         options["require"] = [*names(options.get("require", ())), AVAILABLE]
     for name, parse in (("engine_arg", engine_arguments), ("engine_env", engine_environment)):
         options[name] = parse(engine.get(name, ())) | parse(model.get(name, ())) | parse(overrides.get(name, ()))
-    options["engine_arg"] |= arguments_for_ranks(ranks)
+    options["engine_arg"] |= arguments_for_ranks(ranks, options.get("engine"))
     spec = engine.get("engine", "")
     label = engine.get("name") or (
         spec if several_engines and spec.startswith("==", len(without_build(spec))) else None

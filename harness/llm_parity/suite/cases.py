@@ -79,7 +79,7 @@ def _cases(config: pytest.Config, model: str, settings: dict[str, Any]) -> list[
     )
     cases = []
     for format_name, dtype, scenario, ranks in axes:
-        arguments = options["engine_arg"] | arguments_for_ranks(ranks)
+        arguments = options["engine_arg"] | arguments_for_ranks(ranks, options.get("engine"))
         chosen = options | {"format": format_name, "dtype": dtype, "scenario": scenario, "engine_arg": arguments}
         parts = [label, format_name, "" if dtype == "auto" else dtype, scenario, f"tp{ranks}" if ranks > 1 else ""]
         cases.append(("-".join(filter(None, parts)), Asked(model, chosen, stand_in_for, optional)))

@@ -15,6 +15,7 @@ from llm_parity.engines.protocol import Deployment, LoadedEngine, Traits
 from llm_parity.errors import InputError, SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
+from llm_parity.records.trace import ApiBehaviour
 from llm_parity.system import cache, hardware, secrets
 from llm_parity.system.progress import Say
 from llm_parity.worker.parity_worker.messages import Greeting, HashArguments, Load
@@ -26,6 +27,7 @@ class ProbedEngine:
     traits: ClassVar[Traits]
     title: ClassVar[str]
     """Its name as people write it."""
+    behaviour = ApiBehaviour(runs_past_eos=True)
 
     def __init__(self, case: Case, scratch: Path, say: Say) -> None:
         self._case, self._say = case, say
@@ -69,6 +71,8 @@ class ProbedEngine:
 
     @classmethod
     def validate(cls, case: Case) -> None:
+        if case.engine_python and case.engine.lower() != cls.traits.name:
+            raise InputError(f"--engine {case.engine} and --engine-python each name an engine. Give one of them.")
         for name, option in _OWN_OPTIONS.items():
             if name in case.engine_args:
                 raise InputError(f"The reference needs to know {name} too. Use {option}, not --engine-arg.")
@@ -131,7 +135,7 @@ class ProbedEngine:
         self._identity = self._identity.but(device=loaded.device, compiled=loaded.compiled, settings=settings)
         self._connection = Connection(worker, deployment)
         taps = ProbedTaps(self._connection, self.why_streams_differ(deployment), loaded.compiled)
-        runner = ProbedRunner(self._connection, self._identity, taps, loaded.context)
+        runner = ProbedRunner(self._connection, self._identity, taps, self.behaviour, loaded.context)
         weights = ProbedWeights(self._connection, taps)
         if served_first:
             self._say("Reloading the engine's weights")

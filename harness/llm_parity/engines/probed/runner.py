@@ -10,14 +10,18 @@ from llm_parity.worker.parity_worker import messages
 
 
 class ProbedRunner:
-    behaviour = ApiBehaviour(runs_past_eos=True)
     takes_token_ids = serves_base = True
 
     def __init__(
-        self, connection: Connection, identity: EngineIdentity, taps: ProbedTaps, context: int | None = None
+        self,
+        connection: Connection,
+        identity: EngineIdentity,
+        taps: ProbedTaps,
+        behaviour: ApiBehaviour,
+        context: int | None = None,
     ) -> None:
         self._connection, self._taps = connection, taps
-        self.identity = identity
+        self.identity, self.behaviour = identity, behaviour
         self.context: int | None = context or connection.deployment.context
         self.reload: Reload | None = None
         self.notes: list[str] = []

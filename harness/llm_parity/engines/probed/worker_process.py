@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from llm_parity.engines.protocol import EngineFailure, all_errors_in_log, errors_in_log
+from llm_parity.engines.protocol import EngineFailure, all_errors_in_log, errors_in_log, how_it_ended
 from llm_parity.records.finding import Verdict
-from llm_parity.system.processes import Child, describe_exit
+from llm_parity.system.processes import Child
 from llm_parity.worker.parity_worker import wire
 from llm_parity.worker.parity_worker.messages import Exited, Greeting, Reply, Returned
 
@@ -64,7 +64,7 @@ class WorkerProcess:
             return reply.value
         if isinstance(reply, Exited):
             self.stop()
-            how = describe_exit(reply.code)
+            how = how_it_ended(reply.code, self._log, log_start)
             message = f"The engine {how} while {doing}. {errors_in_log(self._log, log_start)}"
             raise EngineFailure.judged(on_failure, message, all_errors_in_log(self._log, log_start))
         cause = errors_in_log(self._log, log_start) if reply.remote else ""

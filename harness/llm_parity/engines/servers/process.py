@@ -11,12 +11,19 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llm_parity.engines.protocol import Deployment, EngineFailure, all_errors_in_log, end_of_log, errors_in_log
+from llm_parity.engines.protocol import (
+    Deployment,
+    EngineFailure,
+    all_errors_in_log,
+    end_of_log,
+    errors_in_log,
+    how_it_ended,
+)
 from llm_parity.engines.servers.client import Client
 from llm_parity.engines.servers.command import LOOPBACK
 from llm_parity.records.finding import Verdict
 from llm_parity.system import cache
-from llm_parity.system.processes import Child, describe_exit
+from llm_parity.system.processes import Child
 
 # As argparse, clap, llama.cpp and `python -m` begin their complaint about a command line.
 _USAGE_ERROR = re.compile(
@@ -75,7 +82,7 @@ class ServerProcess:
         deadline = time.monotonic() + timeout
         while not self._is_healthy():
             if (code := self._child.process.poll()) is not None:
-                message = f"The server {describe_exit(code)} before it was ready. {errors_in_log(self._log)}"
+                message = f"The server {how_it_ended(code, self._log)} before it was ready. {errors_in_log(self._log)}"
                 verdict: Verdict = "inconclusive" if _USAGE_ERROR.search(end_of_log(self._log)) else "load-failed"
                 raise EngineFailure.judged(verdict, message, all_errors_in_log(self._log))
             if time.monotonic() > deadline:
@@ -93,7 +100,7 @@ class ServerProcess:
                 self._child.process.wait(_SECONDS_TO_END)
         if (code := self._child.process.poll()) is None:
             return None
-        return EngineFailure("crashed", f"The server {describe_exit(code)}. {errors_in_log(self._log)}")
+        return EngineFailure("crashed", f"The server {how_it_ended(code, self._log)}. {errors_in_log(self._log)}")
 
     def stop(self) -> None:
         self._child.stop()

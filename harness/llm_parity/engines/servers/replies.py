@@ -42,9 +42,9 @@ class _Parts:
             self.calls[index] = Call(
                 before.name + name, before.arguments + arguments, text_of(item.get("id") or before.id)
             )
-        if choice.get("token_ids") is not None:
+        if (shown := choice.get("token_ids", choice.get("response_token_ids"))) is not None:
             self.token_ids = self.token_ids or []
-            self.token_ids += token_ids(choice["token_ids"])
+            self.token_ids += token_ids(shown)
         self.logprobs += _token_logprobs(choice.get("logprobs") or {})
         self.finish = text_of(choice["finish_reason"]) if choice.get("finish_reason") else self.finish
 
@@ -68,6 +68,8 @@ def reply_in(chunks: list[Any]) -> Reply:
         for choice in chunk.get("choices") or ():
             choices[int(choice.get("index") or 0)].add(choice)
             prompt = prompt or choice.get("prompt_token_ids")
+        for index, ids in enumerate((chunk.get("sglext") or {}).get("output_ids") or ()):
+            choices[index].token_ids = token_ids(ids)
     if not choices:
         return Reply(error="a reply with no choice")
     counts = [int(usage[name]) if usage.get(name) else None for name in ("prompt_tokens", "completion_tokens")]

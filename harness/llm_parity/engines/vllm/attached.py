@@ -9,6 +9,7 @@ from llm_parity.engines.probed.taps import ProbedTaps
 from llm_parity.engines.probed.weights import ProbedWeights
 from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine
 from llm_parity.engines.vllm import environments
+from llm_parity.engines.vllm.engine import VllmEngine
 from llm_parity.engines.vllm.streams import why_streams_differ
 from llm_parity.errors import InputError, describe
 from llm_parity.records.finding import Verdict
@@ -50,7 +51,7 @@ def attach(llm: Any, lora_request: Any, deployment: Deployment) -> LoadedEngine:
     connection = Connection(AttachedWorker(llm, lora_request), deployment)
     identity = identity_of(llm)
     taps = ProbedTaps(connection, why_streams_differ(deployment), bool(identity.compiled))
-    runner = ProbedRunner(connection, identity, taps)
+    runner = ProbedRunner(connection, identity, taps, VllmEngine.behaviour)
     return LoadedEngine(runner, taps, ProbedWeights(connection, taps, _PICKED_COLUMNS))
 
 

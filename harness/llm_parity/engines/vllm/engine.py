@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from llm_parity.checkpoints.formats.quantised import IN_4_BITS, KINDS
+from llm_parity.engines import installing
 from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine, Traits
 from llm_parity.engines.vllm import environments, flags, settings, streams, toolchain
-from llm_parity.errors import InputError, SetupError
+from llm_parity.errors import SetupError
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Remedies
@@ -39,19 +40,19 @@ class VllmEngine(ProbedEngine):
         sets_dtype=True,
         reads_gguf=False,
         has_releases=True,
+        eager_arguments={"enforce_eager": True},
         way_out_of_unpaired_layers="Try --engine-arg model_impl=transformers.",
         free_gpu_share=settings.FREE_GPU_SHARE,
     )
 
     read_config = staticmethod(flags.read_config)
+    releases = staticmethod(environments.releases)
     _toolchain: toolchain.Toolchain | None = None
     _shortened: tuple[str, int] | None = None
     """The last arguments for which vLLM asked for a shorter context, and that context."""
 
     @classmethod
     def validate(cls, case: Case) -> None:
-        if case.engine_python and case.engine.lower() != "vllm":
-            raise InputError(f"--engine {case.engine} and --engine-python each name an engine. Give one of them.")
         environments.requirement(case.engine)
         super().validate(case)
 
@@ -79,9 +80,8 @@ class VllmEngine(ProbedEngine):
         return settings.environment(compiled, self._config.ranks, bool(hardware.gpus())) | self._case.engine_env
 
     def environment(self, python: str, variables: dict[str, str]) -> dict[str, str]:
-        environment = {**os.environ, **variables}
-        if python.startswith(str(cache.area("engines"))):
-            environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Without bytecode, every import takes twice as long.
+        environment = installing.with_bytecode(python, {**os.environ, **variables})
+        if installing.is_own(python):
             # Releases that share a cache evict each other's notes on architectures, which take 10 s to make.
             environment.setdefault("VLLM_CACHE_ROOT", str(Path(python).parents[1] / "cache"))
         return environment

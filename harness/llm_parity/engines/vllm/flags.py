@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llm_parity.engines.config import EngineConfig
+from llm_parity.engines.config import EngineConfig, positive
 
 _UNQUANTISED_CACHES = ("auto", "bfloat16", "float16")
 _SHRINK_WEIGHTS = {"cpu_offload_gb", "offload_group_size", "quantization", "hf_overrides"}
@@ -13,7 +13,7 @@ _OVERRIDE_TASK = {"runner", "hf_overrides"}
 def read_config(arguments: dict[str, Any]) -> EngineConfig:
     """Read the flags. A value of the wrong type counts as not given, and vLLM refuses it later."""
     ranks, stages, replicas = (
-        _positive(arguments.get(f"{kind}_parallel_size")) or 1 for kind in ("tensor", "pipeline", "data")
+        positive(arguments.get(f"{kind}_parallel_size")) or 1 for kind in ("tensor", "pipeline", "data")
     )
     eager, quantisation = arguments.get("enforce_eager"), arguments.get("quantization")
     kv_dtype, share = arguments.get("kv_cache_dtype", "auto"), arguments.get("gpu_memory_utilization")
@@ -21,24 +21,17 @@ def read_config(arguments: dict[str, Any]) -> EngineConfig:
     details = speculative if isinstance(speculative, dict) else {}
     return EngineConfig(
         ranks=ranks,
+        replicas=replicas,
         gpu_count=ranks * stages * replicas,
         compiled=None if eager is None else eager is False,
-        context=_positive(arguments.get("max_model_len")),
+        context=positive(arguments.get("max_model_len")),
         quantisation=None if quantisation in (None, "bitsandbytes") else str(quantisation),
         bnb_inflight=quantisation == "bitsandbytes",
         quantised_kv_dtype=None if kv_dtype in _UNQUANTISED_CACHES else str(kv_dtype),
         speculative_method=str(details.get("method", "draft_model")) if speculative else None,
-        speculative_tokens=_positive(details.get("num_speculative_tokens")) or 0,
+        speculative_tokens=positive(details.get("num_speculative_tokens")) or 0,
         gpu_memory_share=share if isinstance(share, float) else None,
         may_shrink_weights=bool(_SHRINK_WEIGHTS & arguments.keys()),
         overrides_task=bool(_OVERRIDE_TASK & arguments.keys()),
         lora_flags={name: value for name, value in arguments.items() if "lora" in name and name not in _NAME_ADAPTERS},
     )
-
-
-def arguments_for_ranks(ranks: int) -> dict[str, Any]:
-    return {"tensor_parallel_size": ranks} if ranks > 1 else {}
-
-
-def _positive(value: object) -> int | None:
-    return value if isinstance(value, int) and value > 0 else None

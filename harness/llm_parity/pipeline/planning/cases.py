@@ -112,7 +112,9 @@ def plan(
         on_gpu = bool(hardware.gpus()) if on_gpu is None else on_gpu
         wanted_scenarios = [DEFAULT_SCENARIO, *(["compiled"] if on_gpu and traits.scheduler and not is_decided else [])]
     kinds = _formats(wanted_formats, traits, sources, has_kernels=bool(on_gpu) or hardware.has_gpu_or_avx512())
-    axes = product(kinds, dtypes, _scenarios(wanted_scenarios, traits, sources, served_by(shared).takes_tools))
+    left_out = () if on_gpu or hardware.gpus() else traits.scenarios_for_gpus
+    scenarios = _scenarios(wanted_scenarios, traits, sources, served_by(shared).takes_tools, left_out)
+    axes = product(kinds, dtypes, scenarios)
     if traits.dtype and "float32" in dtypes:
         raise UnsuitedError(f"{traits.name} computes in 16 bits, whatever the file holds. Leave --dtype out.")
     usual = _default_dtype(traits, sources)
@@ -229,10 +231,14 @@ def _template_has_tools(sources: Sources) -> bool:
     return False
 
 
-def _scenarios(wanted: list[str], traits: Traits, sources: Sources, takes_tools: bool) -> Iterator[str]:
+def _scenarios(
+    wanted: list[str], traits: Traits, sources: Sources, takes_tools: bool, left_out: tuple[str, ...]
+) -> Iterator[str]:
     for name in wanted:
         if name == "all":
-            suited = (item for item in SCENARIOS if not scenario_obstacle(item, traits, sources))
+            suited = (
+                item for item in SCENARIOS if item not in left_out and not scenario_obstacle(item, traits, sources)
+            )
             suited = (item for item in suited if item != "tools" or (takes_tools and _template_has_tools(sources)))
             yield from (item for item in suited if traits.scheduler or sources.adapters or not SCENARIOS[item].adapters)
         elif reason := scenario_obstacle(name, traits, sources):

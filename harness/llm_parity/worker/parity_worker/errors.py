@@ -10,6 +10,10 @@ class BadArgumentError(Exception):
     pass
 
 
+class EngineError(Exception):
+    """The engine reported a failure, and did not raise it."""
+
+
 class UnsupportedError(NotImplementedError):
     """The engine lacks a feature that the case needs."""
 
@@ -21,7 +25,7 @@ class NotApplicableError(Exception):
 def is_own(error: BaseException) -> bool:
     """Return whether the worker's code raised it, as when the engine has renamed something that the worker uses."""
     frames = traceback.extract_tb(error.__traceback__)
-    if not frames or isinstance(error, UnsupportedError):
+    if not frames or isinstance(error, (EngineError, UnsupportedError)):
         return False
     return Path(frames[-1].filename).absolute().is_relative_to(_OWN_FOLDER)
 

@@ -7,6 +7,7 @@ from typing import Any
 from .identity import hash_arguments
 from .messages import Completion, Generate, HashArguments, Load, Loaded, ReloadWeights, Tokenise, Tokenised
 from .probes.messages import (
+    Answer,
     Failed,
     Finish,
     ProbeCall,
@@ -20,6 +21,12 @@ from .wire import Call, Result
 
 TOP_LOGPROBS = 20
 SHORT_PROMPT = [1, 2, 3]
+TOKENS_UNTIL_ABORTED = 16
+
+
+def all_but_adapter(folder: str, names: list[str]) -> list[str]:
+    """Return what a copy leaves out. A trainer's folder also has checkpoints and optimiser states."""
+    return [name for name in names if not name.startswith("adapter_")]
 
 
 class Model:
@@ -79,15 +86,21 @@ class Model:
         self.run_one_step()
         return self.on_ranks(Finish())
 
-    def tell_recorder(self, call: ProbeCall[Any]) -> None:
+    def tell_ranks(self, call: ProbeCall[Any]) -> None:
         for reply in self.on_ranks(call):
             if isinstance(reply, Failed):
                 raise RuntimeError(reply.error)
 
+    def first_answer(self, call: ProbeCall[Result]) -> Result:
+        reply = self.on_ranks(call)[0]
+        if not isinstance(reply, Answer):
+            raise RuntimeError(reply)
+        return reply.value
+
     @contextlib.contextmanager
     def recording(self, start: StartRecording | None) -> Iterator[None]:
         if start:
-            self.tell_recorder(start)
+            self.tell_ranks(start)
         yield
         if start:
-            self.tell_recorder(Finish())
+            self.tell_ranks(Finish())

@@ -5,11 +5,11 @@ from typing import Any
 
 from llm_parity.engines.protocol import Deployment
 from llm_parity.engines.repro import NumericFault, ReproCase, TextFault
+from llm_parity.engines.serve.command import read, recognised, with_flags
 from llm_parity.engines.servers.command import LOOPBACK
 from llm_parity.engines.servers.process import ON_LOOPBACK, QUIET
 from llm_parity.engines.vllm.repro.statements import Statements
 from llm_parity.engines.vllm.repro.writer import assembled, engine_quantises
-from llm_parity.engines.vllm.serve.command import read, recognised, with_flags
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.system import secrets

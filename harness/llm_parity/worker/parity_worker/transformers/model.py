@@ -85,7 +85,7 @@ class TransformersModel(Model):
     def generate(self, call: Generate) -> list[Completion]:
         completions = []
         with self.recording(call.recording):
-            self.tell_recorder(ExpectRequests({str(index): index for index in range(len(call.requests))}))
+            self.tell_ranks(ExpectRequests({str(index): index for index in range(len(call.requests))}))
             for index, request in enumerate(call.requests):
                 with self._adapter(request.adapter):
                     completions.append(self._complete(str(index), request, call.wants_logprobs))

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from ..errors import NotApplicableError
+from ..probes import sharding
 from ..probes.host import FinishedStep, ReadInputs, ReadRows, ReadStep, See, Shard, Undo, unwrapped, wrap
 from ..probes.messages import ModuleInfo, Naming
 from . import kv_cache, versions
@@ -119,9 +120,7 @@ class VllmHost:
         if not isinstance(layer, LinearBase):
             width = getattr(layer, "embedding_dim", None) or layer.weight.shape[1]
             return 0, width, width
-        count = getattr(layer, "input_size_per_partition", layer.input_size)
-        first = layer.tp_rank * count if count < layer.input_size else 0
-        return first, first + count, layer.input_size
+        return sharding.columns_of_linear(layer, getattr(layer, "tp_rank", 0))
 
     def multiply(self, module: Any, rows: torch.Tensor, adapter: int | None) -> torch.Tensor | None:
         layer = unwrapped(module)
@@ -129,7 +128,7 @@ class VllmHost:
             return self._added(module, rows, adapter) if isinstance(layer, LinearBase) and module is not layer else None
         if isinstance(layer, (LinearBase, ParallelLMHead)):
             return layer.quant_method.apply(layer, rows.to(getattr(layer, "params_dtype", rows.dtype)), None)
-        return torch.cat([rows.float() @ part.float().T for part in layer.weight.split(4096)], 1)
+        return sharding.multiply_by_table(layer, rows)
 
     def _added(self, module: Any, rows: torch.Tensor, adapter: int) -> torch.Tensor:
         slot = self._runner.lora_manager._adapter_manager.lora_index_to_id.index(adapter + 1)
@@ -139,19 +138,10 @@ class VllmHost:
     def shards(self, module: Any, outputs: torch.Tensor) -> list[Shard]:
         layer = unwrapped(module)
         if isinstance(layer, VocabParallelEmbedding):
-            start, end = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
-            return [Shard(start, outputs[..., : end - start])]
+            return sharding.shards_of_embedding(layer, outputs)
         if not isinstance(layer, LinearBase):
             return [Shard(0, outputs)]
-        rank, ranks = getattr(layer, "tp_rank", 0), getattr(layer, "tp_size", 1)
-        wholes = list(getattr(layer, "output_sizes", [layer.output_size]))
-        if hasattr(layer, "total_num_kv_heads"):  # Ranks share key and value heads where there are too few.
-            wholes[1:] = [size // layer.num_kv_head_replicas for size in wholes[1:]]
-        sizes = getattr(layer, "output_partition_sizes", wholes)
-        return [
-            Shard(sum(wholes[:at]) + rank * (wholes[at] // sizes[at]) // ranks * sizes[at], piece)
-            for at, piece in enumerate(outputs.split(sizes, -1))
-        ]
+        return sharding.shards_of_linear(layer, outputs, getattr(layer, "tp_rank", 0), getattr(layer, "tp_size", 1))
 
     def inverse_of_loading(self, name_in_files: str, leaf: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
         """Mamba's files have the logarithm of the decay, and vLLM keeps the decay itself."""
@@ -161,12 +151,8 @@ class VllmHost:
         return bool(getattr(_routed_experts(moe_block).quant_method, "is_monolithic", True))
 
     def run_experts(self, moe_block: Any, rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-        """Kernels are made for the model's own number of experts to a row, so the others get no weight."""
         experts = _routed_experts(moe_block)
-        others = torch.arange(experts.top_k, device=self.device)
-        ids = (chosen[:, None] + others) % (chosen.max() + 1)
-        weights = (others == 0).float().expand(ids.shape).contiguous()
-        return experts.forward_modular(rows, weights, ids.int())
+        return experts.forward_modular(rows, *sharding.routed_to(chosen, experts.top_k))
 
     def expert_tensors(self, moe_block: Any) -> list[torch.Tensor]:
         parameters = _routed_experts(moe_block).named_parameters(recurse=False)

@@ -16,7 +16,7 @@ from .. import wire
 from ..errors import is_own
 from ..identity import identify_vllm
 from ..messages import Completion, Generate, Greeting, Load, Loaded, Request, Tokenise, Tokenised
-from ..model import SHORT_PROMPT, TOP_LOGPROBS, Model
+from ..model import SHORT_PROMPT, TOKENS_UNTIL_ABORTED, TOP_LOGPROBS, Model, all_but_adapter
 from ..probes.messages import ExpectRequests, ProbeCall, ProbeReply
 from ..wire import Result
 from . import versions
@@ -38,7 +38,6 @@ _SWITCHED_OFF = {
     "frequency_penalty": 0.0,
 }
 _IN_PLACE_ID = 999
-_TOKENS_UNTIL_ABORTED = 16
 
 
 def preload() -> tuple[Greeting, type[Model]]:
@@ -104,7 +103,7 @@ class VllmModel(Model):
         if not request.in_place:
             return self._lora_request(request.adapter, one_name)
         shutil.rmtree(in_place_folder, ignore_errors=True)
-        shutil.copytree(self._adapter_folders[request.adapter], in_place_folder, ignore=_all_but_adapter)
+        shutil.copytree(self._adapter_folders[request.adapter], in_place_folder, ignore=all_but_adapter)
         return versions.in_place_adapter("overwritten", _IN_PLACE_ID, in_place_folder)
 
     def on_ranks(self, call: ProbeCall[Result]) -> list[ProbeReply[Result]]:
@@ -137,7 +136,7 @@ class VllmModel(Model):
         first_id = next(self._llm.request_counter) + 1
         ids, requests = [str(first_id + offset) for offset in range(len(batch))], list(batch.values())
         if call.recording:
-            self.tell_recorder(ExpectRequests(dict(zip(ids, batch, strict=True))))
+            self.tell_ranks(ExpectRequests(dict(zip(ids, batch, strict=True))))
         prompts = [self._prompt(request) for request in requests]
         parameters = [_sampling_parameters(request, call.wants_logprobs) for request in requests]
         step_tokens = min(filter(None, (request.step_tokens for request in requests)), default=None)
@@ -233,7 +232,7 @@ def _sampling_parameters(request: Request, logprobs: bool) -> Any:
 
     sampling = request.sampling
     return SamplingParams(
-        max_tokens=request.max_tokens + (_TOKENS_UNTIL_ABORTED if request.aborted else 0),
+        max_tokens=request.max_tokens + (TOKENS_UNTIL_ABORTED if request.aborted else 0),
         **_SWITCHED_OFF | sampling.filters,
         seed=sampling.seed if sampling.temperature else None,
         stop=request.stop,
@@ -245,11 +244,6 @@ def _sampling_parameters(request: Request, logprobs: bool) -> Any:
 
 def _beside_messages(chat: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in chat.items() if name != "messages"}
-
-
-def _all_but_adapter(folder: str, names: list[str]) -> list[str]:
-    """A trainer's folder also has checkpoints and optimiser states."""
-    return [name for name in names if not name.startswith("adapter_")]
 
 
 def _completion(output: Any, abort_after: int | None = None) -> Completion:

@@ -1,28 +1,21 @@
-"""A plugin for a vLLM server. The API's process takes the harness's calls on a socket in a private folder.
-
-It adds no route. The calls reach the ranks as vLLM's own do, between steps.
-"""
+"""A plugin for a vLLM server. The harness's calls reach the ranks as vLLM's own do, between steps."""
 
 import asyncio
 import contextlib
-import os
-import socketserver
-import threading
 import uuid
 from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
 from .. import wire
-from ..errors import describe, is_own
-from ..messages import Load, Loaded, ParseWithEach, Raised, Reply, Returned, SamplingDefaults
+from ..listening import listen
+from ..messages import Load, Loaded, ParseWithEach, SamplingDefaults
 from ..model import SHORT_PROMPT, Model
 from ..probes.messages import ProbeCall, ProbeReply, ProbeWeights
 from ..wire import Call, Result
 from .extension import call_probes
 from .parsers import parse_with_each
 
-SOCKET_VARIABLE = "PARITY_PROBE_SOCKET"
 _RPC_METHOD = "parity_plugin_call"
 
 
@@ -37,23 +30,10 @@ def register() -> None:
 
     def init_and_listen(engine: Any, *args: Any, **options: Any) -> None:
         init(engine, *args, **options)
-        with contextlib.suppress(OSError, RuntimeError):  # Of several API processes, the first has the socket.
-            _listen(ServedModel(engine), os.environ[SOCKET_VARIABLE])
+        with contextlib.suppress(RuntimeError):  # No event loop runs.
+            listen(ServedModel(engine))
 
     setattr(AsyncLLM, "__init__", init_and_listen)  # noqa: B010
-
-
-def _listen(model: Model, path: str) -> None:
-    class Handler(socketserver.StreamRequestHandler):
-        def handle(self) -> None:
-            reply: Reply
-            try:
-                reply = Returned(model.answer(wire.decode(self.rfile.readline())))
-            except Exception as error:
-                reply = Raised(describe(error), "worker" if is_own(error) else "engine", reusable=False)
-            self.wfile.write(wire.encode(reply).encode())
-
-    threading.Thread(target=socketserver.UnixStreamServer(path, Handler).serve_forever, daemon=True).start()
 
 
 class ServedModel(Model):

@@ -1,18 +1,14 @@
 """Reads a serve command with vLLM's own parser."""
 
-import argparse
 import dataclasses
 import json
-import re
 from importlib import metadata
 from typing import Any
-from unittest import mock
 
-from ..errors import BadArgumentError
+from ..command_line import by_destination, parse_with
 from ..identity import hash_arguments, identify_vllm, inherited_variables
 from ..messages import ServeArguments
 
-_FLAG = re.compile(r"--?[A-Za-z]")
 _CHECKPOINTS = ("model", "lora_modules")
 
 
@@ -24,9 +20,10 @@ def read(words: list[str], is_subcommand: bool) -> ServeArguments:
 
     outer = FlexibleArgumentParser()
     parser = ServeSubcommand().subparser_init(outer.add_subparsers())
-    parsed, expanded = _parse(outer, ["serve", *words]) if is_subcommand else _parse(parser, words)
-    flags = _by_destination(parser, expanded)
-    arguments = {name: _plain(getattr(parsed, name, None), given) for name, given in flags.items()}
+    chosen, given = (outer, ["serve", *words]) if is_subcommand else (parser, words)
+    parsed, expanded = parse_with(chosen, lambda: given)
+    flags = by_destination(parser, expanded)
+    arguments = {name: _plain(getattr(parsed, name, None), own) for name, own in flags.items()}
     # The module's parser takes a model in front too, and then serves its default all the same.
     arguments["model"] = (is_subcommand and parsed.model_tag) or parsed.model
     flags.pop("model", None)
@@ -35,35 +32,6 @@ def read(words: list[str], is_subcommand: bool) -> ServeArguments:
     greeting = dataclasses.replace(identify_vllm(), inherited=variables)
     has_command = any(metadata.distributions(name="vllm"))
     return ServeArguments(arguments, flags, greeting, hash_arguments(named), has_command)
-
-
-def _parse(parser: argparse.ArgumentParser, words: list[str]) -> tuple[Any, list[str]]:
-    """Also return the words that vLLM hands to argparse: with the config file's, and with dotted flags joined."""
-
-    def refuse(parser: argparse.ArgumentParser, message: str) -> None:
-        raise BadArgumentError(message)
-
-    parse = argparse.ArgumentParser.parse_args
-    with (
-        mock.patch.object(type(parser), "error", refuse),
-        mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=parse) as spy,
-    ):
-        try:
-            return parser.parse_args(words), list(spy.call_args.args[1])
-        except (ValueError, AssertionError, IndexError) as error:
-            raise BadArgumentError(str(error)) from None
-
-
-def _by_destination(parser: argparse.ArgumentParser, words: list[str]) -> dict[str, list[str]]:
-    actions, flags, current = parser._option_string_actions, dict[str, list[str]](), list[str]()
-    for word in words:
-        name = word.partition("=")[0]
-        if _FLAG.match(word) and (known := [flag for flag in actions if flag.startswith(name)]):
-            action = actions.get(name) or actions[known[0]]
-            current = flags.get(action.dest, []) if isinstance(action, argparse._AppendAction) else []
-            flags[action.dest] = current
-        current.append(word)
-    return flags
 
 
 def _plain(value: Any, words: list[str]) -> Any:

@@ -1,4 +1,4 @@
-"""A command that starts vLLM's server. vLLM's own parser reads it, in the command's own environment."""
+"""A command that starts an engine's server. The engine's own parser reads it, in the command's own environment."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,36 @@ from llm_parity.system import cache, processes, secrets
 from llm_parity.worker.parity_worker import wire
 from llm_parity.worker.parity_worker.messages import Raised, ServeArguments
 
-_SCRIPT = Path(__file__).parents[3] / "worker" / "parity_serve_arguments.py"
-_MODULE = "vllm.entrypoints.openai.api_server"
+_SCRIPT = Path(__file__).parents[2] / "worker" / "parity_serve_arguments.py"
 _ELSEWHERE = ("ssh", "kubectl", "singularity", "apptainer", "srun")
 _FOR_THE_PARSER = {"{port}": "0", "{dtype}": "auto"}
 _known: dict[str, ServeArguments] = {}
-"""Reading takes an import of vLLM."""
+"""Reading takes an import of the engine."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """An engine's server, which starts as `NAME serve` or as `python -m MODULE`."""
+
+    title: str
+    module: str
+    model_flag: str
+
+    @property
+    def name(self) -> str:
+        return self.title.lower()
+
+    def is_in(self, command: str) -> bool:
+        return bool(re.search(rf"\b{self.name}['\"]?\s+(\\\s+)?serve\b|{re.escape(self.module)}", command))
+
+
+VLLM = Program("vLLM", "vllm.entrypoints.openai.api_server", "--model")
+SGLANG = Program("SGLang", "sglang.launch_server", "--model-path")
 
 
 @dataclass(frozen=True)
 class ServeCommand:
+    engine: Program
     python: list[str]
     """The words that start its interpreter."""
     program: list[str]
@@ -45,23 +65,22 @@ class ServeCommand:
     def as_module(self) -> "ServeCommand":
         """Return the same server's command for a build whose program `vllm` does not start."""
         has_model = self.words and not self.words[0].startswith("-")
-        return ServeCommand(
-            self.python, [*self.python, "-m", _MODULE], ["--model", *self.words] if has_model else self.words
-        )
+        words = [self.engine.model_flag, *self.words] if has_model else self.words
+        return replace(self, program=[*self.python, "-m", self.engine.module], words=words)
 
 
 def recognised(case: Case) -> ServeCommand | None:
-    """Return None unless the command starts vLLM's server on this machine, and outside of a container."""
+    """Return None unless the command starts vLLM's or SGLang's server on this machine, outside of a container."""
     words = [os.path.expanduser(os.path.expandvars(word)) for word in words_of(case.launch or "")]
     if starts_container(words) or Path(words[0]).name in _ELSEWHERE:
         return None
-    for at, (word, following) in enumerate(pairwise(words)):
-        if (word, following) == ("-m", _MODULE):
-            return ServeCommand(words[:at], words[: at + 2], words[at + 2 :])
-        if (Path(word).name, following) == ("vllm", "serve"):
+    for (at, (word, following)), engine in product(enumerate(pairwise(words)), (VLLM, SGLANG)):
+        if (word, following) == ("-m", engine.module):
+            return ServeCommand(engine, words[:at], words[: at + 2], words[at + 2 :])
+        if (Path(word).name, following) == (engine.name, "serve"):
             wrappers = words[:at]
             program, python = (word, "python") if "run" in wrappers else _located(word, case)  # As in `uv run`.
-            return ServeCommand([*wrappers, python], [*wrappers, program, following], words[at + 2 :])
+            return ServeCommand(engine, [*wrappers, python], [*wrappers, program, following], words[at + 2 :])
     return None
 
 
@@ -77,10 +96,10 @@ def _located(program: str, case: Case) -> tuple[str, str]:
 
 
 def read(case: Case, command: ServeCommand) -> ServeArguments:
-    """Raise InputError where vLLM refuses the command, and SetupError where it cannot be asked."""
+    """Raise InputError where the engine refuses the command, and SetupError where it cannot be asked."""
     key = _key(case, command)
     if key not in _known:
-        _known[key] = _ask_vllm(case, command)
+        _known[key] = _ask_engine(case, command)
         secrets.redact(_known[key].arguments)
     return _known[key]
 
@@ -92,7 +111,7 @@ def _key(case: Case, command: ServeCommand) -> str:
 
 
 def _config_file(case: Case, command: ServeCommand) -> str | None:
-    """Return its text, and have its secrets scrubbed from whatever vLLM says of it."""
+    """Return its text, and have its secrets scrubbed from whatever the engine says of it."""
     if "--config" not in command.words or (name := value_of(command.words, "--config")) is None:
         return None
     try:
@@ -110,24 +129,29 @@ def _config_file(case: Case, command: ServeCommand) -> str | None:
     return text
 
 
-def _ask_vllm(case: Case, command: ServeCommand) -> ServeArguments:
+def _ask_engine(case: Case, command: ServeCommand) -> ServeArguments:
     words = [_FOR_THE_PARSER.get(word, word) for word in command.words]
     words = [re.sub(r"=({\w+})$", lambda match: f"={_FOR_THE_PARSER.get(match[1], match[1])}", word) for word in words]
     secrets.redact_command(shlex.join(words))
     asked = json.dumps({"words": words, "is_subcommand": command.is_subcommand})
     environment = {**os.environ, **QUIET, **case.engine_env}
     code, output = processes.run(
-        [*command.python, str(_SCRIPT)], case.timeout, asked, env=environment, cwd=case.launch_folder
+        [*command.python, str(_SCRIPT), command.engine.name],
+        case.timeout,
+        asked,
+        env=environment,
+        cwd=case.launch_folder,
     )
     _, mark, line = output.rpartition(wire.LINE_MARK.decode())
     reply = wire.decode(line.partition("\n")[0]) if mark else None
     if isinstance(reply, Raised) and reply.whose == "arguments":
-        raise InputError(f"vLLM refuses the command of --launch: {secrets.scrub(reply.error)[:600]}")
+        raise InputError(f"{command.engine.title} refuses the command of --launch: {secrets.scrub(reply.error)[:600]}")
     if reply is None or isinstance(reply, Raised):
         problem = reply.error if reply else f"it {processes.describe_exit(code)}: {output.strip()[-300:]}"
         problem = secrets.scrub_engine_output(problem)
         raise SetupError(
-            f"{command.python[-1]} cannot run vLLM's parser ({problem}). Does the command start by itself?"
+            f"{command.python[-1]} cannot run {command.engine.title}'s parser ({problem}). "
+            "Does the command start by itself?"
         )
     return reply.value
 
@@ -145,7 +169,7 @@ def with_flags(case: Case, changes: dict[str, Any]) -> Case:
     flags |= {name: _words_for(name, value) for name, value in changes.items() if value is not None}
     if "{dtype}" in (case.launch or "") and "dtype" not in changes:
         flags["dtype"] = ["--dtype", "{dtype}"]
-    model = [arguments["model"]] if command.is_subcommand else ["--model", arguments["model"]]
+    model = [arguments["model"]] if command.is_subcommand else [command.engine.model_flag, arguments["model"]]
     changed = replace(command, words=[*model, *(word for words in flags.values() for word in words)])
     case = case.but(
         launch=shlex.join([*changed.program, *changed.words]),

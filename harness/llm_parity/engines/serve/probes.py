@@ -15,7 +15,6 @@ from llm_parity.engines.probed.weights import ProbedWeights
 from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine, ProbeFailure, Vocabulary
 from llm_parity.engines.servers.api import Forced
 from llm_parity.engines.servers.loaded import LoadedServer, new_request_ids
-from llm_parity.engines.vllm.streams import why_streams_differ
 from llm_parity.records.api import NEUTRAL, ApiAnswers, ApiRequest, Call, Message, Replies
 from llm_parity.records.finding import Verdict
 from llm_parity.records.trace import Generated
@@ -23,27 +22,28 @@ from llm_parity.records.workload import Workload
 from llm_parity.system import cache
 from llm_parity.system.processes import temporary_folder
 from llm_parity.worker.parity_worker import wire
+from llm_parity.worker.parity_worker.listening import SOCKET_VARIABLE
 from llm_parity.worker.parity_worker.messages import Load, ParseWithEach, Returned, SamplingDefaults
 from llm_parity.worker.parity_worker.probes.messages import ExpectRequests, Finish, StartRecording
-from llm_parity.worker.parity_worker.vllm.plugin import SOCKET_VARIABLE
 
-_WORKER_FOLDER = Path(__file__).parents[3] / "worker"
+_WORKER_FOLDER = Path(__file__).parents[2] / "worker"
 _PLUGIN = "parity_probes"
 
 
 @contextlib.contextmanager
-def offered(variables: dict[str, str]) -> Iterator[dict[str, str]]:
-    """Yield the variables that make vLLM load the plugin, beside the user's own."""
+def offered(engine: str, group: str, variables: dict[str, str]) -> Iterator[dict[str, str]]:
+    """Yield the variables that make the engine load the plugin, beside the user's own."""
     with temporary_folder(Path(tempfile.gettempdir()), "parity-") as folder:  # A socket's path must be short.
         folder.chmod(0o700)
         package = folder / f"{_PLUGIN}-1.dist-info"
         package.mkdir()
         (package / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_PLUGIN}\nVersion: 1\n")
-        entry = f"{_PLUGIN} = parity_worker.vllm.plugin:register"
-        (package / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{entry}\n")
+        entry = f"{_PLUGIN} = parity_worker.{engine}.plugin:register"
+        (package / "entry_points.txt").write_text(f"[{group}]\n{entry}\n")
         own = {**os.environ, **variables}
         path = os.pathsep.join(filter(None, [own.get("PYTHONPATH"), str(folder), str(_WORKER_FOLDER)]))
-        allowed = {"VLLM_PLUGINS": f"{own['VLLM_PLUGINS']},{_PLUGIN}".lstrip(",")} if "VLLM_PLUGINS" in own else {}
+        name = f"{engine.upper()}_PLUGINS"
+        allowed = {name: f"{own[name]},{_PLUGIN}".lstrip(",")} if name in own else {}
         yield {"PYTHONPATH": path, SOCKET_VARIABLE: str(folder / "socket"), **allowed}
 
 
@@ -91,7 +91,7 @@ class ProbedServer(LoadedServer):
         if arguments.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
             self.behaviour = replace(self.behaviour, logprobs="never")
 
-    def with_probes(self, worker: PluginWorker, deployment: Deployment) -> LoadedEngine:
+    def with_probes(self, worker: PluginWorker, deployment: Deployment, why_streams_differ: str | None) -> LoadedEngine:
         loaded = worker.call(
             Load({}, [], self.served_adapters), "naming its settings", "inconclusive", deployment.timeout
         )
@@ -105,7 +105,7 @@ class ProbedServer(LoadedServer):
         # An adapter that the server has merged into its model is in no slot.
         has_slots = self.serves_base or not deployment.adapters
         connection = Connection(worker, deployment)
-        taps = ProbedTaps(connection, why_streams_differ(deployment), loaded.compiled)
+        taps = ProbedTaps(connection, why_streams_differ, loaded.compiled)
         self._probes = connection, taps
         return LoadedEngine(self, taps, ProbedWeights(connection, taps) if has_slots else None, self)
 
@@ -153,7 +153,7 @@ class ProbedServer(LoadedServer):
 
 
 def _other_parsers(connection: Connection, request: ApiRequest, answer: Replies) -> dict[str, Message]:
-    """Return what each of vLLM's parsers reads, where a whole reply is not the message that was forced."""
+    """Return what each of the engine's parsers reads, where a whole reply is not the message that was forced."""
     if request.feature != "tools" or not answer.replies or (reply := answer.replies[0]).forced is None:
         return {}
     if not reply.is_as_forced or reply.choices[0].message.without_ids() == request.message:

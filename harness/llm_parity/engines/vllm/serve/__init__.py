@@ -1,1 +1,0 @@
-"""The user's own `vllm serve`, started as it is, with the probes inside."""
