@@ -25,3 +25,8 @@ def planted(*faults, **engine_arguments):
     """The faults travel as an engine argument, so that one import of vLLM serves every test."""
     arguments = {"additional_config": {"planted": list(faults)}} if faults else {}
     return {"engine_env": ENVIRONMENT, "engine_arg": arguments | engine_arguments}
+
+
+def in_sglang(faults_file):
+    """The variables that make SGLang follow the faults in this JSON file."""
+    return {"PYTHONPATH": str(SITE.with_name("sglang")), "PLANTED_FILE": str(faults_file)}

@@ -1,4 +1,4 @@
-"""How a Llama-family model is laid out in a GGUF file: tensor names, row order and metadata."""
+"""How a model is laid out in a GGUF file: tensor names, row order and metadata."""
 
 from __future__ import annotations
 
@@ -27,12 +27,17 @@ def architecture(model: Checkpoint) -> str:
     return ARCHITECTURES[model.config["model_type"]]
 
 
-def tensor_names(model: Checkpoint) -> dict[str, str]:
-    """Return GGUF's name for each tensor of the model."""
-    gguf = library()
-    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture(model))
-    table = gguf.get_tensor_name_map(kind, model.config["num_hidden_layers"])
-    names = {name: table.get_name(name, try_suffixes=(".weight", ".bias")) for name in model.expected}
+def tensor_names(model: Checkpoint, written_as: str | None = None) -> dict[str, str]:
+    """Return GGUF's name for each tensor of the model that has one. `written_as` is a file's own architecture."""
+    gguf, wanted = library(), ARCHITECTURES.get(model.config["model_type"], written_as)
+    if (kind := next((kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == wanted), None)) is None:
+        raise InputError(f"The package gguf does not know the architecture {str(wanted)[:40]!r}. Upgrade it.")
+    table = gguf.get_tensor_name_map(kind, model.layout.depth if model.layout else model.config["num_hidden_layers"])
+    names = {}
+    for name in model.expected:
+        loaded = model.layout.module_name(name) if model.layout else name
+        spellings = (name, loaded, loaded.replace("language_model.", ""))
+        names[name] = next(filter(None, (table.get_name(one, (".weight", ".bias")) for one in spellings)), None)
     return {name: other for name, other in names.items() if other}
 
 

@@ -208,7 +208,7 @@ def _required_checks(capture: Capture, answers: Answers, measured: Measured) -> 
     if required & {"all", AVAILABLE}:
         # Under the compiler, `layers` is in the plan where the model's cache can be read.
         left_out = {"layers", "layer-logits"} if capture.engine.compiled else set()
-        left_out |= set() if "all" in required or measured.traits.shows_insides else set(INSIDE_CHECKS)
+        left_out |= set() if "all" in required else set(INSIDE_CHECKS) - set(measured.traits.inside_checks)
         required |= set(CHECKS) - left_out | ({API_CHECK} if answers.api else set())
     return required
 

@@ -31,7 +31,7 @@ def _rounded_up(value: int, step: int) -> int:
 
 
 def _bytes_of_a_token(deployment: Deployment) -> int:
-    config = deployment.text_config
+    config = deployment.original.text_config
     hidden = config.get("hidden_size") or config.get("n_embd") or 4096
     heads = config.get("num_attention_heads") or 1
     width = (config.get("num_key_value_heads") or heads) * (config.get("head_dim") or hidden // heads)

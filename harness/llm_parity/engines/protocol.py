@@ -115,8 +115,10 @@ class Traits:
     """It can be made to decode given tokens, with given rows in place of its own."""
     scheduler: bool = False
     """Its batches, cache, chunks, compiling and each request's adapter can be set and watched."""
-    shows_insides: bool = False
-    """Probes go into it, for its layers and weights."""
+    inside_checks: tuple[str, ...] = ()
+    """The checks that its probes serve."""
+    taps_split_kernels: bool = False
+    """A tap may undo a fused kernel, so it is checked without taps too."""
     is_server: bool = False
     """Requests go to it over HTTP."""
     one_at_a_time: bool = False
@@ -138,6 +140,8 @@ class Traits:
     gguf_only: bool = False
     dtype: str | None = None
     """The precision of its arithmetic, where that cannot be chosen."""
+    row_dtype: str | None = None
+    """That of the rows at its taps, where it is not the case's."""
     free_gpu_share: float | None = None
     """The part of a GPU's memory that it wants free. None where it is not known to keep all weights on the GPU."""
 
@@ -145,8 +149,8 @@ class Traits:
 @dataclass(frozen=True)
 class Deployment:
     model: Checkpoint
-    text_config: dict[str, Any]
-    """That of the original, for a GGUF file."""
+    original: Checkpoint
+    """The model that a GGUF file was made from. For any other, the same."""
     adapters: tuple[Checkpoint, ...]
     revision: str | None
     trust_remote_code: bool
@@ -299,6 +303,7 @@ class LoadedEngine:
     taps: TapSource | None = None
     weights: WeightSource | None = None
     api: Api | None = None
+    why_no_taps: str = "a server's API does not show layers or weights"
 
     def trace(self, workload: Workload, request: TraceRequest, vocabulary: Vocabulary) -> Trace:
         """Generate, and record what `request` asks for where there are taps."""

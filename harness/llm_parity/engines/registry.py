@@ -1,6 +1,7 @@
 """From --engine to an engine. A new one is a folder here and an entry in `_BY_NAME`."""
 
 import os
+import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -13,7 +14,7 @@ from packaging.version import Version
 from llm_parity.checkpoints.find import absolute
 from llm_parity.checkpoints.formats import FORMATS
 from llm_parity.engines.config import EngineConfig
-from llm_parity.engines.llama_cpp.engine import LlamaCppEngine
+from llm_parity.engines.llama_cpp.engine import LlamaCppEngine, LlamaServerEngine
 from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.protocol import Engine, Traits
 from llm_parity.engines.repro import ReproWriter
@@ -41,6 +42,7 @@ _NAMED: tuple[Kind, ...] = (VllmEngine, SglangEngine, TransformersEngine, LlamaC
 _BY_NAME = {kind.traits.name: kind for kind in _NAMED}
 _WITH_RELEASES = {kind.traits.name: kind for kind in (VllmEngine, SglangEngine)}
 _SERVERS = (VllmServerEngine, SglangServerEngine)
+_LLAMA_SERVER = re.compile(r"\s*(\S*/)?llama-server\s")
 _WHEEL = "vllm@"
 
 
@@ -49,7 +51,7 @@ def _kind(case: Case) -> Kind:
     spec = case.engine.lower()
     if case.launch:
         probed = (kind for kind in _SERVERS if case.launch_args and kind.program.is_in(case.launch))
-        return next(probed, LaunchedEngine)
+        return next(probed, LlamaServerEngine if _LLAMA_SERVER.match(case.launch) else LaunchedEngine)
     if spec.startswith(("http://", "https://")):
         return RunningEngine
     return _BY_NAME.get(without_build(spec), VllmEngine)

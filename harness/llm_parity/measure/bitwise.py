@@ -34,7 +34,8 @@ def first_difference(
     batch = Batch([sequence for sequence in sequences if sides and all(side.covers(sequence) for side in sides)])
     rows = [side.rows(batch) for side in sides] if batch.sequences else []
     for tap in shared if rows else ():
-        if not _equal_rows(tap.key, (first_rank, other), rows):
+        held = first_rank.holds(tap.key, rows[0]) & other.holds(tap.key, rows[1])
+        if not _equal_rows(tap.key, (first_rank, other), [side[held] for side in rows]):
             return "blocks", False, layout.block_of(tap.module) if layout else tap.module
     equal = _logits_equal(first, second, {(s.request, at) for s in sequences for at in range(len(s.tokens))})
     if equal is None:

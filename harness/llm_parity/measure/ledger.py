@@ -24,6 +24,7 @@ class Ledger:
         keys = zip(self.steps_of(np.arange(len(self._own))).tolist(), batch.rows.request.tolist(), strict=True)
         slots = np.array([self._ranks[0].slots.get(key, (-1, False)) for key in keys])
         self._rows = replace(batch.rows, slot=slots[:, 0], is_last=slots[:, 1].astype(bool))
+        self.sums_in_16_bits = self._ranks[0].sums_in_16_bits
         self.reached: set[Tap] = set()
         self.blocks: list[Block] = []
 
@@ -33,6 +34,9 @@ class Ledger:
 
     def recorded(self, forward_pass: Pass, tap: Tap) -> list[torch.Tensor]:
         return self.read(tap, forward_pass.padded.rows, forward_pass.side.device)
+
+    def held(self, forward_pass: Pass, tap: Tap) -> np.ndarray:
+        return self._ranks[0].holds(tap.key, self._trace_rows[forward_pass.padded.rows])
 
     def steps_of(self, rows: np.ndarray) -> np.ndarray:
         return self._ranks[0].rows[self._trace_rows[rows], 2]
@@ -60,6 +64,7 @@ class Ledger:
         step: str | None = None,
         spans: tuple[str, ...] = (),
         is_unrelated: bool = False,
+        held: np.ndarray | bool = True,
     ) -> None:
         """Keep the FP32 rows until the same-dtype reference reaches the same point, and then score the block."""
         if not forward_pass.side.is_same_dtype:
@@ -73,9 +78,11 @@ class Ledger:
         if (least := self.least_floor(forward_pass, kind, least_floor)) is not None:
             floor = np.maximum(floor, least)
         rank = None if agree else self._ranks[worst].rank
-        details = {"rank": rank, "step": step, "spans": spans, "is_unrelated": is_unrelated}
+        details: dict[str, Any] = {"rank": rank, "step": step, "spans": spans, "is_unrelated": is_unrelated}
+        # Terms that are too small for the sum are lost, which shrinks it.
+        details |= {"gain_share": 1.0} if self.sums_in_16_bits and kind in ("attention", "layer") else {}
         self.add(
-            forward_pass, name, layer, kind, (error, floor, gain), unit_of(forward_pass, name, kind), True, **details
+            forward_pass, name, layer, kind, (error, floor, gain), unit_of(forward_pass, name, kind), held, **details
         )
 
     def add(

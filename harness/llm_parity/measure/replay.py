@@ -23,9 +23,10 @@ from llm_parity.measure.sensitivity import sensitivity
 from llm_parity.measure.streams import layers_that_made, maker_name
 from llm_parity.records.measurements import Block, BlockKind
 from llm_parity.records.trace import OPERANDS, Tap
+from llm_parity.reference.models.arithmetic import as_if_summed_in_float16
 from llm_parity.reference.models.changed import ChangedPass
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import Pass, current_pass, wrapped
+from llm_parity.reference.models.passes import Pass, current_pass, first_tensor, with_first_tensor, wrapped
 from llm_parity.reference.models.taps import watching
 
 
@@ -63,6 +64,8 @@ class Replay:
             for name, kind in self._layout.blocks.items():
                 if kind == "attention":
                     stack.enter_context(wrapped(side.module(name), self._note_angles))
+                if kind == "attention" and side.is_same_dtype and self._ledger.sums_in_16_bits:
+                    stack.enter_context(wrapped(side.module(name), self._sum_in_16_bits))
                 if kind == "mixer" and not side.is_same_dtype:
                     stack.enter_context(wrapped(side.module(name), self._note_sensitivity))
                 if Tap(name) not in self._taps and name not in self._routers:
@@ -83,6 +86,9 @@ class Replay:
         if recorded[0].shape != reference_rows.shape:
             return None
         self._ledger.reached.add(tap)
+        if not (held := self._ledger.held(forward_pass, tap)).all():
+            is_held = torch.as_tensor(held, device=reference_rows.device)[:, None]
+            recorded = [rows.where(is_held, reference_rows.to(rows)) for rows in recorded]
         if tap.part == "stream":
             self._stream(forward_pass, tap, recorded, reference_rows)
         elif tap.part == "input" or self._layout.block_of(tap.module) != tap.module:
@@ -119,6 +125,7 @@ class Replay:
             reference_rows,
             trail.least_floor,
             spans=tuple(trail.unpaired) if kind == "layer" else (),
+            held=self._ledger.held(forward_pass, tap),
         )
         trail.output, trail.least_floor = recorded[0], None
 
@@ -133,7 +140,8 @@ class Replay:
 
     def _stream(self, forward_pass: Pass, tap: Tap, recorded: list[torch.Tensor], reference_rows: torch.Tensor) -> None:
         trail, layer = self._trails[forward_pass], self._makers[tap]
-        score = partial(self._ledger.score, forward_pass, maker_name(self._layout, layer), layer)
+        name, held = maker_name(self._layout, layer), self._ledger.held(forward_pass, tap)
+        score = partial(self._ledger.score, forward_pass, name, layer, held=held)
         if trail.stream is None:
             score("embedding", recorded, reference_rows)
         elif trail.unpaired:
@@ -179,6 +187,11 @@ class Replay:
             is_unrelated=form is None,
         )
         return operands.in_place_of(reference_rows, engine) if form else None
+
+    def _sum_in_16_bits(self, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        padded, output = current_pass().padded, forward(*args, **options)
+        rows, terms = first_tensor(output), torch.as_tensor(self._ledger.batch.rows.position[padded.rows] + 1)
+        return with_first_tensor(output, padded.put(rows.clone(), as_if_summed_in_float16(padded.take(rows), terms)))
 
     def _note_angles(self, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         self.has_angles = self.has_angles or angles_given(args, options) is not None

@@ -9,13 +9,14 @@ import contextlib
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_parity.engines.protocol import EngineFailure, LoadedEngine
-from llm_parity.engines.registry import in_eager_mode
+from llm_parity.engines.registry import in_eager_mode, traits_of
 from llm_parity.errors import SetupError
-from llm_parity.pipeline.explain.across_modes import calls_for_eager_run, with_eager_run
+from llm_parity.pipeline.explain.across_modes import calls_for_eager_run, with_eager_run, with_untapped_run
 from llm_parity.pipeline.outcomes import CASE_ERRORS, Finished, capture_of, not_started
 from llm_parity.pipeline.planning import naming, preflight
 from llm_parity.pipeline.planning.scope import Scope
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 _LOG_LIMIT = 4 * 2**20
 _EVERY_CHECK, _NUMBERS_ONLY = Scope(), Scope(text=False, api=False, path=False)
+_UNTAPPED = Scope(text=False, layers=False, weights=False, api=False, path=False, explain=False)
 
 
 def run_case(session: Session, case: Case, scope: Scope = _EVERY_CHECK, fresh: bool = False) -> Finished:
@@ -65,6 +67,14 @@ def run_prepared(
         session.say("Running it again in eager mode")
         eager = in_eager_mode(prepared.case.but(workload=capture.workload, require=()))
         result = with_eager_run(result, run_case(session, eager, _NUMBERS_ONLY).result)
+    elif (
+        result.verdict == "pass" and result.checks["layers"] == "passed" and traits_of(prepared.case).taps_split_kernels
+    ):
+        session.say("Running it again without taps")
+        untapped = replace(prepared, case=prepared.case.but(require=()), workload=capture.workload or prepared.workload)
+        result = with_untapped_run(
+            result, run_prepared(session, replace(untapped, conversation=None), _UNTAPPED).result
+        )
     elif scope.explain and prepared.config.ranks > 1 and not result.engine.compiled and result.evidence.blocks:
         result = _with_faulty_rank(session, prepared, result, capture)
     return Finished(result, capture.log)

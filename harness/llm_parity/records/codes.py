@@ -11,18 +11,18 @@ dtype-ruins-model eager-run embedding-error engine-note eos-mismatch fault-part 
 fuzzed gross-divergence head-error hidden-states-part inconclusive index-mismatch index-missing kernel-saturates
 kernel-truncates kernels keys-renamed kl-divergence known-fault-differs known-fault-passes layer-error layout-unknown
 load-failed logprob-error logprob-gap logprobs-missing mask-shifted mixer-error mlp-error more-blocks more-weights
-needs-compiler norm-error not-bisected not-compared not-finite not-identical not-run nothing-merged one-mode
-parameter-ignored partly-audited partly-compared partly-replayed path-taken peft-state pickled-weights processor-missing
-projection-error prompt-differs prompt-logprob-error prompts-read quantisation-mismatch quantisation-state
-reasoning-in-content reasoning-misread reference-tokenizer required rope-policy rotary-error rounding-ruins-model
-router-error sampling-defaults sampling-distribution sampling-parameter server-default settings-changed
-shards-not-gathered spare-weight-set special-token-range stale-packed-copy stale-prefix-cache stale-weights state-lost
-stop-string stop-string-default stop-token stop-token-extra stopped-early stray-bin stream-differs sum-error
-template-ignores tensor-duplicated tensor-missing tensor-not-finite tensor-shape tensor-unexpected text-only
-tied-head-differs token-differs token-not-greedy token-outside-nucleus tokenisation tokenizer-adds-eos tokenizer-misread
-tokenizer-missing tokenizer-round-trip tokenizer-splits-special tokenizer-too-large tokenizer-too-small
-tokenizer-truncates too-many-tokens tool-call-misread tower-not-checked turn-end-not-a-stop two-weight-sets
-unlikely-text unsupported update-lost weight-altered weight-missing weight-not-loaded weight-swapped weight-unequal
-weights-moved weights-not-loaded workload-part worse-than-first
+needs-compiler needs-fusion norm-error not-bisected not-compared not-finite not-identical not-run nothing-merged
+one-mode parameter-ignored partly-audited partly-compared partly-replayed path-taken peft-state pickled-weights
+processor-missing projection-error prompt-differs prompt-logprob-error prompts-read quantisation-mismatch
+quantisation-state reasoning-in-content reasoning-misread reference-tokenizer required rope-policy rotary-error
+rounding-ruins-model router-error sampling-defaults sampling-distribution sampling-parameter server-default
+settings-changed shards-not-gathered spare-weight-set special-token-range stale-packed-copy stale-prefix-cache
+stale-weights state-lost stop-string stop-string-default stop-token stop-token-extra stopped-early stray-bin
+stream-differs sum-error template-ignores tensor-duplicated tensor-missing tensor-not-finite tensor-shape
+tensor-unexpected text-only tied-head-differs token-differs token-not-greedy token-outside-nucleus tokenisation
+tokenizer-adds-eos tokenizer-misread tokenizer-missing tokenizer-round-trip tokenizer-splits-special tokenizer-too-large
+tokenizer-too-small tokenizer-truncates too-many-tokens tool-call-misread tower-not-checked turn-end-not-a-stop
+two-weight-sets unlikely-text unsupported untapped-run update-lost weight-altered weight-missing weight-not-loaded
+weight-swapped weight-unequal weights-moved weights-not-loaded workload-part worse-than-first
 """
 EVERY_CODE = frozenset(_CODES.split())

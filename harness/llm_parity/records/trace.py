@@ -117,6 +117,8 @@ class RankTrace:
         self.folder = folder
         self.rank: int = index["rank"]
         self.problem: str | None = index["problem"]
+        self.sums_in_16_bits = bool(index.get("sums_in_16_bits"))
+        """Its attention adds each weighted value to a sum in float16, as llama.cpp's flash attention does."""
         self.rows = np.array(index["rows"], dtype=np.int64).reshape(-1, 4)
         """Request, position, step and token id."""
         self.logit_rows = np.array(index["logit_rows"], dtype=np.int64).reshape(-1, 2)
@@ -150,13 +152,25 @@ class RankTrace:
         path = self.folder / Path(tap["file"]).name
         if path.name != tap["file"] or tap["dtype"] not in _BYTES or not path.is_file():
             return False
-        count = len(self.logit_rows if key == LOGITS else self.rows)
+        count = len(self.logit_rows if key == LOGITS or tap.get("of_logit_rows") else self.rows)
         return 0 < path.stat().st_size == count * int(tap["width"]) * _BYTES[tap["dtype"]]
 
+    @cached_property
+    def _logit_row_of_each(self) -> np.ndarray:
+        return np.array([self.logit_places.get((request, at), -1) for request, at in self.rows[:, :2].tolist()])
+
+    def holds(self, key: str, rows: np.ndarray) -> np.ndarray:
+        """Return which of these rows a tap has. After its last attention, llama.cpp keeps those that get logits."""
+        has_all = key == LOGITS or not self.taps[key].get("of_logit_rows")
+        return np.ones(len(rows), bool) if has_all else self._logit_row_of_each[rows] >= 0
+
     def read(self, key: str, rows: np.ndarray) -> torch.Tensor:
+        """A row that the tap does not hold is another one's."""
         import torch
 
         tap = self.taps[key]
+        if key != LOGITS and tap.get("of_logit_rows"):
+            rows = self._logit_row_of_each[rows]
         dtype = getattr(torch, tap["dtype"])
         path = f"{self.folder}/{tap['file']}"  # Given a Path, numpy resolves it, which takes longer than the reading.
         stored = np.memmap(path, np.uint8, "r").reshape(-1, tap["width"] * dtype.itemsize)

@@ -28,7 +28,7 @@ def write(model: Checkpoint, folder: Path, kind: str) -> None:
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     for key, value in gguf_layout.metadata(model).items():
         {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)](key, value)
-    _add_tokenizer(writer, model)
+    add_tokenizer(writer, model)
 
     names = {name: other for name, other in gguf_layout.tensor_names(model).items() if name in model.tensors}
     types = {name: gguf.GGMLQuantizationType[_type_of(model, name, kind)] for name in names}
@@ -57,7 +57,7 @@ def _type_of(model: Checkpoint, name: str, kind: str) -> str:
     return kind if is_projection(model, name) and shape[1] % _BLOCK == 0 else "F16"
 
 
-def _add_tokenizer(writer: Any, model: Checkpoint) -> None:
+def add_tokenizer(writer: Any, model: Checkpoint) -> None:
     gguf, tokenizer = gguf_layout.library(), model.json("tokenizer.json")
     if tokenizer.get("model", {}).get("type") != "BPE":
         raise InputError(f"Deriving GGUF needs a BPE tokenizer.json in {model.source}. Give a GGUF file of your own.")

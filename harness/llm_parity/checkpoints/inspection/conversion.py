@@ -1,7 +1,7 @@
 """A quantised or converted checkpoint, against its original."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -47,8 +47,10 @@ class Distance:
         return self.value <= self.limit
 
 
-def distances(copy: Weights, intended: Weights, original: Checkpoint) -> Iterator[Distance]:
-    for name in original.expected:
+def distances(
+    copy: Weights, intended: Weights, original: Checkpoint, left_out: Collection[str] = ()
+) -> Iterator[Distance]:
+    for name in (name for name in original.expected if name not in left_out):
         if (wanted := intended.get(name)) is None:
             continue
         values, scheme = copy.get(name), copy.quantisation(name)
@@ -83,20 +85,22 @@ def as_rounded(matrix: "torch.Tensor", scheme: Scheme) -> "torch.Tensor":
 
 
 def inspect_gguf(file: Checkpoint, original: Checkpoint) -> Iterator[Finding]:
-    if original.config["model_type"] not in gguf_layout.ARCHITECTURES:
-        yield file_finding("layout-unknown", f"GGUF's layout for {original.config['model_type']} is not known.")
-        return
     copy = GgufWeights(file, original)
-    yield from _metadata(copy, original)
+    yield from _metadata(copy, original) if copy.has_known_layout else ()
     yield from _tokenizer(copy, original)
     if not original.has_data:
         yield file_finding("data-not-read", "The original's weights were not downloaded, so no tensor was compared.")
         return
-    far = (distance for distance in distances(copy, FileWeights(original), original) if not distance.is_explained)
+    unknown = [name for name in original.expected if not copy.is_understood(name)]
+    far = (one for one in distances(copy, FileWeights(original), original, unknown) if not one.is_explained)
     yield from abridged(
         [distance.finding(f"{distance.tensor} ({copy.names.get(distance.tensor)})") for distance in far]
     )
-    if extra := sorted(copy.stored.keys() - {*copy.names.values(), "output.weight", "rope_freqs.weight"}):
+    if not copy.has_known_layout:
+        kind, also = original.config["model_type"], f", nor was {listing(unknown, 2)}" * bool(unknown)
+        text = f"GGUF's layout for {kind} is not known, so its metadata was not compared{also}. A run tries them."
+        yield file_finding("data-not-read", text)
+    elif extra := sorted(copy.stored.keys() - {*copy.names.values(), "output.weight", "rope_freqs.weight"}):
         yield file_finding("tensor-unexpected", f"{listing(extra)} is in no module of the original. {_AGAIN}", extra[0])
 
 

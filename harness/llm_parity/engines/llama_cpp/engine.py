@@ -1,11 +1,14 @@
-"""`llama-server`, started on loopback for each GGUF file."""
+"""`llama-server`, started on loopback for each GGUF file, with the shim inside."""
 
 import os
 import shutil
+from dataclasses import replace
 
 from llm_parity.engines.kv_cache import context_that_fits
+from llm_parity.engines.llama_cpp import shim
 from llm_parity.engines.llama_cpp.flags import flags_for, help_of, read_config
-from llm_parity.engines.protocol import Deployment, Traits
+from llm_parity.engines.llama_cpp.taps import TappedServer, layout_to_tap
+from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine, ProbeFailure, Traits
 from llm_parity.engines.servers.engine import LaunchedEngine
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
@@ -13,13 +16,36 @@ from llm_parity.records.trace import Remedies
 
 PROGRAM_VARIABLE = "PARITY_LLAMA_SERVER"
 _SLOTS = 4
+_INSIDE_CHECKS = ("layer-logits", "layers")
 
 
 def find_program() -> str | None:
     return shutil.which(os.environ.get(PROGRAM_VARIABLE) or "llama-server")
 
 
-class LlamaCppEngine(LaunchedEngine):
+class LlamaServerEngine(LaunchedEngine):
+    """The user's own command."""
+
+    traits = replace(LaunchedEngine.traits, inside_checks=_INSIDE_CHECKS, taps_split_kernels=True, row_dtype="float32")
+
+    def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
+        try:
+            return self._with_taps(deployment)
+        except ProbeFailure as failure:
+            why_not = str(failure)
+        except EngineFailure:  # If the fault is the server's own, it comes again.
+            why_not = "the server does not run with the shim that reads its tensors"
+        return replace(super().load(deployment, fresh), why_no_taps=why_not)
+
+    def _with_taps(self, deployment: Deployment) -> LoadedEngine:
+        layout_to_tap(deployment)
+        inside = shim.Shim(shim.built(), self.log.parent)
+        server = self._launch(deployment, TappedServer, inside.variables(self._case.engine_env))
+        server.survey(inside, deployment)
+        return LoadedEngine(server, server, api=server)
+
+
+class LlamaCppEngine(LlamaServerEngine):
     traits = Traits(
         "llama.cpp",
         formats=("gguf", "gguf-q8_0", "gguf-q4_0"),
@@ -30,6 +56,9 @@ class LlamaCppEngine(LaunchedEngine):
             stop_tokens="Serve with --override-kv tokenizer.ggml.eos_token_id=int:ID, for one of {stops}.",
             sampling_defaults="Set them in each request.",
         ),
+        inside_checks=_INSIDE_CHECKS,
+        taps_split_kernels=True,
+        row_dtype="float32",
         is_server=True,
         gguf_only=True,
         dtype="float16",  # Of its KV cache, and of its activations where they meet a matrix.

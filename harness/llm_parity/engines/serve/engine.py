@@ -12,7 +12,7 @@ from llm_parity.engines.servers.command import LOOPBACK
 from llm_parity.engines.servers.engine import BOUND_TO_LOOPBACK, LaunchedEngine, filled, shown
 from llm_parity.engines.servers.process import ServerProcess, claimed, free_port
 from llm_parity.errors import InputError
-from llm_parity.records.case import Case
+from llm_parity.records.case import INSIDE_CHECKS, Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.system import cache, secrets
 from llm_parity.system.progress import Say
@@ -24,7 +24,7 @@ _NO_PROBES = "The probes did not get into the server, so only its outputs were c
 
 
 class ProbedServerEngine(LaunchedEngine):
-    traits = replace(LaunchedEngine.traits, shows_insides=True)
+    traits = replace(LaunchedEngine.traits, inside_checks=INSIDE_CHECKS)
     program: ClassVar[Program]
     plugin_group: ClassVar[str]
     default_host: ClassVar[str | None] = None

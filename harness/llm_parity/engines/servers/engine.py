@@ -4,7 +4,7 @@ import contextlib
 import re
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from llm_parity.checkpoints.formats.quantised import KINDS
@@ -30,6 +30,7 @@ _REMEDIES = Remedies(
     stop_tokens="Give the server a generation_config.json whose eos_token_id is {stops}.",
     sampling_defaults="Set them in each request.",
 )
+Server = TypeVar("Server", bound=LoadedServer)
 BOUND_TO_LOOPBACK = "The command would be open to the network. For the check, it was bound to loopback."
 
 
@@ -114,6 +115,10 @@ class LaunchedEngine(RunningEngine):
         return filled(command.words_of(self._case.launch or ""), deployment, port)
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
+        server = self._launch(deployment, LoadedServer, self._case.engine_env)
+        return LoadedEngine(server, api=server)
+
+    def _launch(self, deployment: Deployment, kind: type[Server], variables: dict[str, str]) -> Server:
         self.unload()
         launch = self._case.launch
         fixed = command.port_of(command.words_of(launch)) if launch and "{port}" not in launch else None
@@ -122,12 +127,12 @@ class LaunchedEngine(RunningEngine):
         port = fixed or free_port()
         asked = self.command(deployment, port)
         words = command.on_loopback(asked)
-        server = ServerProcess(words, port, self._case.engine_env, self._case.launch_folder, deployment, self.log)
+        server = ServerProcess(words, port, variables, self._case.launch_folder, deployment, self.log)
         self._running.callback(server.stop)
         settings, key = {"command": shown(words, port)}, command.value_of(words, "--api-key")
-        self._loaded = LoadedServer(server.url, deployment, self._case.served_model, settings, server.post_mortem, key)
-        self._loaded.notes += [BOUND_TO_LOOPBACK] if words != asked else []
-        return LoadedEngine(self._loaded, api=self._loaded)
+        self._loaded = loaded = kind(server.url, deployment, self._case.served_model, settings, server.post_mortem, key)
+        loaded.notes += [BOUND_TO_LOOPBACK] if words != asked else []
+        return loaded
 
     def unload(self) -> None:
         super().unload()

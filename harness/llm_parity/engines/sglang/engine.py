@@ -11,7 +11,7 @@ from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.protocol import Deployment, Traits
 from llm_parity.engines.sglang import environments, settings
 from llm_parity.errors import InputError
-from llm_parity.records.case import Case
+from llm_parity.records.case import INSIDE_CHECKS, Case
 from llm_parity.records.trace import ApiBehaviour, Remedies
 from llm_parity.system import hardware
 
@@ -32,7 +32,7 @@ class SglangEngine(ProbedEngine):
         scenarios_for_gpus=("compiled", "speculative"),
         forced_tokens=True,
         scheduler=True,
-        shows_insides=True,
+        inside_checks=INSIDE_CHECKS,
         sets_dtype=True,
         reads_gguf=False,
         has_releases=True,

@@ -12,6 +12,8 @@ from types import ModuleType
 from typing import Any
 
 NAME = "parity_sglang_fallbacks"
+_NEEDED = ("sgl_kernel", "sgl_kernel.speculative", "sgl_kernel.mamba")
+"""SGLang does without the others where it cannot import them."""
 
 
 class _AbsentKernels(ModuleType):
@@ -29,8 +31,8 @@ class _Importer:
     def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
         if name == "sglang.srt.lora.layers":
             _do_without_pinning()
-        is_kernels = name.partition(".")[0] == "sgl_kernel"
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_kernels else None  # type: ignore[arg-type]
+        importer: Any = self
+        return importlib.machinery.ModuleSpec(name, importer, is_package=True) if name in _NEEDED else None
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
         return _AbsentKernels(spec.name)

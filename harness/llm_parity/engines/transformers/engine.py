@@ -7,7 +7,7 @@ from typing import Any
 from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.protocol import Deployment, Traits
 from llm_parity.errors import InputError, did_you_mean
-from llm_parity.records.case import Case
+from llm_parity.records.case import INSIDE_CHECKS, Case
 from llm_parity.records.trace import Remedies
 from llm_parity.system import hardware
 
@@ -36,7 +36,7 @@ class TransformersEngine(ProbedEngine):
             sampling_defaults="They come from generation_config.json.",
         ),
         forced_tokens=True,
-        shows_insides=True,
+        inside_checks=INSIDE_CHECKS,
         one_at_a_time=True,
         takes_api_chats=False,
         sets_dtype=True,

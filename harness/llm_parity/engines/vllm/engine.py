@@ -12,7 +12,7 @@ from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine, Traits
 from llm_parity.engines.vllm import environments, flags, settings, streams, toolchain
 from llm_parity.errors import SetupError
-from llm_parity.records.case import Case
+from llm_parity.records.case import INSIDE_CHECKS, Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Remedies
 from llm_parity.system import cache, hardware
@@ -36,7 +36,7 @@ class VllmEngine(ProbedEngine):
         needs_avx512=IN_4_BITS,
         forced_tokens=True,
         scheduler=True,
-        shows_insides=True,
+        inside_checks=INSIDE_CHECKS,
         sets_dtype=True,
         reads_gguf=False,
         has_releases=True,

@@ -93,8 +93,11 @@ class _Projections(Ledger):
         step: str | None = None,
         spans: tuple[str, ...] = (),
         is_unrelated: bool = False,
+        held: np.ndarray | bool = True,
     ) -> None:
         which, rows = (name, kind, step), forward_pass.padded.rows
+        if not np.all(held):  # Too few rows are left to tell a direction by.
+            return
         self._calls[forward_pass, which] += 1
         key = forward_pass.padded, which, self._calls[forward_pass, which]
         if isinstance(forward_pass, ChangedPass):

@@ -1,4 +1,4 @@
-"""What an eager run says of a compiled engine's failure: the block, or that the fault needs the compiler."""
+"""What a second run in another mode adds: an eager one to a compiled engine's failure, an untapped one to a pass."""
 
 from llm_parity.checkpoints.layout import is_within
 from llm_parity.records.finding import Finding, by_importance, error, info
@@ -40,11 +40,25 @@ def with_eager_run(compiled: CaseResult, eager: CaseResult) -> CaseResult:
     )
 
 
+def with_untapped_run(tapped: CaseResult, untapped: CaseResult) -> CaseResult:
+    """The untapped run is what is served, so the case passes only if that does."""
+    if untapped.verdict == "pass":
+        return _with(tapped, info("logits", "untapped-run", "The outputs pass without the taps too."))
+    text = "The fault shows only without the taps, which split fused kernels. So it lies in one of those."
+    causes = [error("logits", "needs-fusion", text).but(is_cause=True)] if _is_wrong(untapped) else []
+    return tapped.but(
+        verdict=untapped.verdict,
+        findings=tuple(by_importance([*causes, *untapped.errors, *tapped.findings])),
+        symptoms=untapped.symptoms,
+        checks=tapped.checks | {name: state for name, state in untapped.checks.items() if state == "failed"},
+    )
+
+
 def _needs_compiler(compiled: CaseResult) -> Finding:
     where = f" It begins in {compiled.first_fault}." if compiled.first_fault else ""
     text = (
         f"The fault shows only when the engine is compiled: the same requests pass in eager mode.{where} "
-        "Until it is fixed, serve with --enforce-eager."
+        "Until it is fixed, serve in eager mode (vLLM: --enforce-eager)."
     )
     return error("layers" if compiled.first_fault else "logits", "needs-compiler", text).but(is_cause=True)
 

@@ -140,12 +140,14 @@ def _require_attainable(case: Case, traits: Traits) -> None:
     """Refuse a release's gate that no run could pass."""
     if AVAILABLE not in case.require:
         return
-    if not traits.shows_insides and (inside := [name for name in case.require if name in (*INSIDE_CHECKS, "all")]):
+    hidden = [name for name in INSIDE_CHECKS if name not in traits.inside_checks]
+    if hidden and (inside := [name for name in case.require if name in (*hidden, "all")]):
         raise InputError(
-            f"This run requires {', '.join(inside)}, and this server does not show its layers or weights. "
-            "Require less, or give its `vllm serve` command with --launch."
+            f"This run requires {', '.join(inside)}, and this server does not show its "
+            f"{'weights' if traits.inside_checks else 'layers or weights'}. "
+            "Require less, or give a command of `vllm serve` or `sglang serve` with --launch."
         )
-    if traits.shows_insides and (reason := config_of(case).why_probes_may_not_fit):
+    if traits.inside_checks and (reason := config_of(case).why_probes_may_not_fit):
         raise InputError(f"This run requires the check of layers, and {reason}. Give the server's URL with --engine.")
 
 

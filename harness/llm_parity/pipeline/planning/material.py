@@ -44,7 +44,7 @@ def abilities_of(traits: Traits, sources: Sources) -> frozenset[Ability]:
         "token-ids": True,
         "known-context": True,
         "api": traits.is_server,
-        "forced-replies": traits.is_server and traits.shows_insides,
+        "forced-replies": traits.is_server and "weights" in traits.inside_checks,
     }
     return frozenset(ability for ability, is_there in has.items() if is_there)
 
@@ -82,6 +82,7 @@ def material(
         require_fit([len(ids) for ids in chats], case.max_tokens, context)
     step_lengths = filter(None, [config_of(case).step_tokens])
     usual = [encode(prompt)[: max(1, context - case.max_tokens)] for prompt in DEFAULT_PROMPTS]
+    usual = [ids for ids in usual if ids]  # A tokenizer may drop a whole script.
     adapter = 0 if with_adapter else None
     api = ApiMaterial(tokenizer, case.prompts, case.max_tokens, context, adapter, "forced-replies" in abilities)
     return Material(

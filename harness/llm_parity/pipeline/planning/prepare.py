@@ -46,7 +46,7 @@ class PreparedCase:
         case, config, workload, model = self.case, self.config, self.workload, self.files.engine_model
         return Deployment(
             model=model,
-            text_config=(self.files.sources.original if model.gguf else model).text_config,
+            original=self.files.sources.original if model.gguf else model,
             adapters=self.files.engine_adapters,
             revision=model.revision if model.is_on_hub else None,
             trust_remote_code=case.trust_remote_code,

@@ -4,7 +4,6 @@ from typing import Any
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find, find_base, require_generative, require_weights
-from llm_parity.checkpoints.gguf_layout import ARCHITECTURES
 from llm_parity.checkpoints.inspection.files import inspect_encoding
 from llm_parity.checkpoints.sources import Sources
 from llm_parity.engines.registry import config_of
@@ -37,8 +36,6 @@ def resolve(case: Case, download: bool = True) -> Sources:
         raise InputError("--base names the base of an adapter, and MODEL is a full model. Leave --base out.")
     if sources.original.gguf:
         raise InputError("A GGUF file is checked against the model that it was made from. Name that with --reference.")
-    if sources.model.gguf and sources.original.config["model_type"] not in ARCHITECTURES:
-        raise InputError(f"GGUF files are checked for these model types only: {', '.join(ARCHITECTURES)}.")
     if not sources.model.gguf and not config_of(case).overrides_task:
         require_generative(sources.model)
     for checkpoint in sources.all:

@@ -25,13 +25,12 @@ def plan_for(
     files, config, workload = prepared.files, prepared.config, prepared.workload
     layout = files.sources.original.layout
     kernels, gaps = _kernels(engine.weights, files.engine_model, config)
-    why_no_insides = (
-        _why_no_insides(files, config, kernels) if engine.taps else "a server's API does not show layers or weights"
-    )
+    why_no_insides = _why_no_insides(files, config, kernels) if engine.taps else engine.why_no_taps
     why_probes_may_miss = config.why_probes_may_not_fit
     why_no_layers, why_no_weights = why_no_insides, why_no_insides
     if not why_no_insides and prepared.files.reference_has_adapter_merged:
         why_no_weights = "the reference has the adapter merged in, and the engine keeps it apart"
+    why_no_weights = why_no_weights or (None if engine.weights else "this engine does not show its weights")
     why_no_layers = why_no_layers or (None if scope.layers else NOT_ASKED)
     why_no_weights = why_no_weights or (None if scope.weights else NOT_ASKED)
 
@@ -49,7 +48,7 @@ def plan_for(
         reason = f"nothing in the engine pairs with {listing(pairing.unpaired_layers, 2)}"
         gaps.append(Gap(check="layers", reason=reason, way_out=traits.way_out_of_unpaired_layers))
     every = range(len(workload.requests) if taps else 0)
-    sizes = _recorded_bytes(workload, taps, files.sources.original, prepared.case.dtype, config)
+    sizes = _recorded_bytes(workload, taps, files.sources.original, traits.row_dtype or prepared.case.dtype, config)
     bounded, fitting = (_requests_that_fit(sizes, room) for room in (MOST_TRACE_BYTES, free_bytes // 2))
     recorded = bounded
     if engine.taps and free_bytes // 2 < MOST_TRACE_BYTES and fitting != bounded:

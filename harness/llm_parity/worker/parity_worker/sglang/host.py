@@ -29,7 +29,8 @@ class SglangHost:
 
     def describe_runner(self) -> RunnerInfo:
         runner = self._runner
-        graphs = {runner.decode_cuda_graph_runner, runner.prefill_cuda_graph_runner} - {None, runner.eager_runner}
+        runners = runner.decode_cuda_graph_runner, runner.prefill_cuda_graph_runner
+        graphs = [one for one in runners if one is not None and one is not runner.eager_runner]
         dtype = str(self.dtype).removeprefix("torch.")
         return RunnerInfo(self.device.type, dtype, bool(graphs), type(runner.attn_backend).__name__)
 
