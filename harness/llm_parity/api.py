@@ -43,7 +43,7 @@ def check_live(
     lora_request: Any = None,
     out: Location | None = None,
 ) -> Report:
-    """Check that this running `vllm.LLM` serves this transformers or PEFT model, as it is in memory now.
+    """Check that this running `vllm.LLM` or `SglangEngine` serves this transformers or PEFT model, as it is now.
 
     A PEFT model's adapter is looked for under `lora_request`, or else merged into the engine's weights.
     The model, the engine's weights and the random state stay as they are.

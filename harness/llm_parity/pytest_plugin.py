@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 RESULTS = pytest.StashKey[list[Any]]()
 LEFT_OUT = pytest.StashKey[list[Any]]()
 OPTIONS: dict[str, dict[str, Any]] = {
-    "engine": {"metavar": "SPEC", "help": "vllm, vllm==VERSION, vllm@WHEEL, transformers, llama.cpp, or a URL"},
+    "engine": {"metavar": "SPEC", "help": "vllm, vllm==VERSION, vllm@WHEEL, sglang, transformers, llama.cpp, or a URL"},
     "engine-python": {"metavar": "PATH", "help": "an interpreter that has the engine"},
     "engine-arg": {"metavar": "KEY=VALUE", "action": "append", "help": "an argument for the engine"},
     "engine-env": {"metavar": "KEY=VALUE", "action": "append", "help": "an environment variable for the engine"},

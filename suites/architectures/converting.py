@@ -45,7 +45,7 @@ def seeded_in_ascii(model_type, **overrides):
         ((characters, _),) = splitter.pre_tokenize_str("".join(map(chr, range(128))))
         pairs = list(product(ascii_lowercase, repeat=2))[: find(str(model)).vocab_size - 129]
         tokens = ["<end>", *characters, *map("".join, pairs)]
-        tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, pairs))
+        tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, [("a", "b")]))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)

@@ -11,7 +11,7 @@ from llm_parity.bisect.api_repro import writer as api_writer
 from llm_parity.bisect.fault import Fault
 from llm_parity.checks.limits import Limits, for_sample
 from llm_parity.engines.registry import repro_writer, traits_of
-from llm_parity.engines.repro import NumericFault, ReproCase, TextFault
+from llm_parity.engines.repro.protocol import NumericFault, ReproCase, TextFault
 from llm_parity.errors import SetupError
 from llm_parity.pipeline.planning.naming import command_for, without_secrets
 from llm_parity.pipeline.planning.prepare import PreparedCase

@@ -116,7 +116,8 @@ def _of_the_engine(plan: Plan, measured: Measured) -> Iterator[str]:
         yield "The HTTP server around the engine. Give its command with --launch, or its URL with --engine."
     elif not plan.has_layers and not plan.weights:
         yield (
-            "Layers and weights, which a server's API does not show. Give a `vllm serve` command with --launch; "
+            "Layers and weights, which a server's API does not show. Give its command with --launch, "
+            "where it is vLLM, SGLang or llama.cpp; "
             "for a container, run `parity record` inside it (docs/servers.md)."
         )
     if plan.from_cache and measured.layout:

@@ -13,7 +13,7 @@ from llm_parity.errors import InputError
 def bisect(
     run_dir: o.RunDir,
     case: o.CaseId = None,
-    versions: Annotated[str | None, typer.Option(help="Search these releases of vLLM.", metavar="A..B")] = None,
+    versions: Annotated[str | None, typer.Option(help="Search these releases of the engine.", metavar="A..B")] = None,
     git: Annotated[Path | None, typer.Option(help="Search the commits of this checkout.", metavar="REPO")] = None,
     good: Annotated[str | None, typer.Option(help="A commit without the fault.", metavar="REV")] = None,
     bad: Annotated[str | None, typer.Option(help="A commit with it.", metavar="REV")] = None,

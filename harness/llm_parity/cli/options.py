@@ -43,7 +43,7 @@ ReferenceFormat = Annotated[str | None, option("The reference's format; bnb-nf4 
 ReferenceDevice = Annotated[str | None, option("cpu or cuda:N. Default: the GPU, if it has room.", "D")]
 Engine = Annotated[
     str | None,
-    option("vllm (default), vllm==VERSION, vllm@WHEEL, transformers, llama.cpp, or a server's URL.", "SPEC"),
+    option("vllm (default), vllm==VERSION, vllm@WHEEL, sglang, transformers, llama.cpp, or a server's URL.", "SPEC"),
 ]
 EnginePython = Annotated[str | None, option("An interpreter that has the engine, or a wrapper script.", "PATH")]
 EngineArg = Annotated[list[str] | None, option("An argument for the engine. May be repeated.", "KEY=VALUE")]

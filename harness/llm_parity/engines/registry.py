@@ -1,11 +1,13 @@
 """From --engine to an engine. A new one is a folder here and an entry in `_BY_NAME`."""
 
+import importlib
 import os
 import re
 import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,17 +19,19 @@ from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.llama_cpp.engine import LlamaCppEngine, LlamaServerEngine
 from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.protocol import Engine, Traits
-from llm_parity.engines.repro import ReproWriter
+from llm_parity.engines.repro.protocol import ReproWriter
+from llm_parity.engines.repro.server import ServerReproWriter, ServerStatements, standalone_command
 from llm_parity.engines.serve import switches
 from llm_parity.engines.serve.engine import ProbedServerEngine
 from llm_parity.engines.serve.switches import Switch
 from llm_parity.engines.servers.engine import LaunchedEngine, RunningEngine
+from llm_parity.engines.servers.sglang import Sglang
 from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.engines.sglang.engine import SglangEngine
+from llm_parity.engines.sglang.repro.writer import SglangReproWriter, SglangServerStatements
 from llm_parity.engines.sglang.server import SglangServerEngine
 from llm_parity.engines.transformers.engine import TransformersEngine
 from llm_parity.engines.vllm.engine import VllmEngine
-from llm_parity.engines.vllm.repro.server import ServerReproWriter, standalone_command
 from llm_parity.engines.vllm.repro.writer import VllmReproWriter
 from llm_parity.engines.vllm.server import VllmServerEngine
 from llm_parity.engines.vllm.switches import of_the_compiler
@@ -132,7 +136,10 @@ def repro_writer(case: Case, engine: EngineIdentity) -> ReproWriter | None:
     """Return None for an engine that no script drives without the harness."""
     if _kind(case) is VllmEngine:
         return VllmReproWriter()
-    return ServerReproWriter(engine) if engine.name == VllmServe.name else None
+    if _kind(case) is SglangEngine:
+        return SglangReproWriter(case)
+    statements = {VllmServe.name: ServerStatements, Sglang.name: SglangServerStatements}.get(engine.name)
+    return statements and ServerReproWriter(engine, statements)
 
 
 def server_command(case: Case, engine: EngineIdentity) -> list[str]:
@@ -156,6 +163,13 @@ def switches_of_command(case: Case) -> list[tuple[str, Switch]]:
 
 def switches_of_compiler(engine: EngineIdentity) -> list[tuple[str, Switch]]:
     return list(of_the_compiler(engine))
+
+
+def attached_for(llm: object) -> ModuleType:
+    """Return the module that reaches an engine which runs in this process."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(llm).__mro__]
+    name = SglangEngine.traits.name if SglangEngine.traits.name in packages else VllmEngine.traits.name
+    return importlib.import_module(f"{__package__}.{name}.attached")
 
 
 def create(case: Case, scratch: Path, say: Say) -> Engine:

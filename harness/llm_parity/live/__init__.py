@@ -1,1 +1,1 @@
-"""`check_live`: a trainer's model in memory, against its running vLLM."""
+"""`check_live`: a trainer's model in memory, against its running engine."""

@@ -1,4 +1,4 @@
-"""Record, measure and judge, with the trainer's tensors as the FP32 reference and its own vLLM as the engine."""
+"""Record, measure and judge, with the trainer's tensors as the FP32 reference and its own engine as the engine."""
 
 import contextlib
 import random
@@ -13,8 +13,7 @@ import torch
 
 from llm_parity.checkpoints.sources import Sources
 from llm_parity.engines.protocol import EngineFailure
-from llm_parity.engines.registry import traits_of
-from llm_parity.engines.vllm import attached
+from llm_parity.engines.registry import attached_for, traits_of
 from llm_parity.errors import InputError
 from llm_parity.live import trainer
 from llm_parity.pipeline import calibration
@@ -52,10 +51,11 @@ def check(
     explain: bool,
 ) -> CaseResult:
     started, model = time.monotonic(), trainer.unwrapped(model)
+    attached = attached_for(llm)
     attached.require_idle(llm)
     options = Options(prompts=prompts, max_tokens=_USUAL_TOKENS if max_tokens is None else max_tokens)
     with _random_state_kept(), torch.no_grad(), cache.scratch() as files, cache.scratch() as folder:
-        prepared = _prepare(model, llm, tokenizer or llm.get_tokenizer(), options, lora_request, files)
+        prepared = _prepare(model, llm, tokenizer or attached.tokenizer_of(llm), options, lora_request, files)
         holder, on_gpu = ReferenceHolder(notices_only), attached.identity_of(llm).device == "cuda"
         on_cpu = prepared.case.but(reference_device="cpu")  # The GPU's memory is the trainer's and the engine's.
         references = holder.get(on_cpu, prepared.files, None, on_gpu)
@@ -90,10 +90,12 @@ def _prepare(model: Any, llm: Any, tokenizer: Any, options: Options, lora_reques
         )
     served = (adapter,) if adapter and lora_request else ()  # Else the engine should have it merged in.
     sources = Sources(base, served, False, None, None if served else adapter)
+    attached = attached_for(llm)
     case = first_case(base.source, options).but(
+        engine=attached.NAME,
         dtype=attached.dtype_of(llm),
         engine_args=attached.arguments_of(llm),
-        engine_name="live-vllm",
+        engine_name=f"live-{attached.NAME}",
         scenario="plain",  # It runs within training, where each second counts.
     )
     case = case.but(prompts=case.prompts or DEFAULT_PROMPTS[:_USUAL_PROMPTS])
@@ -104,7 +106,7 @@ def _prepare(model: Any, llm: Any, tokenizer: Any, options: Options, lora_reques
 
 
 def _record(prepared: PreparedCase, llm: Any, lora_request: Any, scope: Scope, folder: Path) -> Capture:
-    engine = attached.attach(llm, lora_request, prepared.deployment)
+    engine = attached_for(llm).attach(llm, lora_request, prepared.deployment)
     outcome: Answers | Failure
     try:
         outcome = recording.record(prepared, engine, traits_of(prepared.case), scope, folder, notices_only)

@@ -23,15 +23,19 @@ def register():
             runner.planted = True
             for name, module in runner.model.named_modules():
                 module.register_forward_hook(functools.partial(_scaled, scales, name), prepend=True)
-        if _planted("seems_to_have_graphs"):  # A CPU has none. It is never replayed, and the harness does not know.
-            runner.decode_cuda_graph_runner = SimpleNamespace(can_run_graph=lambda batch: False)
         if _planted("crash"):
             raise KeyError("planted.weight")
         scales.clear()
         scales.update({fault["module"]: fault["by"] for fault in _planted("output_scale")})
         return forward(runner, batch, *args, **options)
 
-    ModelRunner.forward = faulty_forward
+    def init_and_feign_graphs(scheduler, *args, **options):
+        init(scheduler, *args, **options)
+        if _planted("seems_to_have_graphs"):  # A CPU has none. It is never replayed, and the harness does not know.
+            runner = scheduler.tp_worker.model_runner
+            runner.decode_cuda_graph_runner = SimpleNamespace(can_run_graph=lambda batch: False)
+
+    init, Scheduler.__init__, ModelRunner.forward = Scheduler.__init__, init_and_feign_graphs, faulty_forward
     Scheduler.flush_cache = lambda *args, **options: bool(_planted("cache_kept")) or flush(*args, **options)
 
 

@@ -13,10 +13,10 @@ from transformers import AutoTokenizer
 from llm_parity.checks.api.constraints import constraint_of, misfit
 from llm_parity.checks.api.messages import calls_difference, ending_difference, stream_difference, text_difference
 from llm_parity.checks.api.parameters import ignored_by
+from llm_parity.engines.repro.parts.environment import start_with  # noqa: F401
+from llm_parity.engines.repro.parts.loading import load
+from llm_parity.engines.repro.parts.serving import Server, serve  # noqa: F401
 from llm_parity.engines.servers.replies import chunks_of, reply_in
-from llm_parity.engines.vllm.repro.parts.environment import start_with  # noqa: F401
-from llm_parity.engines.vllm.repro.parts.loading import load
-from llm_parity.engines.vllm.repro.parts.serving import Server, serve  # noqa: F401
 from llm_parity.measure.sampler.draws import Generation, draws_in
 from llm_parity.measure.sampler.likelihood import Draw, Sampler, fit
 from llm_parity.records.api import Call, Message, Reply, chat_in, next_chat  # noqa: F401

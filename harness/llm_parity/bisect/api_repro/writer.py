@@ -4,11 +4,12 @@ from typing import Any
 
 from llm_parity.bisect.fault import Fault
 from llm_parity.engines.registry import server_command
+from llm_parity.engines.repro.assembling import script_of
 from llm_parity.engines.servers.client import Client
 from llm_parity.engines.servers.engine import filled
 from llm_parity.engines.servers.loaded import DIALECTS
 from llm_parity.engines.servers.process import ON_LOOPBACK, QUIET
-from llm_parity.engines.vllm.repro.writer import script_of
+from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.measure.sampler.requests import healthy_samplers, stated_in
 from llm_parity.pipeline.planning.prepare import PreparedCase
 from llm_parity.records.api import ApiAnswers, ApiRequest, Message, UnwritableError, chat_in
@@ -29,7 +30,9 @@ def script(prepared: PreparedCase, engine: EngineIdentity, fault: Fault) -> str 
     request, dialect = prepared.workload.api[0], kind(Client("http://127.0.0.1", 1))
     if fault.mark == "server-default" and fault.where:
         request = request.but(feature="sampling", body=leaving_out(fault.where), variants=({},) * _MORE_DRAWS)
-    forms = [list(ids) for ids in request.forced] if case.launch_args else []
+    forms = [list(ids) for ids in request.forced] if case.launch_args and kind is VllmServe else []
+    if request.forced and case.launch_args and not forms:
+        return None  # Only vLLM takes the tokens to decode from a script.
     judging = _judging(prepared, request, fault, engine, ApiAnswers([], kind.sampler), forms)
     if judging is None:
         return None
@@ -39,7 +42,7 @@ def script(prepared: PreparedCase, engine: EngineIdentity, fault: Fault) -> str 
     body = dialect.api_body(request, stated, "") | {"model": engine.settings.get("served_model")}
     if all(dialect.needs_logprobs(request, body | variant) for variant in request.variants):
         body = dialect.asking_logprobs(request.is_chat) | body
-    body = {name: value for name, value in body.items() if name not in ("request_id", "cache_salt")}
+    body = {name: value for name, value in body.items() if name not in ("request_id", "rid", "cache_salt")}
     forcing: list[dict[str, Any]] = [{"vllm_xargs": {"forced": ids}} for ids in forms] or [{}]
     changes = [variant | forced for forced in forcing for variant in request.variants]
     data = [f"COMMAND = {command!r}" if command else f"URL = {case.engine!r}", f"BODY = {body!r}", "CHANGES = ["]
@@ -53,7 +56,7 @@ def script(prepared: PreparedCase, engine: EngineIdentity, fault: Fault) -> str 
     )
     main += ["replies = [ask(server, BODY | change) for change in CHANGES]", f"faults = list({judging})"]
     main += ["print(*faults or ['No fault.'], sep='\\n')", "sys.exit(1 if faults else 0)"]
-    return script_of(_PARTS, case, QUIET | ON_LOOPBACK if command else {}, data, main)
+    return script_of((_PARTS,), case, QUIET | ON_LOOPBACK if command else {}, data, main)
 
 
 def _judging(

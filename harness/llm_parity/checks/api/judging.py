@@ -138,7 +138,7 @@ def _gaps(
     if is_asked and not tried[scenario].keys() - {"next turns"}:
         reasons = Counter({reason: len(labels) for (feature, reason), labels in untried.items() if feature == scenario})
         reason = reasons.most_common(1)[0][0] if reasons else "no reply was finished"
-        way_out = "With a `vllm serve` command in --launch, tokens can be forced." * (not api.parsers)
+        way_out = "With a command of vLLM or SGLang in --launch, tokens can be forced." * (not api.parsers)
         gaps.append(Gap(check="api", reason=reason.rstrip("."), way_out=way_out))
     return gaps
 

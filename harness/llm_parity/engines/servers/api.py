@@ -54,9 +54,9 @@ class Sender:
 
     def _is_due(self, index: int) -> bool:
         request = self._requests[index]
-        lacked = [name for name in self._dialect.lacks if name in request.body and request.feature != "replay"]
-        if lacked:
-            self.answers[index].replies.append(Reply(refusal=f"this kind of server has no {lacked[0]}"))
+        if lacked := self._dialect.lacked_in(request):
+            route = "" if request.is_chat else " in its completions"
+            self.answers[index].replies.append(Reply(refusal=f"this kind of server has no {lacked[0]}{route}"))
         return not (request.left_out or lacked)
 
     def _send_until_forced(self, indexes: list[int], at_once: int) -> None:

@@ -36,6 +36,8 @@ class Dialect:
     )
     lacks: ClassVar[tuple[str, ...]] = ("structured_outputs",)
     """Parameters that its OpenAI routes do not have."""
+    lacks_in_completions: ClassVar[tuple[str, ...]] = ("response_format",)
+    """OpenAI has it for chats alone."""
     may_lack: ClassVar[tuple[str, ...]] = BEYOND_OPENAI
 
     def __init__(
@@ -60,6 +62,11 @@ class Dialect:
     def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
         """Complete it under this id, apart from the cached prefixes of any other salt, where the API has those."""
         return self.complete(request, model, vocabulary)
+
+    def lacked_in(self, request: ApiRequest) -> list[str]:
+        """Return the parameters of a request of ours that this route does not have."""
+        lacks = self.lacks if request.is_chat else (*self.lacks, *self.lacks_in_completions)
+        return [name for name in lacks if name in request.body and request.feature != "replay"]
 
     def unsent(self, request: ApiRequest) -> list[str]:
         """A user's request goes as it is. Ours do not switch off what the server may not know."""

@@ -19,7 +19,7 @@ class Sglang(Dialect):
     takes_unlisted_adapters = True
     behaviour = ApiBehaviour(logprobs="greedy")
     sampler = SamplerDesign(has_extras=True)
-    may_lack = ()
+    lacks_in_completions = may_lack = ()
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:

@@ -19,7 +19,7 @@ class VllmServe(Dialect):
     name = "vllm-serve"
     takes_token_ids = True
     sampler = SamplerDesign((("min-p-first",),), has_extras=True)
-    lacks = may_lack = ()
+    lacks = lacks_in_completions = may_lack = ()
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:

@@ -63,7 +63,7 @@ class SglangEngine(ProbedEngine):
         return environments.python_for(self._case, self._say)
 
     def variables(self, compiled: bool) -> dict[str, str]:
-        return settings.environment(compiled, bool(hardware.gpus())) | self._case.engine_env
+        return settings.environment(compiled, self._config.ranks, bool(hardware.gpus())) | self._case.engine_env
 
     def environment(self, python: str, variables: dict[str, str]) -> dict[str, str]:
         return installing.with_bytecode(python, {**os.environ, **variables})

@@ -1,5 +1,6 @@
 """SGLang's arguments: those that the user gives, and those that the harness does. All go into the report."""
 
+import os
 from typing import Any
 
 from llm_parity.checkpoints.adapter_keys import largest_rank
@@ -51,13 +52,18 @@ def _has_graphs(arguments: dict[str, Any]) -> bool | None:
     return True if arguments.get("enable_torch_compile") else None
 
 
-def environment(compiled: bool, on_gpu: bool) -> dict[str, str]:
+def environment(compiled: bool, ranks: int, on_gpu: bool) -> dict[str, str]:
     variables = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "SGLANG_HOST_IP": LOOPBACK}
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if on_gpu:
         variables |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "TRITON_F32_DEFAULT": "ieee"}
     else:
         variables["SGLANG_USE_CPU_ENGINE"] = "1"
+    if ranks > 1 and not on_gpu:  # Or it wants a NUMA node for each.
+        cores = sorted(os.sched_getaffinity(0))
+        shares = (cores[rank::ranks] or cores for rank in range(ranks))
+        variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, share)) for share in shares)
+        variables["OMP_NUM_THREADS"] = str(max(1, len(cores) // ranks))
     return variables if compiled else variables | {"TORCHDYNAMO_DISABLE": "1"}
 
 

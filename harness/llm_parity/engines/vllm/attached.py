@@ -3,62 +3,38 @@
 import functools
 from typing import Any
 
-from llm_parity.engines.probed.connection import Connection
-from llm_parity.engines.probed.runner import ProbedRunner
-from llm_parity.engines.probed.taps import ProbedTaps
-from llm_parity.engines.probed.weights import ProbedWeights
-from llm_parity.engines.protocol import Deployment, EngineFailure, LoadedEngine
+from llm_parity.engines.probed.attached import attached_to
+from llm_parity.engines.protocol import Deployment, LoadedEngine
 from llm_parity.engines.vllm import environments
 from llm_parity.engines.vllm.engine import VllmEngine
 from llm_parity.engines.vllm.streams import why_streams_differ
-from llm_parity.errors import InputError, describe
-from llm_parity.records.finding import Verdict
+from llm_parity.errors import InputError
 from llm_parity.records.report import EngineIdentity
-from llm_parity.worker.parity_worker.errors import is_own
 from llm_parity.worker.parity_worker.identity import identify_vllm
 from llm_parity.worker.parity_worker.vllm.attached import AttachedModel
 from llm_parity.worker.parity_worker.vllm.extension import call_probes
-from llm_parity.worker.parity_worker.wire import Call, Result
 
-_PICKED_COLUMNS = 24
+NAME = VllmEngine.traits.name
 _NEEDS_EXTENSION = (
     "This vLLM runs in a process of its own, which the probes cannot reach. Start it with "
     'LLM(..., worker_extension_cls="llm_parity.WorkerExtension"), or let your own extension inherit from that class.'
 )
 
 
-class AttachedWorker:
-    """It takes the calls that a worker process would."""
-
-    alive = True
-
-    def __init__(self, llm: Any, lora_request: Any) -> None:
-        self._model = AttachedModel(llm, _rpc_method(llm), lora_request)
-
-    def call(self, call: Call[Result], doing: str, on_failure: Verdict, timeout: float) -> Result:
-        try:
-            return self._model.answer(call)
-        except Exception as error:
-            if is_own(error):
-                raise EngineFailure.of_own_code(doing, describe(error)) from error
-            raise EngineFailure.judged(on_failure, f"The engine failed while {doing}: {describe(error)}") from error
-
-    def stop(self) -> None:
-        """Do nothing: the engine is its owner's to stop."""
-
-
 def attach(llm: Any, lora_request: Any, deployment: Deployment) -> LoadedEngine:
-    connection = Connection(AttachedWorker(llm, lora_request), deployment)
-    identity = identity_of(llm)
-    taps = ProbedTaps(connection, why_streams_differ(deployment), bool(identity.compiled))
-    runner = ProbedRunner(connection, identity, taps, VllmEngine.behaviour)
-    return LoadedEngine(runner, taps, ProbedWeights(connection, taps, _PICKED_COLUMNS))
+    model = AttachedModel(llm, _rpc_method(llm), lora_request)
+    return attached_to(model, deployment, identity_of(llm), VllmEngine.behaviour, why_streams_differ(deployment))
+
+
+def tokenizer_of(llm: Any) -> Any:
+    return llm.get_tokenizer()
 
 
 def require_idle(llm: Any) -> None:
     engine = getattr(llm, "llm_engine", None)
     if engine is None or not hasattr(llm, "collective_rpc"):
-        raise InputError(f"llm must be a vllm.LLM, and is a {type(llm).__name__}. For a server, use `parity check`.")
+        problem = f"llm must be a vllm.LLM or an sglang.Engine, and is a {type(llm).__name__}."
+        raise InputError(f"{problem} For a server, use `parity check`.")
     if engine.is_sleeping():
         raise InputError("The engine is asleep, and so holds no weights. Call llm.wake_up() first.")
     if engine.has_unfinished_requests():

@@ -1,1 +1,1 @@
-"""Writes repro.py for a fault of vLLM's."""
+"""repro.py for vLLM's Python class."""

@@ -1,25 +1,14 @@
-"""Writes repro.py: a case's data, a few statements that run it, and the definitions from `parts` that those use.
+"""The statements of repro.py that drive vLLM's Python class."""
 
-Data goes in by `repr` alone, so nothing from a checkpoint or a prompt can become code.
-"""
-
-import os
-import re
 from typing import Any
 
-from llm_parity.engines.bundling import Bundle
 from llm_parity.engines.protocol import Deployment
-from llm_parity.engines.repro import NumericFault, ReproCase
+from llm_parity.engines.repro.assembling import assembled, engine_quantises
+from llm_parity.engines.repro.protocol import NumericFault, ReproCase
+from llm_parity.engines.repro.statements import ROUNDING_UNITS, Statements
 from llm_parity.engines.vllm import environments, settings
-from llm_parity.engines.vllm.repro.statements import Statements
 from llm_parity.records.case import Case
 from llm_parity.system import hardware, secrets
-
-_PARTS = f"{__package__}.parts.names"
-_REACHES_THE_ENGINE = re.compile(r"PYTHONPATH|LD_PRELOAD|VLLM_\w+")
-_HEAD = '''"""Shows an engine's fault. Exits 1 while it is there, 0 once it is fixed, and 125 where it cannot tell."""
-
-from __future__ import annotations'''
 
 
 class VllmReproWriter:
@@ -27,7 +16,7 @@ class VllmReproWriter:
         if isinstance(repro.fault, NumericFault) and engine_quantises(repro.deployment):
             return None
         needed = settings.environment(repro.deployment.compiled, repro.deployment.config.ranks, bool(hardware.gpus()))
-        return assembled(repro, Statements(repro, self.arguments(repro.deployment)), needed)
+        return assembled(repro, _VllmStatements(repro, self.arguments(repro.deployment)), needed)
 
     def arguments(self, deployment: Deployment) -> dict[str, Any]:
         public = secrets.without_withheld(settings.arguments(deployment))
@@ -37,32 +26,44 @@ class VllmReproWriter:
         return environments.existing_python(case)
 
 
-def assembled(repro: ReproCase, statements: Statements, variables: dict[str, str]) -> str:
-    """Return the script. `variables` are those that the harness gave the engine."""
-    return script_of(_PARTS, repro.case, variables, statements.data(), statements.main())
+class _VllmStatements(Statements):
+    parts = (f"{__package__}.names",)
 
+    def _runner(self) -> list[str]:
+        workload, lines, options = self._workload, [], []
+        schedules = [request.schedule for request in workload.requests]
+        if self._adapter_count:
+            lora_options = ["adapters=adapters"]
+            if workload.one_adapter_name:
+                lora_options.append("one_name=True")
+            if any(schedule.in_place for schedule in schedules):
+                lora_options.append("overwritten=scratch.name + '/overwritten'")
+            options.append(f"lora_for=partial(lora_request, {', '.join(lora_options)})")
+        function = "generate"
+        if workload.cache_tokens or any(s.arrives_at or s.aborted or s.step_tokens for s in schedules):
+            function = "generate_step_by_step"
+            options.append(f"cache_tokens={workload.cache_tokens!r}")
+        lines.append(f"run = partial({function}, {', '.join(options)})" if options else f"run = {function}")
+        if len(workload.batches()) > 1:
+            lines.append(f"run = partial(in_batches, run, keep_cache={workload.warm_cache!r})")
+        return lines
 
-def script_of(parts: str, case: Case, variables: dict[str, str], lines: list[str], statements: list[str]) -> str:
-    """Return a script whose data and statements use the names of the module `parts`."""
-    bundle, data = Bundle(parts), "\n".join(lines)
-    start, main = _as_main([_start_statement(case, variables)]), _as_main(statements)
-    sections = [bundle.needed_by(start), start, bundle.needed_by(f"{data}\n{main}"), data, main]
-    return f"{_HEAD}\n\n" + "\n\n\n".join(sections) + "\n"
+    def _starting(self) -> list[str]:
+        if self._workload.reloaded:
+            return [
+                "llm = LLM(perturbed_copy(served, scratch.name + '/earlier'), **ARGUMENTS)",
+                "run(llm, REQUESTS)",
+                "llm.collective_rpc('reload_weights', kwargs={'weights_path': served})",
+                "llm.reset_prefix_cache()",
+            ]
+        return [f"llm = LLM({'served' if self._derived_format else 'MODEL, revision=REVISION'}, **ARGUMENTS)"]
 
+    def _recording(self, module: str) -> list[str]:
+        return [f"(recording,) = llm.apply_model(lambda model: Recording(model, {module!r}))"]
 
-def engine_quantises(deployment: Deployment) -> bool:
-    """The script has no model of what vLLM quantises to FP8 by itself."""
-    config, model = deployment.config, deployment.model
-    return bool(config.inflight_scheme(model) or config.quantised_kv_dtype or (model.declared and model.declared.cache))
-
-
-def _start_statement(case: Case, needed: dict[str, str]) -> str:
-    inherited = {name: value for name, value in os.environ.items() if _REACHES_THE_ENGINE.fullmatch(name)}
-    variables = secrets.redact_variables(inherited | needed | case.engine_env)
-    shown = {name: value for name, value in variables.items() if secrets.REDACTED not in value}
-    to_be_set = [name for name in variables if name not in shown and not secrets.is_secret(name)]
-    return f"start_with({shown!r}, withheld={to_be_set!r})"
-
-
-def _as_main(statements: list[str]) -> str:
-    return "\n    ".join(['if __name__ == "__main__":', *statements])
+    def _judging_weights(self, fault: NumericFault, source: str) -> list[str]:
+        if not (fault.block and self._is_declared):
+            return []
+        decoded = self._reference(source, "torch.float32", is_exact=True)
+        limits = f"{ROUNDING_UNITS[self._dtype]}, {fault.weight_limit!r}"
+        return [f"faults += weight_faults(llm, {decoded}, {list(fault.block)!r}, MATRICES, {limits})"]

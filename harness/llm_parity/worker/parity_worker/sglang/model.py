@@ -16,7 +16,7 @@ from ..model import SHORT_PROMPT, TOKENS_UNTIL_ABORTED, TOP_LOGPROBS, Model, all
 from ..probes.messages import ExpectRequests, ProbeCall, ProbeReply
 from ..wire import Result
 from .messages import DescribeRunner, PlanTraffic
-from .ranks import call_ranks, run_scheduler_with_probes
+from .ranks import call_ranks
 
 _NEEDED_LATER = ("sglang.srt.models.registry", "sglang.srt.entrypoints.openai.serving_tokenize")
 _SWITCHED_OFF = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -41,6 +41,11 @@ def loaded_as(model: Model, manager: Any) -> Loaded:
     return Loaded(runner.device, runner.has_graphs, settings, context=manager.max_req_input_len)
 
 
+def adapter_number(manager: Any, name: str) -> int:
+    """The probes know an adapter by its place among those that are loaded."""
+    return list(manager.lora_registry.get_all_adapters()).index(name)
+
+
 class SglangModel(Model):
     has_workers = True
 
@@ -50,15 +55,12 @@ class SglangModel(Model):
         self._salt, self._has_reloaded = "", False
 
     def load(self, call: Load) -> Loaded:
-        from sglang.srt.entrypoints.engine import Engine
-
-        class EngineWithProbes(Engine):
-            run_scheduler_process_func = staticmethod(run_scheduler_with_probes)
+        from .engine import SglangEngine
 
         self._adapter_folders = call.adapters
         named = [f"adapter{number}={folder}" for number, folder in enumerate(call.adapters)]
         try:
-            self._engine = EngineWithProbes(**call.arguments, **({"lora_paths": named} if named else {}))
+            self._engine = SglangEngine(**call.arguments, **({"lora_paths": named} if named else {}))
         except TypeError as error:
             if any(repr(name) in str(error) for name in call.user_arguments):
                 raise BadArgumentError(str(error)) from None

@@ -11,7 +11,7 @@ from ..messages import Load, Loaded, ParseWithEach, SamplingDefaults
 from ..model import SHORT_PROMPT, Model
 from ..probes.messages import ProbeCall, ProbeReply, ProbeWeights
 from ..wire import Call, Result
-from .model import loaded_as
+from .model import adapter_number, loaded_as
 from .parsers import parse_with_each
 from .ranks import answer_calls, call_ranks
 
@@ -48,9 +48,7 @@ class ServedModel(Model):
         if isinstance(call, ProbeWeights) and call.adapter is not None:
             name = self._adapters[call.adapter]
             self._one_token(name)
-            return self.on_ranks(
-                replace(call, adapter=list(self._manager.lora_registry.get_all_adapters()).index(name))
-            )
+            return self.on_ranks(replace(call, adapter=adapter_number(self._manager, name)))
         if isinstance(call, SamplingDefaults):
             return self._manager.model_config.get_default_sampling_params()
         if isinstance(call, ParseWithEach):

@@ -20,16 +20,17 @@ class _Definition:
 class Bundle:
     """Each definition is given out once, after those that it uses. Nothing is imported to find them."""
 
-    def __init__(self, module: str) -> None:
-        """Code may use any name that `module` defines or imports."""
-        self._module = module
+    def __init__(self, *modules: str) -> None:
+        """Code may use any name that these define or import."""
+        self._modules = modules
         self._taken: dict[str, object] = {}
         self._imports: dict[str | None, set[str]] = defaultdict(set)
         self._sources: list[str] = []
 
     def needed_by(self, code: str) -> str:
         """Return the imports and definitions that `code` needs, beyond those that were returned already."""
-        self._take_all(self._module, ast.parse(code))
+        for module in self._modules:
+            self._take_all(module, ast.parse(code))
         lines = [f"import {name}" for name in sorted(self._imports.pop(None, ()))]
         lines += sorted(f"from {module} import {', '.join(sorted(names))}" for module, names in self._imports.items())
         text = "\n\n\n".join(["\n".join(lines), *self._sources])

@@ -1,14 +1,12 @@
-"""LoRA adapters, on both sides."""
+"""LoRA adapters, in transformers."""
 
-import shutil
 from typing import Any
 
 from peft import LoraConfig, PeftModel
 from safetensors.torch import save_file
-from vllm.lora.request import LoRARequest
 
 from llm_parity.checkpoints.formats.lora import ALPHA, RANK, seeded_pair
-from llm_parity.engines.vllm.repro.parts.generating import Request
+from llm_parity.engines.repro.parts.judging import Request
 
 
 def seeded_adapter(model: Any, seed: int, folder: str) -> str:
@@ -22,15 +20,6 @@ def seeded_adapter(model: Any, seed: int, folder: str) -> str:
     config.save_pretrained(folder)
     save_file(tensors, f"{folder}/adapter_model.safetensors")
     return folder
-
-
-def lora_request(request: Request, adapters: list[str], one_name: bool = False, overwritten: str = "") -> Any:
-    if (number := request.get("adapter")) is None:
-        return None
-    if request.get("in_place"):
-        shutil.copytree(adapters[number], overwritten, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        return LoRARequest("overwritten", 999, overwritten, load_inplace=True)
-    return LoRARequest("adapter" if one_name else f"adapter{number}", number + 1, adapters[number])
 
 
 def with_adapter(model: Any, adapter: str) -> Any:

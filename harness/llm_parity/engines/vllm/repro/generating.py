@@ -1,13 +1,14 @@
 """Sends requests to vLLM."""
 
+import shutil
 from collections.abc import Callable
 from typing import Any
 
 from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
 
+from llm_parity.engines.repro.parts.judging import Request
 from llm_parity.worker.parity_worker.vllm.traffic import Arrival, run_traffic
-
-Request = dict[str, Any]
 
 
 def generate(llm: LLM, requests: list[Request], lora_for: Any = None) -> list[Any]:
@@ -40,3 +41,12 @@ def in_batches(run: Callable[..., list[Any]], llm: LLM, requests: list[Request],
             llm.reset_prefix_cache()
         results.update(zip(batch, run(llm, list(batch.values())), strict=True))
     return [results[index] for index in range(len(requests))]
+
+
+def lora_request(request: Request, adapters: list[str], one_name: bool = False, overwritten: str = "") -> Any:
+    if (number := request.get("adapter")) is None:
+        return None
+    if request.get("in_place"):
+        shutil.copytree(adapters[number], overwritten, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        return LoRARequest("overwritten", 999, overwritten, load_inplace=True)
+    return LoRARequest("adapter" if one_name else f"adapter{number}", number + 1, adapters[number])

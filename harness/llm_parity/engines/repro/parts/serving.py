@@ -1,4 +1,4 @@
-"""Starts vLLM's server, and sends it requests."""
+"""Starts a server, and sends it requests."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from llm_parity.engines.vllm.repro.parts.generating import Request
+from llm_parity.engines.repro.parts.judging import Request
 from llm_parity.system.processes import Child
 
 
@@ -65,7 +65,12 @@ def complete(server: Server, request: Request, model: str, salt: str) -> Any:
 
 
 def send(
-    server: Server, requests: list[Request], models: dict[Any, str], others: list[str], keep_cache: bool
+    server: Server,
+    requests: list[Request],
+    models: dict[Any, str],
+    others: list[str],
+    keep_cache: bool,
+    complete: Any = complete,
 ) -> list[Any]:
     """Send each batch's requests at once. `others` are adapters that are asked for beside them, and not judged."""
     replies, salt = {}, uuid.uuid4().hex

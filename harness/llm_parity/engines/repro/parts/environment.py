@@ -1,4 +1,4 @@
-"""What runs before torch and vLLM are imported."""
+"""What runs before torch and the engine are imported."""
 
 import os
 import sys

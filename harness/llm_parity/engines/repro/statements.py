@@ -9,15 +9,18 @@ from llm_parity.checkpoints.layout import in_any_layer
 from llm_parity.checkpoints.schemes import keys
 from llm_parity.checkpoints.schemes.scheme import Activations, Scheme
 from llm_parity.checkpoints.stored_schemes import matrix_shape, stored_scheme
-from llm_parity.engines.repro import NumericFault, ReproCase, TextFault
+from llm_parity.engines.repro.protocol import NumericFault, ReproCase, TextFault
 from llm_parity.errors import choose
 from llm_parity.records.case import DTYPES
 from llm_parity.records.workload import Request
 
-_ROUNDING_UNITS = {"bfloat16": "2**-8", "float16": "2**-11", "float32": "2**-18"}
+ROUNDING_UNITS = {"bfloat16": "2**-8", "float16": "2**-11", "float32": "2**-18"}
 
 
 class Statements:
+    parts: tuple[str, ...] = ()
+    """The modules that have the engine's own names."""
+
     def __init__(self, repro: ReproCase, arguments: dict[str, Any]) -> None:
         self._repro, self._arguments = repro, arguments
         self._sources, self._workload, self._model = repro.sources, repro.workload, repro.deployment.model
@@ -75,33 +78,18 @@ class Statements:
 
     def _runner(self) -> list[str]:
         """Return statements that define `run(llm, requests)`."""
-        workload, lines, options = self._workload, [], []
-        schedules = [request.schedule for request in workload.requests]
-        if self._adapter_count:
-            lora_options = ["adapters=adapters"]
-            if workload.one_adapter_name:
-                lora_options.append("one_name=True")
-            if any(schedule.in_place for schedule in schedules):
-                lora_options.append("overwritten=scratch.name + '/overwritten'")
-            options.append(f"lora_for=partial(lora_request, {', '.join(lora_options)})")
-        function = "generate"
-        if workload.cache_tokens or any(s.arrives_at or s.aborted or s.step_tokens for s in schedules):
-            function = "generate_step_by_step"
-            options.append(f"cache_tokens={workload.cache_tokens!r}")
-        lines.append(f"run = partial({function}, {', '.join(options)})" if options else f"run = {function}")
-        if len(workload.batches()) > 1:
-            lines.append(f"run = partial(in_batches, run, keep_cache={workload.warm_cache!r})")
-        return lines
+        raise NotImplementedError
 
     def _starting(self) -> list[str]:
-        if self._workload.reloaded:
-            return [
-                "llm = LLM(perturbed_copy(served, scratch.name + '/earlier'), **ARGUMENTS)",
-                "run(llm, REQUESTS)",
-                "llm.collective_rpc('reload_weights', kwargs={'weights_path': served})",
-                "llm.reset_prefix_cache()",
-            ]
-        return [f"llm = LLM({'served' if self._derived_format else 'MODEL, revision=REVISION'}, **ARGUMENTS)"]
+        """Return statements that define `llm`."""
+        raise NotImplementedError
+
+    def _recording(self, module: str) -> list[str]:
+        """Return statements that define `recording`, for this module of the engine's."""
+        raise NotImplementedError
+
+    def _judging_weights(self, fault: NumericFault, source: str) -> list[str]:
+        return []
 
     def _judging_text(self, fault: TextFault) -> list[str]:
         return [
@@ -114,7 +102,7 @@ class Statements:
     def _judging_numbers(self, fault: NumericFault) -> list[str]:
         other = self._sources.reference_model
         source = repr(other.source) if other and not (self._model.bnb_bits or self._is_declared) else self._served
-        is_float32, unit = self._dtype == "float32", _ROUNDING_UNITS[self._dtype]
+        is_float32, unit = self._dtype == "float32", ROUNDING_UNITS[self._dtype]
         exact = self._reference(source, "torch.float64" if is_float32 else "torch.float32", is_exact=True)
         rounded = self._reference(source, f"torch.{self._dtype}", is_exact=False)
         lines = [
@@ -133,7 +121,7 @@ class Statements:
             checks.append("choice_faults(request, output, reference)")
         if fault.block:
             name, engine_name = fault.block
-            lines.append(f"(recording,) = llm.apply_model(lambda model: Recording(model, {engine_name!r}))")
+            lines += self._recording(engine_name)
             limits = f"{fault.block_limits!r}[index], {fault.row_limit!r}"
             checks.append(f"module_faults(request, output, reference, {name!r}, recording, {limits})")
         lines += [
@@ -143,10 +131,7 @@ class Statements:
             "    output = result.outputs[0]",
             *(f"    faults += {check}" for check in checks),
         ]
-        if fault.block and self._is_declared:
-            decoded, limits = self._reference(source, "torch.float32", is_exact=True), f"{unit}, {fault.weight_limit!r}"
-            lines.append(f"faults += weight_faults(llm, {decoded}, {list(fault.block)!r}, MATRICES, {limits})")
-        return lines
+        return [*lines, *self._judging_weights(fault, source)]
 
     def _adapted(self, model: str) -> str:
         if adapter := self._sources.reference_adapter:

@@ -1,15 +1,14 @@
-"""Runs one of transformers' modules on the input that vLLM's got."""
+"""Runs one of transformers' modules on the input that the engine's got."""
 
 from typing import Any
 
 import torch
 
-from llm_parity.engines.vllm.repro.parts.generating import Request
-from llm_parity.engines.vllm.repro.parts.judging import Reference, is_fault, logprobs_of
+from llm_parity.engines.repro.parts.judging import Reference, Request, is_fault, logprobs_of
 
 
 class Recording:
-    """What goes into one of vLLM's modules, and what comes out."""
+    """What goes into one of the engine's modules, and what comes out."""
 
     def __init__(self, model: Any, name: str) -> None:
         self.positions: list[torch.Tensor] = []
@@ -32,7 +31,7 @@ class Recording:
 
 
 def replay(model: Any, name: str, recording: Recording, request: Request, output: Any) -> list[torch.Tensor]:
-    """Return transformers' output and vLLM's, for vLLM's input: its nearest row at each position."""
+    """Return transformers' output and the engine's, for the engine's input: its nearest row at each position."""
     outputs: list[torch.Tensor] = []
 
     def run_again(module: Any, args: Any, kwargs: Any, _: Any) -> None:

@@ -1,23 +1,23 @@
-"""Writes repro.py for vLLM's server: it starts the smallest command, and sends the smallest requests."""
+"""Writes repro.py for a server: it starts the smallest command, and sends the smallest requests."""
 
 import sys
 from typing import Any
 
 from llm_parity.engines.protocol import Deployment
-from llm_parity.engines.repro import NumericFault, ReproCase, TextFault
+from llm_parity.engines.repro.assembling import assembled, engine_quantises
+from llm_parity.engines.repro.protocol import NumericFault, ReproCase, TextFault
+from llm_parity.engines.repro.statements import Statements
 from llm_parity.engines.serve.command import read, recognised, with_flags
 from llm_parity.engines.servers.command import LOOPBACK
 from llm_parity.engines.servers.process import ON_LOOPBACK, QUIET
-from llm_parity.engines.vllm.repro.statements import Statements
-from llm_parity.engines.vllm.repro.writer import assembled, engine_quantises
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
 from llm_parity.system import secrets
 
 
 class ServerReproWriter:
-    def __init__(self, engine: EngineIdentity) -> None:
-        self._settings = engine.settings
+    def __init__(self, engine: EngineIdentity, statements: "type[ServerStatements]") -> None:
+        self._settings, self._statements = engine.settings, statements
 
     def script(self, repro: ReproCase) -> str | None:
         if (repro.case.launch and not repro.case.launch_args) or (
@@ -25,7 +25,7 @@ class ServerReproWriter:
         ):
             return None
         variables = QUIET | ON_LOOPBACK if repro.case.launch else {}
-        return assembled(repro, _ServerStatements(repro, self._settings), variables)
+        return assembled(repro, self._statements(repro, self._settings), variables)
 
     def arguments(self, deployment: Deployment) -> dict[str, Any]:
         return {}
@@ -35,7 +35,10 @@ class ServerReproWriter:
         return sys.executable
 
 
-class _ServerStatements(Statements):
+class ServerStatements(Statements):
+    sending = ""
+    """More arguments of `send`."""
+
     def __init__(self, repro: ReproCase, settings: dict[str, Any]) -> None:
         super().__init__(repro, {})
         base = str(settings.get("served_base", settings.get("served_model")))
@@ -49,7 +52,7 @@ class _ServerStatements(Statements):
 
     def _runner(self) -> list[str]:
         options = f"models=models, others={self._others!r}, keep_cache={self._workload.warm_cache!r}"
-        return [f"models = {self._models!r}", f"run = partial(send, {options})"]
+        return [f"models = {self._models!r}", f"run = partial(send, {options}{self.sending})"]
 
     def _starting(self) -> list[str]:
         case = self._repro.case

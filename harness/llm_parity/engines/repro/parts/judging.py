@@ -1,4 +1,4 @@
-"""Compares what vLLM generated with transformers. Each function prints its figures, and returns how many are faults."""
+"""Compares what was generated with transformers. Each function prints its figures, and returns how many are faults."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from llm_parity.engines.vllm.repro.parts.generating import Request
+Request = dict[str, Any]
 
 
 @dataclass
 class Reference:
-    """transformers' model for a request, in higher precision and in vLLM's dtype."""
+    """transformers' model for a request, in higher precision and in the engine's dtype."""
 
     exact: Callable[[Request], Any]
     rounded: Callable[[Request], Any]
@@ -21,7 +21,7 @@ class Reference:
 
 
 def logprobs_of(model: Any, request: Request, output: Any) -> torch.Tensor:
-    """Run the prompt and vLLM's tokens, and return a row for each of those tokens."""
+    """Run the prompt and the engine's tokens, and return a row for each of those tokens."""
     tokens = torch.tensor([[*request["prompt"], *output.token_ids[:-1]]], device=model.device)
     with torch.no_grad():
         return model(tokens, use_cache=False).logits[0, len(request["prompt"]) - 1 :].double().log_softmax(-1).cpu()
@@ -34,6 +34,8 @@ def is_fault(what: str, ratio: Any, limit: float) -> bool:
 
 
 def logprob_faults(request: Request, output: Any, reference: Reference, limit: float, worst_limit: float) -> int:
+    if not output.logprobs:
+        return 0
     exact = logprobs_of(reference.exact(request), request, output)
     rounded = logprobs_of(reference.rounded(request), request, output)
     ratios = torch.empty(len(output.logprobs))
@@ -58,5 +60,5 @@ def choice_faults(request: Request, output: Any, reference: Reference) -> int:
             if top[token].logprob < max(item.logprob for item in top.values()) - 1e-3:
                 ruled_out.append(token)
     for token in ruled_out:
-        print(f"vLLM chose token {token}, which {sampling} rules out <-- FAULT")
+        print(f"The engine chose token {token}, which {sampling} rules out <-- FAULT")
     return len(ruled_out)

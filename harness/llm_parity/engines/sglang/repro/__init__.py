@@ -1,0 +1,1 @@
+"""repro.py for SGLang's Python class."""

@@ -1,0 +1,154 @@
+"""The real llama-server with the shim inside, healthy and faulty."""
+
+import shlex
+import subprocess
+from collections import deque
+from pathlib import Path
+
+import pytest
+
+import llm_parity
+from llm_parity.checkpoints import formats
+from llm_parity.checkpoints.find import find
+from llm_parity.engines.llama_cpp import graphs, traces
+from llm_parity.engines.llama_cpp.graphs import Graph, Row
+from llm_parity.engines.protocol import ProbeFailure
+from llm_parity.records import bisection
+from suites.architectures.converting import converted, seeded_in_ascii, with_scaled_block
+from suites.findings import said
+from tests import planted
+from tests.needs import program
+
+engine, slow = pytest.mark.engine, pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return seeded_in_ascii("llama")
+
+
+@pytest.fixture
+def on_llama_cpp(check):
+    program("llama-server")
+    return lambda model, **options: check(model, engine="llama.cpp", **options)
+
+
+def serving_scaled(model, module, folder, by=1.02):
+    """The server gets another file than the one that is inspected, so the fault is the engine's."""
+    file = formats.derive("gguf", find(str(model)), print).source
+    return {"model": str(with_scaled_block(file, module, by, folder))}
+
+
+@engine
+def test_a_healthy_server_passes_and_its_last_block_2_percent_too_large_is_named(on_llama_cpp, llama, tmp_path):
+    healthy = on_llama_cpp(llama, scenario="standard", require="layers,layer-logits")
+    assert (healthy.verdict, healthy.coverage.level) == ("pass", "blocks"), healthy.errors
+    assert said(healthy, "untapped-run")
+    faulty = on_llama_cpp(llama, engine_arg=serving_scaled(llama, "blk.3.ffn_down", tmp_path))
+    assert (faulty.verdict, faulty.first_fault) == ("diverged", "model.layers.3.mlp")
+
+
+def test_rows_go_to_their_slots_where_a_graph_takes_some_of_each():
+    waiting = {slot: deque(Row(slot, position, 7, 0) for position in range(3)) for slot in (0, 1)}
+    rows = graphs._taken_from(waiting, [7] * 4, [0, 1, 0, 1])
+    assert [(row.slot, row.position) for row in rows] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    with pytest.raises(ProbeFailure, match="other tokens"):
+        graphs._taken_from(waiting, [8], [2])
+
+
+def test_a_call_goes_to_the_request_with_its_tokens_and_a_try_to_none():
+    def call(slot, tokens):
+        return Graph([Row(slot, position, token, 0) for position, token in enumerate(tokens)])
+
+    ran = [call(0, [1, 2, 9]), call(1, [1, 2, 3]), call(0, [1, 2]), call(1, [1, 2])]
+    assert [owners[0] for owners in traces.owners_of_rows(ran, [[1, 2], [1, 2, 3], [1, 2]])] == [-1, 1, 0, 2]
+
+
+def test_a_shim_that_wrote_nothing_or_met_another_layout_says_so(tmp_path):
+    with pytest.raises(ProbeFailure, match="statically"):
+        graphs.read_graphs(tmp_path, 0, 1)
+    (tmp_path / "log.jsonl").write_text('{"batch": []}\n{"graph": false}\n')
+    with pytest.raises(ProbeFailure, match="not known"):
+        graphs.read_graphs(tmp_path, 0, 1)
+
+
+@engine
+@slow
+@pytest.mark.parametrize("kind", ["gguf-q8_0", "gguf-q4_0"])
+def test_a_quantised_file_is_checked_block_by_block(on_llama_cpp, small, kind):
+    result = on_llama_cpp(small, format=kind)
+    assert (result.verdict, result.coverage.level) == ("pass", "blocks"), result.errors
+
+
+@engine
+@slow
+@pytest.mark.parametrize("kind", ["f16", "q8_0"])
+def test_a_file_of_llama_cpps_converter_is_checked_with_its_original(on_llama_cpp, kind):
+    original = seeded_in_ascii("gemma2")
+    result = on_llama_cpp(converted(original, kind), reference=original)
+    assert (result.verdict, result.coverage.level) == ("pass", "blocks"), result.errors
+
+
+@engine
+@slow
+def test_a_wrong_rope_base_and_a_wrong_window_are_named(on_llama_cpp, llama):
+    rope = on_llama_cpp(llama, engine_arg={"rope_freq_base": 50_000})
+    assert rope.first_fault == "model.layers.0.self_attn" and "rope_theta" in rope.cause.message
+    assert "50,000" in rope.cause.message
+    original, override = seeded_in_ascii("gemma2"), {"override_kv": "gemma2.attention.sliding_window=int:32"}
+    window = on_llama_cpp(converted(original), reference=original, engine_arg=override)
+    assert window.first_fault == "model.layers.0.self_attn" and "sliding_window" in window.cause.message
+
+
+@engine
+@slow
+def test_a_fault_that_taps_hide_fails_all_the_same(on_llama_cpp, llama, tmp_path):
+    source, library = Path(planted.__file__).with_name("fused.c"), tmp_path / "fused.so"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    result = on_llama_cpp(llama, engine_env={"LD_PRELOAD": str(library)})
+    assert (result.verdict, result.cause.code) == ("diverged", "needs-fusion")
+
+
+@engine
+@slow
+def test_without_a_compiler_the_outputs_are_checked_and_the_report_says_why(on_llama_cpp, llama, monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr("platform.machine", lambda: "another")  # So that no shim is cached.
+    result = on_llama_cpp(llama)
+    assert (result.verdict, result.coverage.level) == ("pass", "outputs")
+    assert any("needs a C compiler" in finding.message for finding in result.findings)
+
+
+@engine
+@slow
+def test_the_users_own_command_gets_the_shim_too(check, llama):
+    file = formats.derive("gguf", find(str(llama)), print).source
+    launch = shlex.join([program("llama-server"), "-m", file, "-c", "4096", "--port", "{port}"])
+    result = check(file, reference=llama, launch=launch, scenario="standard")
+    assert (result.verdict, result.coverage.level) == ("pass", "blocks"), result.errors
+
+
+@engine
+@slow
+def test_a_capture_is_judged_later_and_a_failure_is_bisected(cli, llama, tmp_path):
+    program("llama-server")
+    argument = f"model={serving_scaled(llama, 'blk.1.ffn_down', tmp_path)['model']}"
+    options = ("--engine", "llama.cpp", "--engine-arg", argument, "--scenario", "plain", "--max-tokens", 2)
+    assert cli("record", llama, *options, "--out", tmp_path / "capture").code == 0
+    assert cli("judge", tmp_path / "capture", "--out", tmp_path / "run").code == 1
+    assert llm_parity.load_report(tmp_path / "run").cases[0].first_fault == "model.layers.1.mlp"
+    ran = cli("bisect", tmp_path / "run", "--out", tmp_path / "found")
+    assert ran.code == 0, ran.text
+    assert [blame.module for blame in bisection.load(tmp_path / "found" / "bisect.json").layers] == [
+        "model.layers.1.mlp"
+    ]
+
+
+@engine
+@slow
+def test_compare_names_the_module_in_which_it_is_worse_than_vllm(cli, llama, tmp_path):
+    argument = f"model={serving_scaled(llama, 'blk.1.ffn_down', tmp_path)['model']}"
+    other = ("--other-engine", "llama.cpp", "--other-engine-arg", argument)
+    ran = cli("compare", llama, *other, "--scenario", "plain", "--max-tokens", 4, "--out", tmp_path / "run")
+    assert ran.code == 1, ran.text
+    assert "model.layers.1.mlp" in said(llm_parity.load_report(tmp_path / "run").cases[1], "regression")
