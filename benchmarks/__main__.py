@@ -17,6 +17,7 @@ PARTS = (
     "accuracy",
     "breadth",
     "architectures",
+    "other_engines",
     "cost",
     "bisecting",
     "large_models",

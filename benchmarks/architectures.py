@@ -23,8 +23,20 @@ from suites.architectures.shared import is_multimodal, shared_architectures
 from tests.planted import ENVIRONMENT, fault
 from tests.planted.site.planted_names import SHARED_EXPERT
 
-_KNOWN = Path(__file__).parents[1] / "suites" / "known-faults.toml"
-_PROMPTS = ["Bread rises in a warm kitchen because", "def median(values):", "The ferry leaves at 7:45 and", "Hi"]
+KNOWN = Path(__file__).parents[1] / "suites" / "known-faults.toml"
+PROMPTS = ["Bread rises in a warm kitchen because", "def median(values):", "The ferry leaves at 7:45 and", "Hi"]
+_PAGE = Path(__file__).parents[1] / "docs" / "architectures.md"
+_OF_VLLM = ("vLLM", "Level", "Faults named", "Remark on vLLM")
+_COLUMNS = (*_OF_VLLM[:3], "SGLang", "llama.cpp", _OF_VLLM[3])
+
+
+def with_columns(columns: dict[str, dict[str, str]]) -> str:
+    """Return the docs' table with these cells, by column and model type. The other engines' stay as they are."""
+    text = _PAGE.read_text().partition("<!-- architectures -->\n")[2].partition("\n<!-- /")[0]
+    header, _, *rows = ([cell.strip() for cell in line[1:-1].split("|")] for line in text.splitlines())
+    cells = {title: {row[0].strip("`"): row[at] for row in rows} for at, title in enumerate(header)} | columns
+    lines = ([f"`{name}`", *(cells.get(title, {}).get(name, "") for title in _COLUMNS)] for name in cells[_COLUMNS[0]])
+    return table(["Model type", *_COLUMNS], lines)
 
 
 @dataclass
@@ -59,7 +71,7 @@ def _faults(layout: Layout) -> Iterator[tuple[str, str, dict[str, Any]]]:
 
 class Sweep:
     def __init__(self, session: Session, faults_file: Path) -> None:
-        self._session, self._file, self._known = session, faults_file, known_faults.load(_KNOWN)
+        self._session, self._file, self._known = session, faults_file, known_faults.load(KNOWN)
         self.version = ""
 
     def _case(self, name: str, **options: Any) -> Case:
@@ -77,7 +89,7 @@ class Sweep:
         if name in NOT_CHECKED:
             return Row(name, remark=NOT_CHECKED[name])
         result = self._run(self._case(name))
-        known = next((one for one in self._known if one.concerns(result) and one.explains(result)), None)
+        known = next((one for one in self._known if one.concerns(result) and one.shows_in(result)), None)
         row = Row(name, result.verdict, remark=known.summary if known else "")
         if name in WORKAROUNDS:
             result = self._run(self._case(name, **WORKAROUNDS[name]))
@@ -94,7 +106,7 @@ class Sweep:
 
     def _plant(self, row: Row) -> None:
         """A healthy run with the same prompts comes first."""
-        case = self._case(row.name, prompts=_PROMPTS, **WORKAROUNDS.get(row.name, {}))
+        case = self._case(row.name, prompts=PROMPTS, **WORKAROUNDS.get(row.name, {}))
         if self._run(case).verdict != "pass":
             row.remark += " **Unexplained:** it fails on short prompts."
         prepared = prepare_case(self._session, case)
@@ -141,5 +153,7 @@ def run() -> dict[str, str]:
     return {
         "architecture-totals": table(header, totals, f"On vLLM {version}. {hardware()}"),
         "architecture-faults": table(["Fault", "Planted", "Named first"], planted),
-        "architectures": table(["Model type", "Verdict", "Level", "Faults named", ""], map(Row.cells, rows)),
+        "architectures": with_columns(
+            {title: {row.name: row.cells()[at] for row in rows} for at, title in enumerate(_OF_VLLM, 1)}
+        ),
     }

@@ -47,7 +47,7 @@ class Sweep:
 
         with mock.patch.object(layers, "followed_suspects", keeping):
             result = self._run(model, name, options)
-        is_known = any(known.concerns(result) and known.explains(result) for known in known_faults.load(_KNOWN))
+        is_known = any(known.concerns(result) and known.shows_in(result) for known in known_faults.load(_KNOWN))
         is_broken = is_known or (result.verdict != "pass" and self._fails_in_plain(model, name, options))
         cause = result.cause.message[:300] if result.cause else ""
         print(result.id, result.verdict, "(not counted)" * is_broken, result.seconds, cause, flush=True)

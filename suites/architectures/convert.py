@@ -12,8 +12,16 @@ import convert_hf_to_gguf as converter  # noqa: E402
 from llm_parity.checkpoints.checkpoint import in_folder  # noqa: E402
 from llm_parity.checkpoints.formats.gguf_file import add_tokenizer  # noqa: E402
 
+
+def _with_n_ctx(config):
+    """The converter wants this key of GPT-2, which transformers no longer writes."""
+    return {"n_ctx": config["n_positions"]} | config if "n_positions" in config else config
+
+
 for model_class in converter.ModelBase._model_classes[converter.ModelType.TEXT].values():
     model_class.set_vocab = lambda self: add_tokenizer(self.gguf_writer, in_folder(Path(model)))
+load = converter.ModelBase.load_hparams
+converter.ModelBase.load_hparams = staticmethod(lambda *args: _with_n_ctx(load(*args)))
 sys.argv[1:] = [model, "--model-name", "seeded", "--outtype", kind, "--outfile", file]
 logging.disable(logging.WARNING)
 converter.main()

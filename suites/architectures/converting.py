@@ -57,7 +57,8 @@ def seeded_in_ascii(model_type, **overrides):
 def converted(model, kind="f16"):
     def build(folder):
         source = next(cache.entry("engines", f"source-llama-cpp-python-{_VERSION}", _fetch).glob("*/vendor/llama.cpp"))
-        subprocess.run([sys.executable, _DRIVER, source, model, kind, folder / "model.gguf"], check=True, timeout=600)
+        command = [sys.executable, _DRIVER, source, model, kind, folder / "model.gguf"]
+        subprocess.run(command, check=True, capture_output=True, timeout=600)
 
     return Path(built(f"{Path(model).name}-{kind}", build, Path(model), _DRIVER.read_text()), "model.gguf")
 

@@ -9,17 +9,27 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
 _ASK_VLLM = "import json, vllm; print(json.dumps(list(vllm.ModelRegistry.get_supported_archs())))"
+_ASK_SGLANG = (
+    "import json; from sglang.srt.models.registry import ModelRegistry; "
+    "print(json.dumps(list(ModelRegistry.get_supported_archs())))"
+)
 
 
 @functools.cache
-def _served(python):
-    """vLLM is asked in a process of its own, since importing it patches transformers."""
-    ran = subprocess.run([python, "-c", _ASK_VLLM], capture_output=True, check=True, timeout=600)
+def _served(python, question=_ASK_VLLM):
+    """An engine is asked in a process of its own, since importing it patches transformers."""
+    ran = subprocess.run([python, "-c", question], capture_output=True, check=True, timeout=600)
     return set(json.loads(ran.stdout.splitlines()[-1]))
 
 
 def is_multimodal(model_type):
     return "text_config" in CONFIG_MAPPING[model_type].sub_configs
+
+
+def on_sglang(python):
+    """The text models' types for which SGLang has a class of its own."""
+    table = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return {name for name, class_name in table.items() if class_name in _served(python, _ASK_SGLANG)}
 
 
 def shared_architectures(python=None):

@@ -139,9 +139,8 @@ def test_a_capture_is_judged_later_and_a_failure_is_bisected(cli, llama, tmp_pat
     assert llm_parity.load_report(tmp_path / "run").cases[0].first_fault == "model.layers.1.mlp"
     ran = cli("bisect", tmp_path / "run", "--out", tmp_path / "found")
     assert ran.code == 0, ran.text
-    assert [blame.module for blame in bisection.load(tmp_path / "found" / "bisect.json").layers] == [
-        "model.layers.1.mlp"
-    ]
+    found = bisection.load(tmp_path / "found" / "bisect.json")
+    assert (len(found.requests), found.needs, found.repro_confirmed) == (1, ("engine-arg model",), True)
 
 
 @engine
@@ -151,4 +150,4 @@ def test_compare_names_the_module_in_which_it_is_worse_than_vllm(cli, llama, tmp
     other = ("--other-engine", "llama.cpp", "--other-engine-arg", argument)
     ran = cli("compare", llama, *other, "--scenario", "plain", "--max-tokens", 4, "--out", tmp_path / "run")
     assert ran.code == 1, ran.text
-    assert "model.layers.1.mlp" in said(llm_parity.load_report(tmp_path / "run").cases[1], "regression")
+    assert "model.layers.1.mlp" in said(llm_parity.load_report(tmp_path / "run").cases[1], "worse-than-first")

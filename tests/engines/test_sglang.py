@@ -146,10 +146,10 @@ def test_with_graphs_the_pool_shows_the_layer(on_sglang, session, architecture):
     assert (healthy.verdict, healthy.coverage.level, healthy.engine.compiled) == ("pass", "layers", True), (
         healthy.errors
     )
-    faulty = on_sglang(
-        seeded(architecture), graphs, fault("output_scale", module="model.layers.1.self_attn.attn", by=-1)
+    assert (
+        on_sglang(seeded(architecture), graphs, fault("output_scale", module=MLP, by=-1)).first_fault
+        == "model.layers.1"
     )
-    assert faulty.first_fault == "model.layers.1"
     session.engines.release()
 
 
@@ -172,7 +172,7 @@ def test_compare_names_the_module_in_which_it_is_worse_than_vllm(cli, planted, s
     variables = [word for item in planted(TOO_LARGE).items() for word in ("--other-engine-env", "=".join(item))]
     ran = cli("compare", small, "--other-engine", "sglang", *variables, "--scenario", "plain", "--out", tmp_path)
     assert ran.code == 1 and llm_parity.load_report(tmp_path).cases[1].evidence.comparison.first_difference
-    assert MLP in said(llm_parity.load_report(tmp_path).cases[1], "regression")
+    assert MLP in said(llm_parity.load_report(tmp_path).cases[1], "worse-than-first")
 
 
 @engine

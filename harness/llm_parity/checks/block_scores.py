@@ -11,6 +11,8 @@ from llm_parity.records.measurements import Block, Rows
 from llm_parity.records.trace import OPERANDS
 
 _ALL_STEPS = "all"
+_SPOILT = 32
+"""Rounding units. The floor of keys and values is so high only where the stream before them is far off."""
 _LONG, _RANGE = 512, 128
 _ROUND_IN_KERNELS = ("attention", "mlp", "mixer", "layer", "norm", *OPERANDS)
 
@@ -95,7 +97,9 @@ def _truncation(blocks: list[Block]) -> dict[tuple[object, ...], float]:
     """
     gains = defaultdict(list)
     for block in blocks:
-        if block.may_truncate and (block.step or block.kind in _ROUND_IN_KERNELS):
+        # In a compiled engine a fault spoils the later layers, whose change of scale then says nothing of a kernel.
+        is_spoilt = block.from_cache and not block.step and float(np.median(block.floor)) > _SPOILT * block.unit
+        if block.may_truncate and not is_spoilt and (block.step or block.kind in _ROUND_IN_KERNELS):
             gains[_kind_of(block)].append(float(np.median(block.gain)) / block.unit)
     return {kind: float(np.clip(np.median(layer_gains), -MOST_TRUNCATION, 0)) for kind, layer_gains in gains.items()}
 
@@ -193,6 +197,8 @@ def _score_rows(
                 for_sample(limits.gain, limits.row / 2, count),
             )
             gain_unit = max(block.unit, typical * block.gain_share)
+            if block.sums_in_16_bits:  # The floor has half a unit for each term, and a lost term may be a whole one.
+                gain_unit = max(gain_unit, 2 * _median(floors[part]))
             phases.append(Phase(name, score, limit, gain, gain_unit, gain_limit, request, slot))
     return rows, phases
 

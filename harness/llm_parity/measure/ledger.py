@@ -29,8 +29,11 @@ class Ledger:
         self.blocks: list[Block] = []
 
     def read(self, tap: Tap, rows: np.ndarray, device: torch.device) -> list[torch.Tensor]:
-        """Return what each rank recorded, for some rows of the batch."""
-        return [rank.read(tap.key, self._trace_rows[rows]).to(device) for rank in self._ranks]
+        """Return what each rank recorded, for some rows of the batch. Where those are terms of a sum, return that."""
+        shares = [rank.read(tap.key, self._trace_rows[rows]).to(device) for rank in self._ranks]
+        if self._ranks[0].taps[tap.key].get("may_be_partial") and not _agree(shares):
+            return [torch.stack(shares).float().sum(0).to(shares[0].dtype)]
+        return shares
 
     def recorded(self, forward_pass: Pass, tap: Tap) -> list[torch.Tensor]:
         return self.read(tap, forward_pass.padded.rows, forward_pass.side.device)
@@ -71,7 +74,7 @@ class Ledger:
             self._fp32_rows.setdefault((name, kind), []).append((reference_rows, least_floor, scale))
             return
         fp32, least_floor, scale = self._fp32_rows[name, kind].pop(0)
-        agree = all(torch.equal(recorded[0].view(torch.uint8), other.view(torch.uint8)) for other in recorded[1:])
+        agree = _agree(recorded)
         scores = [compare_rows(rows, fp32, reference_rows, scale) for rows in (recorded[:1] if agree else recorded)]
         worst = max(range(len(scores)), key=lambda at: scores[at][0].mean())
         error, floor, gain = scores[worst]
@@ -79,8 +82,7 @@ class Ledger:
             floor = np.maximum(floor, least)
         rank = None if agree else self._ranks[worst].rank
         details: dict[str, Any] = {"rank": rank, "step": step, "spans": spans, "is_unrelated": is_unrelated}
-        # Terms that are too small for the sum are lost, which shrinks it.
-        details |= {"gain_share": 1.0} if self.sums_in_16_bits and kind in ("attention", "layer") else {}
+        details["sums_in_16_bits"] = self.sums_in_16_bits and kind in ("attention", "layer")
         self.add(
             forward_pass, name, layer, kind, (error, floor, gain), unit_of(forward_pass, name, kind), held, **details
         )
@@ -101,6 +103,10 @@ class Ledger:
         error, floor, gain = (values[is_own_row] for values in scores)
         rows = self.rows_at(forward_pass.padded.rows[is_own_row])
         self.blocks.append(Block(name, layer, kind, rows, error, floor, gain, unit, **details))
+
+
+def _agree(shares: list[torch.Tensor]) -> bool:
+    return all(torch.equal(shares[0].view(torch.uint8), other.view(torch.uint8)) for other in shares[1:])
 
 
 def unit_of(forward_pass: Pass, name: str, kind: BlockKind) -> float:

@@ -21,12 +21,12 @@ from llm_parity.measure.lens import Lens
 from llm_parity.measure.rotary import angles_given
 from llm_parity.measure.sensitivity import sensitivity
 from llm_parity.measure.streams import layers_that_made, maker_name
+from llm_parity.measure.sums import SumsIn16Bits
 from llm_parity.records.measurements import Block, BlockKind
 from llm_parity.records.trace import OPERANDS, Tap
-from llm_parity.reference.models.arithmetic import as_if_summed_in_float16
 from llm_parity.reference.models.changed import ChangedPass
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import Pass, current_pass, first_tensor, with_first_tensor, wrapped
+from llm_parity.reference.models.passes import Pass, current_pass, wrapped
 from llm_parity.reference.models.taps import watching
 
 
@@ -61,11 +61,11 @@ class Replay:
     def watch(self, side: LayerwiseModel) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.routing.watch(side))
+            if self._ledger.sums_in_16_bits:
+                stack.enter_context(SumsIn16Bits(self._ledger.batch).watch(side))
             for name, kind in self._layout.blocks.items():
                 if kind == "attention":
                     stack.enter_context(wrapped(side.module(name), self._note_angles))
-                if kind == "attention" and side.is_same_dtype and self._ledger.sums_in_16_bits:
-                    stack.enter_context(wrapped(side.module(name), self._sum_in_16_bits))
                 if kind == "mixer" and not side.is_same_dtype:
                     stack.enter_context(wrapped(side.module(name), self._note_sensitivity))
                 if Tap(name) not in self._taps and name not in self._routers:
@@ -187,11 +187,6 @@ class Replay:
             is_unrelated=form is None,
         )
         return operands.in_place_of(reference_rows, engine) if form else None
-
-    def _sum_in_16_bits(self, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        padded, output = current_pass().padded, forward(*args, **options)
-        rows, terms = first_tensor(output), torch.as_tensor(self._ledger.batch.rows.position[padded.rows] + 1)
-        return with_first_tensor(output, padded.put(rows.clone(), as_if_summed_in_float16(padded.take(rows), terms)))
 
     def _note_angles(self, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         self.has_angles = self.has_angles or angles_given(args, options) is not None

@@ -23,6 +23,7 @@ from llm_parity.measure.replay import Replay
 from llm_parity.measure.rotary import replay_rotaries
 from llm_parity.measure.scoring import compare_rows
 from llm_parity.measure.spans import in_spans_if_long
+from llm_parity.measure.sums import SumsIn16Bits
 from llm_parity.measure.suspects.projecting import Bench
 from llm_parity.measure.suspects.routine import try_routine_suspects
 from llm_parity.measure.weight_audit import audit_adapter, audit_weights
@@ -89,6 +90,8 @@ def measure(
                             batch, logits, score_head, per_layer = in_spans_if_long(
                                 variant, batch, alignment, taps, replay
                             )
+                    elif isinstance(variant, StreamedReference) and any(rank.sums_in_16_bits for rank in trace.ranks):
+                        logits = variant.run(batch, SumsIn16Bits(batch))
                     else:
                         logits = variant.run(batch)
                 base = _base_logits(reference, batch) if effects and adapter is not None else None

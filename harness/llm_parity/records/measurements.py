@@ -117,6 +117,8 @@ class Block:
     """It was seen through a compiled engine's KV cache. Its floor allows for the error that the row came in with."""
     gain_share: float = 1 / 3
     """Of the floor, what counts as one unit of gain."""
+    sums_in_16_bits: bool = False
+    """Its floor grows with the position. Terms that are too small for its sums are lost, which is a change of scale."""
 
 
 @dataclass(frozen=True)

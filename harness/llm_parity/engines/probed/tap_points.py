@@ -25,6 +25,8 @@ def candidates(pairing: Pairing) -> dict[Tap, TapPoint]:
         if name in layout.blocks_with_qkv_taps:
             taps += [*(Tap(name, operand) for operand in OPERANDS), Tap(name, "shared-keys")]
         points.update({tap: _point(tap, module) for tap in taps})
+        if Tap(name) in points and any(part.may_be_partial for part in inner):
+            points[Tap(name)] = replace(points[Tap(name)], may_be_partial=True)
     for mixture in layout.mixtures.values():
         choice, logits = Tap(mixture.router, "choice"), Tap(mixture.router)
         if moe_block := pairing.module(mixture.moe_block):

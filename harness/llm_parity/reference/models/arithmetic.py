@@ -25,13 +25,6 @@ def rounding_unit(dtype: torch.dtype) -> float:
     return float(torch.finfo(dtype).eps / 2) * (16 if dtype == torch.float32 else 1)
 
 
-def as_if_summed_in_float16(rows: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
-    """Give each row the error of a sum that is rounded after each of so many terms: a random walk of half units."""
-    size = terms.to(rows.device).sqrt()[:, None] * rounding_unit(torch.float16) / 2
-    noise = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0)).to(rows.device)
-    return (rows * (1 + size * noise)).to(rows.dtype)
-
-
 def order_spread(dtype: torch.dtype) -> float:
     """Return how much more than the same-dtype reference an honest kernel may err, by summing in another order.
 

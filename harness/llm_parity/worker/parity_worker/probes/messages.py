@@ -58,6 +58,8 @@ class ModuleInfo(Message):
     """How many projections a fused matrix keeps apart."""
     is_partial: bool = False
     """Its output is one rank's term of a sum."""
+    may_be_partial: bool = False
+    """Its block may leave the sum over the ranks to its caller. The harness then adds the ranks' rows up."""
     runs_experts: bool = False
     """It runs experts, and sums their terms over the ranks."""
     is_rotary: bool = False
@@ -97,6 +99,7 @@ class TapPoint(Message):
     part: str
     piece: int | None = None
     adds_residual: bool = False
+    may_be_partial: bool = False
 
     @property
     def is_read_after_step(self) -> bool:

@@ -25,6 +25,7 @@ class _TapFile(TypedDict):
     file: str
     dtype: str
     width: int
+    may_be_partial: bool
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Recorder(Sink):
         self._folder.mkdir(parents=True)
         self._recorded_requests = set(range(len(call.prompt_lengths)) if call.requests is None else call.requests)
         self._without_logits = set(call.without_logits)
+        self._partial_keys = {tap.key for tap in call.taps if tap.may_be_partial}
         self._step_rows: list[_Row] = []
         self._step_logit_rows: list[_Row] = []
         self._kept_places: list[int] = []
@@ -117,7 +119,8 @@ class Recorder(Sink):
             return []
         places = [place for place, row in enumerate(self._step_rows) if row in self._replacement_places]
         new_rows = self._replacements[key][[self._replacement_places[self._step_rows[place]] for place in places]]
-        rows[places] = new_rows.to(rows).view(-1, *rows.shape[1:])
+        is_left_to_first_rank = key in self._partial_keys and self._index.rank > 0
+        rows[places] = 0 if is_left_to_first_rank else new_rows.to(rows).view(-1, *rows.shape[1:])
         return places
 
     def _take_logits(self, logits: torch.Tensor) -> None:
@@ -155,7 +158,10 @@ class Recorder(Sink):
             return
         taps, rows = self._index.taps, rows.flatten(1)
         if key not in taps:
-            taps[key] = _TapFile(file=f"{len(taps)}.bin", dtype=str(rows.dtype).split(".")[1], width=rows.shape[-1])
+            dtype, may_be_partial = str(rows.dtype).split(".")[1], key in self._partial_keys
+            taps[key] = _TapFile(
+                file=f"{len(taps)}.bin", dtype=dtype, width=rows.shape[-1], may_be_partial=may_be_partial
+            )
         data = rows.contiguous().view(torch.uint8).cpu().numpy().tobytes()
         self._unwritten[taps[key]["file"]].append(data)
         self._unwritten_bytes += len(data)

@@ -100,7 +100,7 @@ class SglangHost:
         return ModuleInfo(
             is_matrix=isinstance(module, (LinearBase, VocabParallelEmbedding, torch.nn.Linear, torch.nn.Embedding)),
             pieces=len(getattr(module, "output_partition_sizes", ())),
-            is_partial=not getattr(module, "reduce_results", True) and torch.distributed.get_world_size() > 1,
+            may_be_partial=not getattr(module, "reduce_results", True) and torch.distributed.get_world_size() > 1,
             is_rotary="Rotary" in type(module).__name__ and hasattr(module, "head_size"),
             kernel=self._kernel_of(module),
         )
