@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from llm_parity.engines.sglang import environments
+
 ROOT = Path(__file__).parents[1]
 GPU_PINS = ROOT / "requirements" / "gpu.txt"
+_INDEX = {"UV_DEFAULT_INDEX": os.environ["PIP_INDEX_URL"]} if "PIP_INDEX_URL" in os.environ else {}
 
 
 def pins_in(text):
@@ -21,8 +24,7 @@ def resolve_for_gpus(pins):
     extras = [word for extra in ("dev", "gguf", "ray", "vllm") for word in ("--extra", extra)]
     target = ["--python-platform", "linux", "--python-version", "3.11"]
     command = [find_uv_bin(), "pip", "compile", "pyproject.toml", "requirements/gpu.in", *extras, *target, "-c", pins]
-    index = {"UV_DEFAULT_INDEX": os.environ["PIP_INDEX_URL"]} if "PIP_INDEX_URL" in os.environ else {}
-    return subprocess.run(command, cwd=ROOT, env=index | os.environ, capture_output=True, text=True, timeout=600)
+    return subprocess.run(command, cwd=ROOT, env=_INDEX | os.environ, capture_output=True, text=True, timeout=600)
 
 
 def test_the_gpus_pins_resolve_with_the_makers_vllm_and_are_complete():
@@ -30,6 +32,24 @@ def test_the_gpus_pins_resolve_with_the_makers_vllm_and_are_complete():
     assert resolved.returncode == 0, resolved.stderr
     assert pins_in(resolved.stdout) == pins_in(GPU_PINS.read_text()), "Run `make pins`."
     assert re.search(r"^vllm==", resolved.stdout, re.MULTILINE)
+
+
+def test_sglangs_own_pins_resolve_for_gpus_with_its_kernels():
+    wanted = "\n".join([environments.requirement("sglang"), *environments.BESIDE_IT_ON_GPUS])
+    command = [
+        find_uv_bin(),
+        "pip",
+        "compile",
+        "-",
+        environments.AS_ITS_MAKERS_SAY,
+        "--python-platform",
+        "x86_64-manylinux_2_34",
+    ]
+    ran = subprocess.run(command, input=wanted, env=_INDEX | os.environ, capture_output=True, text=True, timeout=600)
+    if absent := re.search(r"there is no version of (sgl\S+)", ran.stderr):
+        pytest.skip(f"This package index does not have {absent[1]}, which SGLang pins.")
+    assert ran.returncode == 0, ran.stderr
+    assert re.search(r"^sglang-kernel==", ran.stdout, re.MULTILINE)
 
 
 def test_a_pin_that_conflicts_is_caught(tmp_path):

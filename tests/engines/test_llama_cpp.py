@@ -6,6 +6,7 @@ from llm_parity.engines.llama_cpp.flags import flags_for, help_of
 from llm_parity.engines.servers.client import Client
 from llm_parity.engines.servers.dialect import Listed
 from llm_parity.engines.servers.llama_cpp import LlamaServer
+from llm_parity.records.api import ApiRequest
 from llm_parity.records.workload import Request
 from tests.engines.local_server import serving
 from tests.needs import program
@@ -46,3 +47,11 @@ def test_and_the_real_server_takes_them(check, small):
 def test_its_refusal_of_its_own_invalid_text_is_no_broken_server(message):
     with serving({"/completion": lambda body: (500, {"error": {"message": message}})}) as url:
         assert LlamaServer(Client(url, 10))._ask(Request(token_ids=(1,), max_tokens=1), Listed("model")) is None
+
+
+def test_a_schema_is_not_asked_of_its_completions_which_ignore_one():
+    dialect, schema = LlamaServer(Client("http://127.0.0.1", 1)), {"response_format": {"type": "json_object"}}
+    asked = [
+        ApiRequest(feature="structured", label="", body=schema | body) for body in ({"prompt": "a"}, {"messages": []})
+    ]
+    assert [dialect.lacked_in(request) for request in asked] == [["response_format"], []]

@@ -92,7 +92,7 @@ def _path_not_taken(name: str, scenario: str, run: Run, traits: Traits) -> str:
         return f"{what}: a prefix was sent again, and the server did not show that it came from the cache."
     if was_tried:
         return f"{what}, which this engine did not use. If you serve with it, switch it on with --engine-arg."
-    return f"{what}. Use --scenario {name}{' on a GPU' if name in traits.scenarios_for_gpus else ''}."
+    return f"{what}. Use --scenario {name}{' on a GPU' if name in traits.needs_gpu else ''}."
 
 
 def _lengths(measured: Measured, answers: Answers, longest: int) -> Iterator[str]:

@@ -30,7 +30,7 @@ _SIGNS = {
     r"Failed to infer device type|Device string must not be empty|No CUDA GPUs are available": (
         "This build of the engine needs a GPU, and finds none. Check `nvidia-smi`, or use a build for CPUs."
     ),
-    r"is a compiled kernel, of which|'_OpNamespace' 'sgl_kernel' object has no attribute": (
+    r"is a compiled kernel, of which|Could not run 'sglang::|'_OpNamespace' 'sgl_kernel' object has no attribute": (
         "SGLang has no PyTorch fallback for this. Use a GPU, or name a build with its kernels in --engine-python."
     ),
     r"has no attribute 'cpu_gemm_wna16'": NO_4_BIT_KERNEL,

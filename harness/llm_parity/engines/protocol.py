@@ -109,8 +109,8 @@ class Traits:
     """Formats that it may take, though not every engine of its kind does. `all` leaves them out."""
     needs_avx512: tuple[str, ...] = ()
     """Formats for which it has no other kernel on a CPU."""
-    scenarios_for_gpus: tuple[str, ...] = ()
-    """It cannot run them on a CPU, where `all` leaves them out."""
+    needs_gpu: tuple[str, ...] = ()
+    """Scenarios and formats that it cannot run on a CPU. There, `all`, suites and matrices leave them out."""
     forced_tokens: bool = False
     """It can be made to decode given tokens, with given rows in place of its own."""
     scheduler: bool = False

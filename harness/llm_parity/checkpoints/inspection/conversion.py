@@ -92,6 +92,9 @@ def inspect_gguf(file: Checkpoint, original: Checkpoint) -> Iterator[Finding]:
         yield file_finding("data-not-read", "The original's weights were not downloaded, so no tensor was compared.")
         return
     unknown = [name for name in original.expected if not copy.is_understood(name)]
+    if original.layout and original.layout.embedding_tensor in unknown:  # No converter changes it much.
+        text = "The file's embedding is not the original's. Name the model that it was made from with --reference."
+        yield file_finding("conversion-tensor", text, original.layout.embedding_tensor)
     far = (one for one in distances(copy, FileWeights(original), original, unknown) if not one.is_explained)
     yield from abridged(
         [distance.finding(f"{distance.tensor} ({copy.names.get(distance.tensor)})") for distance in far]

@@ -15,13 +15,15 @@ from llm_parity.records.case import INSIDE_CHECKS, Case
 from llm_parity.records.trace import ApiBehaviour, Remedies
 from llm_parity.system import hardware
 
+_QUANTISED = ("bnb-nf4", "bnb-int8", "bnb-inflight", *KINDS)
+
 
 class SglangEngine(ProbedEngine):
     title = "SGLang"
     traits = Traits(
         "sglang",
         formats=("as-is", "safetensors", "sharded", "bin", "lora"),
-        on_request=("bnb-nf4", "bnb-int8", "bnb-inflight", *KINDS),
+        on_request=_QUANTISED,
         remedies=Remedies(
             tokenizer="Serve with --tokenizer-path {folder} (here: --engine-arg tokenizer_path={folder}).",
             chat_template="Serve with --tokenizer-path {folder}, or give its template with --chat-template.",
@@ -29,7 +31,7 @@ class SglangEngine(ProbedEngine):
             "request.",
             sampling_defaults="They come from generation_config.json: --sampling-defaults openai turns that off.",
         ),
-        scenarios_for_gpus=("compiled", "speculative"),
+        needs_gpu=("compiled", "speculative", *_QUANTISED),
         forced_tokens=True,
         scheduler=True,
         inside_checks=INSIDE_CHECKS,

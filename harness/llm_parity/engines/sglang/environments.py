@@ -18,7 +18,7 @@ from llm_parity.system import cache, hardware
 from llm_parity.system.progress import Notice, Say
 
 DEFAULT_VERSION = "1.0.1"
-"""The newest that has been tested. requirements/sglang.in pins the same."""
+"""The newest that has been tested."""
 _IMPORTED_ON_A_CPU = """
     aiohttp anthropic apache-tvm-ffi blake3 compressed-tensors einops fastapi gguf meteorjson mistral-common msgspec
     openai orjson partial-json-parser pillow prometheus-client psutil pybase64 python-multipart pyzmq requests scipy
@@ -28,6 +28,8 @@ _IMPORTED_ON_A_CPU = """
 """Of the packages that it asks for. The others are for CUDA, or have no part in serving text."""
 _IMPORTED_UNASKED = ("dill", "jsonschema", "triton")
 _FOR_REPRO = "peft"
+BESIDE_IT_ON_GPUS = (_FOR_REPRO, "bitsandbytes")
+AS_ITS_MAKERS_SAY = "--prerelease=allow"
 
 
 def requirement(spec: str) -> str:
@@ -73,7 +75,7 @@ def _build(wanted: str, folder: Path, say: Say) -> None:
     say(Notice(f"{doing} into {cache.area('engines')}"))
     install = installing.new_environment(folder)
     if on_gpu:
-        installing.uv(*install, wanted, _FOR_REPRO, pip_links=False)
+        installing.uv(*install, AS_ITS_MAKERS_SAY, wanted, *BESIDE_IT_ON_GPUS, pip_links=False)
         return
     installing.uv(*install, "--no-deps", wanted)
     packages = next(folder.glob("lib/*/site-packages"))

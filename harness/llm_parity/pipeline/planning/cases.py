@@ -112,7 +112,7 @@ def plan(
         on_gpu = bool(hardware.gpus()) if on_gpu is None else on_gpu
         wanted_scenarios = [DEFAULT_SCENARIO, *(["compiled"] if on_gpu and traits.scheduler and not is_decided else [])]
     kinds = _formats(wanted_formats, traits, sources, has_kernels=bool(on_gpu) or hardware.has_gpu_or_avx512())
-    left_out = () if on_gpu or hardware.gpus() else traits.scenarios_for_gpus
+    left_out = () if on_gpu or hardware.gpus() else traits.needs_gpu
     scenarios = _scenarios(wanted_scenarios, traits, sources, served_by(shared).takes_tools, left_out)
     axes = product(kinds, dtypes, scenarios)
     if traits.dtype and "float32" in dtypes:

@@ -52,6 +52,8 @@ def beyond_this_machine(case: Case) -> str | None:
     """Return why a suite or a matrix leaves the case out: it needs more or larger GPUs, or another kind of CPU."""
     if need := gpu_need(case):
         return hardware.too_few_gpus(need)
+    if needing := next((name for name in (case.scenario, case.format) if name in traits_of(case).needs_gpu), None):
+        return f"This engine needs a GPU for {needing}."
     if case.format in traits_of(case).needs_avx512 and not hardware.has_gpu_or_avx512():
         return NO_4_BIT_KERNEL
     return None
