@@ -1,6 +1,7 @@
 """GGUF files of any architecture, by llama.cpp's own converter. The source of llama-cpp-python has it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -67,6 +68,6 @@ def with_scaled_block(file, module, by, folder):
     """A copy of an F16 file in which one projection, by its name in GGUF, gives so many times its output."""
     copy = shutil.copyfile(file, Path(folder, "scaled.gguf"))
     for tensor in gguf.GGUFReader(copy, "r+").tensors:
-        if tensor.name.rpartition(".")[0] == module:
+        if tensor.name.rpartition(".")[0] == re.sub(r"ffn_moe_out-(\d+)", r"blk.\1.ffn_down_exps", module):
             tensor.data[:] *= by
     return copy

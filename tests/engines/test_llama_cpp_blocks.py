@@ -1,10 +1,11 @@
 """The real llama-server with the shim inside, healthy and faulty."""
 
+import json
 import shlex
 import subprocess
-from collections import deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import llm_parity
@@ -48,12 +49,21 @@ def test_a_healthy_server_passes_and_its_last_block_2_percent_too_large_is_named
     assert (faulty.verdict, faulty.first_fault) == ("diverged", "model.layers.3.mlp")
 
 
-def test_rows_go_to_their_slots_where_a_graph_takes_some_of_each():
-    waiting = {slot: deque(Row(slot, position, 7, 0) for position in range(3)) for slot in (0, 1)}
-    rows = graphs._taken_from(waiting, [7] * 4, [0, 1, 0, 1])
-    assert [(row.slot, row.position) for row in rows] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+def slots_read(folder, batch, *tokens_of_graphs):
+    lines = [{"batch": batch}]
+    for tokens in tokens_of_graphs:
+        lines += [{"graph": True}, {"tap": 0, "place": 0, "origin": 0, "values": len(tokens)}]
+    (folder / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    np.concatenate(tokens_of_graphs).astype("f4").tofile(folder / "0.bin")
+    return [[row.slot for row in graph.rows] for graph in graphs.read_graphs(folder, 0, 1)]
+
+
+def test_rows_go_to_their_slots_however_the_batch_is_cut(tmp_path):
+    batch = [[0, 9, 5, 1], [2, 9, 5, 1], [1, 0, 5, 0], [1, 1, 6, 1]]
+    assert slots_read(tmp_path, batch, [5, 5, 5, 6]) == [[0, 2, 1, 1]]
+    assert slots_read(tmp_path, batch, [5, 5], [5], [6]) == [[0, 1], [2], [1]]
     with pytest.raises(ProbeFailure, match="other tokens"):
-        graphs._taken_from(waiting, [8], [2])
+        slots_read(tmp_path, batch, [5, 5, 5, 7])
 
 
 def test_a_call_goes_to_the_request_with_its_tokens_and_a_try_to_none():

@@ -22,7 +22,7 @@ from llm_parity.checks.weights import check_weights
 from llm_parity.measure.captures import Measured
 from llm_parity.records.capture import Answers, Capture
 from llm_parity.records.case import Case
-from llm_parity.records.coverage import NOT_ASKED, Gap, Plan
+from llm_parity.records.coverage import NOT_ASKED, OTHER_EXPERTS, Gap, Plan
 from llm_parity.records.finding import CheckState, Finding, errors_in, first_of_each_code, warning
 from llm_parity.records.measurements import Measurements
 from llm_parity.records.symptoms import symptom_of
@@ -155,7 +155,6 @@ def _outputs(measured: Measured, tokenizer: Tokenizer, limits: Limits) -> tuple[
     codes = {finding.code for result in results for finding in result.findings}
     if not (numbers.free_routing and codes & _EXPLAINED_BY_EXPERTS) or is_wrong_throughout(numbers, limits):
         return results, []
-    reason = "the two sides differ at some positions, where they may only have chosen other experts"
     results = [
         replace(
             result,
@@ -164,7 +163,7 @@ def _outputs(measured: Measured, tokenizer: Tokenizer, limits: Limits) -> tuple[
         )
         for result in results
     ]
-    return results, _for_outputs(reason, "Use --dtype float32, where ties are rare.")
+    return results, _for_outputs(OTHER_EXPERTS, "Use --dtype float32, where ties are rare.")
 
 
 def _for_outputs(reason: str, way_out: str) -> list[Gap]:

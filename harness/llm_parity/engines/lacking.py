@@ -33,6 +33,10 @@ _SIGNS = {
     r"is a compiled kernel, of which|Could not run 'sglang::|'_OpNamespace' 'sgl_kernel' object has no attribute": (
         "SGLang has no PyTorch fallback for this. Use a GPU, or name a build with its kernels in --engine-python."
     ),
+    r"Torch not compiled with CUDA enabled|0 active drivers|requires platform support for Mamba|"
+    r"attention backend.* but got.* torch_native|TorchNativeAttnBackend\.\w+\(\) got an unexpected": (
+        "The engine runs this model only with its kernels for GPUs. Use a GPU."
+    ),
     r"has no attribute 'cpu_gemm_wna16'": NO_4_BIT_KERNEL,
     r"FP8 KV cache on CPU requires": "vLLM's FP8 KV cache needs AVX-512. Use a CPU that has it, or a GPU.",
     r"has no attribute '(static|dynamic)_scaled_fp8_quant'": (

@@ -26,7 +26,7 @@ _UNSUPPORTED = re.compile(
     r"unknown model architecture|(?-i:Unsupported) ",
     re.IGNORECASE,
 )
-_ERROR_LINE = re.compile(r"\b[\w.]*(?:Error|Exception): .*|\berror\b(?!\.?$).*")
+_ERROR_LINE = re.compile(r"\b[\w.]*(?:Error|Exception): .*|^\w+Error$|\berror\b(?!\.?$).*")
 _ENDING = re.compile(r"\w+(Error|Exception)\b|SIG[A-Z]+")
 _KILLS_ITSELF = re.compile(r"hit an exception|Received sigquit|SIGQUIT received")
 _HARMLESS = re.compile(r"WARN|Warning:|\b(INFO|DEBUG)\b")

@@ -85,7 +85,8 @@ class Routing:
         exists = ((told >= 0) & (told < mixture.count) & (told == told.round())).all(1)
         error, unit = self._margin.where(exists, HUGE).cpu().numpy(), same_dtype.side.unit("")
         floor = np.full_like(error, 0 if Tap(mixture.router) in self._taps else _UNSEEN_LOGITS * unit)
-        self._ledger.add(same_dtype, mixture.router, layer, "choice", (error, floor, np.zeros_like(error)), unit)
+        held = self._ledger.held(same_dtype, Tap(mixture.router, "choice"))
+        self._ledger.add(same_dtype, mixture.router, layer, "choice", (error, floor, np.zeros_like(error)), unit, held)
 
     def _find_choice(self, forward_pass: Pass, mixture: Mixture, call: Callable[[], Any]) -> torch.Tensor | None:
         if Tap(mixture.router, "choice") in self._taps:

@@ -9,6 +9,7 @@ Level = Literal["none", "text", "outputs", "layers", "blocks"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 """From the least to the most."""
 _LEVEL_OF_CHECK: dict[str, Level] = {"layers": "blocks", "logits": "outputs", "tokens": "text"}
+OTHER_EXPERTS = "the two sides differ at some positions, where they may only have chosen other experts"
 NOT_ASKED = "this run did not ask for it"
 
 

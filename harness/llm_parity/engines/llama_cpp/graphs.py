@@ -1,8 +1,10 @@
 """Reads what the shim wrote: the graphs that ran, and whose rows each had."""
 
 import json
-from collections import defaultdict, deque
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,8 +45,8 @@ class Graph:
         return [row for row in self.rows if row.has_logits]
 
 
-def values_of(folder: Path, tap: int, dtype: type[np.generic]) -> np.ndarray:
-    return np.memmap(folder / f"{tap}.bin", dtype, "r")
+def values_of(folder: Path, tap: int) -> np.ndarray:
+    return np.memmap(folder / f"{tap}.bin", np.float32, "r")
 
 
 def read_graphs(folder: Path, tokens: int, positions: int) -> list[Graph]:
@@ -67,28 +69,39 @@ def read_graphs(folder: Path, tokens: int, positions: int) -> list[Graph]:
 
     def indexes(graph: Graph, tap: int) -> list[int]:
         held = graph.tensors.get(tap)
-        return values_of(folder, tap, np.int32)[held.start : held.start + held.values].tolist() if held else []
+        return values_of(folder, tap)[held.start : held.start + held.values].astype(int).tolist() if held else []
 
-    for rows, graphs in batches:
-        waiting: dict[int, deque[Row]] = defaultdict(deque)
-        for row in rows:
-            waiting[row.slot].append(row)
-        for graph in graphs:
-            graph.rows = _taken_from(waiting, indexes(graph, tokens), indexes(graph, positions))
-    # A graph without tokens only moves the cache.
-    return [graph for _, graphs in batches for graph in graphs if graph.rows]
+    def fits(graph: Graph, rows: list[Row]) -> bool:
+        has_tokens = indexes(graph, tokens) == [row.token for row in rows]
+        return has_tokens and indexes(graph, positions) in ([], [row.position for row in rows])
+
+    graphs = [graph for _, of_batch in batches for graph in of_batch]
+    for split in _SPLITS:
+        for rows, of_batch in batches:
+            for graph in of_batch:
+                graph.rows = split(rows, len(indexes(graph, tokens)))
+                taken = set(graph.rows)
+                rows = [row for row in rows if row not in taken]
+        if all(fits(graph, graph.rows) for graph in graphs):
+            return [graph for graph in graphs if graph.rows]  # One without tokens only moves the cache.
+    raise ProbeFailure("a graph of llama.cpp has other tokens or positions than its batch")
 
 
-def _taken_from(waiting: dict[int, deque[Row]], tokens: list[int], positions: list[int]) -> list[Row]:
-    """A graph has some of the next rows of each slot, slot after slot."""
-    rows: list[Row] = []
-    for at, token in enumerate(tokens):
-        slots = [rows[-1].slot, *waiting] if rows else list(waiting)
-        nexts = (waiting[slot][0] for slot in slots if waiting[slot])
-        row = next(
-            (row for row in nexts if row.token == token and positions[at : at + 1] in ([], [row.position])), None
-        )
-        if row is None:
-            raise ProbeFailure("a graph of llama.cpp has other tokens or positions than its batch")
-        rows.append(waiting[row.slot].popleft())
-    return rows
+def _in_order(waiting: list[Row], count: int) -> list[Row]:
+    return waiting[:count]
+
+
+def _in_equal_runs(waiting: list[Row], count: int, only_neighbours: bool) -> list[Row]:
+    slots: list[int] = []
+    for row in waiting:
+        if row.slot not in slots and (not slots or not only_neighbours or row.slot == slots[-1] + 1):
+            slots.append(row.slot)
+    return [row for slot in slots for row in [row for row in waiting if row.slot == slot][: count // len(slots)]]
+
+
+_SPLITS: tuple[Callable[[list[Row], int], list[Row]], ...] = (
+    partial(_in_equal_runs, only_neighbours=True),
+    _in_order,
+    partial(_in_equal_runs, only_neighbours=False),
+)
+"""How a batch is cut into graphs: with a KV cache for each slot, with one for all, and with a recurrent state."""

@@ -153,6 +153,35 @@ static Tensor *beside_weight(void *graph, const char *weight) {
     return source_of(graph, user, user && is_called(user->sources[0], weight));
 }
 
+static bool is_view_of(Tensor *tensor, const char *name) { return tensor && is_called(tensor->viewed, name); }
+
+static Tensor *stored_in(void *graph, const char *cache) {
+    for (int at = 0; at < ggml.node_count(graph); at++) {
+        Tensor *node = ggml.node(graph, at);
+        if (is_view_of(node, cache) && (is(node, "SET_ROWS") || is(node, "CPY"))) return source_of(graph, node, 0);
+    }
+    return NULL;
+}
+
+static Tensor *attending_to(void *graph, const char *keys) {
+    for (int at = 0; at < ggml.node_count(graph); at++) {
+        Tensor *node = ggml.node(graph, at);
+        if (is_view_of(node->sources[1], keys) && is(node, "FLASH_ATTN_EXT")) return source_of(graph, node, 0);
+        if (is_view_of(node->sources[0], keys) && is(node, "MUL_MAT")) return source_of(graph, node, 1);
+    }
+    return NULL;
+}
+
+/* Returns the tensor as it was computed, with a row for each token. A view that is only a part of another stays. */
+static Tensor *before_reshaping(void *graph, Tensor *node) {
+    while (is(node, "VIEW") || is(node, "RESHAPE") || is(node, "PERMUTE") || is(node, "TRANSPOSE") || is(node, "CONT")) {
+        Tensor *source = source_of(graph, node, 0);
+        if (!source || ggml.elements(source) != ggml.elements(node)) break;
+        node = source;
+    }
+    return node;
+}
+
 static int place_of(void *graph, Tensor *node) {
     for (int at = 0; at < ggml.node_count(graph); at++)
         if (ggml.node(graph, at) == node) return at;
@@ -164,8 +193,10 @@ static Tap find(void *graph, const char *rule, const char *name) {
     bool is_index = false;
     if (!strcmp(rule, "named")) {
         node = last_called(graph, name);
-    } else if (!strcmp(rule, "unscaled")) { /* Some graphs scale the queries before the kernel. */
-        node = last_called(graph, name);
+    } else if (!strcmp(rule, "stored")) { /* What is written into this cache. */
+        node = before_reshaping(graph, stored_in(graph, name));
+    } else if (!strcmp(rule, "queries")) { /* What attends to this cache. Some graphs scale it before the kernel. */
+        node = before_reshaping(graph, attending_to(graph, name));
         node = is(node, "SCALE") ? source_of(graph, node, 0) : node;
     } else if (!strcmp(rule, "output")) { /* What is computed with this weight. */
         node = first_user(graph, name);
@@ -189,7 +220,7 @@ static Tap find(void *graph, const char *rule, const char *name) {
     return (Tap){node, is_index ? node->sources[1] : node, place, origin < 0 ? place : origin};
 }
 
-/* Writes the values in order, without the gaps that a view may have. This also copies from a GPU. */
+/* Writes the values as floats, in order and without the gaps that a view may have. This also copies from a GPU. */
 static void write_tap(int number) {
     Tensor *tensor = taps[number].written;
     if (!tensor || !tensor->data || tensor->strides[0] != 4) return;
@@ -204,7 +235,9 @@ static void write_tap(int number) {
         for (int64_t row = 0; row < rows; row++) {
             size_t *strides = tensor->strides, start = row % shape[1] * strides[1];
             start += row / shape[1] % shape[2] * strides[2] + row / shape[1] / shape[2] * strides[3];
-            fwrite(bytes + start, 4, shape[0], file);
+            for (int64_t at = 0; *type == 'i' && at < shape[0]; at++)
+                fwrite(&(float){((int32_t *) (bytes + start))[at]}, 4, 1, file);
+            if (*type == 'f') fwrite(bytes + start, 4, shape[0], file);
         }
         fclose(file);
         log_line("{\"tap\": %d, \"place\": %d, \"origin\": %d, \"values\": %lld}", number, taps[number].place,

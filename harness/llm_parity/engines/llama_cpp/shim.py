@@ -22,7 +22,7 @@ _LIBRARY = "parity-shim.so"
 class Selector:
     """How the shim finds a tensor in each graph. `find` in shim.c has the rules."""
 
-    rule: Literal["named", "unscaled", "output", "input", "norm-input", "indexes", "operator", "positions"]
+    rule: Literal["named", "stored", "queries", "output", "input", "norm-input", "indexes", "operator", "positions"]
     name: str
 
 

@@ -26,8 +26,6 @@ def layout_to_tap(deployment: Deployment) -> Layout:
         raise ProbeFailure("MODEL is not the GGUF file that the server has. Give that, and the original as --reference")
     if (layout := deployment.original.layout) is None:
         raise ProbeFailure("transformers cannot build the model that the engine got")
-    if layout.mixtures:
-        raise ProbeFailure("llama.cpp's choice of experts is not read")
     return layout
 
 
@@ -54,15 +52,17 @@ class TappedServer(LoadedServer):
             raise ProbeFailure("llama.cpp's graphs are not those of one model with a head that is known")
         graph = max(graphs, key=lambda graph: len(graph.rows))
         taps = pairing.chosen(layout, list(self._selectors), graph)
-        found = {tap: graph.tensors.get(number) for number, tap in enumerate(self._selectors)}
-        few = len(graph.logit_rows) * layout.width
-        of_logit_rows = {LOGITS} | {
-            tap.key for tap in taps if tap.part in ("stream", "output") and (held := found[tap]) and held.values == few
+        of_logit_rows = {
+            LOGITS,
+            *(tap.key for tap in pairing.after_picking(layout, taps, list(self._selectors), graph)),
         }
         self._form = traces.RowForm(of_logit_rows, sums_in_16_bits=len(self._selectors) in graph.tensors)
         if unpaired := {*range(layout.depth)} - {layout.layer_of(tap.module) for tap in taps if tap.part == "stream"}:
-            raise ProbeFailure(f"nothing in llama.cpp's graph pairs with {layout.layer(min(unpaired))}")
-        modules = {tap.module: self._selectors[tap].name.rpartition(".")[0] for tap in taps if tap.part == "output"}
+            self._pairing = PairingResult(
+                why_not=f"nothing in llama.cpp's graph pairs with {layout.layer(min(unpaired))}"
+            )
+            return
+        modules = {tap.module: self._selectors[tap].name.rsplit(".", 1)[0] for tap in taps if tap.part == "output"}
         self._pairing = PairingResult(taps, modules)
 
     def pair_modules(self) -> PairingResult:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-import numpy as np
-
 from llm_parity.engines.llama_cpp.graphs import Graph, values_of
 from llm_parity.engines.protocol import TraceRequest
 
@@ -103,7 +101,7 @@ def _copy_rows(
                 continue
             if (held := graph.tensors.get(number)) is None or not held.values or held.values % len(kept):
                 return None
-            values = values_of(source, number, np.float32)[held.start : held.start + held.values]
+            values = values_of(source, number)[held.start : held.start + held.values]
             values.reshape(len(kept), -1)[kept].tofile(file)
             widths.add(held.values // len(kept))
     (source / f"{number}.bin").unlink(missing_ok=True)

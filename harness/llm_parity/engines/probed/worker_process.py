@@ -68,7 +68,7 @@ class WorkerProcess:
             message = f"The engine {how} while {doing}. {errors_in_log(self._log, log_start)}"
             raise EngineFailure.judged(on_failure, message, all_errors_in_log(self._log, log_start))
         cause = errors_in_log(self._log, log_start) if reply.remote else ""
-        message = f"The engine failed while {doing}: {reply.error} {cause}".strip()
+        message = f"The engine failed while {doing}: {reply.error} {cause.replace(reply.error, '')}".strip()
         if not reply.reusable:
             self.stop()
         if reply.whose == "arguments":

@@ -1,6 +1,7 @@
 """What a second run in another mode adds: an eager one to a compiled engine's failure, an untapped one to a pass."""
 
 from llm_parity.checkpoints.layout import is_within
+from llm_parity.records.coverage import OTHER_EXPERTS
 from llm_parity.records.finding import Finding, by_importance, error, info
 from llm_parity.records.report import CaseResult
 
@@ -44,6 +45,13 @@ def with_untapped_run(tapped: CaseResult, untapped: CaseResult) -> CaseResult:
     """The untapped run is what is served, so the case passes only if that does."""
     if untapped.verdict == "pass":
         return _with(tapped, info("logits", "untapped-run", "The outputs pass without the taps too."))
+    if (
+        untapped.verdict == "inconclusive"
+        and untapped.errors
+        and all(OTHER_EXPERTS in finding.message for finding in untapped.errors)
+    ):
+        left = "Fused kernels, but for a gross fault: without the taps, the choice of experts is not seen."
+        return tapped.but(coverage=tapped.coverage.but(not_covered=(*tapped.coverage.not_covered, left)))
     text = "The fault shows only without the taps, which split fused kernels. So it lies in one of those."
     causes = [error("logits", "needs-fusion", text).but(is_cause=True)] if _is_wrong(untapped) else []
     return tapped.but(

@@ -93,7 +93,10 @@ class Host(Protocol):
         """Return where this rank's outputs lie among those of the whole matrix."""
 
     def inverse_of_loading(self, name_in_files: str, leaf: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
-        """Return what gives the stored values back, where the engine keeps a function of them."""
+        """Return what gives the stored values back, where the engine keeps a function of them.
+
+        Raise NotApplicableError where nothing does.
+        """
 
     def routes_in_kernel(self, moe_block: Any) -> bool:
         """Return whether one kernel both chooses the experts and runs them."""

@@ -55,6 +55,8 @@ def _require_applicable(host: Host, request: WeightProbeRequest, ranks: int) -> 
     match request:
         case ReadValues() if ranks > 1 and getattr(unwrapped(module), request.leaf).numel() != request.count:
             raise NotApplicableError("each rank holds a shard of it, of which the place is not known")
+        case ReadValues():
+            host.inverse_of_loading(request.name_in_files, request.leaf)
         case RunExperts() if host.routes_in_kernel(module):
             raise NotApplicableError("its kernel chooses the experts itself")
         case CountExpertValues() if _are_quantised(host.expert_tensors(module)):

@@ -19,6 +19,7 @@ from . import kv_pool
 from .messages import RunnerInfo
 
 _OPERANDS = ("queries", "keys", "values")
+_ADD_ONE_TO_NORMS = ("GemmaForCausalLM",)
 _RENAMED_ENDINGS = {".router.layer.weight": "gate.weight", ".expert_bias": "e_score_correction_bias"}
 
 
@@ -153,6 +154,8 @@ class SglangHost:
         return sharding.shards_of_linear(layer, outputs, *get_group_rank_size(layer.tp_group))
 
     def inverse_of_loading(self, name_in_files: str, leaf: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        if type(self.model).__name__ in _ADD_ONE_TO_NORMS and name_in_files.endswith("norm.weight"):
+            raise NotApplicableError("it keeps one plus the weight, rounded")
         return None
 
     def routes_in_kernel(self, moe_block: Any) -> bool:
