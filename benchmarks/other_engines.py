@@ -29,7 +29,7 @@ from suites.variants import SMOL
 from tests.planted import fault, in_sglang
 
 _TOO_LARGE = 1.02
-_DRAWN_RUNS = 2
+_DRAWN_RUNS = 3
 
 
 @dataclass
@@ -123,7 +123,10 @@ class OnLlamaCpp(Sweep):
     def options(self, name: str) -> dict[str, Any] | None:
         try:
             file = converted(original := seeded_in_ascii(name))
-        except subprocess.CalledProcessError:
+        except subprocess.CalledProcessError as error:
+            if b"is not supported" not in error.stderr:
+                print(name, error.stderr.decode().splitlines()[-1], flush=True)
+                self.cells[name] = "not converted"
             return None
         return {"model": file, "name": name, "reference": original, "engine": "llama.cpp"}
 

@@ -21,7 +21,7 @@ def _with_n_ctx(config):
 for model_class in converter.ModelBase._model_classes[converter.ModelType.TEXT].values():
     model_class.set_vocab = lambda self: add_tokenizer(self.gguf_writer, in_folder(Path(model)))
 load = converter.ModelBase.load_hparams
-converter.ModelBase.load_hparams = staticmethod(lambda *args: _with_n_ctx(load(*args)))
+converter.ModelBase.load_hparams = staticmethod(lambda *args, **options: _with_n_ctx(load(*args, **options)))
 sys.argv[1:] = [model, "--model-name", "seeded", "--outtype", kind, "--outfile", file]
 logging.disable(logging.WARNING)
 converter.main()
