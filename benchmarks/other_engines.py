@@ -29,7 +29,7 @@ from suites.variants import SMOL
 from tests.planted import fault, in_sglang
 
 _TOO_LARGE = 1.02
-_DRAWN_RUNS = 3
+_DRAWN_RUNS = 4
 
 
 @dataclass

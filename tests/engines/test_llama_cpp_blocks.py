@@ -160,4 +160,5 @@ def test_compare_names_the_module_in_which_it_is_worse_than_vllm(cli, llama, tmp
     other = ("--other-engine", "llama.cpp", "--other-engine-arg", argument)
     ran = cli("compare", llama, *other, "--scenario", "plain", "--max-tokens", 4, "--out", tmp_path / "run")
     assert ran.code == 1, ran.text
-    assert "model.layers.1.mlp" in said(llm_parity.load_report(tmp_path / "run").cases[1], "worse-than-first")
+    second = llm_parity.load_report(tmp_path / "run").cases[1]
+    assert next(one.where for one in second.errors if one.code == "worse-than-first") == "model.layers.1.mlp"
