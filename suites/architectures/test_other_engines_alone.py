@@ -4,6 +4,7 @@ The engine must be far from transformers, and near it once transformers makes th
 """
 
 import json
+import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,13 +35,25 @@ def without_norms_of_queries_and_keys(model):
         layer.self_attn.q_norm = layer.self_attn.k_norm = torch.nn.Identity()
 
 
-def error(top, folder, mistake):
+def with_groups_scored_by_their_two_best(model):
+    def choose_again(router, _, output):
+        groups = output[0].softmax(-1).unflatten(-1, (router.num_group, -1))
+        best = groups.topk(2).values.sum(-1).topk(router.topk_group).indices
+        allowed = torch.zeros(groups.shape[:-1]).scatter(-1, best, 1)
+        return output[0], *(groups * allowed[..., None]).flatten(-2).topk(router.top_k)
+
+    for name, module in model.named_modules():
+        if name.endswith("mlp.gate"):
+            module.register_forward_hook(choose_again)
+
+
+def error(top, folder, mistake, prompt=PROMPT):
     config = mistake if isinstance(mistake, dict) else {}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **config)
     if callable(mistake):
         mistake(model)
     with torch.no_grad():
-        expected = model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1)
+        expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
     return max(abs(float(expected[token]) - value) for token, value in top)
 
 
@@ -55,8 +68,11 @@ def error(top, folder, mistake):
         ("mistral", {"sliding_window": None}),
     ],
 )
-def test_sglang(architecture, mistake):
+def test_sglang(architecture, mistake, tmp_path):
     folder, script = seeded(architecture), Path(__file__).with_name("sglang_alone.py")
+    if architecture == "gemma":  # It adds one to the norms' weights in the file's dtype, and that would hide the rest.
+        folder = shutil.copytree(folder, tmp_path / "float32")
+        AutoModelForCausalLM.from_pretrained(seeded(architecture), dtype=torch.float32).save_pretrained(folder)
     command = [python_for(Case(model="", engine="sglang"), print), script, folder, json.dumps(PROMPT)]
     printed = subprocess.run(command, check=True, capture_output=True, text=True, timeout=300).stdout
     top = json.loads(next(line for line in printed.splitlines() if line.startswith("[[")))
@@ -64,10 +80,9 @@ def test_sglang(architecture, mistake):
 
 
 @contextmanager
-def llama_server(file):
-    in_float32 = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
-    command = [find_program(), "--model", file, "--ctx-size", "512", "--port", str(port := free_port()), *in_float32]
-    with subprocess.Popen(command) as server, httpx.Client(base_url=f"http://127.0.0.1:{port}") as client:
+def llama_server(file, flags="--ctx-size 512 --flash-attn off --cache-type-k f32 --cache-type-v f32"):
+    command = [find_program(), "--model", file, "--port", str(port := free_port()), *flags.split()]
+    with subprocess.Popen(command) as server, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:
         try:
             for _ in range(300):
                 with suppress(httpx.HTTPError):
@@ -82,9 +97,12 @@ def llama_server(file):
 @pytest.mark.parametrize(
     ("architecture", "mistake"),
     [
+        ("afmoe", {"mup_enabled": True}),
+        ("deepseek_v2", with_groups_scored_by_their_two_best),
         ("exaone4", {"sliding_window": 2048}),
         ("glm", {"rms_norm_eps": 1e-5}),
         ("gpt_oss", {"rope_parameters": YARN | {"truncate": True}}),
+        ("mistral", {"sliding_window": None}),
         ("qwen3_moe", {"norm_topk_prob": True}),
     ],
 )
@@ -94,6 +112,17 @@ def test_llama_cpp(architecture, mistake):
         reply = client.post("/completion", json={"prompt": PROMPT, "n_predict": 1, "n_probs": 20}).json()
     top = [(one["id"], one["logprob"]) for one in reply["completion_probabilities"][0]["top_logprobs"]]
     assert error(top, folder, {}) > 10 * error(top, folder, mistake)
+
+
+def test_llama_cpps_flash_attention_loses_its_sum_when_it_decodes_after_16000_tokens():
+    folder, prompt, errors = seeded_in_ascii("ministral3"), PROMPT * 160, {}
+    for flash in ("on", "off"):
+        with llama_server(converted(folder), f"--ctx-size 16384 --parallel 1 --flash-attn {flash}") as client:
+            request = {"prompt": prompt, "n_predict": 2, "n_probs": 20, "temperature": 0}
+            first, second = client.post("/completion", json=request).json()["completion_probabilities"]
+        top = [(one["id"], one["logprob"]) for one in second["top_logprobs"]]
+        errors[flash] = error(top, folder, {}, [*prompt, first["id"]])
+    assert errors["on"] > 10 * errors["off"]
 
 
 def test_llama_cpp_streams_no_text_that_it_held_back_for_a_stop_string():

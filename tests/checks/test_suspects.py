@@ -52,6 +52,10 @@ def test_a_suspect_that_does_not_explain_a_failure_is_not_named(errors):
     assert named(fit("theta", GROSS, errors), faulty=BOTH) == []
 
 
+def test_a_suspect_is_not_named_for_a_small_share_of_an_error_in_a_block_that_passed():
+    assert named(fit("interleave", GROSS, [0, GROSS + draw(3, 150 * UNIT)])) == []
+
+
 def test_of_two_that_fit_the_better_is_named_and_an_equal_one_is_mentioned():
     errors, near = [GROSS, GROSS], GROSS + draw(3, UNIT)
     assert named(fit("near", near, errors), fit("right", GROSS, errors), faulty=BOTH) == [("right", BOTH)]

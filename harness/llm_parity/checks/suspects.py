@@ -77,7 +77,8 @@ def _followed(fit: SuspectFit, faulty: Collection[str], limits: Limits) -> Follo
         if (explains_a_fault or _has_direction(every, fixed.SUSPECT_SIGMAS)) and not any(map(_rules_out, every)):
             return Followed(fit, every)
     # A kernel may go wrong in one layer. Where the block failed anyway, that is no reason to blame the config.
-    alone = [p for p in every if p.name not in faulty and _has_direction([p], fixed.SUSPECT_SIGMAS * 4 / 3)]
+    explained = (p for p in every if p.name not in faulty and _leaves_only_noise(p, limits))
+    alone = [p for p in explained if _has_direction([p], fixed.SUSPECT_SIGMAS * 4 / 3)]
     return Followed(fit, alone) if alone else None
 
 

@@ -73,7 +73,8 @@ def read_graphs(folder: Path, tokens: int, positions: int) -> list[Graph]:
 
     def fits(graph: Graph, rows: list[Row]) -> bool:
         has_tokens = indexes(graph, tokens) == [row.token for row in rows]
-        return has_tokens and indexes(graph, positions) in ([], [row.position for row in rows])
+        # M-RoPE has further axes after the first.
+        return has_tokens and indexes(graph, positions)[: len(rows)] in ([], [row.position for row in rows])
 
     graphs = [graph for _, of_batch in batches for graph in of_batch]
     for split in _SPLITS:
