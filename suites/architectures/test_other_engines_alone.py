@@ -97,7 +97,7 @@ def llama_server(file, flags="--ctx-size 512 --flash-attn off --cache-type-k f32
 @pytest.mark.parametrize(
     ("architecture", "mistake"),
     [
-        ("afmoe", {"mup_enabled": True}),
+        ("afmoe", {"mup_enabled": True, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}),
         ("deepseek_v2", with_groups_scored_by_their_two_best),
         ("exaone4", {"sliding_window": 2048}),
         ("glm", {"rms_norm_eps": 1e-5}),

@@ -57,3 +57,8 @@ def test_the_context_is_as_transformers_reads_the_older_rope_scaling(tmp_path, m
     del config["rope_parameters"]
     path.write_text(json.dumps(config | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 1e6}))
     assert find(str(tmp_path)).context == context
+
+
+def test_a_gate_that_is_defined_last_is_not_taken_for_the_output_projection():
+    lasts = find(str(seeded("afmoe"))).layout.last_projections
+    assert {name.rpartition(".")[2] for name in lasts} == {"o_proj", "down_proj"}

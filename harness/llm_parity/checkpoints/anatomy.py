@@ -182,9 +182,9 @@ def _towers(module: nn.Module, path: str, for_text: list[str]) -> Iterator[str]:
 
 
 def _last_projections(modules: dict[str, nn.Module], blocks: dict[str, Kind], config: Any) -> Iterator[str]:
-    """Yield each block's output projections, by the model's plan for tensor parallelism, or else its last one."""
+    """Yield each block's output projections, by the plan for tensor parallelism, by name, or else its last one."""
     plan = getattr(config, "base_model_tp_plan", None) or {}
-    leaves = {pattern.rpartition(".")[2] for pattern, style in plan.items() if "rowwise" in style}
+    leaves = {"o_proj", *(pattern.rpartition(".")[2] for pattern, style in plan.items() if "rowwise" in style)}
     for block in (name for name, kind in blocks.items() if kind != "projection"):
         linears = [name for name, module in modules[block].named_modules(prefix=block) if _is_linear(module)]
         yield from [name for name in linears if name.rpartition(".")[2] in leaves] or linears[-1:]
