@@ -17,7 +17,7 @@ from llm_parity.worker.parity_worker.probes.messages import Answer, Failed, Fini
 from llm_parity.worker.parity_worker.probes.replies import reply_of
 
 FILES = sorted(Path(worker.__file__).parent.rglob("*.py"))
-OF_ANY_ENGINE = {"torch", "safetensors", "transformers", "peft", "vllm", "parity_worker", "parity_toolchain"}
+OF_ANY_ENGINE = {"sglang", "torch", "safetensors", "transformers", "peft", "vllm", "parity_worker", "parity_toolchain"}
 
 
 def test_it_is_python_3_10_and_imports_only_what_an_engine_has():
