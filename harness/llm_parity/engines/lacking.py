@@ -43,6 +43,7 @@ _SIGNS = {
         "This build of the engine has no kernel for FP8 with one scale for a tensor. Use a GPU, or scale by channel."
     ),
     r"(?i)out of memory|OutOfMemory|Cannot allocate memory|Free memory on device": _ROOM,
+    r"less than desired CPU memory utilization": "Free some memory, or lower --gpu-memory-utilization.",
     r"No space left|Disk quota exceeded": "Free some space (`parity cache prune`), or use another disk (PARITY_CACHE).",
     r"429 (Client Error|Too Many Requests)|LocalEntryNotFoundError|couldn't connect to 'http|GatedRepoError": (
         "The engine could not read the model from the hub. Try again, or set HF_HUB_OFFLINE=1 to use the download."

@@ -60,8 +60,12 @@ class ServerStatements(Statements):
             return ["llm = Server(URL)"]
         values = {"model": self._served, "dtype": repr(self._dtype), "adapter": "adapters[0]"}
         placeholders = "".join(f", {name}={value}" for name, value in values.items() if f"{{{name}}}" in case.launch)
-        lines = [f"llm = serve(COMMAND, {case.launch_folder!r}{placeholders})"]
-        return [*lines, "models[None] = llm.call('/v1/models')['data'][0]['id']"] if self._derived_format else lines
+        # The smallest command may serve the model under another name than the first did.
+        return [
+            f"llm = serve(COMMAND, {case.launch_folder!r}{placeholders})",
+            "served_names = [card['id'] for card in llm.call('/v1/models')['data']]",
+            "models[None] = models[None] if models[None] in served_names else served_names[0]",
+        ]
 
     def _judging_text(self, fault: TextFault) -> list[str]:
         return [
