@@ -1,11 +1,11 @@
 """What the worker can be asked about a loaded model, whichever engine has it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .identity import hash_arguments
-from .messages import Completion, Generate, HashArguments, Load, Loaded, ReloadWeights, Tokenise, Tokenised
+from .messages import Completion, Generate, HashArguments, Load, Loaded, ReloadWeights, Request, Tokenise, Tokenised
 from .probes.messages import (
     Answer,
     Failed,
@@ -27,6 +27,14 @@ TOKENS_UNTIL_ABORTED = 16
 def all_but_adapter(folder: str, names: list[str]) -> list[str]:
     """Return what a copy leaves out. A trainer's folder also has checkpoints and optimiser states."""
     return [name for name in names if not name.startswith("adapter_")]
+
+
+def batches_of(call: Generate, forget_prefixes: Callable[[], None]) -> Iterator[dict[int, Request]]:
+    """Yield each batch's requests by their index. It starts on an empty cache, unless that is to stay warm."""
+    for order, number in enumerate(sorted({request.batch for request in call.requests})):
+        if order == 0 or not call.warm_cache:
+            forget_prefixes()
+        yield {index: request for index, request in enumerate(call.requests) if request.batch == number}
 
 
 class Model:
@@ -104,3 +112,15 @@ class Model:
         yield
         if start:
             self.tell_ranks(Finish())
+
+
+class Attached(Model):
+    """An engine that someone else started and goes on using. It stands before the engine's own class."""
+
+    def generate(self, call: Generate) -> list[Completion]:
+        try:
+            return super().generate(call)
+        except BaseException:
+            with contextlib.suppress(Exception):  # No probe may stay in the engine, also after Ctrl-C.
+                self.on_ranks(Finish())
+            raise

@@ -1,16 +1,16 @@
 """An SGLang that someone else started and goes on using."""
 
-import contextlib
 from dataclasses import replace
 from typing import Any
 
-from ..messages import Completion, Generate, Request
-from ..probes.messages import Finish, ProbeWeights
+from ..messages import Generate, Request
+from ..model import Attached
+from ..probes.messages import ProbeWeights
 from ..wire import Call
 from .model import SglangModel, adapter_number
 
 
-class AttachedModel(SglangModel):
+class AttachedModel(Attached, SglangModel):
     def __init__(self, engine: Any, lora_name: str | None) -> None:
         super().__init__()
         self._engine, self._lora_name = engine, lora_name or ""
@@ -19,14 +19,6 @@ class AttachedModel(SglangModel):
         if isinstance(call, ProbeWeights) and call.adapter is not None:  # Generating has put the adapter in place.
             return self.on_ranks(replace(call, adapter=adapter_number(self._engine.tokenizer_manager, self._lora_name)))
         return super().answer(call)
-
-    def generate(self, call: Generate) -> list[Completion]:
-        try:
-            return super().generate(call)
-        except BaseException:
-            with contextlib.suppress(Exception):  # No probe may stay in the engine, also after Ctrl-C.
-                self.on_ranks(Finish())
-            raise
 
     def _adapter_name(self, adapter: int) -> str:
         return self._lora_name

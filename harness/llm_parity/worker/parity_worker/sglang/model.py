@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import BadArgumentError, EngineError, is_own
 from ..identity import identify_sglang
 from ..messages import Completion, Generate, Greeting, Load, Loaded, Request, Tokenise, Tokenised
-from ..model import SHORT_PROMPT, TOKENS_UNTIL_ABORTED, TOP_LOGPROBS, Model, all_but_adapter
+from ..model import SHORT_PROMPT, TOKENS_UNTIL_ABORTED, TOP_LOGPROBS, Model, all_but_adapter, batches_of
 from ..probes.messages import ExpectRequests, ProbeCall, ProbeReply
 from ..wire import Result
 from .messages import DescribeRunner, PlanTraffic
@@ -92,10 +92,7 @@ class SglangModel(Model):
     def generate(self, call: Generate) -> list[Completion]:
         completions: dict[int, Completion] = {}
         with self.recording(call.recording), tempfile.TemporaryDirectory() as scratch:
-            for order, number in enumerate(sorted({request.batch for request in call.requests})):
-                if order == 0 or not call.warm_cache:
-                    self._forget_prefixes()
-                batch = {index: request for index, request in enumerate(call.requests) if request.batch == number}
+            for batch in batches_of(call, self._forget_prefixes):
                 with contextlib.ExitStack() as loaded:
                     adapters = [self._adapter_for(request, call, scratch, loaded) for request in batch.values()]
                     completions.update(zip(batch, self._run_batch(batch, adapters, call), strict=True))

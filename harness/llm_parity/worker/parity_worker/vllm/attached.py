@@ -1,18 +1,18 @@
 """A vLLM that someone else started and goes on using."""
 
-import contextlib
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..messages import Completion, Generate, Request
-from ..probes.messages import Finish, ProbeWeights
+from ..messages import Request
+from ..model import Attached
+from ..probes.messages import ProbeWeights
 from ..wire import Call
 from .model import VllmModel
 
 
-class AttachedModel(VllmModel):
+class AttachedModel(Attached, VllmModel):
     def __init__(self, llm: Any, rpc_method: str | Callable[..., str], lora_request: Any) -> None:
         super().__init__()
         self._llm, self._rpc_method, self._owners_lora_request, self._salt = llm, rpc_method, lora_request, ""
@@ -22,14 +22,6 @@ class AttachedModel(VllmModel):
             # Generating has put the adapter in place. The probes know it by its id, less one.
             return self.on_ranks(replace(call, adapter=self._owners_lora_request.lora_int_id - 1))
         return super().answer(call)
-
-    def generate(self, call: Generate) -> list[Completion]:
-        try:
-            return super().generate(call)
-        except BaseException:
-            with contextlib.suppress(Exception):  # No probe may stay in the engine, also after Ctrl-C.
-                self.on_ranks(Finish())
-            raise
 
     def _lora_request(self, adapter: int, one_name: bool = False) -> Any:
         return self._owners_lora_request

@@ -16,7 +16,7 @@ from .. import wire
 from ..errors import is_own
 from ..identity import identify_vllm
 from ..messages import Completion, Generate, Greeting, Load, Loaded, Request, Tokenise, Tokenised
-from ..model import SHORT_PROMPT, TOKENS_UNTIL_ABORTED, TOP_LOGPROBS, Model, all_but_adapter
+from ..model import SHORT_PROMPT, TOKENS_UNTIL_ABORTED, TOP_LOGPROBS, Model, all_but_adapter, batches_of
 from ..probes.messages import ExpectRequests, ProbeCall, ProbeReply
 from ..wire import Result
 from . import versions
@@ -112,10 +112,7 @@ class VllmModel(Model):
     def generate(self, call: Generate) -> list[Completion]:
         completions: dict[int, Completion] = {}
         with self.recording(call.recording), tempfile.TemporaryDirectory() as scratch:
-            for order, number in enumerate(sorted({request.batch for request in call.requests})):
-                if order == 0 or not call.warm_cache:
-                    self._forget_prefixes()
-                batch = {index: request for index, request in enumerate(call.requests) if request.batch == number}
+            for batch in batches_of(call, self._forget_prefixes):
                 adapters = [
                     self._lora_request_for(request, call.one_adapter_name, f"{scratch}/adapter")
                     for request in batch.values()
