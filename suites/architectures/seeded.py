@@ -18,10 +18,10 @@ _MOST_PARAMETERS = 10**8
 def seeded(model_type, **overrides):
     """`overrides` replace settings of the config."""
     settings = settings_for(model_type) | overrides
-    return built(model_type, lambda folder: _write(model_type, settings, folder), settings)
+    return built(model_type, lambda folder: write(model_type, settings, folder), settings)
 
 
-def _write(model_type, settings, folder):
+def write(model_type, settings, folder):
     kind = AutoModelForImageTextToText if is_multimodal(model_type) else AutoModelForCausalLM
     with quietly(), torch.no_grad():
         config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
@@ -34,7 +34,7 @@ def _write(model_type, settings, folder):
         for name, values in model.state_dict().items():
             _fill(name, values)
         model.bfloat16().save_pretrained(folder)
-        _byte_tokenizer().save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
 
 
 def _fill(name, values):
@@ -47,8 +47,8 @@ def _fill(name, values):
         values += _SPREAD * torch.randn(values.shape)
 
 
-def _byte_tokenizer():
+def byte_tokenizer(**special):
     alphabet = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(alphabet)}, [("a", "b")]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", **special)

@@ -19,6 +19,7 @@ from llm_parity.pipeline.record.text_query import text_query_for
 from llm_parity.records.bisection import Blame
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
+from llm_parity.records.workload import Workload
 from llm_parity.system import cache, processes, secrets
 
 _ONE_STEP = 1.5
@@ -44,7 +45,7 @@ def script(
     case, writer, text = prepared.case, repro_writer(prepared.case, engine), None
     if fault.kind == "api":
         text = api_writer.script(prepared, engine, fault)
-    elif writer and fault.kind != "checkpoint" and not prepared.workload.api:
+    elif writer and fault.kind != "checkpoint" and _has_tokens_only(prepared.workload):
         shown: NumericFault | TextFault | None = None
         if fault.kind == "numeric":
             shown = _numeric_fault(prepared, fault, limits, blames)
@@ -52,6 +53,10 @@ def script(
             shown = _text_fault(prepared)
         text = writer.script(ReproCase(case, prepared.files.sources, prepared.deployment, prepared.workload, shown))
     return text or _WITH_THE_HARNESS.format(command=command_for(without_secrets(case)))
+
+
+def _has_tokens_only(workload: Workload) -> bool:
+    return not (workload.api or workload.pooling or workload.with_images)
 
 
 def arguments_of(prepared: PreparedCase, engine: EngineIdentity) -> dict[str, Any]:
@@ -62,7 +67,7 @@ def arguments_of(prepared: PreparedCase, engine: EngineIdentity) -> dict[str, An
 
 def _text_fault(prepared: PreparedCase) -> TextFault:
     tokenizer = prepared.files.tokenizer
-    query = text_query_for(prepared.case.prompts, tokenizer, prepared.context, with_tools=True)
+    query = text_query_for(prepared.case.text_prompts, tokenizer, prepared.context, with_tools=True)
     chats = [chat | {"messages": tokenizer.for_template(chat["messages"])} for chat in query.whole_chats]
     return TextFault(tokenizer.owner.source, query.texts, chats, sorted(tokenizer.stop_tokens))
 

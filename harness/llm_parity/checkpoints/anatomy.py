@@ -15,8 +15,10 @@ from llm_parity.checkpoints.context import context_in, rope_in
 from llm_parity.checkpoints.conversions import Conversions
 from llm_parity.checkpoints.layout import Layout, Mixture, Shapes, is_within
 from llm_parity.checkpoints.skeleton import auto_class, load_config, quietly
+from llm_parity.checkpoints.stages import is_norm, stages_of
 from llm_parity.errors import InputError, describe
 from llm_parity.records.measurements import Kind
+from llm_parity.records.pooling import Task
 
 _KINDS: dict[Kind, str] = {
     "mixer": r"Linear_?Att|Lightning|Delta|(MambaLayer|Mixer|Conv)$",
@@ -24,6 +26,8 @@ _KINDS: dict[Kind, str] = {
     "mlp": r"(?i)mlp|feed_?forward|ffn|moe|expert|router",
 }
 _FINAL_NORM = re.compile(r"final\w*|norm(_f)?|ln_f|ln_out")
+_UNUSED_POOLER = r"^pooler\."
+_OF_PRETRAINING = (r"^(lm_head|cls)\.", r"position_ids$", r"pooler\.dense\.")
 _ROUTER = re.compile(r"(.*?\.(gate|router))\.")
 
 
@@ -33,13 +37,13 @@ def layout_of(checkpoint: ConfigSource, stored: Shapes) -> Layout | None:
     if checkpoint.config["model_type"] not in CONFIG_MAPPING and not has_own_code:
         return None
     config = load_config(checkpoint, checkpoint.trusted)
-    kind = auto_class(config)
+    kind = auto_class(config, checkpoint.task)
     if type(config) not in kind._model_mapping and not has_own_code:
         return None
     try:
         with quietly(), torch.device("meta"):
             model = kind.from_config(config, trust_remote_code=checkpoint.trusted)
-            return _described(model, stored)
+            return _described(model, stored, checkpoint.task)
     except ImportError:
         return None  # Loading the reference says which package it lacks.
     except Exception as error:
@@ -47,13 +51,14 @@ def layout_of(checkpoint: ConfigSource, stored: Shapes) -> Layout | None:
         raise InputError(f"{problem}. Fix it, or export it again with save_pretrained.") from None
 
 
-def _described(model: Any, stored: Shapes) -> Layout:
+def _described(model: Any, stored: Shapes, task: Task) -> Layout:
     modules = dict(model.named_modules(remove_duplicate=False))
     names = {id(module): name for name, module in reversed(modules.items())}
     layers = _layers(modules, model.config.get_text_config())
     owners = [name for name, module in modules.items() if isinstance(module, PreTrainedModel) and name]
     decoder = max((name for name in owners if is_within(layers, name)), key=len, default=layers.rpartition(".")[0])
-    embedding, head = names[id(model.get_input_embeddings())], names[id(model.get_output_embeddings())]
+    embedding = names[id(model.get_input_embeddings())]
+    head = names[id(model.get_output_embeddings())] if task == "generate" else ""
     blocks = {
         name: kind for index in range(len(modules[layers])) for name, kind in _blocks(modules, f"{layers}.{index}")
     }
@@ -65,6 +70,8 @@ def _described(model: Any, stored: Shapes) -> Layout:
     routes = dict(sorted(conversions.routes(saved).items(), key=lambda item: places[item[1].parameter]))
     by_route = {route: name for name, route in routes.items()}
     optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    optional = [*optional, *([_UNUSED_POOLER] if task == "embed" else [])]
+    ignored = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()), *([] if head else _OF_PRETRAINING)]
     needed = [
         name
         for name, route in routes.items()
@@ -82,6 +89,8 @@ def _described(model: Any, stored: Shapes) -> Layout:
     ]
     is_multimodal = model.config.get_text_config() is not model.config
     text_config = model.config.get_text_config().to_dict()
+    towers = tuple(_towers(model, "", [decoder, embedding, head])) if is_multimodal and head else ()
+    staged = [name for name in towers if name in modules] if head else [names[id(model.base_model)]]
     return Layout(
         model_class=type(model).__name__,
         decoder=decoder,
@@ -93,7 +102,8 @@ def _described(model: Any, stored: Shapes) -> Layout:
         embedding=embedding,
         final_norm=_final_norm(modules, layers.rpartition(".")[0]),
         head=head,
-        towers=tuple(_towers(model, "", [decoder, embedding, head])) if is_multimodal else (),
+        towers=towers,
+        stages={stage: kind for name in staged for stage, kind in stages_of(modules[name], name)},
         blocks=blocks,
         blocks_with_qkv_taps=frozenset(
             name for name in blocks if any(map(calls_attention_kernel, modules[name].modules()))
@@ -106,7 +116,7 @@ def _described(model: Any, stored: Shapes) -> Layout:
         converted=frozenset(name for name, route in routes.items() if route.pattern),
         projections=frozenset(projections),
         transposed=frozenset(name for name in projections if isinstance(modules[owner[name]], Conv1D)),
-        ignored=tuple(sorted(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())),
+        ignored=tuple(sorted(ignored)),
     )
 
 
@@ -116,10 +126,6 @@ def calls_attention_kernel(module: nn.Module) -> bool:
 
 def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, (nn.Linear, Conv1D))
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return "norm" in type(module).__name__.lower() and not any(values.ndim > 2 for values in module.parameters())
 
 
 def _layers(modules: dict[str, nn.Module], text_config: Any) -> str:
@@ -142,7 +148,7 @@ def _blocks(modules: dict[str, nn.Module], parent: str) -> Iterator[tuple[str, K
         )
         if isinstance(child, nn.ModuleList) or holds_blocks:
             yield from _blocks(modules, name)
-        elif _is_norm(child):
+        elif is_norm(child):
             yield name, "norm"
         elif _is_linear(child) and leaf != "router":
             yield name, "projection"
@@ -166,7 +172,7 @@ def _mixtures(modules: dict[str, nn.Module], layers: str) -> Iterator[tuple[int,
 
 
 def _final_norm(modules: dict[str, nn.Module], parent: str) -> str | None:
-    norms = [leaf for leaf, child in modules[parent].named_children() if _is_norm(child)]
+    norms = [leaf for leaf, child in modules[parent].named_children() if is_norm(child)]
     leaf = next(reversed([*filter(_FINAL_NORM.fullmatch, norms)] or norms), None)
     return f"{parent}.{leaf}".lstrip(".") if leaf else None
 

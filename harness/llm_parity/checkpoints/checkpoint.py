@@ -14,8 +14,10 @@ from llm_parity.checkpoints.layout import Layout, Shapes
 from llm_parity.checkpoints.layout_cache import cached_layout
 from llm_parity.checkpoints.schemes import declared, keys
 from llm_parity.checkpoints.schemes.declared import Declared, UnknownSchemeError
+from llm_parity.checkpoints.tasks import module_folders, task_of
 from llm_parity.checkpoints.tensor_files import TensorInfo, list_tensors, read_tensor, refuse_pointer
 from llm_parity.errors import InputError
+from llm_parity.records.pooling import Task
 from llm_parity.system import cache
 from llm_parity.system.files import read_json
 
@@ -87,6 +89,17 @@ class Checkpoint:
             return {}
         refuse_pointer(self.folder / name)
         return read_json(self.folder / name, limit_mb=256)
+
+    @cached_property
+    def task(self) -> Task:
+        return "generate" if self.is_adapter or self.gguf else task_of(self.folder, self.config)
+
+    @cached_property
+    def module_files(self) -> list[str]:
+        """The files of sentence-transformers' pooling and dense layers, which lie in folders of their own."""
+        folders = [] if self.gguf else module_folders(self.folder)
+        paths = (path for name in folders for path in sorted((self.folder / name).glob("*")) if path.is_file())
+        return [path.relative_to(self.folder).as_posix() for path in paths]
 
     @cached_property
     def layout(self) -> Layout | None:
@@ -271,7 +284,7 @@ class Checkpoint:
     @cached_property
     def hashes(self) -> dict[str, str]:
         names = [self.gguf] if self.gguf else [*self.small_files, *filter(None, [self.index_file]), *self.weight_files]
-        return {name: cache.file_sha256(self.folder / name) for name in sorted(names)}
+        return {name: cache.file_sha256(self.folder / name) for name in sorted([*names, *self.module_files])}
 
     @property
     def fingerprint(self) -> str:

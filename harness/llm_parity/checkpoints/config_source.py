@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, Protocol
 
+from llm_parity.records.pooling import Task
+
 CONFIG = "config.json"
 
 
@@ -15,6 +17,9 @@ class ConfigSource(Protocol):
 
     @property
     def config(self) -> dict[str, Any]: ...
+
+    @property
+    def task(self) -> Task: ...
 
     @property
     def trusted(self) -> bool: ...

@@ -7,10 +7,10 @@ from pathlib import Path
 from llm_parity.checkpoints import hub
 from llm_parity.checkpoints.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint, in_folder
 from llm_parity.checkpoints.near_miss import what_is_near
+from llm_parity.checkpoints.tasks import unknown_class
 from llm_parity.checkpoints.tensor_files import refuse_pointer
 from llm_parity.errors import InputError
 
-_OTHER_TASK = re.compile(r"(?<!Head)(?<!LM)Model$|Classification$|MaskedLM$|QuestionAnswering$")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -104,16 +104,9 @@ def require_weights(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def require_generative(model: Checkpoint) -> None:
-    """Refuse a model that does not generate text.
-
-    Engines go by these signs too, and would serve it for embeddings or scores.
-    """
-    classes = [str(name) for name in model.config.get("architectures") or ()]
-    if "modules.json" in model.files and b"Pooling" in (model.folder / "modules.json").read_bytes():
-        sign = "its modules.json pools the tokens into an embedding"
-    elif classes and "auto_map" not in model.config and all(map(_OTHER_TASK.search, classes)):
-        sign = f"config.json calls it a {classes[0]}"
-    else:
-        return
-    raise InputError(f"Only models that generate text can be checked, and {model.source} does not: {sign}.")
+def require_known_task(model: Checkpoint) -> None:
+    if model.task == "generate" and (name := unknown_class(model.config)):
+        raise InputError(
+            f"{model.source} is a {name}, which answers for each token. Only models that generate, embed, rerank or "
+            "classify a whole text can be checked."
+        )

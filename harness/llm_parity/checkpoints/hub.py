@@ -10,6 +10,7 @@ from typing import Any
 import tenacity
 
 from llm_parity.checkpoints.checkpoint import SMALL_SUFFIXES, Checkpoint, in_folder
+from llm_parity.checkpoints.tasks import module_folders
 from llm_parity.checkpoints.tensor_files import DTYPES, TensorInfo
 from llm_parity.errors import InputError, describe
 
@@ -76,6 +77,9 @@ def _without_weights(repo: str, revision: str | None) -> Checkpoint:
         raise InputError(f"{repo} has no config.json. For a GGUF file, download it and give its path.")
     paths = _for_each(small, lambda name: hf_hub_download(repo, name, revision=commit))
     checkpoint = Checkpoint(repo, Path(paths[small[0]]).parent, files, commit)
+    folders = tuple(f"{name}/" for name in module_folders(checkpoint.folder))
+    of_modules = [item.rfilename for item in info.siblings or () if item.rfilename.startswith(folders)]
+    _for_each(of_modules, lambda name: hf_hub_download(repo, name, revision=commit))
     absent = [name for name in checkpoint.weight_files if not (checkpoint.folder / name).is_file()]
     return replace(checkpoint, remote_sizes=_for_each(absent, size), remote_tensors=_for_each(absent, header))
 

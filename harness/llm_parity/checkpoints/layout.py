@@ -39,8 +39,11 @@ class Layout(Record):
     embedding: str
     final_norm: str | None
     head: str
+    """Empty for a model that does not generate."""
     towers: tuple[str, ...]
     """What a multimodal model has for other input than text."""
+    stages: dict[str, Kind]
+    """The modules of those towers that are replayed one by one. For a model without a head, all of its own."""
     blocks: dict[str, Kind]
     """The modules that the layers are made of."""
     blocks_with_qkv_taps: frozenset[str]
@@ -113,6 +116,8 @@ class Layout(Record):
     def block_of(self, name: str) -> str:
         """Return the block that a tensor or an inner module belongs to."""
         inner, layer = self.parameters.get(name, name), self.layer_of(name)
+        if stage := next((stage for stage in self.stages if is_within(inner, stage)), None):
+            return stage
         if layer is None:
             return re.sub(r"\.(weight|bias)$", "", inner)
         while inner not in self.blocks and inner != self.layer(layer):
@@ -125,8 +130,10 @@ class Layout(Record):
 
         def place(block: str) -> tuple[int, int]:
             layer = self.layer_of(block)
+            if layer is None and block in (self.final_norm, self.head):
+                return self.depth, block == self.head
             if layer is None:
-                return (self.depth, block == self.head) if block in (self.final_norm, self.head) else (-1, 0)
+                return (-2, order.index(block)) if self.is_in_tower(block) and block in order else (-1, 0)
             # A layer's own name stands for its residual sums, and comes last.
             return layer, order.index(block) if block in self.blocks and block in order else len(order)
 

@@ -10,13 +10,16 @@ from llm_parity.errors import InputError
 from llm_parity.system import cache
 from llm_parity.system.files import write_whole
 
-_CODE = [Path(__file__).with_name(f"{name}.py") for name in ("anatomy", "context", "conversions", "layout", "skeleton")]
+_CODE = [
+    Path(__file__).with_name(f"{name}.py")
+    for name in ("anatomy", "stages", "context", "conversions", "layout", "skeleton")
+]
 
 
 def cached_layout(model: ConfigSource, stored: Shapes) -> Layout | None:
     has_own_code = model.trusted and "auto_map" in model.config
     code = [cache.file_sha256(path) for path in _CODE]
-    path = cache.area("layouts") / cache.digest(model.config, stored, version("transformers"), code)
+    path = cache.area("layouts") / cache.digest(model.config, model.task, stored, version("transformers"), code)
     with contextlib.suppress(OSError, ValueError):
         if not has_own_code:
             return Layout.model_validate_json(path.read_bytes())

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from llm_parity.checkpoints.config_source import ConfigSource
 from llm_parity.errors import InputError, describe
+from llm_parity.records.pooling import Task
 
 _MULTIMODAL = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
@@ -48,7 +49,9 @@ def load_config(model: ConfigSource, trust_remote_code: bool) -> Any:
     return config
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(config: Any, task: Task = "generate") -> Any:
     """Return the Auto class for a config. Most multimodal models are not among transformers' causal language models."""
+    if task != "generate":
+        return transformers.AutoModel if task == "embed" else transformers.AutoModelForSequenceClassification
     is_wrapped = config.get_text_config() is not config
     return AutoModelForImageTextToText if is_wrapped and type(config) in _MULTIMODAL else AutoModelForCausalLM

@@ -22,7 +22,8 @@ def stored_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]
 
 
 def copy_small_files(checkpoint: Checkpoint, folder: Path) -> None:
-    for name in checkpoint.small_files:
+    for name in (*checkpoint.small_files, *checkpoint.module_files):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(checkpoint.folder / name, folder / name)
 
 

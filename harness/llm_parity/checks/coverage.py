@@ -57,7 +57,7 @@ def with_reach(coverage: Coverage, capture: Capture, answers: Answers, measured:
     if not answers.api and (unsent := [name for prompt in capture.case.prompts for name in prompt.parameters or ()]):
         way_out = "Use --scenario standard" if traits.is_server else "Check a server, with --launch or its URL"
         not_covered += (f"The parameters of your requests ({listing(dict.fromkeys(unsent), 12)}). {way_out}.",)
-    paths = (*_of_batches(run), *(_PATHS[name] for name in taken))
+    paths = (*_of_batches(run), *(_PATHS[name] for name in taken), *(["images"] if measured.images else []))
     return coverage.but(longest_sequence=longest, paths=paths, not_covered=not_covered)
 
 
@@ -123,7 +123,9 @@ def _of_the_engine(plan: Plan, measured: Measured) -> Iterator[str]:
     if plan.from_cache and measured.layout:
         yield from _unread(plan, measured.layout)
     if measured.layout and measured.layout.towers:
-        yield "Images and audio. No option covers them yet."
+        if not measured.images:
+            yield "Images. Use --scenario images, on vLLM or its server. It needs the model's processor."
+        yield "Audio and video. No option covers them."
 
 
 def _unread(plan: Plan, layout: Layout) -> Iterator[str]:

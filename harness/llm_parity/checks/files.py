@@ -27,7 +27,7 @@ def check_files(measured: Measured, plan: Plan, dtype: str | None) -> tuple[list
     if measured.has_weight_files and not any(finding.code in _BEYOND_LORA for finding in measured.inspection):
         findings += lost_to_rounding(measured.numbers, dtype)
     findings += [*_kernel_notes(plan.kernels or ()), *measured.not_finite_tensors]
-    if measured.layout and measured.layout.towers:
+    if measured.layout and measured.layout.towers and not measured.images:
         findings.append(info("checkpoint", "tower-not-checked", _TOWER.format(listing(measured.layout.towers))))
     return findings, gaps
 

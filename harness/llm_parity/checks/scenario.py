@@ -148,8 +148,14 @@ def _weight_reload(run: Run) -> Shown:
     )
 
 
+def _images(run: Run) -> Shown:
+    count = sum(len(request.chat.images) for request in run.workload.requests if request.chat)
+    return count, f"{len(run.workload.with_images)} prompts had {count} images"
+
+
 _EVIDENCE: dict[str, Callable[[Run], Shown]] = {
     "long": _long,
+    "images": _images,
     "stop": _stop,
     "batch": _batch,
     "prefix-cache": _prefix_cache,

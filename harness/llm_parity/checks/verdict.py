@@ -9,8 +9,9 @@ from llm_parity.checks.api.judging import ApiJudgement, judge_api
 from llm_parity.checks.applying import apply_checks, checkpoint_result, exchanges_of, ran_past_turn, untried_risks
 from llm_parity.checks.coverage import with_reach
 from llm_parity.checks.files import check_files
+from llm_parity.checks.images import check_images
 from llm_parity.checks.limits import Limits
-from llm_parity.checks.result import CheckResult
+from llm_parity.checks.result import CheckResult, not_run
 from llm_parity.checks.shortfalls import shortfalls
 from llm_parity.measure.captures import Measured
 from llm_parity.records.capture import Answers, Capture, Failure
@@ -28,11 +29,12 @@ from llm_parity.records.finding import (
     listing,
     warning,
 )
+from llm_parity.records.images import IMAGES, PROCESSOR
 from llm_parity.records.symptoms import NOT_COMPARED, OUTPUT_CHECKS, Symptom, in_requests, symptom_of
 from llm_parity.records.workload import Workload
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 
-_VERDICTS: dict[CheckState, Verdict] = {"passed": "pass", "failed": "diverged", "not-run": "inconclusive"}
+VERDICTS: dict[CheckState, Verdict] = {"passed": "pass", "failed": "diverged", "not-run": "inconclusive"}
 _NOT_RUN: CheckState = "not-run"
 _ABOUT_A_TENSOR = {"tensor-missing", "tensor-shape", "tensor-not-finite", "conversion-tensor"}
 _ABOUT_A_TENSOR |= {"quantisation-mismatch", "quantisation-state"}
@@ -46,11 +48,12 @@ class Judgement:
     coverage: Coverage = field(default_factory=Coverage)
     first_fault: str | None = None
     symptoms: list[Symptom] = field(default_factory=list)
+    applicable: tuple[str, ...] = CHECKS
 
     @property
     def checks(self) -> dict[str, CheckState]:
         states = {result.check: result.state for result in self.results}
-        return dict.fromkeys(CHECKS, _NOT_RUN) | states
+        return dict.fromkeys(self.applicable, _NOT_RUN) | states
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -75,33 +78,39 @@ def judge(
         results.append(api.result)
         gaps += api.gaps
         required |= {API_CHECK} if api.gaps else set()
-    results = [_short_of(result, gaps) for result in results]
+    if measured.images:
+        of_images, image_gaps = check_images(measured.images, answers.plan, tokenizer, limits)
+        results, gaps, required = [of_images, *results], [*gaps, *image_gaps], required | {IMAGES}
+    elif IMAGES in required:
+        results.append(not_run(IMAGES, "no prompt had an image"))
+    results = [short_of(result, gaps) for result in results]
     is_untried = any(gap.check == "checkpoint" for gap in gaps)
-    state = _state_of(results, required)
+    state = state_of(results, required)
     state = "not-run" if is_untried and state == "passed" else state
     files = checkpoint_result(file_findings, state, ran_past_turn(exchanges, tokenizer))
-    results.insert(0, _short_of(files, gaps))
-    verdict = _VERDICTS[_state_of(results, required)]
+    results.insert(0, short_of(files, gaps))
+    verdict = VERDICTS[state_of(results, required)]
     if any(result.check == "gibberish" and result.state == "failed" for result in results):
         verdict = "gibberish"
     findings = [finding for result in results for finding in result.findings]
     if verdict == "inconclusive":
-        findings += _why_inconclusive(_unmet(results, required), gaps)
+        findings += why_inconclusive(unmet(results, required), gaps)
     ran = [result.check for result in results if result.state != "not-run"]
     level = level_of(ran, has_unpaired_blocks=answers.plan.from_cache or bool(measured.numbers.unpaired_blocks))
-    order = [tap.module for tap in answers.plan.taps if tap.part == "output"]
+    order = [block.name for block in measured.images.blocks] if measured.images else []
+    order += [tap.module for tap in answers.plan.taps if tap.part == "output"]
     coverage = Coverage(level=level, positions_asked=asked, positions_compared=compared)
     coverage = with_reach(coverage, capture, answers, measured, tokenizer.has_chat_template)
     if api:
         coverage = coverage.but(
             paths=(*coverage.paths, *api.paths), not_covered=(*coverage.not_covered, *api.not_covered)
         )
-    symptoms = [_located(symptom, measured.layout) for result in results for symptom in result.symptoms]
+    symptoms = [located(symptom, measured.layout) for result in results for symptom in result.symptoms]
     if verdict in FAILURES:
-        short = {*_unmet(results, required), *(gap.check for gap in gaps if gap.check in required)}
-        findings += _failing_parts(symptoms, measured.workload)
+        short = {*unmet(results, required), *(gap.check for gap in gaps if gap.check in required)}
+        findings += failing_parts(symptoms, measured.workload)
         symptoms += _not_compared(short, symptoms, measured)
-    first_fault = _first_faulty_module(findings, measured.layout, order)
+    first_fault = first_faulty_module(findings, measured.layout, order)
     return Judgement(verdict, findings, results, coverage, first_fault, symptoms)
 
 
@@ -120,7 +129,7 @@ def _api(
     return judge_api(measured.workload.api, answers.api, samplers, tokenizer, capture.case.scenario)
 
 
-def _failing_parts(symptoms: list[Symptom], workload: Workload) -> list[Finding]:
+def failing_parts(symptoms: list[Symptom], workload: Workload) -> list[Finding]:
     failing = {request for symptom in symptoms for request in symptom.requests}
     parts = workload.parts_of(failing)
     if not parts:
@@ -132,7 +141,7 @@ def _failing_parts(symptoms: list[Symptom], workload: Workload) -> list[Finding]
     return [info("scenario", "workload-part", f"{text}: requests {listing(sorted(failing), 8)}.")]
 
 
-def _located(symptom: Symptom, layout: Layout | None) -> Symptom:
+def located(symptom: Symptom, layout: Layout | None) -> Symptom:
     if not symptom.where or not (symptom.check in ("layers", "weights") or symptom.code in _ABOUT_A_TENSOR):
         return symptom
     place = symptom.where.removeprefix(adapter_keys.PREFIX)
@@ -151,10 +160,16 @@ def _not_compared(checks: set[str], symptoms: list[Symptom], measured: Measured)
     return [in_requests(check, NOT_COMPARED, lacking if check.startswith("layer") else ()) for check in sorted(checks)]
 
 
-def unjudged(step: str, failure: Failure, inspection: list[Finding] | None = None, asked: int = 0) -> Judgement:
+def unjudged(
+    step: str,
+    failure: Failure,
+    inspection: list[Finding] | None = None,
+    asked: int = 0,
+    checks: tuple[str, ...] = CHECKS,
+) -> Judgement:
     """Return the result of a case in which nothing was compared. `step` is the one that failed."""
     results = [] if inspection is None else [checkpoint_result(inspection, "failed")]
-    skipped = [did_not_run(name, f"the {step} failed") for name in CHECKS[len(results) :]]
+    skipped = [did_not_run(name, f"the {step} failed") for name in checks[len(results) :]]
     cause = error(step, failure.verdict, failure.message).but(ending=failure.ending)
     if failure.verdict in ("inconclusive", "unsupported") and step != "reference":
         cause = cause.but(is_cause=True)  # A mere risk in the files is then not what stopped the case.
@@ -162,20 +177,22 @@ def unjudged(step: str, failure: Failure, inspection: list[Finding] | None = Non
     defects = [finding for finding in errors_in(inspection or ()) if finding.is_cause]
     symptoms = list(map(symptom_of, (cause, *defects)))
     findings = [cause, *(inspection or ()), *skipped]
-    return Judgement(failure.verdict, findings, results, Coverage(positions_asked=asked), symptoms=symptoms)
+    return Judgement(
+        failure.verdict, findings, results, Coverage(positions_asked=asked), symptoms=symptoms, applicable=checks
+    )
 
 
-def _unmet(results: list[CheckResult], required: set[str]) -> list[str]:
+def unmet(results: list[CheckResult], required: set[str]) -> list[str]:
     return [result.check for result in results if result.check in required and result.state == "not-run"]
 
 
-def _state_of(results: list[CheckResult], required: set[str]) -> CheckState:
+def state_of(results: list[CheckResult], required: set[str]) -> CheckState:
     if any(result.state == "failed" for result in results):
         return "failed"
-    return "not-run" if _unmet(results, required) else "passed"
+    return "not-run" if unmet(results, required) else "passed"
 
 
-def _short_of(result: CheckResult, gaps: list[Gap]) -> CheckResult:
+def short_of(result: CheckResult, gaps: list[Gap]) -> CheckResult:
     """Mark a check that compared less than it set out to as not run, unless that was enough to fail."""
     gap = next((gap for gap in gaps if gap.check == result.check), None)
     if gap is None or result.state == "failed":
@@ -213,7 +230,7 @@ def _required_checks(capture: Capture, answers: Answers, measured: Measured) -> 
     return required
 
 
-def _why_inconclusive(unmet: list[str], gaps: list[Gap]) -> list[Finding]:
+def why_inconclusive(unmet: list[str], gaps: list[Gap]) -> list[Finding]:
     firsts = {name: next((gap for gap in gaps if gap.check == name), None) for name in unmet}
     texts = dict.fromkeys(
         f"Not all was compared, since {gap.reason}. {gap.way_out}".strip() for gap in firsts.values() if gap
@@ -223,13 +240,15 @@ def _why_inconclusive(unmet: list[str], gaps: list[Gap]) -> list[Finding]:
     return [warning(name, "required", f"The check {name} is required, and did not run.") for name in unmet]
 
 
-def _first_faulty_module(findings: list[Finding], layout: Layout | None, order: list[str]) -> str | None:
+def first_faulty_module(findings: list[Finding], layout: Layout | None, order: list[str]) -> str | None:
     """Return the first in the order that the data passes through them."""
     places = [
         finding.where.removeprefix(adapter_keys.PREFIX)
         for finding in errors_in(findings)
-        if finding.where and (finding.check in ("layers", "weights") or finding.code in _ABOUT_A_TENSOR)
+        if finding.where and (finding.check in ("layers", "weights", IMAGES) or finding.code in _ABOUT_A_TENSOR)
     ]
+    if PROCESSOR in places:
+        return PROCESSOR
     if layout is None:
         return next((place.removesuffix(".weight") for place in places), None)
     return next(iter(layout.in_order(map(layout.block_of, places), order)), None)

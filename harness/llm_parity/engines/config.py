@@ -42,8 +42,8 @@ class EngineConfig:
     gpu_memory_share: float | None = None
     may_shrink_weights: bool = False
     """It holds less than the files do, by an amount that only it knows."""
-    overrides_task: bool = False
-    """It may run the checkpoint as another kind of model than its config says."""
+    pools: bool = False
+    """The flags ask for embeddings or scores, whatever the checkpoint is for."""
     lora_flags: Mapping[str, object] = field(default_factory=dict)
     """The flags that concern adapters, for messages."""
 

@@ -15,6 +15,7 @@ from llm_parity.records.case import Case
 from llm_parity.records.coverage import Kernel
 from llm_parity.records.finding import Verdict
 from llm_parity.records.internals import Internals, WeightProbe
+from llm_parity.records.pooling import Pooled
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import ApiBehaviour, Output, Reload, Remedies, Tap, TextQuery, TextReply, Trace, ranks_in
 from llm_parity.records.workload import Workload
@@ -115,6 +116,10 @@ class Traits:
     """It can be made to decode given tokens, with given rows in place of its own."""
     scheduler: bool = False
     """Its batches, cache, chunks, compiling and each request's adapter can be set and watched."""
+    takes_images: bool = False
+    """An engine of this kind may be sent a chat with images."""
+    pools: bool = False
+    """It may be asked for embeddings and scores."""
     inside_checks: tuple[str, ...] = ()
     """The checks that its probes serve."""
     taps_split_kernels: bool = False
@@ -172,6 +177,8 @@ class Deployment:
     has_own_kernels: bool = False
     """It is quantised in a way whose arithmetic depends on the kernels that the engine chooses."""
     speculative: bool = False
+    has_tower: bool = False
+    """The model takes images, and the engine is to load its tower."""
     before_reload: tuple[Checkpoint, Workload] | None = None
     """The engine starts on these weights and runs these requests. Then it gets `model` by its own reload route."""
 
@@ -188,6 +195,8 @@ class TraceRequest:
     """The engine decodes these, whatever it would choose."""
     replacements: Path | None = None
     """A safetensors file: for some taps' keys, rows to put in place of the engine's, and `rows` to key them."""
+    tower: tuple[str, ...] | None = None
+    """The modules of the vision tower to record, beside its pixels."""
 
 
 @dataclass(frozen=True)
@@ -208,6 +217,8 @@ class PairingResult:
     """None where any may."""
     from_cache: bool = False
     """The engine is compiled, so the taps are its KV cache and its final hidden state."""
+    tower: tuple[str, ...] = ()
+    """The modules of the vision tower that the engine has too."""
 
 
 @dataclass(frozen=True)
@@ -256,6 +267,8 @@ class Runner(Protocol):
     """The longest sequence that it takes. None for a server that does not say."""
     takes_token_ids: bool
     """It takes prompts as token ids, and answers with them."""
+    can_truncate: bool
+    """It can be asked to cut a text for pooling to the limit."""
     serves_base: bool
     """It takes requests for the base model beside those for the deployment's adapters."""
     other_adapters: list[str]
@@ -263,6 +276,12 @@ class Runner(Protocol):
 
     def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Output]: ...
     def text(self, query: TextQuery) -> TextReply: ...
+
+    def pool(self, workload: Workload) -> list[Pooled]: ...
+
+    @property
+    def most_images(self) -> int:
+        """How many a prompt may have."""
 
 
 class TapSource(Protocol):

@@ -12,9 +12,9 @@ import torch
 from llm_parity.measure.scoring import TOP, log_probabilities
 from llm_parity.records.measurements import Effect, Position
 from llm_parity.records.trace import Generated
-from llm_parity.reference.models.passes import wrapped
 from llm_parity.reference.models.reference import Variant
 from llm_parity.reference.models.streamed import StreamedReference
+from llm_parity.reference.models.wrapping import wrapped
 
 _ROWS_OF_A_CALL = 32
 

@@ -9,6 +9,7 @@ from llm_parity.engines.registry import config_of, unchecked_traits_of
 from llm_parity.errors import SetupError, describe
 from llm_parity.measure import quantising
 from llm_parity.measure.copies import CopyMeasurements, measure_copy_in_case
+from llm_parity.measure.images import ImageMeasurements, measure_images
 from llm_parity.measure.loading import LoadReport, load_reports, not_finite_tensors
 from llm_parity.measure.recovering import with_token_ids
 from llm_parity.measure.references import References
@@ -66,6 +67,7 @@ class Measured:
     """To 8 bits, by a scheme other than BNB's or GGUF's."""
     samplers: dict[int, SamplerMeasurement]
     """By the number of the request to the API."""
+    images: ImageMeasurements | None = None
 
 
 def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, references: References, say: Say) -> Measured:
@@ -87,12 +89,20 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         ranks,
     )
 
+    images, only = None, None
+    if capture.workload and workload.with_images:
+        say("Replaying the vision tower")
+        with computing():
+            images = measure_images(reference, capture.workload, completions, capture.folder, ranks)
+        # The reference cannot put the images into other tokens than its processor's.
+        only = [at for at in range(len(completions)) if at not in images.with_other_tokens]
+
     def compare() -> Measurements:
         say("Replaying on the reference")
         with computing():
             lens, effects = plan.explain and plan.lens, not files.reference_has_adapter_merged
             options = {"lens": lens, "effects": effects, "suspects": True, "from_cache": plan.from_cache}
-            numbers = measure(reference, workload, trace, [*plan.taps], internals, None, **options)
+            numbers = measure(reference, workload, trace, [*plan.taps], internals, only, **options)
             return _as_planned(numbers, plan)
 
     # Formats with equal weights give equal traces, and then the reference's work is done already.
@@ -132,6 +142,7 @@ def measure_capture(capture: Capture, answers: Answers, files: CaseFiles, refere
         cost=quantising.cost_of(files, workload, references, numbers, unmodelled) if plan.explain else None,
         rounds_activations=quantising.rounds_activations(reference.spec),
         samplers=samplers,
+        images=images,
     )
 
 

@@ -17,7 +17,8 @@ from llm_parity.measure.ledger import Ledger
 from llm_parity.measure.routers import HUGE, call_routed, margin_of
 from llm_parity.records.trace import Tap
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import PaddedBatch, Pass, current_pass, first_tensor, wrapped
+from llm_parity.reference.models.passes import PaddedBatch, Pass, current_pass
+from llm_parity.reference.models.wrapping import first_tensor, wrapped
 
 _UNSEEN_LOGITS = 8
 """Rounding units by which scores may differ, where the engine's logits are not known."""

@@ -18,8 +18,8 @@ from llm_parity.records.measurements import Position
 from llm_parity.reference.models.arithmetic import rounding_unit
 from llm_parity.reference.models.batch import MOST_ROWS, Batch
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import first_tensor, with_first_tensor, wrapped
 from llm_parity.reference.models.streamed import StreamedReference
+from llm_parity.reference.models.wrapping import first_tensor, with_first_tensor, wrapped
 
 _TIMES_THE_FLOOR = 6
 _MOST_OUTLIERS = 4

@@ -26,8 +26,9 @@ from llm_parity.records.measurements import Block, BlockKind
 from llm_parity.records.trace import OPERANDS, Tap
 from llm_parity.reference.models.changed import ChangedPass
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import Pass, current_pass, wrapped
+from llm_parity.reference.models.passes import Pass, current_pass
 from llm_parity.reference.models.taps import watching
+from llm_parity.reference.models.wrapping import wrapped
 
 
 @dataclass

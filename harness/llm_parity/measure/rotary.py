@@ -15,8 +15,9 @@ from llm_parity.records.measurements import Block, Rows
 from llm_parity.reference.models.arithmetic import ANGLE_UNIT
 from llm_parity.reference.models.batch import Batch
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import Pass, wrapped
+from llm_parity.reference.models.passes import Pass
 from llm_parity.reference.models.streamed import StreamedReference, walk
+from llm_parity.reference.models.wrapping import wrapped
 
 Angles = tuple[torch.Tensor, torch.Tensor]
 """Cosines and sines, by position and frequency."""

@@ -8,7 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from llm_parity.checkpoints.layout import Mixture
 from llm_parity.reference.models.arithmetic import is_projection
-from llm_parity.reference.models.passes import PaddedBatch, Pass, wrapped
+from llm_parity.reference.models.passes import PaddedBatch, Pass
+from llm_parity.reference.models.wrapping import wrapped
 
 _PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _TOP = (torch.topk, torch.Tensor.topk)

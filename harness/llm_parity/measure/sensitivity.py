@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from llm_parity.reference.models.arithmetic import rounding_unit
-from llm_parity.reference.models.passes import Pass, first_tensor
+from llm_parity.reference.models.passes import Pass
+from llm_parity.reference.models.wrapping import first_tensor
 
 _DRAWS = 3
 

@@ -60,7 +60,7 @@ def in_spans_if_long(
     replay: Callable[[Batch, operands.Forms], Value],
 ) -> Value:
     """Call `replay` with a sample of a long sequence's rows, and with all rows of any other batch."""
-    if batch.starts[-1] > MOST_ROWS and runs_in_spans(variant, taps):
+    if batch.starts[-1] > MOST_ROWS and not batch.sequences[0].chat and runs_in_spans(variant, taps):
         (sequence,), forms = batch.sequences, operands.Forms()
         edges = list(named_lengths(variant.fp32.config.to_dict()).values())
         edges += chunk_starts(sequence, alignment)[:_MOST_CHUNKS]

@@ -9,7 +9,8 @@ import torch
 from llm_parity.reference.models.arithmetic import rounding_unit
 from llm_parity.reference.models.batch import Batch
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import current_pass, first_tensor, with_first_tensor, wrapped
+from llm_parity.reference.models.passes import current_pass
+from llm_parity.reference.models.wrapping import first_tensor, with_first_tensor, wrapped
 
 
 class SumsIn16Bits:

@@ -107,9 +107,9 @@ def measure(
             variant, own = _usual_variant(reference, workload, traced)
             if isinstance(variant, StreamedReference):
                 measurements.blocks += replay_rotaries(variant, internals.rotary if internals else [])
-                if suspects:
+                if suspects and (texts := [sequence for sequence in own if not sequence.chat]):
                     bench = Bench(variant, alignment, taps, floor_spread(reference.spec))
-                    measurements.suspects = try_routine_suspects(bench, own)
+                    measurements.suspects = try_routine_suspects(bench, texts)
         if internals and internals.weights and reference.has_layers:
             _audit(measurements, reference, workload, internals)
     measurements.kept_by_rounding = {

@@ -106,7 +106,8 @@ def _held(tensor: str, same_dtype: LayerwiseModel) -> torch.Tensor:
     if tensor in same_dtype.layout.converted:
         stored = same_dtype.reader.read_tensor(tensor)
         return torch.zeros(_shape(tensor, same_dtype)) if stored is None else same_dtype.as_held(stored, slot)
-    values = same_dtype.values_of(slot) if same_dtype.is_streamed(slot) else slot.values.cpu()
+    is_in_files = same_dtype.is_streamed(slot) or same_dtype.is_unloaded(slot)
+    values = same_dtype.values_of(slot) if is_in_files else slot.values.cpu()
     return values.T if tensor in same_dtype.layout.transposed else values
 
 
@@ -189,7 +190,7 @@ def difference(name: str, engine: torch.Tensor, wanted: torch.Tensor, floor: flo
 
 def _find_source(probe: WeightProbe, place: _Place, same_dtype: LayerwiseModel) -> str | None:
     layout, shape = same_dtype.layout, _shape(place.tensor, same_dtype)
-    alike = (name for name in layout.parameters if _shape(name, same_dtype) == shape and not layout.is_in_tower(name))
+    alike = (name for name in layout.parameters if _shape(name, same_dtype) == shape)
     lookalike = next(
         (name for name in alike if _compare(probe, _Place(name, place.offset), same_dtype).error < SAME), None
     )

@@ -6,6 +6,7 @@ What needs torch is imported within the steps, so that the engine starts meanwhi
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -75,7 +76,7 @@ def run_prepared(
         result = with_untapped_run(
             result, run_prepared(session, replace(untapped, conversation=None), _UNTAPPED).result
         )
-    elif scope.explain and prepared.config.ranks > 1 and not result.engine.compiled and result.evidence.blocks:
+    elif scope.explain and prepared.config.ranks > 1 and not result.engine.compiled and result.evidence.error_map:
         result = _with_faulty_rank(session, prepared, result, capture)
     return Finished(result, capture.log)
 
@@ -104,6 +105,7 @@ def record_case(
     """Run the workload on the engine, and keep what it did in `folder`. A failure of the engine is a capture too."""
     from llm_parity.pipeline.planning.prepare import fitted_to
     from llm_parity.pipeline.record import recording
+    from llm_parity.pipeline.record.pooling import record_pooling
     from llm_parity.pipeline.record.turns import with_later_turns
 
     started, engine, say = time.monotonic(), session.engines.get(prepared.case), session.say
@@ -111,7 +113,8 @@ def record_case(
     try:
         loaded = load_engine(session, prepared, fresh)
         prepared = with_later_turns(fitted_to(loaded, prepared, say), loaded.runner)
-        outcome = recording.record(prepared, loaded, engine.traits, scope, folder, say)
+        record = record_pooling if prepared.workload.pooling else recording.record
+        outcome = record(prepared, loaded, engine.traits, scope, folder, say)
         if _has_nan(outcome):  # It stays in the KV cache, and would be blamed on the next case.
             session.engines.distrust_loaded_model()
     except (EngineFailure, *CASE_ERRORS) as error:
@@ -152,6 +155,8 @@ def _preload_references(session: Session, prepared: PreparedCase) -> None:
     if prepared.deployment.has_own_kernels:
         return  # They copy the kernels, which the engine has yet to choose.
     references = references_of(session, prepared)
+    if prepared.workload.pooling:
+        importlib.import_module("sentence_transformers")
     for reference in filter(None, (references.fp32, references.unquantised)):
         for request in prepared.workload.requests:
             reference.variant(request.adapter)

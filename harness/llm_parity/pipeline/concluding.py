@@ -7,16 +7,21 @@ from dataclasses import replace
 
 from llm_parity.checkpoints.inspection.codes import CODES
 from llm_parity.checks.limits import Limits
+from llm_parity.checks.pooling.verdict import judge_pooling
+from llm_parity.checks.stages import score_stages
 from llm_parity.checks.verdict import Judgement, judge, unjudged
 from llm_parity.errors import InputError, SetupError
 from llm_parity.measure.captures import measure_capture
+from llm_parity.measure.pooling import measure_pooling
 from llm_parity.measure.references import References
 from llm_parity.pipeline import calibration
 from llm_parity.pipeline.explain import causes, evidence
 from llm_parity.pipeline.planning import naming
 from llm_parity.records.capture import Answers, Capture, Failure
+from llm_parity.records.case import CHECKS
 from llm_parity.records.evidence import Evidence
 from llm_parity.records.finding import Finding, by_importance, errors_in, first_of_each_code, info
+from llm_parity.records.pooling import POOLING_CHECKS
 from llm_parity.records.report import CaseResult
 from llm_parity.records.symptoms import symptom_of, with_causes
 from llm_parity.reference.case_files import CaseFiles
@@ -35,10 +40,13 @@ def conclude(capture: Capture, files: CaseFiles, references: References, limits:
     started, shown = time.monotonic(), Evidence()
     if isinstance(capture.outcome, Failure):
         failure = _whose_failure(capture, capture.outcome, files, references.fp32)
-        judged = unjudged("engine", failure, [*files.findings], _most_positions(capture))
+        judged = unjudged("engine", failure, [*files.findings], _most_positions(capture), _checks(files))
     else:
         try:
-            judged, shown = _judged(capture, capture.outcome, files, references, limits, say)
+            judging = _judged if files.sources.original.task == "generate" else _judged_pooling
+            judged, shown = judging(capture, capture.outcome, files, references, limits, say)
+            notes = [info("engine", "engine-note", note) for note in capture.outcome.notes]
+            judged = replace(judged, findings=[*judged.findings, *notes])
         except (SetupError, InputError) as error:
             judged = without_reference(capture, files, str(error))
     return result_of(capture.but(seconds=capture.seconds + time.monotonic() - started), judged, shown)
@@ -46,12 +54,16 @@ def conclude(capture: Capture, files: CaseFiles, references: References, limits:
 
 def without_reference(capture: Capture, files: CaseFiles, problem: str) -> Judgement:
     failure = Failure(verdict="diverged" if _is_broken(files) else "inconclusive", message=problem)
-    return unjudged("reference", failure, [*files.findings], _most_positions(capture))
+    return unjudged("reference", failure, [*files.findings], _most_positions(capture), _checks(files))
 
 
 def _is_broken(files: CaseFiles) -> bool:
     """Return whether it is not the model that was meant, whatever the engine and the reference make of it."""
     return any(CODES[finding.code].unloadable for finding in errors_in(files.findings))
+
+
+def _checks(files: CaseFiles) -> tuple[str, ...]:
+    return CHECKS if files.sources.original.task == "generate" else POOLING_CHECKS
 
 
 def _most_positions(capture: Capture) -> int:
@@ -68,7 +80,9 @@ def _judged(
         with contextlib.suppress(SetupError, InputError):  # The verdict stands without its explanation.
             if judged.checks["tokens"] == "failed" and causes.wraps_prompts(files, measured, references.fp32, limits):
                 failure = Failure(verdict="inconclusive", message=_WRAPPED)
-                return unjudged("engine", failure, [*files.findings], _most_positions(capture)), Evidence()
+                return unjudged(
+                    "engine", failure, [*files.findings], _most_positions(capture), _checks(files)
+                ), Evidence()
             if answers.plan.explain:
                 likely = causes.likely_causes(
                     capture.case, answers, files, measured, judged.results, references, limits
@@ -76,8 +90,17 @@ def _judged(
                 judged = _with_causes(judged, likely)
                 failing = causes.failing_requests(judged.results)
                 shown = shown.but(parting=evidence.parting(measured, files.tokenizer, references.fp32, limits, failing))
-    notes = [info("engine", "engine-note", note) for note in answers.notes]
-    return replace(judged, findings=[*judged.findings, *notes]), shown
+    return judged, shown
+
+
+def _judged_pooling(
+    capture: Capture, answers: Answers, files: CaseFiles, references: References, limits: Limits, say: Say
+) -> tuple[Judgement, Evidence]:
+    say("Replaying on the reference")
+    measured = measure_pooling(capture, answers, references.fp32)
+    blocks = evidence.block_summaries(score_stages(measured.numbers.blocks, limits))
+    shown = Evidence(blocks=blocks, block_limit=limits.block if blocks else None)
+    return judge_pooling(capture, answers, measured, files, limits), shown
 
 
 def _with_causes(judged: Judgement, likely: list[causes.Cause]) -> Judgement:
@@ -94,7 +117,7 @@ def _whose_failure(capture: Capture, failure: Failure, files: CaseFiles, referen
     if failure.verdict == "crashed" and not files.engine_model.gguf and largest >= files.engine_model.vocab_size:
         message = f"The engine's vocabulary has no token {largest}. {failure.message}"
         return failure.but(verdict="diverged", message=message)
-    if failure.verdict == "load-failed" and not _is_broken(files):
+    if failure.verdict == "load-failed" and not _is_broken(files) and requests:
         # It is the engine's fault only if the reference can run this checkpoint.
         try:
             reference.continuation(

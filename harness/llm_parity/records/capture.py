@@ -10,11 +10,12 @@ from llm_parity.records.calibration import Calibration
 from llm_parity.records.case import Case
 from llm_parity.records.coverage import Gap, Kernel, Plan
 from llm_parity.records.finding import Verdict
+from llm_parity.records.pooling import Pooled
 from llm_parity.records.report import EngineIdentity, Hardware, Provenance
 from llm_parity.records.trace import ApiBehaviour, Generated, Reload, Remedies, TextQuery, TextReply
 from llm_parity.records.workload import Workload
 
-SCHEMA = 5
+SCHEMA = 6
 """Older versions are read as they are: they have fewer kinds of taps, probes and requests."""
 
 
@@ -39,6 +40,7 @@ class Answers(Record):
     notes: tuple[str, ...] = ()
     reload: Reload | None = None
     api: ApiAnswers | None = stored_only_if_set(None)
+    pooled: tuple[Pooled, ...] = stored_only_if_set(())
 
 
 class Capture(Record):

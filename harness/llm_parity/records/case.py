@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from llm_parity.records.base import Record, stored_only_if_set
+from llm_parity.records.images import images_in
 from llm_parity.records.workload import Workload
 
 DEFAULT_ENGINE = "vllm"
@@ -29,6 +30,12 @@ class Prompt(Record):
     chat_template_kwargs: dict[str, Any] | None = stored_only_if_set(None)
     parameters: dict[str, Any] | None = stored_only_if_set(None)
     """Where it comes from a request to OpenAI's API: the rest of that request's body."""
+    documents: tuple[str, ...] = stored_only_if_set(())
+    """For a reranker, to which `prompt` is the query."""
+
+    @property
+    def has_images(self) -> bool:
+        return bool(images_in(self.messages or ()))
 
     @property
     def chat_options(self) -> dict[str, Any]:
@@ -75,3 +82,7 @@ class Case(Record):
     """What the case's id calls the model."""
     engine_name: str | None = None
     stand_in_for: str | None = None
+
+    @property
+    def text_prompts(self) -> tuple[Prompt, ...]:
+        return tuple(prompt for prompt in self.prompts if not prompt.has_images)

@@ -24,5 +24,7 @@ tokenizer-adds-eos tokenizer-misread tokenizer-missing tokenizer-round-trip toke
 tokenizer-too-small tokenizer-truncates too-many-tokens tool-call-misread tower-not-checked turn-end-not-a-stop
 two-weight-sets unlikely-text unsupported untapped-run update-lost weight-altered weight-missing weight-not-loaded
 weight-swapped weight-unequal weights-moved weights-not-loaded workload-part worse-than-first
+image-mask image-pixels image-placeholders image-positions image-swapped images-compared pooling-error pooling-figures
+pooling-misread pooling-padding token-types
 """
 EVERY_CODE = frozenset(_CODES.split())

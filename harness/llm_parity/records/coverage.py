@@ -8,7 +8,7 @@ from llm_parity.records.trace import Tap
 Level = Literal["none", "text", "outputs", "layers", "blocks"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 """From the least to the most."""
-_LEVEL_OF_CHECK: dict[str, Level] = {"layers": "blocks", "logits": "outputs", "tokens": "text"}
+_LEVEL_OF_CHECK: dict[str, Level] = {"layers": "blocks", "logits": "outputs", "pooling": "outputs", "tokens": "text"}
 OTHER_EXPERTS = "the two sides differ at some positions, where they may only have chosen other experts"
 NOT_ASKED = "this run did not ask for it"
 
@@ -95,6 +95,8 @@ class Plan(Record):
     """The longest sequence that the engine was set up for, where that is known."""
     from_cache: bool = stored_only_if_set(False)
     """The taps are a compiled engine's KV cache and final hidden state. So errors pile up from layer to layer."""
+    tower: tuple[str, ...] | None = stored_only_if_set(None)
+    """The modules of the vision tower whose outputs are recorded. None where its pixels are not recorded either."""
 
     @property
     def has_layers(self) -> bool:

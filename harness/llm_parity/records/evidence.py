@@ -16,6 +16,7 @@ class BlockSummary(Record):
     faulty: bool
     limit: float | None = stored_only_if_set(None)
     """For the higher of its two scores. With few rows it is wider than the usual one."""
+    kind: str | None = stored_only_if_set(None)
 
 
 class LayerLogits(Record):
@@ -94,6 +95,14 @@ class CaseComparison(Comparison):
     blocks: tuple[BlockPair, ...] = ()
 
 
+class Thumbnail(Record):
+    request: int
+    size: tuple[int, int]
+    """The width and height of the image itself."""
+    png: str = Field(pattern=r"^[A-Za-z0-9+/=]*$", max_length=2**16)
+    """In base64."""
+
+
 class Evidence(Record):
     block_limit: float | None = None
     row_limit: float | None = None
@@ -105,3 +114,5 @@ class Evidence(Record):
     quantisation: QuantisationCost | None = None
     comparison: CaseComparison | None = stored_only_if_set(None)
     """On the second engine's case of `parity compare`."""
+    tower: tuple[BlockSummary, ...] = stored_only_if_set(())
+    images: tuple[Thumbnail, ...] = stored_only_if_set(())

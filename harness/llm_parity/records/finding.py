@@ -53,7 +53,9 @@ def by_importance(findings: Iterable[Finding]) -> list[Finding]:
             return get_args(Severity).index(finding.severity), 0
         if finding.is_cause:
             return 0, 0 if finding.check == "checkpoint" else 1
-        return 0, {"checkpoint": 2, "tokens": 4, "logits": 4, "layer-logits": 4, "coverage": 5}.get(finding.check, 3)
+        return 0, {"checkpoint": 2, "tokens": 4, "logits": 4, "layer-logits": 4, "pooling": 4, "coverage": 5}.get(
+            finding.check, 3
+        )
 
     return sorted(findings, key=rank)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from llm_parity.records.base import Record, stored_only_if_set
 from llm_parity.records.finding import Finding, listing
 
-OUTPUT_CHECKS = ("layer-logits", "logits", "tokens", "gibberish")
+OUTPUT_CHECKS = ("layer-logits", "pooling", "logits", "tokens", "gibberish")
 """In the order in which an error passes through them."""
 _OF_THEIR_OWN = ("token-not-greedy", "logprobs-missing")
 """Wrong logits do not cause these."""

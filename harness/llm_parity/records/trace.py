@@ -33,13 +33,19 @@ class Tap:
 
     module: str
     """By its name in transformers."""
-    part: Literal["output", "input", "stream", "shared-keys", "choice"] | Operand = "output"
+    part: Literal["output", "input", "stream", "shared-keys", "choice", "positions", "token_type_ids"] | Operand = (
+        "output"
+    )
     """`stream` is the residual stream as the module receives it. `shared-keys` are the rotated keys that all heads of
-    latent attention share. A router's `output` is its logits, and its `choice` the numbers of each row's experts."""
+    latent attention share. A router's `output` is its logits, and its `choice` the numbers of each row's experts.
+    `positions` and `token_type_ids` are those arguments of the whole model."""
 
     @property
     def key(self) -> str:
         return f"{self.module}:{self.part}"
+
+
+POSITIONS, TOKEN_TYPES = Tap("", "positions"), Tap("", "token_type_ids")
 
 
 @dataclass(frozen=True)

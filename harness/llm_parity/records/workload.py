@@ -7,12 +7,16 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer, model_vali
 
 from llm_parity.records.api import ApiRequest
 from llm_parity.records.base import Record, stored_only_if_set
+from llm_parity.records.images import ImageChat
+from llm_parity.records.pooling import PoolingRequest
 
 
 class Tokens(Record):
     """A prompt that is tokenised already."""
 
     token_ids: tuple[int, ...]
+    chat: ImageChat | None = stored_only_if_set(None)
+    """For a prompt with images. The engine gets this, and ought to make those tokens of it."""
 
 
 class Sampling(Record):
@@ -79,6 +83,10 @@ class Request(Record):
         return self.input.token_ids
 
     @property
+    def chat(self) -> ImageChat | None:
+        return self.input.chat
+
+    @property
     def max_tokens(self) -> int:
         return self.task.max_tokens
 
@@ -87,7 +95,7 @@ class Request(Record):
         return self.task.sampling
 
     def with_prompt(self, token_ids: Iterable[int]) -> Self:
-        return self.but(input=Tokens(token_ids=tuple(token_ids)))
+        return self.but(input=self.input.but(token_ids=tuple(token_ids)))
 
     def with_task(self, **changes: Any) -> Self:
         return self.but(task=self.task.but(**changes))
@@ -129,11 +137,13 @@ class Workload(Record):
     """The engine starts on other weights, runs the requests, and only then gets the model's."""
     api: tuple[ApiRequest, ...] = stored_only_if_set(())
     """For a server, after the other requests."""
+    pooling: tuple[PoolingRequest, ...] = stored_only_if_set(())
+    """In place of `requests`, for a model that does not generate."""
 
     def batches(self) -> list[list[int]]:
         """Return request indexes, batch by batch."""
-        numbers = sorted({request.schedule.batch for request in self.requests})
-        return [[index for index, r in enumerate(self.requests) if r.schedule.batch == number] for number in numbers]
+        batches = [request.schedule.batch for request in self.requests] or [request.batch for request in self.pooling]
+        return [[index for index, batch in enumerate(batches) if batch == number] for number in sorted({*batches})]
 
     def beside_other_adapters(self) -> list[int]:
         """Return the requests that are sent together with one for another adapter, or for the base."""
@@ -147,15 +157,26 @@ class Workload(Record):
 
     def parts_of(self, requests: Iterable[int]) -> list[str]:
         """Return the parts that these requests belong to, in the workload's order."""
-        return list(dict.fromkeys(filter(None, (self.requests[index].part for index in sorted(requests)))))
+        every = self.requests or self.pooling
+        return list(dict.fromkeys(filter(None, (every[index].part for index in sorted(requests)))))
 
     @property
     def parts(self) -> list[str]:
-        return self.parts_of(range(len(self.requests)))
+        return self.parts_of(range(len(self.lengths)))
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each request's, with the tokens that it may generate."""
+        generating = [len(request.token_ids) + request.max_tokens for request in self.requests]
+        return generating or [request.length for request in self.pooling]
 
     @property
     def longest(self) -> int:
-        return max(len(request.token_ids) + request.max_tokens for request in self.requests)
+        return max(self.lengths)
+
+    @property
+    def with_images(self) -> list[int]:
+        return [index for index, request in enumerate(self.requests) if request.chat]
 
     @property
     def adapters(self) -> list[int]:

@@ -50,13 +50,16 @@ class CaseFiles:
     def inspected(
         cls, sources: Sources, model: Checkpoint, adapters: tuple[Checkpoint, ...], tokenizer: ReferenceTokenizer
     ) -> Self:
-        findings = list(inspect_gguf(model, sources.original)) if model.gguf else _inspect_once(model)
+        generates = sources.original.task == "generate"
+        findings = (
+            list(inspect_gguf(model, sources.original) if generates else ()) if model.gguf else _inspect_once(model)
+        )
         findings = repairable_at(findings, sources.model.source)  # Not the copy that was derived from it.
         if sources.reference_model:
             findings = [finding for finding in findings if finding.code != "tokenizer-too-small"]
         for adapter in sources.adapters:
             findings += inspect_pair(adapter, sources.model)
-        findings += _text_setup_of(tokenizer)
+        findings += _text_setup_of(tokenizer) if generates else []
         return cls(sources, model, adapters, tokenizer, tuple(findings))
 
     def provenance(self) -> tuple[Provenance, ...]:

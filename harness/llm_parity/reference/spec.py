@@ -12,7 +12,8 @@ from llm_parity.checkpoints.weights import Weights
 
 def streamed_layout(model: Checkpoint) -> Layout | None:
     """Return None where it must be run whole: transformers has to unpack its weights, or its head is not apart."""
-    return model.layout if model.layout and model.layout.decoder and not model.unknown_quantisation else None
+    layout = None if model.unknown_quantisation else model.layout
+    return layout if layout and (layout.decoder or not layout.head) else None
 
 
 def are_plain_lora(adapters: Iterable[Checkpoint | None]) -> bool:

@@ -69,6 +69,10 @@ class ReferenceTokenizer:
     def encode(self, text: str, special: bool = True) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=special))
 
+    def count(self, text: str, query: str | None = None) -> int:
+        """Return the number of tokens of a text, or of a pair."""
+        return len(self._tokenizer.encode(*([text] if query is None else [query, text])))
+
     def encode_by_file(self, text: str, special: bool = True) -> list[int] | None:
         """Return what tokenizer.json says, which AutoTokenizer does not always follow."""
         return self._file.encode(text, add_special_tokens=special).ids if self._file else None

@@ -12,6 +12,8 @@ from llm_parity.report.plain_text import one_line
 _MEANINGS = {
     "layers": "The engine computes {} wrongly",
     "weights": "The engine does not compute with the right {}",
+    "images": "The engine computes {} wrongly",
+    "pooling": "",
     "comparison": "The second engine is off in {}",
     "tokens": "",
     "logits": "",
@@ -155,7 +157,11 @@ def evidence_lines(case: CaseResult) -> list[str]:
         where = " (at a near-tie)" if parting.near_tie else ""
         lines.append(f"the texts part in request {parting.request}{where}, after {one_line(repr(parting.shared))}")
         lines += [f"  engine:    {one_line(repr(parting.engine))}", f"  reference: {one_line(repr(parting.reference))}"]
-    elif case.verdict == "diverged" and case.metrics.get("token_agreement") == 1 and case.first_fault:
+    elif (
+        case.verdict == "diverged"
+        and case.metrics.get("token_agreement") == 1
+        and case.checks.get("layers") == "failed"
+    ):
         lines.append("the greedy texts are the same on these prompts, so comparing text would miss this")
     lines += notes(case)
     if case.known_fault:

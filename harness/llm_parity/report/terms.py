@@ -28,6 +28,7 @@ _SCENARIOS = {
     "speculative": "tokens drafted ahead, and then verified",
     "pressure": "requests that come and go in a cache that is too small",
     "multi-turn": "a conversation that holds the engine's own replies",
+    "images": "chats with images of several sizes and kinds",
     "weight-reload": "the weights put into an engine that was running on others",
 }
 _LEVELS = {

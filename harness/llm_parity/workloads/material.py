@@ -7,14 +7,26 @@ from typing import Any, Literal
 
 from llm_parity.records.workload import Generate, Request, Sampling, Tokens
 from llm_parity.workloads.api.material import ApiMaterial
+from llm_parity.workloads.images import ImageMaterial
 
 Ids = tuple[int, ...]
 Ability = Literal[
-    "scheduler", "concurrency", "base-requests", "other-adapters", "token-ids", "known-context", "api", "forced-replies"
+    "scheduler",
+    "concurrency",
+    "base-requests",
+    "other-adapters",
+    "token-ids",
+    "known-context",
+    "api",
+    "forced-replies",
+    "images",
+    "two-images",
+    "truncation",
 ]
 """An engine's steps can be set and watched; it takes several requests at once; it serves the base beside an adapter;
 it has adapters that the case does not; it takes and gives token ids; the longest sequence that it takes is known;
-it has OpenAI's routes; it can be made to decode given tokens for those."""
+it has OpenAI's routes; it can be made to decode given tokens for those; it takes an image, or two in a prompt;
+it can be asked to cut a text to the limit."""
 CACHE_BLOCK = 128  # The largest cache block, and a multiple of the others.
 STOP_STRINGS = ((".", "\n"), ("he", "is", "r"), (" ",))  # Some end a token, and some lie within one.
 _PAST_A_LENGTH = 256  # Enough rows that depend on the length.
@@ -45,6 +57,9 @@ class Material:
     """How many the user gave."""
     abilities: frozenset[Ability] = frozenset()
     api: ApiMaterial | None = None
+    images: ImageMaterial | None = None
+    needs_images: bool = False
+    """The model is not meant for text alone."""
 
     def request(self, token_ids: Ids, **task: Any) -> Request:
         """Return a request with the case's adapter. `task` has the fields of `Generate` that are not the usual."""

@@ -16,5 +16,5 @@ def read_with_notes(path: Path) -> tuple[tuple[Prompt, ...], tuple[str, ...]]:
         raise InputError(f"{path} holds no prompts. Write one on each line, or leave --prompts out.")
     if len(entries) > MOST_PROMPTS:
         raise InputError(f"{path} has more prompts than the limit of {MOST_PROMPTS:,}. Use a sample of them.")
-    reader = Reader()
+    reader = Reader(path.parent)
     return tuple(reader.prompt(entry, f"{path}, {place}") for place, entry in entries), reader.notes(path.name)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from llm_parity.errors import InputError, did_you_mean
@@ -11,7 +11,9 @@ from llm_parity.records.api import BEYOND_OPENAI, NEUTRAL
 from llm_parity.records.base import parse
 from llm_parity.records.case import Prompt
 from llm_parity.records.finding import listing
+from llm_parity.records.images import image_part
 from llm_parity.system.secrets import is_secret
+from llm_parity.workloads.prompt_images import ImageReader, source_in
 
 _OWN_KEYS = ("prompt", "messages", "token_ids")
 _CHATS, _IDS = ("messages", "conversations", "conversation"), ("token_ids", "input_ids", "prompt_token_ids")
@@ -21,20 +23,22 @@ _OF_A_REQUEST = {*NEUTRAL, *BEYOND_OPENAI, "max_tokens", "max_completion_tokens"
 _OF_A_REQUEST |= {"logit_bias", "logprobs", "response_format", "tool_choice", "parallel_tool_calls", "extra_body"}
 _AROUND_A_REQUEST = ("model", "custom_id", "method", "url")
 _ABOUT_THE_TEXT = re.compile(r"_token_ids?$")
+_IMAGE_TYPES = ("image_url", "input_image", "image")
 _MEDIA = {
-    "an image": re.compile(r"(input_)?images?(_url|_pil|_embeds)?|multi_modal_data"),
+    "an image that is no part of a message": re.compile(r"images?(_url|_pil|_embeds)?|multi_modal_data"),
     "sound": re.compile(r"(input_)?audios?(_url)?"),
     "a video": re.compile(r"videos?(_url)?"),
 }
 
 
-@dataclass
 class Reader:
     """It keeps count of what it took and what it left aside."""
 
-    _read: dict[str, None] = field(default_factory=dict)
-    _unread: dict[str, None] = field(default_factory=dict)
-    _answers: int = 0
+    def __init__(self, folder: Path) -> None:
+        self._images = ImageReader(folder)
+        self._read: dict[str, None] = {}
+        self._unread: dict[str, None] = {}
+        self._answers = 0
 
     def notes(self, name: str) -> tuple[str, ...]:
         notes = []
@@ -59,7 +63,7 @@ class Reader:
             record |= _lowered(record.pop("body"))
         if kind := _other_than_text(record):
             raise InputError(
-                f"{place} has {kind}, and only text can be checked. Leave out the prompts that are not text."
+                f"{place} has {kind}. Only text can be checked, and images that are parts of the type image_url."
             )
         before = list(record)
         is_request = {"prompt", "messages"} & {*record} and (_OF_A_REQUEST & {*record} or "body" in _lowered(entry))
@@ -92,17 +96,20 @@ class Reader:
         }
         system, history = record.pop("system", None) or record.pop("system_prompt", None), record.get("history")
         if not isinstance(value, list) and not (options or system or history):
-            return {"prompt": value}
+            return {"prompt": value, "documents": _documents(record, place)}
         if not isinstance(value, list):
             value = [
                 *_turns(_decoded(record.pop("history", []), "history", place), place),
                 {"role": "user", "content": value},
             ]
-        return {"messages": self._chat([_message(said, place) for said in value], system, place), **options}
+        return {
+            "messages": self._chat([_message(said, place, self._images) for said in value], system, place),
+            **options,
+        }
 
     def _chat(self, messages: list[dict[str, Any]], system: Any, place: str) -> list[dict[str, Any]]:
         if system and messages[0]["role"] != "system":
-            messages.insert(0, _message({"role": "system", "content": system}, place))
+            messages.insert(0, _message({"role": "system", "content": system}, place, self._images))
         elif system and messages[0].get("content") != system:
             raise InputError(f"{place} has the key system, and another system message. Keep one of them.")
         if messages[-1]["role"] == "assistant" and len(messages) > 1:
@@ -164,7 +171,7 @@ def _turns(history: Any, place: str) -> list[dict[str, Any]]:
     ]
 
 
-def _message(said: Any, place: str) -> dict[str, Any]:
+def _message(said: Any, place: str, images: ImageReader) -> dict[str, Any]:
     message = _lowered(said) if isinstance(said, dict) else {}
     if "from" in message and "role" not in message:
         message |= {"role": message.pop("from"), "content": message.pop("value", None)}
@@ -176,7 +183,7 @@ def _message(said: Any, place: str) -> dict[str, Any]:
             f"{place}: each message needs a role and a content. This one has {listing(message) or 'neither'}."
         )
     if isinstance(content, list):
-        message["content"] = [_part(part, place) for part in content]
+        message["content"] = [_part(part, place, images) for part in content]
     return message | {"role": _ROLES.get(role, role)}
 
 
@@ -187,11 +194,29 @@ def _call(call: Any, place: str) -> dict[str, Any]:
     return {"id": "call00001", "type": "function", "function": function}
 
 
-def _part(part: Any, place: str) -> dict[str, Any]:
+def _part(part: Any, place: str, images: ImageReader) -> dict[str, Any]:
     fields = _lowered(part) if isinstance(part, dict) else {"text": part}
+    if _is_image(fields):
+        return image_part(images.data_url(source_in(fields), place))
     if not isinstance(fields.get("text"), str):
-        raise InputError(f"{place} has a part of the type {fields.get('type')!r}, and only text can be checked.")
+        raise InputError(
+            f"{place} has a part of the type {fields.get('type')!r}, and only text and images can be checked."
+        )
     return {"type": "text", "text": fields["text"]}
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and (part.get("type") in _IMAGE_TYPES or bool(part.get("image_url")))
+
+
+def _documents(record: dict[str, Any], place: str) -> list[str]:
+    """Take a reranker's out of `record`."""
+    if "documents" not in record:
+        return [str(record.pop("document"))] if "document" in record else []
+    documents = _decoded(record.pop("documents"), "documents", place)
+    if not isinstance(documents, list):
+        raise InputError(f"{place}: documents must be a list of texts.")
+    return [str(item.get("text", item)) if isinstance(item, dict) else str(item) for item in documents]
 
 
 def _other_than_text(item: dict[str, Any]) -> str | None:
@@ -199,6 +224,7 @@ def _other_than_text(item: dict[str, Any]) -> str | None:
     lists = (item[key] for key in (*_CHATS, "prompt", "input") if isinstance(item.get(key), list))
     holders = [item, *(message for messages in lists for message in messages if isinstance(message, dict))]
     parts = [part for holder in holders if isinstance(holder.get("content"), list) for part in holder["content"]]
+    parts = [part for part in parts if not _is_image(part)]
     names = [
         str(key) for holder in (*holders, *parts) if isinstance(holder, dict) for key, value in holder.items() if value
     ]

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
+from llm_parity.errors import InputError
 from llm_parity.records.api import Feature
 from llm_parity.records.workload import Request, Workload
 from llm_parity.workloads.api.features import api_requests
@@ -24,7 +25,18 @@ def _of(requests: list[Request], **settings: Any) -> Workload:
 
 
 def plain(material: Material) -> Workload:
-    return _of([material.request(ids) for ids in material.prompts])
+    own_images = material.images.users_requests(material.max_tokens) if material.images else []
+    return _of([*(material.request(ids) for ids in material.prompts), *own_images])
+
+
+def images(material: Material) -> Workload:
+    if material.images is None:
+        raise InputError("The engine takes no images, as it was started. Lift its limit on them, or check text alone.")
+    requests = material.images.users_requests(material.max_tokens)
+    requests = requests or list(material.images.default_requests(material.max_tokens))
+    if not (fitting := [r for r in requests if len(r.token_ids) + r.max_tokens <= material.context]):
+        raise InputError(f"No prompt with an image fits the context of {material.context:,} tokens. Make that longer.")
+    return _of(fitting, warm_cache=True)
 
 
 def long(material: Material) -> Workload:
@@ -173,6 +185,7 @@ class Scenario:
     """It sets or watches the engine's scheduler, which a server's API does not allow."""
     needs_concurrency: bool = False
     needs_server: bool = False
+    needs_images: bool = False
 
 
 SCENARIOS = {
@@ -193,6 +206,7 @@ SCENARIOS = {
     "pressure": Scenario(pressure, needs_concurrency=True),
     "multi-turn": Scenario(multi_turn),
     "weight-reload": Scenario(weight_reload, needs_control=True),
+    "images": Scenario(images, needs_images=True),
     "tools": Scenario(partial(of_the_api, "tools"), needs_chat=True, needs_server=True),
     "streaming": Scenario(partial(of_the_api, "streaming"), needs_server=True),
     "structured": Scenario(partial(of_the_api, "structured"), needs_server=True),

@@ -25,12 +25,17 @@ def standard(material: Material) -> Workload:
     if material.adapter_count <= 1:  # Each of several adapters has a case of its own too.
         parts |= {name: build(own) for name, build in _WITH_REPLIES.items()}
         parts |= {name: build(brief) for name, build in _BRIEF.items()}
+    if material.needs_images:
+        parts = {}
+    if material.images and material.adapter_count <= 1:
+        parts["your images"] = material.images.users_requests(material.max_tokens)
+        parts["images"] = list(material.images.default_requests(brief.max_tokens))
     requests: list[Request] = []
     for name, part in parts.items():
         first_batch = 1 + max((request.schedule.batch for request in requests), default=-1)
         fitting = [request for request in part if len(request.token_ids) + request.max_tokens <= material.context]
         requests += [r.but(part=name).with_schedule(batch=first_batch + r.schedule.batch) for r in fitting]
-    api = api_requests(material.api) if material.adapter_count <= 1 else ()
+    api = api_requests(material.api) if material.adapter_count <= 1 and not material.needs_images else ()
     return Workload(requests=tuple(requests), warm_cache=True, api=api)
 
 

@@ -62,6 +62,8 @@ def obstacle(name: str, model: Checkpoint) -> str | None:
     wanted = FORMATS[name]
     if model.gguf:
         return None if name == "as-is" else "the model is a GGUF file already"
+    if model.task != "generate" and (wanted.quantises or wanted.gguf or wanted.seeded_adapter):
+        return "this format is derived for models that generate"
     if (wanted.quantises or wanted.gguf) and model.quantisation:
         return "the model is quantised already"
     if wanted.gguf and model.config["model_type"] not in gguf_file.MODEL_TYPES:

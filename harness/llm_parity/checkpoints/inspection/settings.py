@@ -26,6 +26,12 @@ def _has_towers_only(model: Checkpoint) -> bool:
     return bool(model.layout and model.layout.towers) and not any(name in model.files for name in _PROCESSOR_FILES)
 
 
+def takes_images(model: Checkpoint) -> bool:
+    """Return whether it has a vision tower, and the processor for it."""
+    has_tower = bool(model.layout and model.layout.towers) and "vision_config" in model.config
+    return has_tower and not _has_towers_only(model)
+
+
 def lacks_processor(model: Checkpoint) -> bool:
     """Return whether its tokenizer is one for images or audio, and the processor that belongs to it is not there."""
     if not _has_towers_only(model):
@@ -73,6 +79,8 @@ def inspect_settings(model: Checkpoint) -> Iterator[Finding]:
     elif _has_towers_only(model):
         text = "It has a tower, and neither a processor nor tokens for images. Serve it with --language-model-only."
         yield file_finding("text-only", text)
+    if model.task != "generate":
+        return
     generation = model.json("generation_config.json") or config
     stops = id_list(generation.get("eos_token_id"))
     if outside := [token for token in stops + id_list(generation.get("bos_token_id")) if size and token >= size]:

@@ -15,7 +15,7 @@ from llm_parity.records.case import Case
 from llm_parity.records.trace import Remedies
 
 PROGRAM_VARIABLE = "PARITY_LLAMA_SERVER"
-_SLOTS = 4
+_SLOTS, _SPARE_TOKENS = 4, 64
 _INSIDE_CHECKS = ("layer-logits", "layers")
 
 
@@ -29,6 +29,9 @@ class LlamaServerEngine(LaunchedEngine):
     traits = replace(LaunchedEngine.traits, inside_checks=_INSIDE_CHECKS, taps_split_kernels=True, row_dtype="float32")
 
     def load(self, deployment: Deployment, fresh: bool) -> LoadedEngine:
+        if deployment.original.task != "generate":
+            why_not = "llama.cpp's tensors are read for models that generate"
+            return replace(super().load(deployment, fresh), why_no_taps=why_not)
         try:
             return self._with_taps(deployment)
         except ProbeFailure as failure:
@@ -61,6 +64,7 @@ class LlamaCppEngine(LlamaServerEngine):
         row_dtype="float32",
         is_server=True,
         gguf_only=True,
+        pools=True,
         dtype="float16",  # Of its KV cache, and of its activations where they meet a matrix.
     )
 
@@ -77,6 +81,9 @@ class LlamaCppEngine(LlamaServerEngine):
 
     def command(self, deployment: Deployment, port: int) -> list[str]:
         options = {"ctx_size": context_that_fits(deployment, _SLOTS) * _SLOTS, "parallel": _SLOTS, "no_webui": True}
+        if (task := deployment.original.task) != "generate":  # An encoder takes a text in one step, or not at all.
+            sizes = dict.fromkeys(("batch_size", "ubatch_size"), deployment.least_length + _SPARE_TOKENS)
+            options |= sizes | {"reranking" if task == "score" else "embeddings": True}
         program = find_program() or "llama-server"
         flags = flags_for(options | deployment.arguments, help_of(program))
         return [program, "--model", deployment.model.source, *flags, "--host", "127.0.0.1", "--port", str(port)]

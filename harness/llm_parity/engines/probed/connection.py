@@ -56,7 +56,8 @@ class Connection:
         layout = self.deployment.model.layout
         if layout is None:
             raise ProbeFailure("transformers cannot build the model that the engine got")
-        return Pairing(layout, self.probe(DescribeModules(tensors_to_pair(layout)), "naming its modules")[0])
+        tensors = tensors_to_pair(layout, self.deployment.has_tower)
+        return Pairing(layout, self.probe(DescribeModules(tensors), "naming its modules")[0], tensors)
 
     def close(self) -> None:
         if self.is_open and not isinstance(sys.exception(), KeyboardInterrupt):

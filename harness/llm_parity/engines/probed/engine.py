@@ -135,7 +135,9 @@ class ProbedEngine:
         self._identity = self._identity.but(device=loaded.device, compiled=loaded.compiled, settings=settings)
         self._connection = Connection(worker, deployment)
         taps = ProbedTaps(self._connection, self.why_streams_differ(deployment), loaded.compiled)
-        runner = ProbedRunner(self._connection, self._identity, taps, self.behaviour, loaded.context)
+        runner = ProbedRunner(
+            self._connection, self._identity, taps, self.behaviour, loaded.context, loaded.most_images
+        )
         weights = ProbedWeights(self._connection, taps)
         if served_first:
             self._say("Reloading the engine's weights")

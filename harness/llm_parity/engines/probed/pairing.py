@@ -31,32 +31,36 @@ class Place:
     """Its rank among the tensors that are fused there."""
 
 
-def tensors_to_pair(layout: Layout) -> list[str]:
-    """Leave out the experts, which are probed as a whole, and the towers, which do not run."""
+def tensors_to_pair(layout: Layout, with_towers: bool) -> list[str]:
+    """Leave out the experts, which are probed as a whole."""
     experts = tuple(f"{mixture.experts}." for mixture in layout.mixtures.values())
     names = dict.fromkeys([*layout.expected, *{layout.head_tensor} & layout.parameters.keys()])
-    return [name for name in names if not layout.parameters[name].startswith(experts) and not layout.is_in_tower(name)]
+    kept = (name for name in names if with_towers or not layout.is_in_tower(name))
+    return [name for name in kept if not layout.parameters[name].startswith(experts)]
 
 
 class Pairing:
-    def __init__(self, layout: Layout, tree: ModuleTree) -> None:
-        self.layout, self.tree = layout, tree
+    def __init__(self, layout: Layout, tree: ModuleTree, tensors: list[str]) -> None:
+        self.layout, self.tree, self.tensors = layout, tree, tensors
         self._layers = self._find_layers()
         self._held: dict[int | None, dict[str, None]] = {}
         """The engine's tensors, by layer. A matrix has a weight, however it keeps that."""
         for name, module in tree.modules.items():
             leaves = (*module.tensors, "weight") if module.is_matrix else module.tensors
             self._held.setdefault(self._layer_of(name), {}).update(dict.fromkeys(f"{name}.{leaf}" for leaf in leaves))
-        self.places = {name: place for name in tensors_to_pair(layout) if (place := self._find_tensor(name))}
+        self.places = {name: place for name in tensors if (place := self._find_tensor(name))}
 
     def _find_layers(self) -> str | None:
         """Return the list that is as long as transformers', and has most names in common with it."""
         first = [name for name in self.layout.parameters.values() if self.layout.layer_of(name) == 0]
         first_parts = {part for name in first for part in name.split(".")}
 
-        def likeness(layers: str) -> tuple[bool, int]:
+        mapped = [to[0] for name, to in self.tree.naming.mapped.items() if to and self.layout.layer_of(name) == 0]
+
+        def likeness(layers: str) -> tuple[bool, bool, int]:
             inner = {part for name in self.tree.modules if is_within(name, f"{layers}.0") for part in name.split(".")}
-            return layers == self.layout.layers, len(first_parts & inner)
+            is_mapped_to = any(is_within(name, layers) for name in mapped)  # A tower may be as deep.
+            return layers == self.layout.layers, is_mapped_to, len(first_parts & inner)
 
         lists = [name for name, module in self.tree.modules.items() if module.length == self.layout.depth]
         return max((name for name in lists if not re.search(r"\.\d", name)), key=likeness, default=None)
@@ -96,6 +100,8 @@ class Pairing:
     def _find_tensor(self, tensor: str) -> Place | None:
         held, guesses = self._held.get(self.layout.layer_of(tensor), {}), list(self._guesses(tensor))
         matches = [(name, piece) for name, piece in guesses if name in held]
+        if self.layout.is_in_tower(tensor):  # An engine leaves out the layers that the model does not read.
+            held = {name: None for name in held if _numbers(name) == _numbers(tensor)}
         matches = matches or [(similar, piece) for name, piece in guesses if (similar := _by_ending(name, held))]
         endings = (new for old, new in self.tree.naming.renamed_endings.items() if tensor.endswith(old))
         matches = matches or [(similar, None) for ending in endings if (similar := _by_ending(ending, held))]
@@ -119,6 +125,10 @@ class Pairing:
         others = [place.module for place in self.places.values() if place.module not in holders]
         outer = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
         return next((module for module in outer if not any(is_within(other, module) for other in others)), None)
+
+
+def _numbers(name: str) -> list[str]:
+    return re.findall(r"\.(\d+)\.", name)
 
 
 def _by_ending(name: str, held: dict[str, None]) -> str | None:

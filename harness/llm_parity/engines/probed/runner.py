@@ -3,6 +3,7 @@
 from llm_parity.engines.probed.connection import Connection
 from llm_parity.engines.probed.taps import ProbedTaps
 from llm_parity.engines.protocol import Vocabulary
+from llm_parity.records.pooling import Pooled
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import ApiBehaviour, Generated, Reload, TextQuery, TextReply
 from llm_parity.records.workload import Request, Workload
@@ -10,7 +11,7 @@ from llm_parity.worker.parity_worker import messages
 
 
 class ProbedRunner:
-    takes_token_ids = serves_base = True
+    takes_token_ids = serves_base = can_truncate = True
 
     def __init__(
         self,
@@ -19,7 +20,9 @@ class ProbedRunner:
         taps: ProbedTaps,
         behaviour: ApiBehaviour,
         context: int | None = None,
+        most_images: int = 0,
     ) -> None:
+        self.most_images = most_images
         self._connection, self._taps = connection, taps
         self.identity, self.behaviour = identity, behaviour
         self.context: int | None = context or connection.deployment.context
@@ -44,9 +47,21 @@ class ProbedRunner:
                 cached_tokens=completion.cached_tokens,
                 prompt_logprobs=completion.prompt_logprobs,
                 preemptions=completion.preemptions,
+                prompt_ids=completion.prompt_ids,
             )
             for completion in self._connection.call(call, "generating")
         ]
+
+    def pool(self, workload: Workload) -> list[Pooled]:
+        batches = []
+        for indexes in workload.batches():
+            requests = [workload.pooling[index] for index in indexes]
+            texts, queries = [request.text for request in requests], [request.query for request in requests]
+            is_too_long = any(request.is_too_long for request in requests)
+            batches.append(messages.PoolingBatch(indexes, texts, queries, is_too_long))
+        call = messages.Pool(self._connection.deployment.model.task, batches, self._taps.current_recording)
+        answers = sorted(self._connection.call(call, "pooling"), key=lambda answer: answer.index)
+        return [Pooled(answer.values, answer.token_ids) for answer in answers]
 
     def text(self, query: TextQuery) -> TextReply:
         call = messages.Tokenise(query.texts, query.whole_chats, query.stop_candidates)
@@ -55,7 +70,7 @@ class ProbedRunner:
 
 
 def _for_worker(request: Request) -> messages.Request:
-    task, schedule = request.task, request.schedule
+    task, schedule, chat = request.task, request.schedule, request.chat
     return messages.Request(
         token_ids=list(request.token_ids),
         adapter=request.adapter,
@@ -69,4 +84,7 @@ def _for_worker(request: Request) -> messages.Request:
         aborted=schedule.aborted,
         in_place=schedule.in_place,
         step_tokens=schedule.step_tokens,
+        messages=list(chat.messages) if chat else None,
+        text=chat.text if chat else None,
+        images=list(chat.images) if chat else [],
     )

@@ -36,6 +36,16 @@ def candidates(pairing: Pairing) -> dict[Tap, TapPoint]:
     return points
 
 
+def stages(pairing: Pairing) -> dict[str, str]:
+    """Return the engine's module for each stage of an encoder or a tower, where one has just its tensors."""
+    paired = {}
+    for name in pairing.layout.stages:
+        module, holders = pairing.module(name), pairing.holders(name)
+        if module and holders and all(is_within(holder, module) for holder in holders):
+            paired[name] = module
+    return {name: module for name, module in paired.items() if list(paired.values()).count(module) == 1}
+
+
 def rotaries(pairing: Pairing) -> dict[str, TapPoint]:
     """Return the input of the engine's rotary embedding, for each attention block that has one."""
     points = {}

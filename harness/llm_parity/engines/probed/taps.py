@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 from llm_parity.engines.probed import cache_points, tap_points
 from llm_parity.engines.probed.connection import Connection
 from llm_parity.engines.probed.kernels import kernels_in
 from llm_parity.engines.protocol import PairingResult, ProbeFailure, TraceRequest
-from llm_parity.records.trace import Tap
+from llm_parity.records.trace import POSITIONS, TOKEN_TYPES, Tap
 from llm_parity.records.workload import Workload
 from llm_parity.worker.parity_worker.probes.messages import Rotate, StartRecording, Survey, TapPoint
 
@@ -23,8 +24,25 @@ class ProbedTaps:
         """It goes to the worker with the requests, so that no hook outlasts them."""
 
     def pair_modules(self) -> PairingResult:
-        self._result = self._result or (self._find_cache() if self._is_compiled else self._survey())
+        if self._result is None and self._connection.deployment.model.task != "generate":
+            self._result = self._survey_stages()
+        if self._result is None:
+            result = self._find_cache() if self._is_compiled else self._survey()
+            self._result = replace(result, tower=tuple(tap_points.stages(self._connection.pairing)))
         return self._result
+
+    def _survey_stages(self) -> PairingResult:
+        """For a model that does not generate: the stages that give a row for each token."""
+        if self._is_compiled:
+            return PairingResult(why_not="a compiled encoder has no KV cache through which its layers show")
+        modules = tap_points.stages(self._connection.pairing)
+        points = {Tap(name): TapPoint(Tap(name).key, module, "output") for name, module in modules.items()}
+        calls = self._connection.probe(Survey(list(points.values())), "pooling")[0]
+        reached = {key for key, call in calls.items() if call.count == 1 and call.width}
+        self._points = {tap: point for tap, point in points.items() if tap.key in reached}
+        if not self._points:
+            raise ProbeFailure("the engine's layers are built otherwise than transformers', and do not pair")
+        return PairingResult(list(self._points), modules, truncating_blocks=None)
 
     def _find_cache(self) -> PairingResult:
         self._points, why_not = cache_points.readable(self._connection)
@@ -69,6 +87,10 @@ class ProbedTaps:
         points = [
             self._points.get(tap) or tap_points.inner_point(self._connection.pairing, tap) for tap in request.taps
         ]
+        if request.taps and not self._is_compiled:
+            arguments = [POSITIONS] if workload.with_images else [TOKEN_TYPES] if workload.pooling else []
+            points += [TapPoint(tap.key, "", tap.part) for tap in arguments]
+        stages = tap_points.stages(self._connection.pairing) if request.tower else {}
         self.current_recording = StartRecording(
             folder=str(request.folder),
             taps=list(dict.fromkeys(filter(None, points))),  # One that the engine does not have gets no rows.
@@ -76,7 +98,9 @@ class ProbedTaps:
             without_logits=request.without_logits,
             forced_tokens=request.forced_tokens,
             replacements=str(request.replacements) if request.replacements else None,
-            prompt_lengths=[len(planned.token_ids) for planned in workload.requests],
+            prompt_lengths=[len(planned.token_ids) for planned in workload.requests] or workload.lengths,
+            with_images=workload.with_images,
+            tower=None if request.tower is None else {name: stages[name] for name in request.tower},
         )
         try:
             yield

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from llm_parity.engines.probed.pairing import Pairing, tensors_to_pair
+from llm_parity.engines.probed.pairing import Pairing
 from llm_parity.engines.protocol import Audit, AuditLimits
 from llm_parity.records.internals import ExpertProbe, ExpertValues, Internals, RotaryProbe, WeightProbe
 from llm_parity.worker.parity_worker.probes import messages
@@ -77,7 +77,7 @@ def limits_of(pairing: Pairing, probes: list[PlannedProbe], not_applicable: set[
         unreadable={
             name for name in layout.expected if name in not_applicable or layout.parameters[name].startswith(experts)
         },
-        unpaired=set(tensors_to_pair(layout)) - {name for probe in probes for name in probe.sizes},
+        unpaired=set(pairing.tensors) - {name for probe in probes for name in probe.sizes},
     )
 
 

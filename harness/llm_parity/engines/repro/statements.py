@@ -157,7 +157,11 @@ class Statements:
         return f"load({source}, {dtype}{options})"
 
     def _load_options(self) -> str:
-        options = ", auto=AutoModelForImageTextToText" if self._arguments.get("language_model_only") else ""
+        options = (
+            ", auto=AutoModelForImageTextToText"
+            if {"language_model_only", "skip_mm_profiling"} & self._arguments.keys()
+            else ""
+        )
         return f"{options}, trust_remote_code=True" if self._repro.case.trust_remote_code else options
 
 

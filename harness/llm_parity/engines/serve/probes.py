@@ -107,6 +107,9 @@ class ProbedServer(LoadedServer):
         connection = Connection(worker, deployment)
         taps = ProbedTaps(connection, why_streams_differ, loaded.compiled)
         self._probes = connection, taps
+        if deployment.model.task != "generate":  # Its routes for those give a request no id of ours.
+            why_not = "a server's rows are recorded for models that generate; give the model to --engine vllm"
+            return LoadedEngine(self, None, ProbedWeights(connection, taps), why_no_taps=why_not)
         return LoadedEngine(self, taps, ProbedWeights(connection, taps) if has_slots else None, self)
 
     def generate(self, workload: Workload, vocabulary: Vocabulary) -> list[Generated]:

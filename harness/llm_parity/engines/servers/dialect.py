@@ -39,6 +39,8 @@ class Dialect:
     lacks_in_completions: ClassVar[tuple[str, ...]] = ("response_format",)
     """OpenAI has it for chats alone."""
     may_lack: ClassVar[tuple[str, ...]] = BEYOND_OPENAI
+    truncating: ClassVar[dict[str, Any]] = {}
+    """What asks it to cut a text to the model's limit."""
 
     def __init__(
         self, client: Client, version: object = None, own_model: object = None, context: object = None
@@ -62,6 +64,10 @@ class Dialect:
     def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
         """Complete it under this id, apart from the cached prefixes of any other salt, where the API has those."""
         return self.complete(request, model, vocabulary)
+
+    def most_images(self, model: Listed) -> int:
+        """Return how many a prompt may have, up to two. Only a server that shows a chat's tokens gets any."""
+        return 0
 
     def lacked_in(self, request: ApiRequest) -> list[str]:
         """Return the parameters of a request of ours that this route does not have."""

@@ -35,7 +35,9 @@ BOUND_TO_LOOPBACK = "The command would be open to the network. For the check, it
 
 
 class RunningEngine:
-    traits = Traits("server", formats=("as-is",), remedies=_REMEDIES, is_server=True, starts_it=False)
+    traits = Traits(
+        "server", formats=("as-is",), remedies=_REMEDIES, is_server=True, starts_it=False, takes_images=True, pools=True
+    )
 
     def __init__(self, case: Case, scratch: Path, say: Say) -> None:
         self._case, self.log = case, scratch / "engine.log"
@@ -93,6 +95,8 @@ class LaunchedEngine(RunningEngine):
         on_request=("lora", "gguf", "gguf-q8_0", "gguf-q4_0", *KINDS),
         remedies=_REMEDIES,
         is_server=True,
+        takes_images=True,
+        pools=True,
     )
 
     def __init__(self, case: Case, scratch: Path, say: Say) -> None:

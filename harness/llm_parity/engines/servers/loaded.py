@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from llm_parity.engines.protocol import (
@@ -14,6 +15,7 @@ from llm_parity.engines.protocol import (
     EngineFailure,
     Vocabulary,
 )
+from llm_parity.engines.servers import pooling
 from llm_parity.engines.servers.api import AT_ONCE, Forcing, Sender
 from llm_parity.engines.servers.choosing import choose
 from llm_parity.engines.servers.client import Client, Forbidden, Refused
@@ -26,6 +28,7 @@ from llm_parity.engines.servers.tgi import Tgi
 from llm_parity.engines.servers.vllm_serve import VllmServe
 from llm_parity.errors import describe
 from llm_parity.records.api import ApiAnswers, ApiRequest
+from llm_parity.records.pooling import Pooled
 from llm_parity.records.report import EngineIdentity
 from llm_parity.records.trace import Generated, Reload, TextQuery, TextReply
 from llm_parity.records.workload import Request, Workload
@@ -48,7 +51,7 @@ class LoadedServer:
         key: str | None = None,
     ) -> None:
         self._client, self._post_mortem = Client(url, deployment.timeout, key), post_mortem
-        self.url = url
+        self.url, self._task = url, deployment.original.task
         self.reload: Reload | None = None
         with self._reading():
             self._dialect = next(filter(None, (kind.detect(self._client) for kind in DIALECTS)))
@@ -56,8 +59,10 @@ class LoadedServer:
             self._chosen = choose(self._dialect, offered, deployment, served_model)
             self._model, self.notes = self._chosen.models[0], list(self._chosen.notes)
             self.context = _published_context(self._dialect, self._model, offered)
-            self._require_bare_prompts()
+            if self._task == "generate":
+                self._require_bare_prompts()
         self.behaviour, self.takes_token_ids = self._dialect.behaviour, self._dialect.takes_token_ids
+        self.can_truncate = bool(self._dialect.truncating)
         self.serves_base = self._chosen.base is not None
         self.other_adapters = [model.name for model in self._chosen.others]
         self.served_adapters = [model.name for model in self._chosen.models] if deployment.adapters else []
@@ -133,6 +138,15 @@ class LoadedServer:
         if all(completion.ids_from_text and not completion.pieces for completion in completions.values()):
             self.behaviour = replace(self.behaviour, logprobs="never")
         return [completions[index] for index in range(len(workload.requests))]
+
+    def pool(self, workload: Workload) -> list[Pooled]:
+        with self._reading():
+            return pooling.pool(self._dialect, self._model, self._task, workload)
+
+    @cached_property
+    def most_images(self) -> int:
+        with self._reading():
+            return self._dialect.most_images(self._model)
 
     def _answers(self, ask: Callable[[Any, Listed], list[int] | int], items: list[Any]) -> list[Any] | None:
         try:

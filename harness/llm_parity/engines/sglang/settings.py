@@ -41,7 +41,7 @@ def read_config(arguments: dict[str, Any]) -> EngineConfig:
         speculative_tokens=positive(arguments.get("speculative_num_draft_tokens")) or 0,
         gpu_memory_share=share if isinstance(share, float) else None,
         may_shrink_weights=bool(_SHRINK_WEIGHTS & arguments.keys()),
-        overrides_task=bool({"is_embedding", "json_model_override_args"} & arguments.keys()),
+        pools=bool(arguments.get("is_embedding")),
         lora_flags={name: value for name, value in arguments.items() if "lora" in name and name not in _NAME_ADAPTERS},
     )
 

@@ -36,6 +36,8 @@ class VllmEngine(ProbedEngine):
         needs_avx512=IN_4_BITS,
         forced_tokens=True,
         scheduler=True,
+        takes_images=True,
+        pools=True,
         inside_checks=INSIDE_CHECKS,
         sets_dtype=True,
         reads_gguf=False,

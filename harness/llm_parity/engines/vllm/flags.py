@@ -7,7 +7,6 @@ from llm_parity.engines.config import EngineConfig, positive
 _UNQUANTISED_CACHES = ("auto", "bfloat16", "float16")
 _SHRINK_WEIGHTS = {"cpu_offload_gb", "offload_group_size", "quantization", "hf_overrides"}
 _NAME_ADAPTERS = {"enable_lora", "lora_modules"}
-_OVERRIDE_TASK = {"runner", "hf_overrides"}
 
 
 def read_config(arguments: dict[str, Any]) -> EngineConfig:
@@ -32,6 +31,6 @@ def read_config(arguments: dict[str, Any]) -> EngineConfig:
         speculative_tokens=positive(details.get("num_speculative_tokens")) or 0,
         gpu_memory_share=share if isinstance(share, float) else None,
         may_shrink_weights=bool(_SHRINK_WEIGHTS & arguments.keys()),
-        overrides_task=bool(_OVERRIDE_TASK & arguments.keys()),
+        pools=arguments.get("runner") == "pooling",
         lora_flags={name: value for name, value in arguments.items() if "lora" in name and name not in _NAME_ADAPTERS},
     )

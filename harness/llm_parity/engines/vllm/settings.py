@@ -57,8 +57,10 @@ def arguments(deployment: Deployment) -> dict[str, Any]:
             chosen["tokenizer_revision"] = "main"
     if deployment.trust_remote_code:
         chosen["trust_remote_code"] = True
-    # Prompts are text. But where the processor is missing, leaving the tower out would hide that vLLM cannot start.
-    if deployment.model.layout and deployment.model.layout.towers and not lacks_processor(deployment.model):
+    if deployment.has_tower:
+        chosen["skip_mm_profiling"] = True  # With the size of the cache given, it would only take time.
+    # Where the processor is missing, leaving the tower out would hide that vLLM cannot start.
+    elif deployment.model.layout and deployment.model.layout.towers and not lacks_processor(deployment.model):
         chosen["language_model_only"] = True
     if deployment.quantise_inflight:
         chosen["quantization"] = "bitsandbytes"

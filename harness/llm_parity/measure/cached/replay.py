@@ -22,15 +22,9 @@ from llm_parity.measure.ledger import Ledger, unit_of
 from llm_parity.records.measurements import BlockKind
 from llm_parity.records.trace import Operand, Tap
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import (
-    PaddedBatch,
-    Pass,
-    current_pass,
-    first_tensor,
-    with_first_tensor,
-    wrapped,
-)
+from llm_parity.reference.models.passes import PaddedBatch, Pass, current_pass
 from llm_parity.reference.models.taps import watching_operands
+from llm_parity.reference.models.wrapping import first_tensor, with_first_tensor, wrapped
 
 _NUDGE = 2**-6
 _UNFOLLOWED = 2.0

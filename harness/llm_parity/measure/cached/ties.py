@@ -10,7 +10,8 @@ import torch
 from llm_parity.checkpoints.layout import Mixture
 from llm_parity.measure.routers import Router, call_routed
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import PaddedBatch, current_pass, wrapped
+from llm_parity.reference.models.passes import PaddedBatch, current_pass
+from llm_parity.reference.models.wrapping import wrapped
 
 _TIE = 8.0
 """Scores tie within so many times the same-dtype reference's error in them."""

@@ -12,8 +12,9 @@ from transformers import DynamicCache
 from llm_parity.measure.ledger import Ledger
 from llm_parity.records.suspects import Suspect
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import Pass, current_pass, first_tensor, with_first_tensor, wrapped
+from llm_parity.reference.models.passes import Pass, current_pass
 from llm_parity.reference.models.taps import around_kernel
+from llm_parity.reference.models.wrapping import first_tensor, with_first_tensor, wrapped
 
 Dataflow = Literal["sees-next", "misses-itself", "forgets-chunks", "forgets-recurrent-state"]
 DATAFLOW_SUSPECTS: dict[Dataflow, Suspect] = {

@@ -18,6 +18,7 @@ from llm_parity.measure.captures import Measured
 from llm_parity.measure.recovering import with_token_ids
 from llm_parity.measure.references import References
 from llm_parity.measure.traces import measure
+from llm_parity.pipeline.explain.images import image_causes
 from llm_parity.pipeline.explain.misreading import misread_setting
 from llm_parity.pipeline.explain.served_adapters import served_adapter_causes
 from llm_parity.records.capture import Answers
@@ -71,6 +72,10 @@ def likely_causes(
     stale += [Cause(finding, (at,)) for finding, at in stale_prefix(measured.workload, measured.completions, failing)]
     if stale:
         return stale
+    if any(finding.is_cause for result in results if result.check == "images" for finding in result.findings):
+        return []
+    if of_images := image_causes(measured, answers.plan, failing, references.fp32, limits):
+        return [Cause(*cause) for cause in of_images]
     adapters = _wrong_adapter(case, answers, files, measured, failing, references.fp32, limits)
     if not adapters and measured.traits.is_server:
         adapters = list(map(Cause, served_adapter_causes(files, measured, failing, faulty)))

@@ -6,6 +6,7 @@ import numpy as np
 
 from llm_parity.checks.block_scores import Scored, score_blocks
 from llm_parity.checks.limits import Limits
+from llm_parity.checks.stages import score_stages
 from llm_parity.checks.tokens import faulty_positions, noise_at
 from llm_parity.measure.captures import Measured
 from llm_parity.records.evidence import (
@@ -17,13 +18,18 @@ from llm_parity.records.evidence import (
     Parting,
     QuantisationCost,
     Text,
+    Thumbnail,
 )
 from llm_parity.records.measurements import Position, Top
+from llm_parity.records.workload import Workload
+from llm_parity.reference.images import decoded
 from llm_parity.reference.models.reference import Reference
 from llm_parity.reference.tokenizer import ReferenceTokenizer
+from llm_parity.system import pictures
 
 _MAP_COLUMNS, _MOST_TEXTS, _MOST_CHOICES, _MOST_TOKENS = 64, 12, 12, 256
 _MOST_LOSSES = 5
+_THUMBNAIL = 96
 _RUNS, _STUDENTS_T = 16, 2.131  # For 95%.
 _CONTINUATION, _CONTINUATION_SECONDS = 6, 10
 
@@ -37,7 +43,9 @@ def gather(measured: Measured, tokenizer: ReferenceTokenizer, limits: Limits) ->
     return Evidence(
         block_limit=limits.block if scored else None,
         row_limit=limits.row if scored else None,
-        blocks=_blocks(scored),
+        blocks=block_summaries(scored),
+        tower=block_summaries(score_stages(measured.images.blocks, limits)) if measured.images else (),
+        images=_thumbnails(measured.workload),
         layer_logits=tuple(
             LayerLogits(kl=_short(depth.kl), floor=_short(depth.kl_floor), agreement=_short(depth.agreement))
             for depth in measured.numbers.depths
@@ -48,7 +56,18 @@ def gather(measured: Measured, tokenizer: ReferenceTokenizer, limits: Limits) ->
     )
 
 
-def _blocks(scored: list[Scored]) -> tuple[BlockSummary, ...]:
+def _thumbnails(workload: Workload) -> tuple[Thumbnail, ...]:
+    urls = [(at, url) for at, request in enumerate(workload.requests) if request.chat for url in request.chat.images]
+    thumbnails = []
+    for request, url in urls[:_MOST_TEXTS]:
+        image = decoded(url)
+        size = image.size
+        image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        thumbnails.append(Thumbnail(request=request, size=size, png=pictures.url_of(image).partition(",")[2]))
+    return tuple(thumbnails)
+
+
+def block_summaries(scored: list[Scored]) -> tuple[BlockSummary, ...]:
     summaries = []
     for name in dict.fromkeys(item.block.name for item in scored):
         items = [item for item in scored if item.block.name == name]
@@ -69,7 +88,11 @@ def _blocks(scored: list[Scored]) -> tuple[BlockSummary, ...]:
             phase for item in items for phase in item.phases
         ]
         limit = round(max(phases, key=lambda phase: phase.score).limit, 1)
-        summaries.append(BlockSummary(name=name, worst_row=_short(worst), faulty=faulty, limit=limit, **scores))
+        summaries.append(
+            BlockSummary(
+                name=name, worst_row=_short(worst), faulty=faulty, limit=limit, kind=items[-1].block.kind, **scores
+            )
+        )
     return tuple(summaries)
 
 
@@ -175,7 +198,9 @@ def parting(
         measured.trace.completions[position.request].token_ids,
     )
     shared, preferred = [*request.token_ids, *generated[: position.index]], position.truth_top[0][0]
-    rest = reference.continuation([*shared, preferred], request.adapter, _CONTINUATION - 1, _CONTINUATION_SECONDS)
+    rest = reference.continuation(
+        [*shared, preferred], request.adapter, _CONTINUATION - 1, _CONTINUATION_SECONDS, request.chat
+    )
     return Parting(
         request=position.request,
         shared=tokenizer.decode(shared[-12:]),

@@ -28,6 +28,8 @@ def misread_setting(measured: Measured, taps: list[Tap], reference: Reference, l
     if first is None or any(first.block.name in followed.blocks for followed in named):
         return None
     request, position = _plainest_rows(first, limits)
+    if measured.workload.requests[request].chat:
+        return None
     sequences, taps = sequences_of(measured.workload, measured.trace.completions), measured.trace.recorded(taps)
     variant = reference.variant(measured.workload.requests[request].adapter)
     assert isinstance(variant, StreamedReference)

@@ -9,6 +9,7 @@ from pathlib import Path
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import absolute
 from llm_parity.checkpoints.gguf_weights import GgufWeights
+from llm_parity.checkpoints.inspection.settings import takes_images
 from llm_parity.checkpoints.sources import Sources
 from llm_parity.engines.launching import served_by
 from llm_parity.engines.protocol import Traits
@@ -20,8 +21,11 @@ from llm_parity.pipeline.planning.naming import case_id, model_name, register_se
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.planning.sources import require_prompts_fit, resolve
 from llm_parity.records.case import API_CHECK, AVAILABLE, CHECKS, DEFAULT_SCENARIO, DTYPES, INSIDE_CHECKS, Case, Prompt
+from llm_parity.records.images import IMAGES
+from llm_parity.records.pooling import POOLING
 from llm_parity.system import cache, hardware
 from llm_parity.system.files import safe_name
+from llm_parity.workloads import pooling
 from llm_parity.workloads.prompt_file import read_with_notes
 from llm_parity.workloads.scenarios import SCENARIOS
 
@@ -38,7 +42,10 @@ def first_case(model: given.Location | None, options: Options, folder: Path | No
     """Return a case with the options that all of a run's cases share, checked as far as that needs no checkpoint."""
     if options.max_tokens < 1 or not options.timeout > 0:
         raise InputError("--max-tokens and --timeout must be above zero.")
-    required = [choose("check", name, [*CHECKS, API_CHECK, "all", AVAILABLE]) for name in given.names(options.require)]
+    required = [
+        choose("check", name, [*CHECKS, API_CHECK, IMAGES, POOLING, "all", AVAILABLE])
+        for name in given.names(options.require)
+    ]
     prompts, prompt_notes, prompts_file = _prompts(options)
     trainable = {name: kind for name, kind in formats.FORMATS.items() if name not in formats.GROUPS["quantised"]}
     reference_formats = [name for name, kind in trainable.items() if not kind.gguf and not kind.seeded_adapter]
@@ -104,6 +111,10 @@ def plan(
     register_secrets(shared)
     traits, sources = traits_of(shared), resolve(shared, download=False)
     _require_attainable(shared, traits)
+    if sources.original.task != "generate" and not traits.pools:
+        raise UnsuitedError("Embeddings and scores are checked on --engine vllm or llama.cpp, or on any server.")
+    if len(shared.text_prompts) < len(shared.prompts) and not traits.takes_images:
+        raise UnsuitedError("The prompts have images, which are checked on vLLM and its server. Leave them out.")
     dtypes = _as_launched(dtypes, shared)
     require_prompts_fit(shared, sources)
     if not wanted_scenarios:
@@ -185,6 +196,8 @@ def _default_dtype(traits: Traits, sources: Sources) -> str:
     if sources.model.gguf:  # llama.cpp rounds its activations to the type of the matrix.
         stored = GgufWeights(sources.model, sources.original)
         return "bfloat16" if any(stored.type_of(name) == "BF16" for name in stored.names) else "float16"
+    if sources.original.task != "generate" and sources.original.dtype == "float32":
+        return "float16"
     return traits.dtype or ("float16" if sources.original.dtype == "float16" else "bfloat16")
 
 
@@ -210,6 +223,12 @@ def _formats(wanted: list[str], traits: Traits, sources: Sources, has_kernels: b
 
 
 def scenario_obstacle(name: str, traits: Traits, sources: Sources) -> str | None:
+    if sources.original.task != "generate" and name not in pooling.SCENARIOS:
+        return f"this model does not generate. Use one of: {', '.join(pooling.SCENARIOS)}"
+    if SCENARIOS[name].needs_images and not takes_images(sources.original):
+        return f"{sources.original.source} has no vision tower with its processor"
+    if SCENARIOS[name].needs_images and (not traits.takes_images or sources.model.gguf):
+        return "images are checked on vLLM. Use --engine vllm, or its server"
     if SCENARIOS[name].needs_control and not traits.scheduler:
         return "it sets or watches the engine's scheduler, which this engine does not allow. Use --engine vllm"
     if SCENARIOS[name].needs_concurrency and traits.one_at_a_time:

@@ -7,22 +7,29 @@ import shutil
 import numpy as np
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.inspection.settings import takes_images
 from llm_parity.checkpoints.sources import Sources
 from llm_parity.engines.protocol import Traits
 from llm_parity.engines.registry import config_of
 from llm_parity.errors import InputError
 from llm_parity.pipeline.planning.sources import require_fit
 from llm_parity.records.case import Case, Prompt
-from llm_parity.reference.lengths import lengths_named_by
+from llm_parity.reference.images import processor_for
+from llm_parity.reference.lengths import bidirectional_setting, lengths_named_by
+from llm_parity.reference.spec import are_plain_lora, streamed_layout
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.system import cache, hardware
 from llm_parity.workloads.api.material import ApiMaterial
 from llm_parity.workloads.chats import default_chats
 from llm_parity.workloads.default_prompts import DEFAULT_CHATS, DEFAULT_PROMPTS, PASSAGE
+from llm_parity.workloads.images import ImageMaterial
 from llm_parity.workloads.material import Ability, Ids, Material
 from llm_parity.workloads.passages import prose
+from llm_parity.workloads.pooling import PoolingMaterial
 
 _LONGEST_UNASKED = 2**14 + 256
+_LONGEST_FOR_POOLING = 2**13
+"""Every row of such a text is replayed."""
 _MOST_WORK_ON_CPU = 6e12
 """Parameters times tokens: about three minutes of the engine's on two cores."""
 _MOST_TRACE_BYTES = 12 * 2**30
@@ -35,7 +42,13 @@ _PLACEHOLDER = re.compile(r"(image|video|audio|vision).*token_(id|index)$")
 
 def abilities_of(traits: Traits, sources: Sources) -> frozenset[Ability]:
     """Return all that may be hoped for. A server shows only once it runs which of them it has."""
+    model = sources.original
+    has_images = traits.takes_images and takes_images(model) and not sources.model.gguf
+    has_images = has_images and streamed_layout(model) is not None and are_plain_lora(sources.adapters)
     has: dict[Ability, bool] = {
+        "images": has_images,
+        "two-images": has_images,
+        "truncation": model.task != "generate",
         "scheduler": traits.scheduler,
         "concurrency": not traits.one_at_a_time,
         # Another reference stands for the adapter, and says nothing of the base.
@@ -62,7 +75,7 @@ def material(
             return tuple(tokenizer.encode_chat(list(prompt.messages), **prompt.chat_options))
         return prompt.token_ids or tuple(tokenizer.encode(prompt.prompt or ""))
 
-    prompts = [encode(prompt) for prompt in case.prompts]
+    prompts = [encode(prompt) for prompt in case.text_prompts]
     require_fit([len(ids) for ids in prompts], case.max_tokens, context)
     size = max(sources.original.vocab_size, tokenizer.size)
     for number, ids in enumerate(prompts, 1):
@@ -74,7 +87,7 @@ def material(
     if tokenizer.has_chat_template and case.scenario in ("chat", "stop"):
         asked = [
             p if p.messages else Prompt(messages=({"role": "user", "content": p.prompt},))
-            for p in case.prompts
+            for p in case.text_prompts
             if not p.token_ids
         ]
         # Where no default chat will do, this raises the reason.
@@ -84,8 +97,11 @@ def material(
     usual = [encode(prompt)[: max(1, context - case.max_tokens)] for prompt in DEFAULT_PROMPTS]
     usual = [ids for ids in usual if ids]  # A tokenizer may drop a whole script.
     adapter = 0 if with_adapter else None
-    api = ApiMaterial(tokenizer, case.prompts, case.max_tokens, context, adapter, "forced-replies" in abilities)
+    api = ApiMaterial(tokenizer, case.text_prompts, case.max_tokens, context, adapter, "forced-replies" in abilities)
+    images = _images(case, sources, adapter, context, abilities)
     return Material(
+        images=images,
+        needs_images=bool(images and bidirectional_setting(sources.original, case.trust_remote_code)),
         prompts=prompts or usual,
         chats=chats,
         filler=encode(Prompt(prompt=PASSAGE)),
@@ -101,6 +117,31 @@ def material(
         adapter_count=len(sources.adapters),
         abilities=abilities,
         api=api if "api" in abilities else None,
+    )
+
+
+def _images(
+    case: Case, sources: Sources, adapter: int | None, context: int, abilities: frozenset[Ability]
+) -> ImageMaterial | None:
+    own = tuple(prompt.messages or () for prompt in case.prompts if prompt.has_images)
+    if "images" not in abilities:
+        if own:
+            raise InputError("The prompts have images, and this engine takes none, as it was started. Leave them out.")
+        return None
+    if not own and case.scenario not in ("standard", "images"):
+        return None
+    processor = processor_for(sources.original, case.trust_remote_code)
+    images = ImageMaterial(processor, own, adapter, "two-images" in abilities, "scheduler" in abilities)
+    require_fit([len(request.token_ids) for request in images.users_requests(1)], case.max_tokens, context)
+    return images
+
+
+def pooling_material(
+    case: Case, model: Checkpoint, tokenizer: ReferenceTokenizer, limit: int, abilities: frozenset[Ability]
+) -> PoolingMaterial:
+    affordable = min(_affordable_length(model), _LONGEST_FOR_POOLING)
+    return PoolingMaterial(
+        case.prompts, model.task == "score", tokenizer.count, limit, affordable, "truncation" in abilities
     )
 
 

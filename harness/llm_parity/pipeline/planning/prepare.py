@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.checkpoint import Checkpoint
+from llm_parity.checkpoints.inspection.settings import takes_images
 from llm_parity.checkpoints.sources import Sources
 from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.protocol import Deployment, LoadedEngine
 from llm_parity.engines.registry import config_of, traits_of
 from llm_parity.errors import InputError
-from llm_parity.pipeline.planning.material import abilities_of, material
+from llm_parity.pipeline.planning.material import abilities_of, material, pooling_material
 from llm_parity.pipeline.planning.sources import context_of, require_fit, resolve
 from llm_parity.records.case import Case
 from llm_parity.records.workload import Workload
@@ -17,6 +18,7 @@ from llm_parity.reference.case_files import CaseFiles, reference_tokenizer
 from llm_parity.system.progress import Say
 from llm_parity.workloads.conversation import Conversation
 from llm_parity.workloads.material import Ability
+from llm_parity.workloads.pooling import pooling_workload
 from llm_parity.workloads.scenarios import SCENARIOS
 
 
@@ -55,7 +57,7 @@ class PreparedCase:
             quantise_inflight=config.quantises_with_bnb(model),
             context=self.context,
             least_length=workload.longest,
-            total_tokens=sum(len(request.token_ids) + request.max_tokens for request in workload.requests),
+            total_tokens=sum(workload.lengths),
             adapters_at_once=1 if workload.one_adapter_name else workload.adapter_slots or len(workload.adapters) or 1,
             chunk_tokens=workload.chunk_tokens,
             compiled=workload.compiled or bool(config.compiled),
@@ -63,6 +65,7 @@ class PreparedCase:
             config=config,
             timeout=case.timeout,
             speculative=workload.speculative,
+            has_tower=traits_of(case).takes_images and not model.gguf and takes_images(model),
             before_reload=(self.earlier_weights, workload) if self.earlier_weights and workload.reloaded else None,
         )
 
@@ -77,7 +80,10 @@ def fitted_to(engine: LoadedEngine, prepared: PreparedCase, say: Say) -> Prepare
         "base-requests": runner.serves_base,
         "other-adapters": bool(runner.other_adapters),
         "forced-replies": engine.taps is not None,
+        "truncation": runner.can_truncate,
     }
+    if "images" in prepared.abilities:
+        has |= {"images": runner.most_images > 0, "two-images": runner.most_images > 1}
     abilities = frozenset(ability for ability in prepared.abilities if has.get(ability, True))
     is_as_hoped = abilities == prepared.abilities and (context == prepared.context or not prepared.workload.api)
     if prepared.workload.longest <= context and (is_as_hoped or prepared.case.workload):
@@ -87,6 +93,8 @@ def fitted_to(engine: LoadedEngine, prepared: PreparedCase, say: Say) -> Prepare
         for request in fitted.workload.requests:  # A stored workload stays as it is.
             require_fit([len(request.token_ids)], request.max_tokens, context)
     except InputError as error:
+        if context == prepared.context:
+            raise
         raise InputError(f"The engine takes at most {context:,} tokens in a request. {error}") from None
     return fitted
 
@@ -104,12 +112,19 @@ def prepare(
     has_own = bool(sources.adapters) or formats.FORMATS[case.format].seeded_adapter
     abilities = abilities_of(traits, sources) if abilities is None else abilities
     build = SCENARIOS[case.scenario].build
-    workload = case.workload or build(material(case, sources, tokenizer, has_own, context, abilities))
+    if case.workload:
+        workload = case.workload
+    elif sources.original.task == "generate":
+        workload = build(material(case, sources, tokenizer, has_own, context, abilities))
+    else:
+        workload = pooling_workload(
+            pooling_material(case, sources.original, tokenizer, context, abilities), case.scenario
+        )
     if max(workload.adapters, default=-1) >= len(adapters):
         raise InputError("The stored workload asks for an adapter that the case does not have. Run `parity check`.")
     files, conversation = CaseFiles.inspected(sources, engine_model, adapters, tokenizer), None
     if not case.workload and any(request.schedule.turn for request in workload.requests):
-        conversation = Conversation(tokenizer, next(iter(case.prompts), None))
+        conversation = Conversation(tokenizer, next(iter(case.text_prompts), None))
         workload = _opened_with(workload, conversation.first_prompt(), context)
     earlier = formats.earlier_weights(engine_model, say) if workload.reloaded else None
     return PreparedCase(case, files, workload, context, conversation, earlier, abilities)

@@ -3,9 +3,11 @@
 from typing import Any
 
 from llm_parity.checkpoints import formats
-from llm_parity.checkpoints.find import find, find_base, require_generative, require_weights
+from llm_parity.checkpoints.find import find, find_base, require_known_task, require_weights
 from llm_parity.checkpoints.inspection.files import inspect_encoding
+from llm_parity.checkpoints.inspection.settings import takes_images
 from llm_parity.checkpoints.sources import Sources
+from llm_parity.engines.config import positive
 from llm_parity.engines.registry import config_of
 from llm_parity.errors import InputError
 from llm_parity.records.case import Case
@@ -36,8 +38,7 @@ def resolve(case: Case, download: bool = True) -> Sources:
         raise InputError("--base names the base of an adapter, and MODEL is a full model. Leave --base out.")
     if sources.original.gguf:
         raise InputError("A GGUF file is checked against the model that it was made from. Name that with --reference.")
-    if not sources.model.gguf and not config_of(case).overrides_task:
-        require_generative(sources.model)
+    _require_task(case, sources)
     for checkpoint in sources.all:
         if checkpoint.has_data:
             require_weights(checkpoint)
@@ -47,6 +48,23 @@ def resolve(case: Case, download: bool = True) -> Sources:
     if case.reference_format and not (case.reference_format == "bnb-nf4" and sources.original.bnb_bits == 4):
         formats.require_derivable(case.reference_format, sources.original)
     return sources.trusted() if case.trust_remote_code else sources
+
+
+def _require_task(case: Case, sources: Sources) -> None:
+    model = sources.original
+    if not sources.model.gguf:
+        require_known_task(sources.model)
+        if sources.model.task != model.task:
+            raise InputError(
+                f"{sources.model.source} is a model to {sources.model.task}, and the reference one to {model.task}."
+            )
+    if model.task == "generate" and config_of(case).pools:
+        raise InputError(
+            f"The engine is told to pool, and {model.source} is a model that generates. Save it with "
+            "sentence-transformers, or as a model for sequence classification, so that there is a reference."
+        )
+    if model.task != "generate" and (sources.adapters or sources.reference_adapter):
+        raise InputError("Adapters are checked on models that generate. Merge this one, and check the merged model.")
 
 
 def require_fit(lengths: list[int], max_tokens: int, context: int) -> None:
@@ -59,7 +77,12 @@ def require_fit(lengths: list[int], max_tokens: int, context: int) -> None:
 
 
 def context_of(case: Case, sources: Sources) -> int:
-    return config_of(case).context or sources.original.context
+    model = sources.original
+    if model.task == "generate":
+        return config_of(case).context or model.context
+    stated = model.json("sentence_bert_config.json").get("max_seq_length")
+    limit = positive(stated) or positive(model.json("tokenizer_config.json").get("model_max_length")) or model.context
+    return min(limit, config_of(case).context or model.context)
 
 
 def require_prompts_fit(case: Case, sources: Sources) -> None:
@@ -68,8 +91,18 @@ def require_prompts_fit(case: Case, sources: Sources) -> None:
     Preparing checks again, exactly.
     """
     model = sources.original
+    if len(case.text_prompts) < len(case.prompts) and not takes_images(model):
+        raise InputError(
+            f"The prompts have images, and {model.source} has no vision tower and processor. Leave them out."
+        )
+    if model.task != "generate":
+        return  # Its texts are cut to the limit.
     lengths = [len(prompt.token_ids or ()) for prompt in case.prompts]
-    texts = [p.prompt or "".join(str(said.get("content")) for said in p.messages or ()) for p in case.prompts]
+    chats = (() if prompt.has_images else prompt.messages or () for prompt in case.prompts)
+    texts = [
+        p.prompt or "".join(str(said.get("content")) for said in chat)
+        for p, chat in zip(case.prompts, chats, strict=True)
+    ]
     most = max([0, *lengths, *(len(text.encode()) for text in texts)]) + case.max_tokens
     if config_of(case).context is None and most < (model.stated_context or _LEAST_CONTEXT):
         return

@@ -79,9 +79,10 @@ def plan_for(
         kernels=kernels,
         context=engine.runner.context,
         from_cache=pairing.from_cache,
+        tower=pairing.tower if engine.taps and workload.with_images else None,
     )
     if engine.weights and probes_weights(plan, scope):
-        plan = plan.but(unaudited=_excused_from_audit(engine.weights, files.engine_model.layout, plan.has_layers))
+        plan = plan.but(unaudited=excused_from_audit(engine.weights, files.engine_model.layout, plan.has_layers))
     return plan, gaps
 
 
@@ -153,7 +154,7 @@ def _width(layout: Layout, tap: Tap) -> int:
     return shape[tap.part == "input"] if len(shape) == 2 else layout.width
 
 
-def _excused_from_audit(source: WeightSource, layout: Layout | None, is_replayed: bool) -> tuple[str, ...]:
+def excused_from_audit(source: WeightSource, layout: Layout | None, is_replayed: bool) -> tuple[str, ...]:
     """Return the tensors that the audit need not show. Any other that it lacks is a gap.
 
     One that the engine has under no known name is left to block replay, unless it is a matrix, which any engine holds.
@@ -166,4 +167,7 @@ def _excused_from_audit(source: WeightSource, layout: Layout | None, is_replayed
         return ()
     matrices = {*layout.projections, layout.embedding_tensor, layout.head_tensor}
     excused = limits.unreadable | (limits.unpaired - matrices if is_replayed else set())
-    return tuple(name for name in layout.text_tensors if name in excused)
+    # An engine leaves out the tower's layers that the model does not read, and a tower that it is told not to load.
+    return tuple(
+        name for name in layout.expected if name in excused or (layout.is_in_tower(name) and name in limits.unpaired)
+    )

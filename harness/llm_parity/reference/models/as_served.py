@@ -15,9 +15,10 @@ from llm_parity.checkpoints.schemes.scheme import Activations, Scheme
 from llm_parity.records.trace import Tap
 from llm_parity.reference.models.arithmetic import matrix_of
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import Pass, current_pass, wrapped
+from llm_parity.reference.models.passes import Pass, current_pass
 from llm_parity.reference.models.quantised_experts import run_rounding_inputs
 from llm_parity.reference.models.taps import watching_operands
+from llm_parity.reference.models.wrapping import wrapped
 
 
 @contextlib.contextmanager

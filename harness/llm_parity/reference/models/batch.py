@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from llm_parity.records.images import ImageChat
 from llm_parity.records.measurements import Rows
 from llm_parity.records.trace import Generated, Tap
 from llm_parity.records.workload import Workload
@@ -25,6 +26,8 @@ class Sequence:
     first_position: int = 0
     """Above zero for a span: `tokens` are then a part of the request's, and attend to `earlier` too."""
     earlier: EarlierRows | None = None
+    chat: ImageChat | None = None
+    """Where the prompt has images."""
 
     @property
     def positions(self) -> range:
@@ -32,7 +35,7 @@ class Sequence:
 
     def span(self, positions: range, earlier: EarlierRows | None) -> "Sequence":
         tokens = self.tokens[positions.start - self.first_position : positions.stop - self.first_position]
-        return Sequence(self.request, tokens, self.prompt_length, positions.start, earlier)
+        return Sequence(self.request, tokens, self.prompt_length, positions.start, earlier, self.chat)
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,8 @@ class Batch:
     sequences: list[Sequence]
 
     @classmethod
-    def of(cls, tokens: list[int]) -> "Batch":
-        return cls([Sequence(0, list(tokens), len(tokens))])
+    def of(cls, tokens: list[int], chat: ImageChat | None = None) -> "Batch":
+        return cls([Sequence(0, list(tokens), len(tokens), chat=chat)])
 
     @cached_property
     def starts(self) -> list[int]:
@@ -65,7 +68,7 @@ class Batch:
 
 def sequences_of(workload: Workload, completions: list[Generated]) -> list[Sequence]:
     return [
-        Sequence(index, [*request.token_ids, *completion.token_ids[:-1]], len(request.token_ids))
+        Sequence(index, [*request.token_ids, *completion.token_ids[:-1]], len(request.token_ids), chat=request.chat)
         for index, (request, completion) in enumerate(zip(workload.requests, completions, strict=True))
         if completion.token_ids
     ]
@@ -75,7 +78,7 @@ def batches_of(sequences: list[Sequence]) -> Iterator[Batch]:
     group: list[Sequence] = []
     size = 0
     for sequence in sequences:
-        if group and size + len(sequence.tokens) > MOST_ROWS:
+        if group and (size + len(sequence.tokens) > MOST_ROWS or bool(sequence.chat) != bool(group[0].chat)):
             yield Batch(group)
             group, size = [], 0
         group.append(sequence)

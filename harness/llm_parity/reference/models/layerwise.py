@@ -15,6 +15,7 @@ from llm_parity.checkpoints.layout import is_within
 from llm_parity.checkpoints.schemes.scheme import BNB_4BIT, BNB_INT8, Activations, Scheme
 from llm_parity.checkpoints.skeleton import auto_class, load_config
 from llm_parity.checkpoints.weights import FileWeights
+from llm_parity.reference.images import ReferenceProcessor, processor_for
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.loading import attach_adapter, grown
 from llm_parity.reference.models.parameters import ParameterReader, wrong_shape
@@ -57,6 +58,11 @@ class LayerwiseModel:
         self.slots = self._find_slots()
         self.streamed: dict[int, list[Slot]] = {index: [] for index in range(layout.depth)}
         self._quantised = {name: kind for name in self.slots if (kind := self.quantisation(name))}
+        self._unloaded_tower: list[Slot] = []
+        self.image_features: dict[tuple[str, ...], Any] = {}
+        """What the tower gave for some images. Replay puts the engine's here."""
+        self.has_causal_images = False
+        """For a suspect: an image's tokens see no later ones, whatever the model's mask says."""
         self._fill_residents(adapter)
         self.imitated = self._projections() if same_dtype else {}
         self.skipped_keys = attach_adapter(self.model, adapter)[1] if adapter else []
@@ -99,7 +105,7 @@ class LayerwiseModel:
         options = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
         options |= {"experts_implementation": "eager"}
         with init_empty_weights(include_buffers=False):
-            model = auto_class(config).from_config(
+            model = auto_class(config, spec.model.task).from_config(
                 config, dtype=self.dtype, trust_remote_code=spec.trust_remote_code, **options
             )
         for module in model.modules():
@@ -144,11 +150,21 @@ class LayerwiseModel:
                 self.streamed[layer].append(slot)
                 self.empty(slot)
             elif self.layout.is_in_tower(slot.name) and not is_rewritten:
+                self._unloaded_tower.append(slot)
                 self.empty(slot)
             elif source := self._same_as(slot):
                 slot.module._parameters[slot.attribute] = getattr(source.module, source.attribute)
             else:
                 slot.put(self.values_of(slot).to(self.device, slot.dtype, copy=True))
+
+    def load_towers(self) -> None:
+        while self._unloaded_tower:
+            slot = self._unloaded_tower.pop()
+            slot.put(self.values_of(slot).to(self.device, slot.dtype, copy=True))
+
+    @property
+    def processor(self) -> ReferenceProcessor:
+        return processor_for(self._spec.model, self._spec.trust_remote_code)
 
     def _same_as(self, slot: Slot) -> Slot | None:
         """Return the slot that this one is tied to, unless the files give it values of its own."""
@@ -158,6 +174,9 @@ class LayerwiseModel:
         values_read = self.reader.read_tensor(self.reader.tensor_of(slot.name))
         shared = None if values_read is None else self.reader.read(source.name)
         return source if values_read is None or (shared is not None and values_read.equal(shared)) else None
+
+    def is_unloaded(self, slot: Slot) -> bool:
+        return slot in self._unloaded_tower
 
     def is_streamed(self, slot: Slot) -> bool:
         return slot in self.streamed.get(self.layout.layer_of(slot.name) or 0, [])

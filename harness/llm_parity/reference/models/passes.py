@@ -1,7 +1,6 @@
 """A model's own forward over some sequences, which stops before each layer until that has its weights."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -10,7 +9,9 @@ import torch
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from llm_parity.reference.models.batch import Batch
+from llm_parity.reference.models.image_inputs import decoder_arguments
 from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.wrapping import first_tensor, with_first_tensor, wrapped
 
 _MOST_PADDED_ROWS = 1024
 _MOST_PADDING = 0.15
@@ -49,7 +50,7 @@ class PaddedBatch:
         """Where its real rows are in the batch."""
         self.real = (torch.arange(length) < torch.tensor(self._lengths)[:, None]).to(device)
         first = batch.sequences[members[0]]
-        self.first_position, self.earlier = first.first_position, first.earlier
+        self.first_position, self.earlier, self.chat = first.first_position, first.earlier, first.chat
         self.inputs: dict[str, Any] = {"input_ids": self.tokens, "use_cache": False}
         """The arguments of the model's forward."""
         if first.first_position:
@@ -77,10 +78,13 @@ class PaddedBatch:
 
 
 def padded_batches_of(batch: Batch, device: torch.device, together: bool) -> list[PaddedBatch]:
-    """Group the sequences, the shortest first. Unless `together`, each has a batch of its own, as spans always do."""
+    """Group the sequences, the shortest first. Unless `together`, each has a batch of its own.
+
+    So have spans, and sequences with images.
+    """
     groups: list[list[int]] = []
     lengths = [len(sequence.tokens) for sequence in batch.sequences]
-    spans = [at for at, sequence in enumerate(batch.sequences) if sequence.first_position]
+    spans = [at for at, sequence in enumerate(batch.sequences) if sequence.first_position or sequence.chat]
     for at in sorted(sorted({*range(len(lengths))} - {*spans}), key=lengths.__getitem__):
         group = [*groups[-1], at] if groups and together else []
         worthwhile = (1 + _MOST_PADDING) * sum(lengths[member] for member in group) + _ROWS_PER_BATCH
@@ -105,8 +109,12 @@ class Pass(greenlet):
         """The decoder's."""
 
     def run(self) -> None:
+        side, padded = self.side, self.padded
         with contextlib.suppress(GreenletExit):
-            self.side.model(**self.padded.inputs)
+            if padded.chat:
+                side.module(side.layout.decoder)(**decoder_arguments(side, padded.chat, padded.tokens))
+            else:
+                side.model(**padded.inputs)
 
     @property
     def hidden(self) -> torch.Tensor:
@@ -117,32 +125,6 @@ def current_pass() -> Pass:
     forward_pass = getcurrent()
     assert isinstance(forward_pass, Pass)
     return forward_pass
-
-
-def first_tensor(output: Any) -> torch.Tensor:
-    return output if isinstance(output, torch.Tensor) else output[0]
-
-
-def with_first_tensor(output: Any, values: torch.Tensor) -> Any:
-    if isinstance(output, dict):
-        changed = copy.copy(output)
-        changed[next(iter(output))] = values
-        return changed
-    return values if isinstance(output, torch.Tensor) else (values, *output[1:])
-
-
-@contextlib.contextmanager
-def wrapped(module: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Call `wrapper` in place of the module's forward, which it gets as its first argument."""
-    forward, was_own = module.forward, "forward" in vars(module)
-    module.forward = lambda *args, **options: wrapper(forward, *args, **options)
-    try:
-        yield
-    finally:
-        if was_own:
-            module.forward = forward
-        else:
-            del module.forward
 
 
 @contextlib.contextmanager

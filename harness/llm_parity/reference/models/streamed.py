@@ -66,7 +66,7 @@ class StreamedReference:
         self.rope_follows_length = "dynamic" in rope or "longrope" in rope
         self._has_own_code = spec.trust_remote_code and "auto_map" in spec.model.config
         self._ended: dict[LayerwiseModel, Pass] = {}
-        if same_dtype:
+        if same_dtype and self.layout.head:
             self._share_head(self.sides[1])
 
     def _share_head(self, same_dtype: LayerwiseModel) -> None:
@@ -146,9 +146,9 @@ def walk(
             if any(forward_pass.padded.first_position for forward_pass in passes):
                 stack.enter_context(attending_to_earlier_rows(side))
             stack.enter_context(pausing(side))
-            stack.enter_context(
-                in_blocks(side.model, max(forward_pass.padded.tokens.shape[1] for forward_pass in passes))
-            )
+            # Blocks take a mask to be causal, and an image's need not be.
+            lengths = [forward_pass.padded.tokens.shape[1] for forward_pass in passes if not forward_pass.padded.chat]
+            stack.enter_context(in_blocks(side.model, max(lengths, default=0)))
             if references[0].rope_follows_length:
                 _forget_longest_sequence(side)
         for forward_pass in passes:

@@ -14,7 +14,8 @@ from transformers import AttentionInterface
 from llm_parity.checkpoints.anatomy import calls_attention_kernel
 from llm_parity.records.trace import OPERANDS, Tap
 from llm_parity.reference.models.layerwise import LayerwiseModel
-from llm_parity.reference.models.passes import Pass, current_pass, first_tensor, with_first_tensor, wrapped
+from llm_parity.reference.models.passes import Pass, current_pass
+from llm_parity.reference.models.wrapping import first_tensor, with_first_tensor, wrapped
 
 See = Callable[[Pass, Tap, torch.Tensor], torch.Tensor | None]
 """Gets a copy of the real rows. Those of an operand are split by head."""

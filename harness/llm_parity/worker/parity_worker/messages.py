@@ -72,6 +72,8 @@ class Loaded(Message):
     """Arguments of the harness's that this release does not have."""
     context: int | None = None
     """The longest sequence that it takes, where it has a limit."""
+    most_images: int = 0
+    """In one prompt."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,10 @@ class Request(Message):
     aborted: bool
     in_place: bool
     step_tokens: int | None
+    messages: list[dict[str, Any]] | None = None
+    """For a prompt with images, in place of the tokens."""
+    text: str | None = None
+    images: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -150,6 +156,7 @@ class Completion(Message):
     cached_tokens: int | None = None
     prompt_logprobs: list[float] = field(default_factory=list)
     preemptions: int = 0
+    prompt_ids: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -164,6 +171,28 @@ class Generate(Call[list[Completion]]):
     def wants_logprobs(self) -> bool:
         """Forcing a token overwrites the logits."""
         return self.recording is None or self.recording.forced_tokens is None
+
+
+@dataclass(frozen=True)
+class PoolingBatch(Message):
+    indexes: list[int]
+    texts: list[str]
+    queries: list[str | None]
+    is_too_long: bool
+
+
+@dataclass(frozen=True)
+class Pooled(Message):
+    index: int
+    values: list[float]
+    token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Pool(Call[list[Pooled]]):
+    task: str
+    batches: list[PoolingBatch]
+    recording: StartRecording | None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .identity import hash_arguments
-from .messages import Completion, Generate, HashArguments, Load, Loaded, ReloadWeights, Request, Tokenise, Tokenised
+from .messages import (
+    Completion,
+    Generate,
+    HashArguments,
+    Load,
+    Loaded,
+    Pool,
+    Pooled,
+    ReloadWeights,
+    Request,
+    Tokenise,
+    Tokenised,
+)
 from .probes.messages import (
     Answer,
     Failed,
@@ -47,6 +59,9 @@ class Model:
     def generate(self, call: Generate) -> list[Completion]:
         raise NotImplementedError
 
+    def pool(self, call: Pool) -> list[Pooled]:
+        raise NotImplementedError
+
     def tokenise(self, call: Tokenise) -> Tokenised:
         raise NotImplementedError
 
@@ -74,6 +89,8 @@ class Model:
                 return self.load(call)
             case Generate():
                 return self.generate(call)
+            case Pool():
+                return self.pool(call)
             case Tokenise():
                 return self.tokenise(call)
             case ReloadWeights():

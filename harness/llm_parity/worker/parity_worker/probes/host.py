@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -46,6 +46,26 @@ class Shard:
 
     first_row: int
     outputs: torch.Tensor
+
+
+ImageKey = tuple[str, int]
+"""A request's id, and the number of an image in it."""
+
+
+class TowerWatcher(Protocol):
+    def note_pixels(self, image: ImageKey, pixels: torch.Tensor) -> None: ...
+
+    def begin_call(self) -> None: ...
+
+    def end_call(self, images: list[ImageKey]) -> None:
+        """These are the images that the tower has just run on, in the order of their rows."""
+
+
+@runtime_checkable
+class HasTower(Protocol):
+    """A host whose engine takes images."""
+
+    def watch_tower(self, watcher: TowerWatcher) -> list[Undo]: ...
 
 
 class Host(Protocol):

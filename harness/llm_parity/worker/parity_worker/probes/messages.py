@@ -151,6 +151,10 @@ class StartRecording(ProbeCall[None]):
     forced_tokens: list[list[int]] | None
     replacements: str | None
     prompt_lengths: list[int]
+    with_images: list[int] = field(default_factory=list)
+    """The requests that have any."""
+    tower: dict[str, str] | None = None
+    """The engine's module for each of the tower's that is recorded."""
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from typing import TypedDict
 import torch
 from safetensors.torch import load_file
 
-from .host import FinishedStep, Host, ReadInputs, ReadRows, ReadStep, Undo
+from .host import FinishedStep, HasTower, Host, ReadInputs, ReadRows, ReadStep, Undo
 from .messages import StartRecording
 from .taps import Sink, attach
+from .tower import TowerRecorder
 
 _MOST_UNWRITTEN_BYTES = 2**24
 _Row = tuple[int, int]
@@ -59,11 +60,16 @@ class Recorder(Sink):
         self._replacements: dict[str, torch.Tensor] = {}
         self._replacement_places: dict[tuple[int, ...], int] = {}
         self._undo: list[Undo] = []
+        self._tower: TowerRecorder | None = None
         self.guarded(self._attach, host)
 
     def _attach(self, host: Host) -> None:
         self._undo.append(host.watch_steps(partial(self.guarded, self._begin_step)))
         self._undo.append(host.watch_logits(self.hook(self._take_logits)))
+        if self._call.tower is not None and host.rank == 0 and isinstance(host, HasTower):
+            modules = {name: host.model.get_submodule(module) for name, module in self._call.tower.items()}
+            self._tower = TowerRecorder(self._folder.with_name("tower"), modules, self._index_of)
+            self._undo += [*self._tower.attach(), *host.watch_tower(self._tower)]
         if self._call.replacements:
             self._replacements = load_file(self._call.replacements)
             rows = self._replacements["rows"].tolist()
@@ -112,7 +118,10 @@ class Recorder(Sink):
         tokens, positions = read_inputs()
         step = len(self._index.steps) - 1
         for place in self._kept_places:
-            self._index.rows.append((self._step_rows[place][0], positions[place], step, tokens[place]))
+            request, planned = self._step_rows[place]
+            # With M-RoPE an image's tokens share positions. Those have a tap of their own.
+            position = planned if request in self._call.with_images else positions[place]
+            self._index.rows.append((request, position, step, tokens[place]))
 
     def replace(self, key: str, rows: torch.Tensor) -> list[int]:
         if key not in self._replacements:
@@ -180,6 +189,8 @@ class Recorder(Sink):
         self.guarded(self._flush)
         for undo in reversed(self._undo):
             undo()
+        if self._tower:
+            self._tower.finish()
         for key, count in self._rows_written.items():
             if count != len(self._index.logit_rows if key == "logits" else self._index.rows):
                 del self._index.taps[key]

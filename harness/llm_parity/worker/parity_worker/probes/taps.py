@@ -49,6 +49,8 @@ def attach(host: Host, tap: TapPoint, sink: Sink) -> list[Undo]:
     undo: list[Undo | None]
     if part in OPERANDS:
         undo = [host.watch_operand(module, part, sink.hook(hooks.note))]
+    elif part in ("positions", "token_type_ids"):
+        undo = [_watch_argument(module, part, sink.hook(lambda rows: sink.note(tap.key, rows)))]
     elif part == "choice":
         undo = [host.watch_choice(module, sink.hook(lambda chosen: hooks.note(chosen.float())))]
     elif part == "logits" and not _gives_logits(host, module):
@@ -105,6 +107,17 @@ class _TapHooks:
             self._sink.rows_of(rows)[replaced] -= rest[0]
             rows = rows + rest[0]
         self.note(rows)
+
+
+def _watch_argument(model: Any, name: str, see: See) -> Undo:
+    """For a number for each token, or one for each axis of M-RoPE."""
+
+    def run(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if options.get(name) is not None:
+            see(torch.stack(torch.atleast_2d(options[name]).unbind(), dim=1).float())
+        return forward(*args, **options)
+
+    return wrap(model, "forward", run)
 
 
 def _gives_logits(host: Host, router: Any) -> bool:

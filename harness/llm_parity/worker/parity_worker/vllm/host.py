@@ -9,7 +9,19 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from ..errors import NotApplicableError
 from ..probes import sharding
-from ..probes.host import FinishedStep, ReadInputs, ReadRows, ReadStep, See, Shard, Undo, unwrapped, wrap
+from ..probes.host import (
+    FinishedStep,
+    ImageKey,
+    ReadInputs,
+    ReadRows,
+    ReadStep,
+    See,
+    Shard,
+    TowerWatcher,
+    Undo,
+    unwrapped,
+    wrap,
+)
 from ..probes.messages import ModuleInfo, Naming
 from . import kv_cache, versions
 from .kernels import CompiledKernels, build_truncates, is_routed_experts, kernel_of
@@ -71,7 +83,28 @@ class VllmHost:
                 see(logits)
             return logits
 
-        return wrap(self.model, "compute_logits", compute)
+        return wrap(self.model, "compute_logits", compute) if hasattr(self.model, "compute_logits") else lambda: None
+
+    def watch_tower(self, watcher: TowerWatcher) -> list[Undo]:
+        waiting: list[ImageKey] = []
+
+        def execute(original: Callable[..., Any], scheduled: Any, *rest: Any, **options: Any) -> Any:
+            waiting[:] = [(name, at) for name, numbers in scheduled.scheduled_encoder_inputs.items() for at in numbers]
+            for request in scheduled.scheduled_new_reqs:
+                for at, feature in enumerate(request.mm_features or ()):
+                    tensors = [item.data for item in (feature.data or {}).values() if torch.is_tensor(item.data)]
+                    if tensors:
+                        watcher.note_pixels((request.req_id, at), max(tensors, key=torch.numel))
+            return original(scheduled, *rest, **options)
+
+        def embed(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            watcher.begin_call()
+            embeddings = original(*args, **options)
+            watcher.end_call(waiting[: len(embeddings)])
+            del waiting[: len(embeddings)]
+            return embeddings
+
+        return [wrap(self._runner, "execute_model", execute), wrap(self.model, "embed_multimodal", embed)]
 
     def watch_operand(self, block: Any, part: str, see: See) -> Undo | None:
         kernels = [(inner, parts) for inner in block.modules() if inner is not block and (parts := _operands_of(inner))]

@@ -15,7 +15,7 @@ from typing import Any
 from .. import wire
 from ..errors import is_own
 from ..identity import identify_vllm
-from ..messages import Completion, Generate, Greeting, Load, Loaded, Request, Tokenise, Tokenised
+from ..messages import Completion, Generate, Greeting, Load, Loaded, Pool, Pooled, Request, Tokenise, Tokenised
 from ..model import SHORT_PROMPT, TOKENS_UNTIL_ABORTED, TOP_LOGPROBS, Model, all_but_adapter, batches_of
 from ..probes.messages import ExpectRequests, ProbeCall, ProbeReply
 from ..wire import Result
@@ -59,6 +59,7 @@ class VllmModel(Model):
         self._rpc_method: str | Callable[..., str] = "parity_call"
         self._adapter_folders: list[str] = []
         self._spare_ids = itertools.count(1000)
+        self._most_images = 0
 
     def load(self, call: Load) -> Loaded:
         from vllm import LLM
@@ -73,7 +74,8 @@ class VllmModel(Model):
         self._add_adapters()
         config = self._llm.llm_engine.vllm_config
         context, settings_of_all = config.model_config.max_model_len, settings | versions.compiler_choices(config)
-        return Loaded(current_platform.device_type, versions.is_compiled(config), settings_of_all, left_out, context)
+        compiled, self._most_images = versions.is_compiled(config), versions.most_images(self._llm)
+        return Loaded(current_platform.device_type, compiled, settings_of_all, left_out, context, self._most_images)
 
     def _add_adapters(self) -> None:
         """vLLM would read an adapter at its first request, and a refusal would then look like a crash."""
@@ -125,19 +127,58 @@ class VllmModel(Model):
 
     def _forget_prefixes(self) -> None:
         self._llm.reset_prefix_cache()
+        if self._most_images:
+            self._llm.reset_mm_cache()
+            self._llm.llm_engine.reset_encoder_cache()
+
+    def pool(self, call: Pool) -> list[Pooled]:
+        answers: list[Pooled] = []
+        with self.recording(call.recording):
+            for batch in call.batches:
+                self._forget_prefixes()
+                self._expect(batch.indexes, call.recording is not None)
+                options: dict[str, Any] = {"use_tqdm": False}
+                if batch.is_too_long:
+                    options["tokenization_kwargs"] = {"truncate_prompt_tokens": -1}
+                if call.task == "score":
+                    outputs = self._llm.score(batch.queries, batch.texts, **options)
+                    values = [[output.outputs.score] for output in outputs]
+                else:
+                    outputs = self._llm.encode(batch.texts, pooling_task=call.task, **options)
+                    values = [output.outputs.data.flatten().tolist() for output in outputs]
+                answers += map(Pooled, batch.indexes, values, (list(output.prompt_token_ids) for output in outputs))
+        return answers
+
+    def _expect(self, indexes: list[int], is_recording: bool) -> list[str]:
+        """Return the ids that vLLM will give the next requests."""
+        first_id = next(self._llm.request_counter) + 1
+        ids = [str(first_id + offset) for offset in range(len(indexes))]
+        if is_recording:
+            self.tell_ranks(ExpectRequests(dict(zip(ids, indexes, strict=True))))
+        return ids
+
+    def _prompt_with_images(self, request: Request) -> Any:
+        """Return it as vLLM itself decodes and processes it."""
+        if request.text is None:
+            return self._rendered(self._llm.chat, request.messages)
+        from vllm.multimodal.utils import fetch_image
+
+        images = {"image": [fetch_image(url) for url in request.images]}
+        return self._rendered(self._llm.generate, {"prompt": request.text, "multi_modal_data": images})
 
     def _prompt(self, request: Request) -> dict[str, Any]:
         return {"prompt_token_ids": request.token_ids}
 
     def _run_batch(self, batch: dict[int, Request], adapters: list[Any], call: Generate) -> list[Completion]:
-        first_id = next(self._llm.request_counter) + 1
-        ids, requests = [str(first_id + offset) for offset in range(len(batch))], list(batch.values())
-        if call.recording:
-            self.tell_ranks(ExpectRequests(dict(zip(ids, batch, strict=True))))
-        prompts = [self._prompt(request) for request in requests]
+        requests = list(batch.values())
+        prompts = [
+            self._prompt_with_images(request) if request.images else self._prompt(request) for request in requests
+        ]
+        ids = self._expect(list(batch), call.recording is not None)
         parameters = [_sampling_parameters(request, call.wants_logprobs) for request in requests]
         step_tokens = min(filter(None, (request.step_tokens for request in requests)), default=None)
-        if not (call.cache_tokens or step_tokens or any(request.arrives_at or request.aborted for request in requests)):
+        needs_steps = any(request.arrives_at or request.aborted or request.images for request in requests)
+        if not (call.cache_tokens or step_tokens or needs_steps):
             lora_requests = adapters if any(adapters) else None
             outputs = self._llm.generate(prompts, parameters, lora_request=lora_requests, use_tqdm=False)
             return [_completion(output) for output in outputs]
@@ -151,13 +192,21 @@ class VllmModel(Model):
         ]
         run_traffic(self._llm.llm_engine, arrivals, call.cache_tokens, step_tokens)
         return [
-            replace(_completion(arrival.output, arrival.abort_after), preemptions=arrival.preemptions)
-            for arrival in arrivals
+            replace(
+                _completion(arrival.output, arrival.abort_after),
+                preemptions=arrival.preemptions,
+                prompt_ids=list(arrival.output.prompt_token_ids) if request.images else None,
+            )
+            for arrival, request in zip(arrivals, requests, strict=True)
         ]
 
     def run_one_step(self) -> None:
         from vllm import SamplingParams
 
+        if self._llm.llm_engine.model_config.runner_type == "pooling":
+            task = "classify" if "classify" in self._llm.supported_tasks else "embed"
+            self._llm.encode([{"prompt_token_ids": SHORT_PROMPT}], pooling_task=task, use_tqdm=False)
+            return
         once = SamplingParams(temperature=0, max_tokens=1)
         self._llm.generate([{"prompt_token_ids": SHORT_PROMPT}], once, use_tqdm=False)
 
@@ -188,7 +237,18 @@ class VllmModel(Model):
         return list(itertools.compress(known, [output.outputs[0].finish_reason == "stop" for output in outputs]))
 
     def _tokenise(self, entry_point: Callable[..., Any], prompt: Any) -> list[int] | str:
-        """Take the prompt down the path that a user's would take, and stop it just before the scheduler."""
+        try:
+            return list(_token_ids_of(self._rendered(entry_point, prompt)))
+        except Exception as error:
+            if is_own(error):
+                raise
+            return f"{type(error).__name__}: {error}"[:300]
+
+    def _rendered(self, entry_point: Callable[..., Any], prompt: Any) -> Any:
+        """Take the prompt down the path that a user's would take, and stop it just before the scheduler.
+
+        An old release tokenises later than that. Its request runs, and its output is returned.
+        """
         from vllm import SamplingParams
 
         engine = self._llm.llm_engine
@@ -196,18 +256,14 @@ class VllmModel(Model):
         add_request = engine.add_request
 
         def intercept(request_id: str, rendered: Any, *rest: Any, **options: Any) -> Any:
-            fields = rendered if isinstance(rendered, dict) else {}
-            seen.append(fields.get("prompt_token_ids") or getattr(rendered, "prompt_token_ids", None))
-            return request_id if seen[-1] is not None else add_request(request_id, rendered, *rest, **options)
+            seen.append(rendered)
+            has_tokens = _token_ids_of(rendered) is not None
+            return request_id if has_tokens else add_request(request_id, rendered, *rest, **options)
 
         engine.add_request = intercept
         try:
             outputs = entry_point([prompt], SamplingParams(max_tokens=1), use_tqdm=False)
-            return list(outputs[0].prompt_token_ids if outputs else seen[0])
-        except Exception as error:
-            if is_own(error):
-                raise
-            return f"{type(error).__name__}: {error}"[:300]
+            return outputs[0] if outputs else seen[0]
         finally:
             del engine.add_request
 
@@ -236,6 +292,14 @@ def _sampling_parameters(request: Request, logprobs: bool) -> Any:
         ignore_eos=not request.stop_at_eos,
         logprobs=TOP_LOGPROBS if logprobs else None,
         prompt_logprobs=1 if request.prompt_logprobs else None,
+    )
+
+
+def _token_ids_of(prompt: Any) -> Any:
+    return (
+        prompt.get("prompt_token_ids") or None
+        if isinstance(prompt, dict)
+        else getattr(prompt, "prompt_token_ids", None)
     )
 
 

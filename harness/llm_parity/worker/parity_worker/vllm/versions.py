@@ -16,7 +16,7 @@ import torch
 from ..errors import BadArgumentError, UnsupportedError
 from ..probes.host import FinishedStep, ReadStep, Span, Undo, wrap
 
-_ONLY_FOR_SPEED = ("language_model_only",)
+_ONLY_FOR_SPEED = ("language_model_only", "skip_mm_profiling")
 _QKV_PIECES = {"q": 0, "k": 1, "v": 2}
 
 
@@ -90,6 +90,14 @@ def mapped_name(mapper: Any, name: str) -> tuple[str, int | None] | None:
     mapped, shard = mapper._map_name_with_shard(name) or (None, None)
     first: Any = shard[0] if isinstance(shard, (list, tuple)) else shard
     return mapped and (mapped, _QKV_PIECES.get(first, first))
+
+
+def most_images(llm: Any) -> int:
+    """Return how many a prompt may have. Without a renderer, a release is too old for the probes of the tower."""
+    processor = getattr(getattr(llm, "renderer", None), "mm_processor", None)
+    if processor is None or not hasattr(llm.llm_engine, "reset_encoder_cache"):
+        return 0
+    return int(processor.info.allowed_mm_limits.get("image", 0))
 
 
 def cpu_operators() -> Any:
