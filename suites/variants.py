@@ -12,6 +12,8 @@ from llm_parity.system import cache
 
 SMOL, INSTRUCT, GPT2 = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDER, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def built(name, build, *parts):
@@ -104,13 +106,13 @@ def train_adapter(
     """An adapter that PEFT itself saves, with seeded values in place of training."""
     import torch
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
 
-    from llm_parity.checkpoints.skeleton import quietly
+    from llm_parity.checkpoints.skeleton import auto_class, quietly
 
     with quietly(), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        model = auto_class(AutoConfig.from_pretrained(base)).from_pretrained(base, dtype=torch.float32)
         if new_tokens:
             tokenizer = AutoTokenizer.from_pretrained(base)
             tokenizer.add_special_tokens({"extra_special_tokens": [f"<|new{n}|>" for n in range(new_tokens)]})

@@ -8,7 +8,7 @@ from llm_parity.records.bisection import TrialOutcome
 from llm_parity.records.finding import UNJUDGED
 from llm_parity.records.report import CaseResult
 
-_NUMERIC = ("tokens", "logits", "layer-logits", "layers", "weights", "gibberish")
+_NUMERIC = ("tokens", "logits", "layer-logits", "layers", "weights", "gibberish", "images", "pooling")
 _ENGINE = ("load-failed", "crashed", "unsupported")
 
 
@@ -38,7 +38,7 @@ class Fault:
         replayed = any(
             finding.where == result.first_fault and finding.code != "rotary-error"
             for finding in numeric
-            if finding.check == "layers"
+            if finding.check in ("layers", "images", "pooling")
         )
         return cls(
             "numeric", result.first_fault or "", bool(result.first_fault) and not replayed, bool(result.engine.compiled)

@@ -7,6 +7,7 @@ from typing import Any
 from llm_parity.bisect import history, layers, options, repro
 from llm_parity.bisect.fault import Fault
 from llm_parity.bisect.issue import issue_text
+from llm_parity.bisect.pooling import shrink_pooling
 from llm_parity.bisect.trials import OutOfTimeError, Trials
 from llm_parity.bisect.workload import Shrinker
 from llm_parity.engines.protocol import EngineFailure, ProbeFailure
@@ -20,7 +21,8 @@ from llm_parity.records import bisection
 from llm_parity.records.bisection import Bisection, Boundary
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
-from llm_parity.records.workload import Workload
+from llm_parity.records.workload import Tokens, Workload
+from llm_parity.reference.images import processor_for
 from llm_parity.system.files import write_whole
 from llm_parity.system.progress import Milestone
 
@@ -90,8 +92,9 @@ class Investigation:
         if self._trials.fault.kind in ("load-failed", "unsupported") and self._case.workload:
             # No request was reached. One for each adapter keeps the deployment the same.
             firsts = {request.adapter: request for request in self._case.workload.requests}.values()
-            requests = tuple(request.with_prompt(request.token_ids[:1]).with_task(max_tokens=1) for request in firsts)
-            self._case = self._case.but(workload=self._case.workload.but(requests=requests))
+            requests = tuple(r.but(input=Tokens(token_ids=r.token_ids[:1])).with_task(max_tokens=1) for r in firsts)
+            workload = self._case.workload
+            self._case = self._case.but(workload=workload.but(requests=requests, pooling=workload.pooling[:1]))
             return
 
         def fails(change: str, workload: Workload) -> bool:
@@ -100,9 +103,15 @@ class Investigation:
             return hit
 
         assert self._case.workload is not None
+        files = prepare_case(self._session, self._case).files
+        if self._case.workload.pooling:
+            shrink_pooling(self._case.workload, fails, files.tokenizer)
+            return
         failing = {request for symptom in self._result.symptoms for request in symptom.requests}
         suspected = self._result.workload.parts_of(failing) if self._result.workload else []
-        Shrinker(self._case.workload, fails).shrink(suspected)
+        shrinker = Shrinker(self._case.workload, fails)
+        if shrinker.shrink(suspected).with_images:
+            shrinker.shrink_images(processor_for(files.sources.original, self._case.trust_remote_code))
 
     def _options(self) -> None:
         before, needs = self._case, []
@@ -177,6 +186,8 @@ class Investigation:
             return
         if not traits_of(self._case).forced_tokens or self._last.engine.compiled:
             return
+        if not self._result.workload or self._result.workload.pooling or self._last.checks.get("images") == "failed":
+            return  # Only a language model's rows can be replaced.
         # The smallest case was cut for the first fault, and may not show a second.
         others = {block.name for block in self._result.evidence.blocks if block.faulty}
         named = {finding.where for finding in self._last.errors}

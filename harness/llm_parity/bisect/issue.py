@@ -7,7 +7,7 @@ from llm_parity.records.bisection import Bisection
 from llm_parity.records.finding import listing
 from llm_parity.records.report import CaseResult
 from llm_parity.records.workload import Request
-from llm_parity.report.bisect_summary import when_it_shows
+from llm_parity.report.bisect_summary import images_of, pooling_lines, when_it_shows
 from llm_parity.report.diagnosis import engine_line, sentence
 from llm_parity.report.plain_text import code_block, markdown
 
@@ -34,6 +34,7 @@ _NEEDS = {
 _KINDS_OF_NEED = {"engine-arg ": "the argument ", "engine-env ": "the variable ", "format=": "weights in "}
 _MEASURED = {
     "layers": "{where} gives another output than transformers' module does for the same input.",
+    "images": "{where} gives another output than transformers' module does for the same input.",
     "weights": "The engine does not compute with the checkpoint's {where}.",
     "layer-logits": "The hidden state after {where} differs from transformers'.",
     "logits": "The logits differ from transformers' by more than rounding explains.",
@@ -58,6 +59,8 @@ def _need(name: str) -> str:
 def _request(number: int, request: Request, batches: list[int]) -> str:
     parts = [f"prompt length {len(request.token_ids)}", f"max_tokens={request.max_tokens}"]
     parts.append(f"temperature={request.sampling.temperature:g}")
+    if request.chat:
+        parts.append(f"with {images_of(request.chat)}")
     if request.adapter is not None:
         parts.append(f"LoRA adapter {request.adapter + 1}")
     if request.schedule.arrives_at:
@@ -109,6 +112,8 @@ def issue_text(bisection: Bisection, smallest: CaseResult, arguments: dict[str, 
     case += [f"Command: {bisection.case.launch}"] if bisection.case.launch else []
     if bisection.case.workload and bisection.case.workload.api:
         case += [f"Request: {json.dumps(request.body)}" for request in bisection.case.workload.api[:_MOST_REQUESTS]]
+    elif bisection.case.workload and bisection.case.workload.pooling:
+        case += pooling_lines(bisection.case.workload)
     else:
         case += [_request(at, request, batches) for at, request in enumerate(bisection.requests[:_MOST_REQUESTS])]
     case += [f"The fault needs {need}." for need in needs]

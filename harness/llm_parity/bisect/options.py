@@ -45,6 +45,8 @@ def _one_adapter(case: Case) -> Case:
 
 def _unbatched(case: Case) -> Case:
     workload = _workload(case)
+    if workload.pooling:
+        return _set(case, pooling=tuple(request.but(batch=at) for at, request in enumerate(workload.pooling)))
     order = [workload.requests[index] for batch in workload.batches() for index in batch]
     return _set(case, requests=tuple(request.with_schedule(batch=at) for at, request in enumerate(order)))
 

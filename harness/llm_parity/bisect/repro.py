@@ -19,7 +19,6 @@ from llm_parity.pipeline.record.text_query import text_query_for
 from llm_parity.records.bisection import Blame
 from llm_parity.records.case import Case
 from llm_parity.records.report import EngineIdentity
-from llm_parity.records.workload import Workload
 from llm_parity.system import cache, processes, secrets
 
 _ONE_STEP = 1.5
@@ -45,18 +44,22 @@ def script(
     case, writer, text = prepared.case, repro_writer(prepared.case, engine), None
     if fault.kind == "api":
         text = api_writer.script(prepared, engine, fault)
-    elif writer and fault.kind != "checkpoint" and _has_tokens_only(prepared.workload):
+    elif writer and fault.kind != "checkpoint" and _can_stand_alone(prepared):
         shown: NumericFault | TextFault | None = None
         if fault.kind == "numeric":
             shown = _numeric_fault(prepared, fault, limits, blames)
-        elif fault.kind == "text":
+        elif fault.kind == "text" and not prepared.workload.pooling:
             shown = _text_fault(prepared)
         text = writer.script(ReproCase(case, prepared.files.sources, prepared.deployment, prepared.workload, shown))
     return text or _WITH_THE_HARNESS.format(command=command_for(without_secrets(case)))
 
 
-def _has_tokens_only(workload: Workload) -> bool:
-    return not (workload.api or workload.pooling or workload.with_images)
+def _can_stand_alone(prepared: PreparedCase) -> bool:
+    """Images and pooling are written for an engine's Python class, and for the checkpoint's own files."""
+    workload, case = prepared.workload, prepared.case
+    if workload.pooling or workload.with_images:
+        return not (traits_of(case).is_server or workload.adapters or case.reference or case.format != "as-is")
+    return not workload.api
 
 
 def arguments_of(prepared: PreparedCase, engine: EngineIdentity) -> dict[str, Any]:

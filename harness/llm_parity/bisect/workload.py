@@ -1,11 +1,15 @@
 """Shrinks a workload to the fewest requests, prompt tokens and decode steps."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
+from llm_parity.bisect.images import smaller_prompts
 from llm_parity.bisect.search import fewest, least
+from llm_parity.errors import InputError
 from llm_parity.records.api import ApiRequest
 from llm_parity.records.workload import Request, Workload
+from llm_parity.reference.images import ReferenceProcessor
 
 Fails = Callable[[str, Workload], bool]
 
@@ -58,6 +62,20 @@ class Shrinker:
                 request.variants, lambda kept: takes(f"sent in {len(kept)} ways", [request.but(variants=tuple(kept))])
             )
 
+    def shrink_images(self, processor: ReferenceProcessor) -> None:
+        for at in self.best.with_images:
+            with contextlib.suppress(InputError):  # The processor may refuse so small an image.
+                while self._takes_smaller_prompt(at, processor):
+                    pass
+
+    def _takes_smaller_prompt(self, at: int, processor: ReferenceProcessor) -> bool:
+        requests = self.best.requests
+        return any(
+            smaller != requests[at]
+            and self._accepts(f"{change} in request {at}", [*requests[:at], smaller, *requests[at + 1 :]])
+            for change, smaller in smaller_prompts(requests[at], processor)
+        )
+
     def shrink(self, suspected_parts: list[str] | None = None) -> Workload:
         self._shrink_api()
         self._keep_one_part(suspected_parts or [])
@@ -86,8 +104,8 @@ def _sooner(request: Request, step: int) -> Request:
 
 
 def _start_of_prompt(request: Request, size: int) -> Request:
-    return request.with_prompt(request.token_ids[:size])
+    return request if request.chat else request.with_prompt(request.token_ids[:size])
 
 
 def _end_of_prompt(request: Request, size: int) -> Request:
-    return request.with_prompt(request.token_ids[-size:])
+    return request if request.chat else request.with_prompt(request.token_ids[-size:])

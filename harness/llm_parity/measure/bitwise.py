@@ -7,6 +7,7 @@ import torch
 
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.measure.alignment import Alignment
+from llm_parity.measure.pooling import rows_of
 from llm_parity.records.trace import LOGITS, RankTrace, Tap, Trace
 from llm_parity.records.workload import Workload
 from llm_parity.reference.models.batch import Batch, sequences_of
@@ -26,6 +27,8 @@ def first_difference(
     """Return how deep both could be seen, whether they are equal there, and the first unequal module, if known."""
     if not first.ranks or not second.ranks or first.tokens != second.tokens:
         return "outputs", True, None
+    if workload.pooling:
+        return _of_pooling(workload, (first.ranks[0], second.ranks[0]), taps)
     first_rank, other, sequences = first.ranks[0], second.ranks[0], sequences_of(workload, first.completions)
     # A rank's share of a projection is as wide as the number of ranks makes it.
     shared = [tap for tap in taps if tap.key in first_rank.taps and tap.key in other.taps]
@@ -42,6 +45,17 @@ def first_difference(
         return "outputs", True, None
     saw_all = bool(rows) and len(batch.sequences) == len(sequences)
     return "blocks" if saw_all else "logits", equal, layout.head if layout and saw_all and not equal else None
+
+
+def _of_pooling(
+    workload: Workload, ranks: tuple[RankTrace, RankTrace], taps: list[Tap]
+) -> tuple[Depth, bool, str | None]:
+    rows = [np.concatenate([rows_of(rank, at) for at in range(len(workload.pooling))]) for rank in ranks]
+    shared = [tap for tap in taps if all(tap.key in rank.taps for rank in ranks)]
+    if not shared or not np.array_equal(ranks[0].rows[rows[0], 3], ranks[1].rows[rows[1], 3]):
+        return "outputs", True, None
+    module = next((tap.module for tap in shared if not _equal_rows(tap.key, ranks, rows)), None)
+    return "blocks", module is None, module
 
 
 def _logits_equal(first: Trace, second: Trace, wanted: set[tuple[int, int]]) -> bool | None:

@@ -98,7 +98,7 @@ def _judged_pooling(
 ) -> tuple[Judgement, Evidence]:
     say("Replaying on the reference")
     measured = measure_pooling(capture, answers, references.fp32)
-    blocks = evidence.block_summaries(score_stages(measured.numbers.blocks, limits))
+    blocks = evidence.block_summaries(score_stages(measured.numbers.blocks, limits), files.sources.original.layout)
     shown = Evidence(blocks=blocks, block_limit=limits.block if blocks else None)
     return judge_pooling(capture, answers, measured, files, limits), shown
 

@@ -4,7 +4,10 @@ import json
 
 from llm_parity.records.bisection import Bisection
 from llm_parity.records.finding import listing
+from llm_parity.records.images import ImageChat
+from llm_parity.records.workload import Workload
 from llm_parity.report.plain_text import one_line
+from llm_parity.system import pictures
 
 
 def when_it_shows(bisection: Bisection) -> list[str]:
@@ -23,6 +26,19 @@ def when_it_shows(bisection: Bisection) -> list[str]:
     return lines
 
 
+def images_of(chat: ImageChat) -> str:
+    sizes = ["{}×{}".format(*pictures.opened(url).size) for url in chat.images]
+    return f"{'an image' if len(sizes) == 1 else 'images'} of {listing(sizes)} pixels"
+
+
+def pooling_lines(workload: Workload) -> list[str]:
+    return [
+        f"Text {at}, in batch {request.batch}: {request.text[:200]!r}"
+        + (f", for the query {request.query[:200]!r}" if request.query else "")
+        for at, request in enumerate(workload.pooling[:8])
+    ]
+
+
 def summary(bisection: Bisection) -> list[str]:
     lines = when_it_shows(bisection)
     if bisection.reproduced:
@@ -36,11 +52,13 @@ def summary(bisection: Bisection) -> list[str]:
         api = bisection.case.workload.api if bisection.case.workload else ()
         lines += [f"Its request to the API, {request.label}: {json.dumps(request.body)[:600]}" for request in api[:8]]
         lines += [
-            f"Its request {at}: a prompt of length {len(request.token_ids)}, {request.max_tokens} to generate, "
+            f"Its request {at}: a prompt of length {len(request.token_ids)}"
+            f"{f' with {images_of(request.chat)}' if request.chat else ''}, {request.max_tokens} to generate, "
             f"{'no adapter' if request.adapter is None else f'adapter {request.adapter}'}, "
             f"batch {request.schedule.batch}."
             for at, request in enumerate(() if api else bisection.requests[:8])
         ]
+        lines += pooling_lines(bisection.case.workload) if bisection.case.workload else []
     if bisection.layers:
         modules = listing((blame.module for blame in bisection.layers), 6)
         result = "goes" if bisection.layers[0].proved else "stays, so the blame is not proved"

@@ -1,5 +1,6 @@
 """What the page's own terms mean, in a few words each."""
 
+from llm_parity.records.pooling import POOLING
 from llm_parity.records.report import CaseResult
 
 _FORMATS = {
@@ -31,10 +32,15 @@ _SCENARIOS = {
     "images": "chats with images of several sizes and kinds",
     "weight-reload": "the weights put into an engine that was running on others",
 }
+_OF_POOLING = {
+    "standard": "texts of mixed lengths in one batch, some of them alone, and one at the length limit",
+    "plain": "all texts in one batch",
+    "compiled": "all texts in one batch, with the engine's compiler on",
+}
 _LEVELS = {
     "blocks": "each block of each layer was compared, and so were the outputs",
     "layers": "each layer was compared, some or all only as a whole",
-    "outputs": "tokens and log-probabilities were compared, and no layer",
+    "outputs": "what the engine returns was compared, and no layer",
     "text": "only the generated text was compared",
     "none": "nothing was compared",
 }
@@ -47,13 +53,13 @@ def format_meaning(name: str) -> str:
 
 
 def terms_of(case: CaseResult) -> list[tuple[str, str]]:
-    terms = [(case.format, format_meaning(case.format)), (case.scenario, _SCENARIOS.get(case.scenario, "a scenario"))]
+    scenario = (_OF_POOLING if POOLING in case.checks else _SCENARIOS).get(case.scenario, "a scenario")
+    terms = [(case.format, format_meaning(case.format)), (case.scenario, scenario)]
     terms.append((f"level: {case.coverage.level}", _LEVELS[case.coverage.level]))
     if case.eager_only and case.coverage.level != "none":
         terms.append(("eager", _EAGER))
     if case.metrics:
-        terms += [
-            ("noise floor", _FLOOR),
-            ("KL", "how far the two sides' probabilities are apart; 0 where they are equal"),
-        ]
+        terms.append(("noise floor", _FLOOR))
+    if "kl" in case.metrics:
+        terms.append(("KL", "how far the two sides' probabilities are apart; 0 where they are equal"))
     return terms

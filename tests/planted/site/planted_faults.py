@@ -212,6 +212,14 @@ class Plants:
 
         self.after(self.module(fault), change)
 
+    def scale_in_tower(self, fault):
+        """A tower's rows are not those of the step."""
+        self.undo.append(
+            self.module(fault)
+            .register_forward_hook(lambda module, args, output: (output[0] * fault["by"], None))
+            .remove
+        )
+
     def output_noise(self, fault):
         import torch
 

@@ -2,6 +2,8 @@
 
 import sys
 
+from planted_images import ON_IMAGES_AND_POOLING
+
 
 def accepts_every_draft(fault):
     from vllm.v1.sample import rejection_sampler
@@ -152,6 +154,7 @@ ON_PATHS = {
         queries_in_fp8,
         kernels_renamed,
         scales_in_powers_of_two,
+        *ON_IMAGES_AND_POOLING,
     )
 }
 

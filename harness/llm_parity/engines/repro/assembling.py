@@ -13,7 +13,7 @@ from llm_parity.engines.repro.statements import Statements
 from llm_parity.records.case import Case
 from llm_parity.system import secrets
 
-_PARTS = f"{__package__}.parts.names"
+PARTS = f"{__package__}.parts.names"
 _REACHES_THE_ENGINE = re.compile(r"PYTHONPATH|LD_PRELOAD|(VLLM|SGLANG)_\w+")
 _HEAD = '''"""Shows an engine's fault. Exits 1 while it is there, 0 once it is fixed, and 125 where it cannot tell."""
 
@@ -22,7 +22,7 @@ from __future__ import annotations'''
 
 def assembled(repro: ReproCase, statements: Statements, variables: dict[str, str]) -> str:
     """Return the script. `variables` are those that the harness gave the engine."""
-    return script_of((_PARTS, *statements.parts), repro.case, variables, statements.data(), statements.main())
+    return script_of((PARTS, *statements.parts), repro.case, variables, statements.data(), statements.main())
 
 
 def script_of(

@@ -12,6 +12,7 @@ from llm_parity.records.coverage import Plan
 from llm_parity.records.evidence import CaseComparison
 from llm_parity.records.finding import FAILURES, Finding, by_importance, error
 from llm_parity.records.measurements import Measurements
+from llm_parity.records.pooling import Pooled
 from llm_parity.records.report import CaseResult
 from llm_parity.records.symptoms import symptom_of
 from llm_parity.records.trace import Trace
@@ -29,11 +30,12 @@ class Shown:
     numbers: Measurements
     plan: Plan
     layout: Layout | None
+    pooled: tuple[Pooled, ...] = ()
 
     @property
     def outputs(self) -> list[object]:
         """All that a user of its API gets."""
-        return [
+        return [answer.values for answer in self.pooled] or [
             (completion.token_ids, completion.top, completion.prompt_logprobs, completion.text)
             for completion in self.trace.completions
         ]

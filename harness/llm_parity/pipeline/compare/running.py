@@ -9,6 +9,7 @@ from llm_parity.engines.protocol import EngineFailure, TraceRequest
 from llm_parity.engines.registry import traits_of
 from llm_parity.errors import InputError, SetupError
 from llm_parity.measure.captures import measure_capture
+from llm_parity.measure.pooling import measure_pooling
 from llm_parity.measure.traces import measure
 from llm_parity.pipeline.case import conclude_case, load_engine, record_case, references_of
 from llm_parity.pipeline.compare.outcome import Shown, with_comparison
@@ -22,6 +23,7 @@ from llm_parity.pipeline.session import Session
 from llm_parity.records.capture import Answers
 from llm_parity.records.evidence import Comparison
 from llm_parity.records.report import CaseResult, Report
+from llm_parity.records.trace import Trace
 from llm_parity.system import cache
 from llm_parity.system.progress import Milestone
 
@@ -74,7 +76,7 @@ def _within_reach_of_both(session: Session, *sides: PreparedCase) -> list[Prepar
     """Build the workload for the lesser engine. What a server can do is not known yet, so it counts as the least."""
     shared = sides[0].abilities & sides[1].abilities
     if not all(traits_of(side.case).forced_tokens for side in sides):
-        shared -= {"token-ids", "known-context", "base-requests", "other-adapters"}
+        shared -= {"token-ids", "known-context", "base-requests", "other-adapters", "truncation"}
     return [side if side.abilities == shared else prepare(side.case, session.say, abilities=shared) for side in sides]
 
 
@@ -87,8 +89,14 @@ def _run(session: Session, prepared: PreparedCase, folder: Path) -> _Side:
     if isinstance(capture.outcome, Answers) and done.result.coverage.positions_compared:
         with contextlib.suppress(InputError, SetupError):
             references = references_of(session, prepared, capture.kernels)
+            plan, layout = capture.outcome.plan, prepared.files.sources.original.layout
+            if capture.workload and capture.workload.pooling:
+                of_texts = measure_pooling(capture, capture.outcome, references.fp32)
+                trace, pooled = Trace([], of_texts.ranks), capture.outcome.pooled
+                return _Side(done, Shown(capture.workload, trace, of_texts.numbers, plan, layout, pooled))
             measured = measure_capture(capture, capture.outcome, prepared.files, references, lambda text: None)
-            plan, numbers = capture.outcome.plan, measured.numbers
+            tower = measured.images.blocks if measured.images else []
+            numbers = replace(measured.numbers, blocks=[*tower, *measured.numbers.blocks])
             if plan.from_cache:  # Its scores are steps in its own error, and do not compare with another engine's.
                 plan, numbers = plan.but(taps=()), replace(numbers, blocks=[])
             return _Side(done, Shown(measured.workload, measured.trace, numbers, plan, measured.layout))
@@ -122,9 +130,9 @@ def _forced(
         )
         trace = load_engine(session, prepared).trace(prepared.workload, probes, prepared.files.tokenizer)
         reference = references_of(session, prepared, second.plan.kernels).fp32
-        return replace(
-            second, trace=trace, numbers=measure(reference, prepared.workload, trace, probes.taps, lens=False)
-        )
+        numbers = measure(reference, prepared.workload, trace, probes.taps, lens=False)
+        tower = [block for block in second.numbers.blocks if second.layout and second.layout.is_in_tower(block.name)]
+        return replace(second, trace=trace, numbers=replace(numbers, blocks=[*tower, *numbers.blocks]))
     except (EngineFailure, InputError, SetupError):
         return None
 

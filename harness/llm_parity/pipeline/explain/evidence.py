@@ -4,6 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
+from llm_parity.checkpoints.layout import Layout
 from llm_parity.checks.block_scores import Scored, score_blocks
 from llm_parity.checks.limits import Limits
 from llm_parity.checks.stages import score_stages
@@ -43,8 +44,8 @@ def gather(measured: Measured, tokenizer: ReferenceTokenizer, limits: Limits) ->
     return Evidence(
         block_limit=limits.block if scored else None,
         row_limit=limits.row if scored else None,
-        blocks=block_summaries(scored),
-        tower=block_summaries(score_stages(measured.images.blocks, limits)) if measured.images else (),
+        blocks=block_summaries(scored, measured.layout),
+        tower=block_summaries(score_stages(measured.images.blocks if measured.images else [], limits), measured.layout),
         images=_thumbnails(measured.workload),
         layer_logits=tuple(
             LayerLogits(kl=_short(depth.kl), floor=_short(depth.kl_floor), agreement=_short(depth.agreement))
@@ -67,7 +68,7 @@ def _thumbnails(workload: Workload) -> tuple[Thumbnail, ...]:
     return tuple(thumbnails)
 
 
-def block_summaries(scored: list[Scored]) -> tuple[BlockSummary, ...]:
+def block_summaries(scored: list[Scored], layout: Layout | None) -> tuple[BlockSummary, ...]:
     summaries = []
     for name in dict.fromkeys(item.block.name for item in scored):
         items = [item for item in scored if item.block.name == name]
@@ -88,11 +89,8 @@ def block_summaries(scored: list[Scored]) -> tuple[BlockSummary, ...]:
             phase for item in items for phase in item.phases
         ]
         limit = round(max(phases, key=lambda phase: phase.score).limit, 1)
-        summaries.append(
-            BlockSummary(
-                name=name, worst_row=_short(worst), faulty=faulty, limit=limit, kind=items[-1].block.kind, **scores
-            )
-        )
+        summary = BlockSummary(name=name, worst_row=_short(worst), faulty=faulty, limit=limit, **scores)
+        summaries.append(summary.but(kind=layout and (layout.blocks | layout.stages).get(name)))
     return tuple(summaries)
 
 

@@ -5,26 +5,34 @@ const badge = (state, text) => html("span", { class: `badge ${STATES[state][0]}`
 const section = (title, ...content) => [html("h3", {}, title), ...content];
 const command = (text) => html("div", { class: "command" }, html("pre", { tabindex: 0 }, text), html("button", { type: "button" }, "Copy"));
 const quoted = (text) => JSON.stringify(text);
+const SERIES_OF_KIND = { attention: 0, mixer: 0, mlp: 1 };
+const thumbnail = ({ request, size, png }) => html("figure", {},
+  html("img", { src: `data:image/png;base64,${png}`, alt: `An image of request ${request}` }),
+  html("figcaption", { class: "quiet" }, `request ${request}, ${size.join("×")}`));
 
-function layerChart({ evidence, first_fault }) {
-  const depth = 1 + Math.max(...evidence.blocks.map((block) => Number(block.name.match(/\.(\d+)/)?.[1] ?? -1)));
+function layerChart(title, blocks, usualLimit, first_fault) {
+  const depth = 1 + Math.max(...blocks.map((block) => Number(block.name.match(/\.(\d+)/)?.[1] ?? -1)));
   const labels = ["in", ...Array(depth).keys(), "out"];
-  const series = ["attention", "MLP", "norms, sums and the rest"].map((name) => ({ name, values: labels.map(() => null) }));
-  const column = (name) => (/\.\d+/.test(name) ? Number(name.match(/\.(\d+)/)[1]) + 1 : /embed|wte|wpe/.test(name) ? 0 : depth + 1);
+  const series = ["attention or mixer", "MLP", "norms, sums and the rest"].map((name) => ({ name, values: labels.map(() => null) }));
+  const firstOfLayers = blocks.findIndex((block) => /\.\d+/.test(block.name));
+  const column = (name) => (/\.\d+/.test(name) ? Number(name.match(/\.(\d+)/)[1]) + 1 : blocks.findIndex((block) => block.name === name) < firstOfLayers ? 0 : depth + 1);
   const notes = [];
-  for (const block of evidence.blocks) {
-    const { values } = series[/attn$/.test(block.name) ? 0 : /mlp$/.test(block.name) ? 1 : 2], at = column(block.name);
+  for (const block of blocks) {
+    // Reports of earlier releases have no kinds.
+    const kind = block.kind ?? (/attn$/.test(block.name) ? "attention" : /mlp$/.test(block.name) ? "mlp" : "");
+    const { values } = series[SERIES_OF_KIND[kind] ?? 2], at = column(block.name);
     values[at] = Math.max(values[at] ?? 0, block.prefill ?? 0, block.decode ?? 0);
     if (block.faulty) notes[at] ??= `faulty: ${block.name} (prefill ${number(block.prefill)}, decode ${number(block.decode)}, worst row ${number(block.worst_row)})`;
   }
   const score = (block) => Math.max(block.prefill ?? 0, block.decode ?? 0);
-  const judged = evidence.blocks.find((block) => block.name === first_fault) ?? evidence.blocks.reduce((a, b) => (score(a) >= score(b) ? a : b));
-  const limit = judged.limit ?? evidence.block_limit;
+  const faulty = blocks.find((block) => block.faulty && `${block.name}.`.startsWith(`${first_fault}.`));
+  const judged = faulty ?? blocks.reduce((a, b) => (score(a) >= score(b) ? a : b));
+  const limit = judged.limit ?? usualLimit;
   return lineChart({
-    title: "Error by layer", note: `Each block's error on the engine's own input, as a multiple of the noise floor. The limit is ${limit} for ${judged.name}; it is wider where there are few tokens.`,
+    title, note: `Each block's error on the engine's own input, as a multiple of the noise floor. The limit is ${limit} for ${judged.name}; it is wider where there are few tokens.`,
     xName: "layer", labels, series, notes, least: 0.1,
     rules: [{ at: 1, name: "floor" }, { at: limit, name: "limit" }],
-    marks: first_fault ? [{ at: column(first_fault), name: "first fault" }] : [],
+    marks: faulty ? [{ at: column(faulty.name), name: "first fault" }] : [],
   });
 }
 
@@ -94,11 +102,13 @@ function caseBody(data, anchor) {
     evidence.comparison && section(`Against ${evidence.comparison.first_case}`, html("p", {}, data.comparison_lines.join(" ")),
       evidence.comparison.blocks.length > 0 && html("div", { class: "charts" }, comparisonChart(evidence.comparison))),
     html("div", { class: "charts" },
-      evidence.blocks.length > 0 && layerChart(data),
+      evidence.tower && layerChart("Error by layer of the vision tower", evidence.tower, evidence.block_limit, data.first_fault),
+      evidence.blocks.length > 0 && layerChart("Error by layer", evidence.blocks, evidence.block_limit, data.first_fault),
       evidence.error_map && errorMap(evidence.error_map, evidence.row_limit),
       evidence.layer_logits.length > 0 && logitChart(evidence.layer_logits),
       data.trend.length > 1 && trendChart(data.trend)),
     parting && section(`Where the texts part${parting.near_tie ? " (at a near-tie)" : ""}`, pairs([["after", parting.shared], ["engine", parting.engine], ["reference", parting.reference]].map(([name, text]) => [name, html("code", {}, quoted(text))]))),
+    evidence.images && section("Images", html("div", { class: "images" }, evidence.images.map(thumbnail))),
     evidence.texts.length > 0 && section("Token by token",
       html("p", { class: "quiet" }, "The engine's text. Where the reference would choose another token, that follows in grey, after ≈ for a near-tie or ✗ for a fault; ~ is a sampled token. Choose one to see both sides' top choices."),
       evidence.texts.map(tokenByToken)),

@@ -3,10 +3,11 @@
 from typing import Any
 
 from llm_parity.engines.protocol import Deployment
-from llm_parity.engines.repro.assembling import assembled, engine_quantises
+from llm_parity.engines.repro.assembling import PARTS, assembled, engine_quantises, script_of
 from llm_parity.engines.repro.protocol import NumericFault, ReproCase
 from llm_parity.engines.repro.statements import ROUNDING_UNITS, Statements
 from llm_parity.engines.vllm import environments, settings
+from llm_parity.engines.vllm.repro.beyond_text import for_images, for_pooling
 from llm_parity.records.case import Case
 from llm_parity.system import hardware, secrets
 
@@ -16,6 +17,10 @@ class VllmReproWriter:
         if isinstance(repro.fault, NumericFault) and engine_quantises(repro.deployment):
             return None
         needed = settings.environment(repro.deployment.compiled, repro.deployment.config.ranks, bool(hardware.gpus()))
+        if repro.workload.pooling or repro.workload.with_images:
+            write = for_pooling if repro.workload.pooling else for_images
+            parts = (PARTS, *_VllmStatements.parts)
+            return script_of(parts, repro.case, needed, *write(repro, self.arguments(repro.deployment)))
         return assembled(repro, _VllmStatements(repro, self.arguments(repro.deployment)), needed)
 
     def arguments(self, deployment: Deployment) -> dict[str, Any]:
