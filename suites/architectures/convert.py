@@ -19,7 +19,8 @@ def _with_n_ctx(config):
 
 
 for model_class in converter.ModelBase._model_classes[converter.ModelType.TEXT].values():
-    model_class.set_vocab = lambda self: add_tokenizer(self.gguf_writer, in_folder(Path(model)))
+    if not issubclass(model_class, converter.BertModel):  # Those that are converted here have BERT's own.
+        model_class.set_vocab = lambda self: add_tokenizer(self.gguf_writer, in_folder(Path(model)))
 load = converter.ModelBase.load_hparams
 converter.ModelBase.load_hparams = staticmethod(lambda *args, **options: _with_n_ctx(load(*args, **options)))
 sys.argv[1:] = [model, "--model-name", "seeded", "--outtype", kind, "--outfile", file]

@@ -15,6 +15,7 @@ from tests.planted import fault, planted
 
 pytestmark = pytest.mark.engine
 slow = pytest.mark.slow
+SMALL_SERVER = "--enforce-eager --kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.2"
 FIRST_ATTENTION = "model.language_model.layers.0.self_attn"
 IN_TOWER = fault("scale_in_tower", module="visual.blocks.1.mlp.down_proj", by=1.02)
 
@@ -39,7 +40,7 @@ def test_standard_checks_every_step_of_a_healthy_engine(check, qwen):
         (fault("swapped_channels"), "processor", "swaps the red and blue channels"),
         pytest.param(fault("resampling_filter", name="BILINEAR"), "processor", "the bilinear filter", marks=slow),
         pytest.param(fault("mrope_axes_swapped"), FIRST_ATTENTION, "order time, width, height", marks=slow),
-        pytest.param(fault("images_hashed_by_size"), None, "request 2 with the image of request 0", marks=slow),
+        pytest.param(fault("images_hashed_by_size"), "processor", "serves the image of request", marks=slow),
     ],
     ids=lambda value: value["kind"] if isinstance(value, dict) else "",
 )
@@ -47,7 +48,7 @@ def test_a_planted_fault_is_located(check, qwen, planted_fault, first_fault, wor
     result = check(qwen, scenario="standard", max_tokens=4, **planted(planted_fault))
     assert result.verdict == "diverged"
     assert words in result.cause.message
-    assert first_fault in (None, result.first_fault)
+    assert result.first_fault == first_fault
 
 
 @pytest.mark.parametrize("name", ["gemma3", pytest.param("paligemma", marks=slow)])
@@ -89,7 +90,7 @@ def test_the_users_own_image_is_recorded_and_judged_later(cli, qwen, tmp_path):
 
 @slow
 def test_a_server_is_given_images_through_its_chat_route(check, qwen):
-    result = check(None, launch=f"vllm serve {qwen} --enforce-eager", scenario="images")
+    result = check(None, launch=f"vllm serve {qwen} {SMALL_SERVER}", scenario="images")
     assert (result.verdict, result.checks["images"]) == ("pass", "passed"), result.findings
     assert result.evidence.tower
 

@@ -90,13 +90,19 @@ def test_a_derived_format_keeps_the_pooling(check, name):
 @slow
 @pytest.mark.parametrize("model", [EMBEDDER, RERANKER])
 def test_vllms_server_passes(check, model):
-    result = check(None, launch=f"vllm serve {model} --enforce-eager", scenario="standard")
+    result = check(None, launch=f"vllm serve {model} --enforce-eager --gpu-memory-utilization 0.2", scenario="standard")
     assert (result.verdict, result.checks["pooling"], result.checks["weights"]) == ("pass", "passed", "passed")
 
 
 @slow
+def test_llama_cpp_lacks_the_pooler_and_the_type_ids_of_a_bert_reranker(check):
+    result = check(converted(find(RERANKER).folder), reference=RERANKER, engine="llama.cpp", scenario="standard")
+    assert "the same type id; and it leaves out the pooler" in result.cause.message
+
+
+@slow
 def test_llama_cpps_embeddings_pass_and_its_wrong_pooling_is_named(check):
-    options = {"reference": EMBEDDER, "engine": "llama.cpp"}
+    options = {"reference": EMBEDDER, "engine": "llama.cpp", "scenario": "standard"}
     file = converted(find(EMBEDDER).folder)
     result = check(file, **options)
     assert result.verdict == "pass", result.findings

@@ -11,10 +11,15 @@ from llm_parity.measure.pixels import PixelError
 from llm_parity.records.coverage import Gap, Plan
 from llm_parity.records.finding import Finding, error, first_of_each_code, info
 from llm_parity.records.images import IMAGES, PROCESSOR
+from llm_parity.records.measurements import Block
 from llm_parity.records.symptoms import symptom_of
 
 _AXES = ("time", "height", "width")
 _SHOWN_TOKENS = 6
+_TOWER_OF_BASE = (
+    "The engine ignores what the adapter does to the vision tower: its tower is the base model's. Start vLLM with "
+    "enable_tower_connector_lora=true (--enable-tower-connector-lora), or merge the adapter."
+)
 
 
 def check_images(
@@ -23,6 +28,8 @@ def check_images(
     before = [*_placeholders(measured, tokenizer), *_pixels(measured.pixels)]
     after = [(_positions(wrong), wrong.request) for wrong in measured.positions]
     tower = check_stages(IMAGES, measured.blocks, limits) if measured.blocks else CheckResult(IMAGES)
+    if tower.state == "failed" and _is_right(measured.blocks_of_base, limits):
+        before.append((error(IMAGES, "adapter-ignored", _TOWER_OF_BASE).but(is_cause=True), min(tower.requests)))
     findings = [
         *first_of_each_code(finding for finding, _ in before),
         *tower.findings,
@@ -37,6 +44,10 @@ def check_images(
         problem = "the engine did not say which tokens it made of a prompt with images"
     gaps = [Gap(check=IMAGES, reason=problem, way_out="The engine's log has more.")] if problem else []
     return CheckResult(IMAGES, findings, metrics, symptoms=[*symptoms, *tower.symptoms]), gaps
+
+
+def _is_right(blocks: list[Block], limits: Limits) -> bool:
+    return bool(blocks) and check_stages(IMAGES, blocks, limits).state == "passed"
 
 
 def _what_was_compared(measured: ImageMeasurements) -> str:

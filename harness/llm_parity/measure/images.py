@@ -46,6 +46,8 @@ class ImageMeasurements:
     """By request: the processor's tokens, and the engine's."""
     pixels: list[PixelError] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
+    blocks_of_base: list[Block] = field(default_factory=list)
+    """The same against the base model's tower, where an adapter changes the tower."""
     positions: list[WrongPositions] = field(default_factory=list)
     problem: str | None = None
 
@@ -71,8 +73,10 @@ def measure_images(
             stages, measured.problem = [name for name, file in trace.modules.items() if file["width"]], trace.problem
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise SetupError(f"What the probes wrote cannot be read ({describe(error, 200)}). Run it again.") from None
-        while unlike := _replay_tower(reference, workload, trace, stages, pixels, measured):
-            stages = [stage for stage in stages if stage not in unlike]
+        if any(_has_adapted_tower(_variant(reference, workload, at)) for at in requests):
+            of_base = workload.but(requests=tuple(request.but(adapter=None) for request in workload.requests))
+            measured.blocks_of_base = _tower_blocks(reference, of_base, trace, stages, pixels)
+        measured.blocks = _tower_blocks(reference, workload, trace, stages, pixels)
     for at in requests:
         variant, chat = _variant(reference, workload, at), workload.requests[at].chat
         assert chat is not None
@@ -80,9 +84,27 @@ def measure_images(
             positions = decoder_arguments(side, chat, pixels=pixels.get(at)).get("position_ids")
         if ranks and POSITIONS.key in ranks[0].taps and (wrong := _compare_positions(at, positions, ranks[0])):
             measured.positions.append(wrong)
-    spread = floor_spread(reference.spec)
-    measured.blocks = [replace(block, floor=block.floor * spread) for block in joined_blocks(measured.blocks)]
     return measured
+
+
+def _has_adapted_tower(variant: StreamedReference) -> bool:
+    return any(
+        name.endswith(".lora_A") and variant.layout.is_in_tower(name) for name, _ in variant.fp32.model.named_modules()
+    )
+
+
+def _tower_blocks(
+    reference: Reference,
+    workload: Workload,
+    trace: TowerTrace,
+    stages: list[str],
+    pixels: dict[int, torch.Tensor | None],
+) -> list[Block]:
+    blocks: list[Block] = []
+    while unlike := _replay_tower(reference, workload, trace, stages, pixels, blocks):
+        stages = [stage for stage in stages if stage not in unlike]
+    spread = floor_spread(reference.spec)
+    return [replace(block, floor=block.floor * spread) for block in joined_blocks(blocks)]
 
 
 def _variant(reference: Reference, workload: Workload, request: int) -> StreamedReference:
@@ -122,14 +144,14 @@ def _replay_tower(
     trace: TowerTrace,
     stages: list[str],
     pixels: dict[int, torch.Tensor | None],
-    measured: ImageMeasurements,
+    blocks: list[Block],
 ) -> set[str]:
-    """Replay the requests in the order in which the tower ran their images.
+    """Replay the requests in the order in which the tower ran their images, into `blocks`.
 
     Return the stages whose rows turn out to be others than the reference's, in width or in number.
     """
     reference.forget_images()
-    measured.blocks.clear()
+    blocks.clear()
     images = [(request, number, call) for call, ran in enumerate(trace.calls) for request, number in ran.images]
     ends = [{}, *(call.ends for call in trace.calls)]
     starts: dict[str, int] | None = None
@@ -147,7 +169,7 @@ def _replay_tower(
             unlike |= {stage for stage, end in starts.items() if end != ends[own[-1][2] + 1].get(stage, 0)}
         if unlike:
             return unlike
-        measured.blocks += replay.blocks
+        blocks += replay.blocks
     return set()
 
 

@@ -73,7 +73,8 @@ def measure_pooling(capture: Capture, answers: Answers, reference: Reference) ->
         )
         with _with_weights(variant):
             for number, (request, answer) in enumerate(zip(requests, answers.pooled, strict=True)):
-                text = PooledText(request, answer, (models[0].run(request), models[1].run(request)))
+                fp32, rounded = (model.run(request, with_omissions=not answers.plan.taps) for model in models)
+                text = PooledText(request, answer, (fp32, rounded))
                 if answers.plan.taps:
                     text = _replayed(number, text, variant, models, answers.plan.taps, measured)
                 measured.texts.append(text)

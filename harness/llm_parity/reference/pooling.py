@@ -14,6 +14,7 @@ from llm_parity.checkpoints.tasks import has_pooling
 from llm_parity.errors import InputError
 from llm_parity.records.pooling import PoolingRequest
 from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.wrapping import wrapped
 
 _MODES = {
     "mean": "the mean of the tokens",
@@ -30,6 +31,8 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "a tanh": torch.tanh,
 }
 NORMALISES = "normalises the vector, which the checkpoint does not"
+_NO_TYPES = "gives the query and the text the same type id"
+_NO_POOLER = "leaves out the pooler, the dense layer before the classifier"
 Claims = tuple[str, ...]
 """What an engine does otherwise than the checkpoint says."""
 
@@ -72,27 +75,47 @@ class PoolingModel:
         """What sentence-transformers puts before each text."""
         return str(self._pipeline.prompts.get(self._pipeline.default_prompt_name or "") or "")
 
-    def run(self, request: PoolingRequest) -> PoolingRun:
+    def run(self, request: PoolingRequest, with_omissions: bool = False) -> PoolingRun:
+        """`with_omissions` runs the model again without each of the parts that an engine may lack."""
         pipeline, inputs = self._pipeline, request.text if request.query is None else (request.query, request.text)
         features = pipeline.preprocess([inputs], prompt=self.prompt or None)
         features = {k: v.to(self._side.device) if isinstance(v, torch.Tensor) else v for k, v in features.items()}
         token_ids, types = features["input_ids"][0].tolist(), features.get("token_type_ids")
-        features = pipeline[0](features)
         if self._task == "embed":
+            features = pipeline[0](features)
             output = _through(self._later, features)[: pipeline.truncate_dim]
             otherwise = dict(self._other_embeddings(features))
         else:
-            for module in self._later:
-                features = module(features)
-            logits = features["scores"][0].flatten().to(torch.promote_types(self._side.dtype, torch.float32))
+            logits = self._logits(features)
             output = pipeline.activation_fn(logits)
             own = type(pipeline.activation_fn).__name__
             otherwise = {
                 (f"applies {name} to the scores, where the checkpoint has {own}",): function(logits)
                 for name, function in _ACTIVATIONS.items()
             }
+            for claims in self._omissions(features) if with_omissions else ():
+                otherwise[claims] = pipeline.activation_fn(self._logits(features, claims))
         otherwise = {claims: values.double().cpu() for claims, values in otherwise.items()}
         return PoolingRun(token_ids, None if types is None else types[0].tolist(), output.double().cpu(), otherwise)
+
+    def _omissions(self, features: dict[str, Any]) -> list[Claims]:
+        has = {
+            _NO_TYPES: "token_type_ids" in features and bool(features["token_type_ids"].any()),
+            _NO_POOLER: getattr(self._side.model.base_model, "pooler", None) is not None,
+        }
+        claims = [claim for claim in has if has[claim]]
+        return [subset for size in (1, 2) for subset in itertools.combinations(claims, size)]
+
+    def _logits(self, features: dict[str, Any], omitted: Claims = ()) -> torch.Tensor:
+        features = {
+            name: value for name, value in features.items() if name != "token_type_ids" or _NO_TYPES not in omitted
+        }
+        with contextlib.ExitStack() as stack:
+            if _NO_POOLER in omitted:
+                stack.enter_context(wrapped(self._side.model.base_model.pooler, lambda _, rows: rows[:, 0]))
+            for module in (self._pipeline[0], *self._later):
+                features = module(features)
+        return features["scores"][0].flatten().to(torch.promote_types(self._side.dtype, torch.float32))
 
     def _other_embeddings(self, features: dict[str, Any]) -> Iterator[tuple[Claims, torch.Tensor]]:
         from sentence_transformers.base.modules import Dense, Normalize

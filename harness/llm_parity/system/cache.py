@@ -92,7 +92,8 @@ def _build(folder: Path, build: Callable[[Path], None], sealed: bool) -> None:
 
 
 def _content(folder: Path) -> str:
-    return digest({path.name: file_sha256(path) for path in folder.iterdir() if path.name != _SEAL})
+    files = (path for path in folder.rglob("*") if not path.is_dir() and path != folder / _SEAL)
+    return digest({path.relative_to(folder).as_posix(): file_sha256(path) for path in files})
 
 
 def _is_whole(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """Requests for embedders, rerankers and classifiers."""
 
+import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,17 +29,19 @@ class PoolingMaterial:
     can_truncate: bool
 
     def request(self, text: str, query: str | None) -> PoolingRequest:
+        if self.count(text, query) > self.limit and not self.can_truncate:
+            text = self._start_of(text, query, self.limit)
         length = self.count(text, query)
         return PoolingRequest(text=text, query=query, length=min(length, self.limit), is_too_long=length > self.limit)
 
+    def _start_of(self, text: str, query: str | None, length: int) -> str:
+        """Return as much as has no more tokens than that."""
+        end = bisect.bisect_right(range(1, len(text) + 1), length, key=lambda end: self.count(text[:end], query))
+        return text[: max(1, end)]
+
     def of_length(self, length: int) -> PoolingRequest:
-        """Return the longest start of a passage that has no more tokens than that."""
-        words, query = prose(2 * length).split(), _QUERY if self.takes_pairs else None
-        low, high = 1, len(words)
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (middle, high) if self.count(" ".join(words[:middle]), query) <= length else (low, middle - 1)
-        text = " ".join(words[:low])
+        query = _QUERY if self.takes_pairs else None
+        text = self._start_of(prose(2 * length), query, length).strip()
         while self.count(text, query) < self.count(f"{text} a", query) <= length:
             text += " a"
         return self.request(text, query)

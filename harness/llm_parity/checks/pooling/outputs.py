@@ -92,7 +92,10 @@ def _distance(engine: torch.Tensor, fp32: torch.Tensor) -> float:
 def _followed(measured: PoolingMeasurements, limits: Limits) -> Claims:
     """Return the fewest claims under which every output is right."""
     runs = [text.fed or text.free for text in measured.texts]
-    fitting = (claims for claims in runs[0][0].otherwise if not _Scores(measured, runs, claims, limits).wrong)
+    shared = [
+        claims for claims in runs[0][0].otherwise if all(claims in run.otherwise for pair in runs for run in pair)
+    ]
+    fitting = (claims for claims in shared if not _Scores(measured, runs, claims, limits).wrong)
     return min(fitting, key=len, default=())
 
 

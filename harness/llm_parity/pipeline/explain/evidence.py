@@ -89,8 +89,10 @@ def block_summaries(scored: list[Scored], layout: Layout | None) -> tuple[BlockS
             phase for item in items for phase in item.phases
         ]
         limit = round(max(phases, key=lambda phase: phase.score).limit, 1)
-        summary = BlockSummary(name=name, worst_row=_short(worst), faulty=faulty, limit=limit, **scores)
-        summaries.append(summary.but(kind=layout and (layout.blocks | layout.stages).get(name)))
+        kind = (layout.blocks | layout.stages).get(name) if layout else None
+        summaries.append(
+            BlockSummary(name=name, worst_row=_short(worst), faulty=faulty, limit=limit, kind=kind, **scores)
+        )
     return tuple(summaries)
 
 

@@ -20,4 +20,6 @@ def start_with(variables: dict[str, str], withheld: list[str]) -> None:
 
 def cannot_tell(kind: type[BaseException], error: BaseException, trace: object) -> None:
     traceback.print_exception(error)
+    sys.stdout.flush()
+    sys.stderr.flush()
     os._exit(125)

@@ -13,18 +13,19 @@ def _start(repro: ReproCase, arguments: dict[str, Any]) -> Script:
     model = repro.sources.model
     options = {"revision": model.revision} | ({"trust_remote_code": True} if repro.case.trust_remote_code else {})
     data = [f"MODEL, OPTIONS = {model.source!r}, {options!r}", f"ARGUMENTS = {arguments!r}"]
-    return data, ["llm = LLM(MODEL, **OPTIONS | ARGUMENTS)", f"dtypes = torch.float32, torch.{repro.case.dtype}"]
+    return data, ["llm = LLM(MODEL, **OPTIONS | ARGUMENTS)", f"dtypes = torch.float32, torch.{repro.deployment.dtype}"]
 
 
 def for_pooling(repro: ReproCase, arguments: dict[str, Any]) -> Script:
     (data, main), workload = _start(repro, arguments), repro.workload
     inputs = [request.text if request.query is None else (request.query, request.text) for request in workload.pooling]
     batches = [[inputs[at] for at in batch] for batch in workload.batches()]
+    unit = ROUNDING_UNITS[repro.deployment.dtype]
     return [*data, f"TASK, BATCHES = {repro.sources.original.task!r}, {batches!r}"], [
         *main,
         "served = torch.cat([pooled(llm, TASK, batch) for batch in BATCHES])",
         "exact, rounded = (expected(MODEL, TASK, sum(BATCHES, []), dtype, **OPTIONS) for dtype in dtypes)",
-        f"faults = pooling_faults(served, exact, rounded, {ROUNDING_UNITS[repro.case.dtype]}, {_POOLING_LIMIT})",
+        f"faults = pooling_faults(served, exact, rounded, {unit}, {_POOLING_LIMIT})",
         "sys.exit(bool(faults))",
     ]
 
@@ -40,7 +41,7 @@ def for_images(repro: ReproCase, arguments: dict[str, Any]) -> Script:
     data.append(f"REQUESTS = {requests!r}")
     if not isinstance(repro.fault, NumericFault):
         return data, [*main, "print([answer(llm, request) for request in REQUESTS])"]
-    limits = f"{ROUNDING_UNITS[repro.case.dtype]}, {max(repro.fault.logprob_limits)!r}"
+    limits = f"{ROUNDING_UNITS[repro.deployment.dtype]}, {max(repro.fault.logprob_limits)!r}"
     return data, [
         *main,
         "processor = AutoProcessor.from_pretrained(MODEL, **OPTIONS)",

@@ -17,10 +17,17 @@ def answer(llm: LLM, request: dict[str, Any]) -> Any:
     return llm.generate({"prompt": request["text"], "multi_modal_data": {"image": images}}, sampling)[0]
 
 
+def with_decoded_images(message: dict[str, Any]) -> dict[str, Any]:
+    parts = message["content"]
+    parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
+    decoded = [{"type": "image", "image": load_image(p["image_url"]["url"])} if "image_url" in p else p for p in parts]
+    return message | {"content": decoded}
+
+
 def inputs_for(processor: Any, request: dict[str, Any]) -> Any:
     if request["text"] is None:
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        return processor.apply_chat_template(request["messages"], **options)
+        return processor.apply_chat_template(list(map(with_decoded_images, request["messages"])), **options)
     images = [load_image(url) for url in request["images"]]
     inputs = processor(text=[request["text"]], images=[images], return_tensors="pt")
     inputs.pop("labels", None)
