@@ -13,6 +13,7 @@ PARTS = (
     "standard_cost",
     "compiled",
     "api",
+    "images_and_pooling",
     "releases",
     "accuracy",
     "breadth",

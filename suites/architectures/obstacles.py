@@ -5,6 +5,8 @@ from suites.architectures.settings import WINDOW
 NO_ROTARY_KERNEL = {"engine_arg": {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}}
 NO_PREFIX_CACHE = {"engine_arg": {"enable_prefix_caching": False}}
 SHORTER_WINDOW = {"engine_arg": {"hf_overrides": {"sliding_window": WINDOW - 1}}}
+ONE_IMAGE = {"engine_arg": {"limit_mm_per_prompt": {"image": 1}}}
+"""vLLM tiles each of several images for LLaVA-OneVision, and transformers none."""
 LATENT_EPSILON = {"rms_norm_eps": 1e-6}
 """transformers' latent norms always have this one, and vLLM's have the config's. Only float32 shows the difference."""
 
@@ -21,7 +23,8 @@ WORKAROUNDS = {
 _NOT_CAUSAL = "Its tokens see later ones, so the reference cannot be teacher-forced."
 _NO_SMALL_CONFIG = "The suite has no small config of its tower that both sides accept."
 NOT_CHECKED = {
-    **dict.fromkeys(("diffusion_gemma", "hrm_text", "paligemma"), _NOT_CAUSAL),
+    **dict.fromkeys(("diffusion_gemma", "hrm_text"), _NOT_CAUSAL),
+    "paligemma": "It is checked on prompts with images only.",
     **dict.fromkeys(("cohere_compass", "cosmos3_edge", "emu3", "ernie4_5_vl_moe", "glm5_next"), _NO_SMALL_CONFIG),
     **dict.fromkeys(("granite4_vision", "hunyuan_vl", "minimax_m3_vl", "muse_glimmer"), _NO_SMALL_CONFIG),
     **dict.fromkeys(("nemotron_h_omni", "qianfan_ocr", "step3p7"), _NO_SMALL_CONFIG),

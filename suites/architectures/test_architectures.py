@@ -2,9 +2,10 @@
 
 import pytest
 
-from suites.architectures.obstacles import NOT_CHECKED, WORKAROUNDS
+from suites.architectures.obstacles import NOT_CHECKED, ONE_IMAGE, WORKAROUNDS
 from suites.architectures.seeded import seeded
 from suites.architectures.shared import shared_architectures
+from suites.architectures.with_images import PROCESSORS, with_images
 
 
 def pytest_generate_tests(metafunc):
@@ -19,6 +20,12 @@ def test_as_it_is(parity, architecture):
     if architecture in NOT_CHECKED:
         pytest.skip(NOT_CHECKED[architecture])
     parity.check(seeded(architecture), name=architecture, max_tokens=8)
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_with_images(parity, name):
+    options = ONE_IMAGE if name == "llava_onevision" else {}
+    parity.check(with_images(name), name=f"{name}+images", scenario="images", max_tokens=8, **options)
 
 
 def test_with_its_known_fault_avoided(parity, hindered):

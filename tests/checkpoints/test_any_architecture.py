@@ -10,6 +10,9 @@ from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.inspection import inspect
 from llm_parity.errors import SetupError
 from llm_parity.records.finding import errors_in
+from llm_parity.records.workload import Generate, Request, Tokens, Workload
+from llm_parity.reference.models.batch import Sequence
+from llm_parity.reference.models.reference import Reference
 from llm_parity.repair.copy import repair
 from suites.architectures.seeded import seeded
 from suites.architectures.shared import is_multimodal
@@ -44,9 +47,10 @@ def test_a_wrappers_prefix_is_taken_off(name, tmp_path):
     assert find(str(tmp_path / "out")).tensors.keys() == find(str(seeded(name))).tensors.keys()
 
 
-def test_a_model_whose_tokens_see_later_ones_is_not_judged():
-    with pytest.raises(SetupError, match="only causal models"):
-        ours(intended(seeded("paligemma")))
+def test_bidirectional_attention_is_not_judged_on_text_alone():
+    with pytest.raises(SetupError, match="prompts with images only"):
+        workload = Workload(requests=(Request(input=Tokens(token_ids=(1, 2)), task=Generate(max_tokens=1)),))
+        next(Reference(intended(seeded("paligemma")), ()).batches(workload, [Sequence(0, [1, 2], 2)]))
 
 
 @pytest.mark.parametrize(("model_type", "context"), [("gemma3_text", 131_072), ("llama", 8 * 131_072)])

@@ -257,14 +257,26 @@ def test_a_dense_hybrid_with_no_experts_runs(tmp_path):
     assert llm_parity.check(folder, engine="transformers", max_tokens=2, prompts=["a b"]).verdict == "pass"
 
 
-@pytest.mark.parametrize("sign", ["class", "pooling"])
-def test_an_embedding_model_is_bad_input(cli, model, sign):
-    if sign == "class":
-        edit_json(model / "config.json", architectures=["LlamaModel"])
-    else:
-        (model / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Pooling"}]))
+@pytest.mark.parametrize(
+    ("architecture", "options", "words"),
+    [
+        ("LlamaForTokenClassification", (), "answers for each token"),
+        ("LlamaModel", ("--engine", "transformers"), "Embeddings and scores are checked on"),
+        ("LlamaModel", ("--scenario", "chat"), "this model does not generate"),
+        ("LlamaForCausalLM", ("--scenario", "images"), "has no vision tower"),
+        ("LlamaForCausalLM", ("--engine-arg", "runner=pooling"), "is a model that generates"),
+    ],
+)
+def test_a_task_that_does_not_suit_is_bad_input(cli, model, architecture, options, words):
+    edit_json(model / "config.json", architectures=[architecture])
+    ran = cli("check", model, *options)
+    assert (ran.code, words in " ".join(ran.text.split())) == (2, True), ran.text
+
+
+def test_a_module_outside_the_checkpoint_is_refused(cli, model):
+    (model / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Pooling", "path": "../a"}]))
     ran = cli("check", model)
-    assert (ran.code, "Only models that generate text" in printed(ran)[0]) == (2, True)
+    assert (ran.code, "outside its folder" in " ".join(ran.text.split())) == (2, True)
 
 
 def test_every_code_is_listed_and_has_its_meaning_in_the_manual():

@@ -59,6 +59,13 @@ def test_a_stored_capture_with_an_adapter_gets_every_check_and_the_share_of_its_
     assert (set(case.checks.values()), case.metrics["update_share"]) == ({"passed"}, pytest.approx(1, abs=0.1))
 
 
+@pytest.mark.parametrize(("name", "model"), [("images", "vision-model"), ("pooling", "embedder")])
+def test_a_stored_capture_of_images_or_of_pooling_gets_every_check(judge, tmp_path, name, model):
+    assert judge(SAMPLES.with_name("capture-v6") / name, SAMPLES.with_name("capture-v6") / model).code == 0
+    (case,) = llm_parity.load_report(tmp_path / "run").cases
+    assert (case.coverage.level, name in case.checks, set(case.checks.values())) == ("blocks", True, {"passed"})
+
+
 def test_a_checkpoint_with_other_hashes_is_refused(judge, tmp_path):
     other = shutil.copytree(MODEL, tmp_path / "other")
     edit_json(other / "config.json", rms_norm_eps=1e-3)

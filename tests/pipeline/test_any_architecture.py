@@ -109,7 +109,7 @@ def test_over_two_ranks(check, name):
 
 
 @slow
-def test_a_trained_multimodal_model_gets_every_check_and_its_tower_none(check):
+def test_a_trained_multimodal_model_gets_every_check_on_text_and_says_that_its_tower_got_none(check):
     result = passes(check(VISION, require="all"))
     assert result.coverage.level == "blocks"
     assert "vision_model" in said(result, "tower-not-checked")

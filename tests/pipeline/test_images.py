@@ -8,6 +8,7 @@ from PIL import Image
 import llm_parity
 from llm_parity.records import bisection
 from llm_parity.records.images import image_part
+from llm_parity.system.pictures import opened
 from suites.architectures.with_images import with_images
 from suites.findings import said
 from suites.variants import VISION, edit_json, train_adapter, with_files
@@ -104,7 +105,7 @@ def test_bisect_shrinks_the_image_and_its_script_shows_the_fault(cli, tmp_path):
         ran.text
     )
     assert "with an image of" in ran.text
-    assert len(found.requests[0].chat.images[0]) < 3000
+    assert max(opened(found.requests[0].chat.images[0]).size) < 64
     assert "llm_parity" not in (tmp_path / "found" / "repro.py").read_text()
 
 

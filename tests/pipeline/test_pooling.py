@@ -27,6 +27,7 @@ def test_a_trained_model_passes_every_check_that_applies(check, model):
     assert (result.verdict, result.coverage.level) == ("pass", "blocks"), result.findings
     assert set(result.checks.values()) == {"passed"}
     assert "change places in a ranking" in said(result, "pooling-figures")
+    assert check(model, prompts=["The same", "reference again"]).verdict == "pass"
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,9 @@ def test_a_history_of_every_version_opens_whole(tmp_path):
     assert set(frame.level) == {"blocks"}
 
 
-@pytest.mark.parametrize("name", ["v1/healthy", "v1/faulty", "v2/experts", "v3/drafts", "v4/adapter", "v5/server"])
+@pytest.mark.parametrize(
+    "name", ["v1/healthy", "v1/faulty", "v2/experts", "v3/drafts", "v4/adapter", "v5/server", "v6/images", "v6/pooling"]
+)
 def test_a_capture_opens_whole(name):
     (path,) = (SAMPLES.parent / f"capture-{name}").glob("cases/*/case.json")
     capture = capture_folder.read_case(path.parents[2], path.parent.name)

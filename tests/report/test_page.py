@@ -53,6 +53,15 @@ def test_filters_narrow_the_list_and_a_link_still_opens_its_case(opened):
     expect(page.locator(".case[open] .checks")).to_contain_text("layers: passed")
 
 
+def test_images_and_the_tower_are_drawn(opened, cli, tmp_path):
+    folder = SAMPLES.with_name("capture-v6")
+    assert cli("judge", folder / "images", "--model", folder / "vision-model", "--out", tmp_path / "run").code == 0
+    page = opened([(tmp_path / "run", run_folder.load(tmp_path / "run"))])
+    expect(page.locator("figure", has_text="of the vision tower").locator(".first .sign")).to_have_count(1)
+    expect(page.locator(".images figcaption")).to_have_text("request 0, 40×30")
+    assert page.locator(".images img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 40
+
+
 def test_a_charts_values_are_read_with_the_keyboard(opened):
     case = failing()
     page = opened(link=f"#{anchor(case.id)}")

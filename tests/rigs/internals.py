@@ -5,11 +5,14 @@ import functools
 import re
 
 CLASSES = {
-    "entrypoints:LLM": "generate chat collective_rpc llm_engine request_counter reset_prefix_cache get_tokenizer",
+    "entrypoints:LLM": (
+        "generate chat encode score supported_tasks collective_rpc llm_engine request_counter reset_prefix_cache "
+        "reset_mm_cache renderer get_tokenizer"
+    ),
     "engine/arg_utils.py:EngineArgs": (
         "dtype enforce_eager max_model_len kv_cache_memory_bytes gpu_memory_utilization worker_extension_cls revision "
         "trust_remote_code language_model_only quantization enable_chunked_prefill max_num_batched_tokens max_num_seqs "
-        "speculative_config enable_lora max_lora_rank max_loras tensor_parallel_size"
+        "speculative_config enable_lora max_lora_rank max_loras tensor_parallel_size skip_mm_profiling"
     ),
     "sampling_params.py:SamplingParams": (
         "max_tokens temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty seed stop "
@@ -22,18 +25,20 @@ CLASSES = {
     "config:VllmConfig": "compilation_config lora_config cache_config device_config",
     "config:CompilationConfig": "mode cudagraph_mode pass_config enabled_custom_ops",
     "config:CacheConfig": "block_size kv_sharing_fast_prefill",
-    "config:ModelConfig": "dtype get_vocab_size get_diff_sampling_param",
+    "config:ModelConfig": "dtype runner_type get_vocab_size get_diff_sampling_param",
     # The engine and its scheduler.
     "v1/engine:LLMEngine": (
         "add_request abort_request step has_unfinished_requests add_lora remove_lora engine_core "
-        "model_config vllm_config"
+        "model_config vllm_config reset_encoder_cache"
     ),
     "v1/engine:AsyncLLM": "add_lora collective_rpc generate vllm_config model_config get_tokenizer",
     "entrypoints/cli:ServeSubcommand": "subparser_init",
     "v1/engine:InprocClient": "engine_core shutdown",
     "v1/engine:EngineCore": "scheduler",
     "v1/core:Scheduler": "requests kv_cache_manager cache_config max_num_scheduled_tokens",
-    "v1/core:SchedulerOutput": "num_scheduled_tokens scheduled_spec_decode_tokens",
+    "v1/core:SchedulerOutput": "num_scheduled_tokens scheduled_spec_decode_tokens scheduled_encoder_inputs scheduled_new_reqs",
+    "renderers:BaseRenderer": "mm_processor",
+    "v1/core:NewRequestData": "req_id mm_features",
     "v1/core:KVCacheManager": "block_pool",
     "v1/core:BlockPool": "get_new_blocks get_num_free_blocks free_blocks",
     "v1/request.py:Request": "num_preemptions num_computed_tokens",
@@ -65,6 +70,8 @@ CLASSES = {
     "lora:BaseLinearLayerWithLoRA": "base_layer lora_a_stacked lora_b_stacked",
     # Models and their layers.
     "model_executor/models:VllmModelForTextGeneration": "compute_logits",
+    "model_executor/models:SupportsMultiModal": "embed_multimodal",
+    "multimodal:BaseProcessingInfo": "allowed_mm_limits",
     "model_executor/models:SupportsLoRA": "packed_modules_mapping",
     "model_executor/models:SupportsQuant": "hf_to_vllm_mapper",
     "model_executor/models:WeightsMapper": "apply_list _map_name_with_shard",

@@ -44,7 +44,7 @@ def test_bad_prompts_are_refused_with_the_cause(tmp_path, content, cause):
         read_with_notes(tmp_path / "p.jsonl")
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "images"])
 def test_every_scenario_fits_the_context(name):
     material = Material(
         [(1, 2, 3)],

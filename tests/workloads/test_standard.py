@@ -76,7 +76,11 @@ def test_an_engine_gets_no_part_that_it_cannot_do(tiny_model):
 
 
 def test_all_means_all(small, monkeypatch):
-    assert {case.scenario for case in plan(small, Options(scenario="all"))} == set(SCENARIOS) - {"chat", *FEATURES}
+    assert {case.scenario for case in plan(small, Options(scenario="all"))} == set(SCENARIOS) - {
+        "chat",
+        "images",
+        *FEATURES,
+    }
     for has_kernels in (True, False):
         monkeypatch.setattr(hardware, "has_gpu_or_avx512", lambda answer=has_kernels: answer)
         formats = {case.format for case in plan(small, Options(format="all"))}

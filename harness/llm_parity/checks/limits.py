@@ -103,6 +103,6 @@ LEFT_OF_A_FAULT = 0.25
 LEFT_OF_A_GROSS_FAULT = 0.001
 """A suspect that leaves no more than this share need not bring the block within its limit."""
 PIXEL_LEVELS = 0.6
-"""Of a colour's 256, as a root mean square. Pillow and torchvision round a resized image differently, by up to 0.3."""
+"""Of a colour's 256, as a root mean square. Rounding each pixel the other way gives at most 0.5."""
 OWN_MARGIN = 1e-3
 """The engine's own log-probabilities reach us rounded."""

@@ -1,6 +1,7 @@
 """An embedder, reranker or classifier as sentence-transformers or transformers runs it, around one side's model."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -56,9 +57,11 @@ class PoolingModel:
         _require_plain_activation(model, trust_remote_code)
         kind = SentenceTransformer if model.task == "embed" else CrossEncoder
         # It gets the side's model, which has the engine's weights and arithmetic, and so is not to load or cast one.
+        # It also rewrites the config, which the next case must find as it was.
         with (
             mock.patch.object(Transformer, "_load_model", return_value=side.model),
             mock.patch.object(side.model, "_apply", return_value=side.model),
+            mock.patch.object(side.model, "config", copy.deepcopy(side.model.config)),
         ):
             self._pipeline = kind(
                 str(model.folder), device=str(side.device), trust_remote_code=trust_remote_code, local_files_only=True
