@@ -6,9 +6,10 @@ import re
 
 CLASSES = {
     "entrypoints:LLM": (
-        "generate chat encode score supported_tasks collective_rpc llm_engine request_counter reset_prefix_cache "
+        "generate chat supported_tasks collective_rpc llm_engine request_counter reset_prefix_cache "
         "reset_mm_cache renderer get_tokenizer"
     ),
+    "entrypoints/pooling:PoolingOfflineMixin": "encode score",
     "engine/arg_utils.py:EngineArgs": (
         "dtype enforce_eager max_model_len kv_cache_memory_bytes gpu_memory_utilization worker_extension_cls revision "
         "trust_remote_code language_model_only quantization enable_chunked_prefill max_num_batched_tokens max_num_seqs "
@@ -36,7 +37,9 @@ CLASSES = {
     "v1/engine:InprocClient": "engine_core shutdown",
     "v1/engine:EngineCore": "scheduler",
     "v1/core:Scheduler": "requests kv_cache_manager cache_config max_num_scheduled_tokens",
-    "v1/core:SchedulerOutput": "num_scheduled_tokens scheduled_spec_decode_tokens scheduled_encoder_inputs scheduled_new_reqs",
+    "v1/core:SchedulerOutput": (
+        "num_scheduled_tokens scheduled_spec_decode_tokens scheduled_encoder_inputs scheduled_new_reqs"
+    ),
     "renderers:BaseRenderer": "mm_processor",
     "v1/core:NewRequestData": "req_id mm_features",
     "v1/core:KVCacheManager": "block_pool",
