@@ -49,7 +49,7 @@ def test_a_users_suite_under_xdist_gives_diagnoses_junit_and_one_run_folder(pyte
         result = pytester.runpytest_subprocess(*arguments)
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(
-        ["*test_parity[[]wrong-as-is-float16-plain]*", "Cause: *", "Next: parity check*", "*error (logits)*"]
+        ["*test_parity[[]wrong-as-is-float16-plain]*", "Cause: *", "*error (logits)*", "*repeat with: parity check*"]
     )
     result.stdout.no_fnmatch_line("*llm_parity/*.py*")
     assert sorted(case.verdict == "pass" for case in llm_parity.load_report(pytester.path / "run").cases) == [

@@ -40,6 +40,7 @@ def test_half_a_percent_is_worse_and_its_block_is_named(compare):
     first, second = report["cases"]
     assert (ran.code, first["verdict"], second["first_fault"]) == (1, "pass", MLP)
     assert report["comparison"] == {"identical": False, "first_difference": MLP}
+    assert f"The second engine is worse beyond noise in {MLP}." in ran.text
     nearer = {block["name"]: block["nearer"] for block in second["evidence"]["comparison"]["blocks"]}
     assert (nearer[MLP], nearer["model.layers.1.mlp"]) == ("first", None)
     assert shlex.split(second["command"])[:2] == ["parity", "compare"]

@@ -161,7 +161,7 @@ def test_check_leads_with_a_cause_that_cannot_be_mended(cli, small, tmp_path, na
     first, command = printed(ran)
     assert (words in first, ran.code) == (True, 125 if name == "activated lora" else 1), ran.text
     assert not re.search("overflow|parity repair|with --base", ran.text)
-    assert words in cli(*command).text
+    assert command is None
 
 
 @pytest.mark.engine

@@ -73,7 +73,7 @@ def test_an_adapter_on_the_tower_is_missed_until_the_engine_is_told(check, qwen,
     adapter = train_adapter(qwen, tmp_path / "adapter", target_modules=targets)
     ignored = check(adapter, scenario="images")
     assert (ignored.verdict, ignored.first_fault) == ("diverged", "model.visual.blocks.0.attn")
-    assert "enable_tower_connector_lora" in ignored.cause.message
+    assert "enable_tower_connector_lora=true" in ignored.next_step
     applied = check(adapter, scenario="images", engine_arg={"enable_tower_connector_lora": True})
     assert applied.verdict == "pass", applied.findings
 

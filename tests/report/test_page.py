@@ -53,6 +53,33 @@ def test_filters_narrow_the_list_and_a_link_still_opens_its_case(opened):
     expect(page.locator(".case[open] .checks")).to_contain_text("layers: passed")
 
 
+def test_the_first_screen_has_the_version_the_changes_and_what_was_not_covered(opened, tmp_path):
+    coverage = passing().coverage.but(longest_sequence=300, not_covered=("Compiled mode. Use --scenario compiled.",))
+    good = passing().but(coverage=coverage, settings="a")
+    other = good.but(case=good.case.but(engine_args={"max_num_seqs": 8}), settings="b")
+    write_page([(tmp_path, night(2, other))], tmp_path / "page.html", night(1, good))
+    page = opened("written")
+    for words in (good.engine.version, "1 new", "up to 300 tokens", "Compiled mode."):
+        expect(page.locator("#overview dd", has_text=words).first).to_be_in_viewport(ratio=1)
+    expect(page.locator("#changes")).to_contain_text("It now has max_num_seqs=8.")
+
+
+def test_a_search_takes_several_words_and_the_level_is_a_filter(opened):
+    page = opened()
+    page.fill("[name=text]", f" {failing().first_fault}  diverged ")
+    expect(page.locator(".case:visible")).to_have_count(1)
+    page.select_option("[name=level]", "blocks")
+    expect(page.locator(".case:visible")).to_have_count(1)
+
+
+def test_a_link_to_an_unknown_case_says_so_and_folded_cases_print_a_summary(opened):
+    page = opened(link="#case-0000000000")
+    expect(page.locator("#unknown-case")).to_be_visible()
+    expect(page.locator(".printed").first).to_be_hidden()
+    page.emulate_media(media="print")
+    expect(page.locator(".printed:visible", has_text=failing().first_fault)).to_have_count(1)
+
+
 def test_images_and_the_tower_are_drawn(opened, cli, tmp_path):
     folder = SAMPLES.with_name("capture-v6")
     assert cli("judge", folder / "images", "--model", folder / "vision-model", "--out", tmp_path / "run").code == 0
@@ -228,4 +255,4 @@ def test_two_engines_stand_in_one_chart(opened, tmp_path):
     page = opened([(tmp_path, night(1, passing().but(evidence=passing().evidence.but(comparison=pair))))])
     chart = page.locator("figure", has_text="Both engines")
     chart.locator("svg").focus()
-    expect(chart.locator("output")).to_contain_text("first engine 1, second engine 2, block1: the first is nearer")
+    expect(chart.locator("output")).to_contain_text("first engine 1, second engine 2, block1")

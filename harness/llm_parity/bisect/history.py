@@ -116,10 +116,16 @@ class Commits:
         return case.but(engine_env=variables | {"PYTHONDONTWRITEBYTECODE": "1"}, launch=launch)
 
 
+@dataclass(frozen=True)
+class NoBoundary:
+    reason: str
+    is_an_answer: bool
+
+
 def search(
     points: Versions | Commits, trials: Trials, case: Case, on_boundary: Callable[[Boundary], None]
-) -> str | None:
-    """Tell `on_boundary` each better answer. Return the reason, where there is no boundary to find."""
+) -> NoBoundary | None:
+    """Tell `on_boundary` each better answer."""
     names = points.names
     with points.trying(trials, case) as attempt:
 
@@ -133,10 +139,11 @@ def search(
         oldest = first_that_runs(range(len(names) - 1))
         newest = oldest and first_that_runs(range(len(names) - 1, oldest[0], -1))
         if not oldest or not newest:
-            return f"Fewer than two of the {len(names)} could be run, so there is no boundary."
+            return NoBoundary(f"Fewer than two of the {len(names)} could be run, so there is no boundary.", False)
         (low, old_fault), (high, new_fault) = oldest, newest
         if old_fault == new_fault:
-            return f"The fault is in {'both' if old_fault else 'neither of'} {names[low]} and {names[high]}."
+            which = "both" if old_fault else "neither of"
+            return NoBoundary(f"The fault is in {which} {names[low]} and {names[high]}.", True)
 
         def narrowed(before: int, after: int) -> None:
             between = tuple(names[before + 1 : after])

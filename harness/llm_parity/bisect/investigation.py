@@ -177,8 +177,9 @@ class Investigation:
         def on_boundary(boundary: Boundary) -> None:
             self._set(boundary=boundary)
 
-        if reason := history.search(points, self._trials, self._case, on_boundary):
-            self._note(reason)
+        if outcome := history.search(points, self._trials, self._case, on_boundary):
+            self._note(outcome.reason)
+            self._set(alike_at_both_ends=outcome.is_an_answer)
 
     def _prove(self) -> None:
         first = self._result.first_fault

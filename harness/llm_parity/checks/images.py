@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from llm_parity.checks.limits import PIXEL_LEVELS, TIMES_NEARER, Limits, is_within
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.stages import check_stages
-from llm_parity.checks.text import Tokenizer
+from llm_parity.checks.text import Tokenizer, shared_length
 from llm_parity.measure.images import ImageMeasurements, WrongPositions
 from llm_parity.measure.pixels import PixelError
 from llm_parity.records.coverage import Gap, Plan
@@ -29,7 +29,8 @@ def check_images(
     after = [(_positions(wrong), wrong.request) for wrong in measured.positions]
     tower = check_stages(IMAGES, measured.blocks, limits) if measured.blocks else CheckResult(IMAGES)
     if tower.state == "failed" and _is_right(measured.blocks_of_base, limits):
-        before.append((error(IMAGES, "adapter-ignored", _TOWER_OF_BASE).but(is_cause=True), min(tower.requests)))
+        ignored = error(IMAGES, "adapter-ignored", _TOWER_OF_BASE)
+        before.append((ignored.but(is_cause=True, switch="enable_tower_connector_lora"), min(tower.requests)))
     findings = [
         *first_of_each_code(finding for finding, _ in before),
         *tower.findings,
@@ -71,8 +72,7 @@ def _placeholders(measured: ImageMeasurements, tokenizer: Tokenizer) -> Iterator
                 "processor's files."
             )
         else:
-            at = next((at for at, pair in enumerate(zip(served, wanted, strict=False)) if len({*pair}) > 1), None)
-            at = min(len(served), len(wanted)) if at is None else at
+            at = shared_length(served, wanted)
             shown = [tokenizer.decode(list(ids[at : at + _SHOWN_TOKENS])) for ids in (served, wanted)]
             text = (
                 f"The engine writes the prompt of request {request} otherwise than transformers' processor: from token "

@@ -23,6 +23,12 @@ class Limits:
     weight: float = 2.0
     weight_row: float = 8.0
 
+    @property
+    def by_metric(self) -> dict[str, float]:
+        names = ("block", "row", "gain", "logprob", "position", "margin", "depth", "weight")
+        limits = {f"{name}_score": getattr(self, name) for name in names}
+        return limits | {"kl_ratio": self.kl, "pooling_score": self.logprob, "pixel_levels": PIXEL_LEVELS}
+
     def logprob_for(self, count: int) -> float:
         """Return the limit for the mean log-probability error over `count` positions."""
         return for_sample(self.logprob, self.position, count)

@@ -32,6 +32,14 @@ def check_merge(copy: Checkpoint, update: UpdateInWeights | Share) -> Finding | 
         return _lost(copy, in_file, why)
     if is_mostly_gone(in_file):
         return _lost_in_merge(copy, update, in_file)
+    if update.is_wrongly_tied:
+        text = (
+            "The head is tied to the embedding, and the adapter does not change both alike. So the merge put one's "
+            "update into the other too. Untie them, and merge again."
+        )
+        return file_finding("conversion-tensor", text, copy.layout.embedding_tensor if copy.layout else None).but(
+            mend=_merging_again(update)
+        )
     if is_mostly_gone(served):
         text = f"Loading {copy.source} in {update.dtype} rounds the adapter's update away, and leaves {served} of it."
         return file_finding("update-lost", f"{text} Serve it with --dtype float32.")

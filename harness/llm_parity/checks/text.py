@@ -1,6 +1,6 @@
 """Text going in: tokenisation, added tokens, BOS, the chat template, and the stop tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from llm_parity.checks.result import CheckResult
@@ -17,6 +17,7 @@ from llm_parity.records.finding import (
 from llm_parity.records.symptoms import symptom_of
 from llm_parity.records.trace import Remedies, TextQuery, TextReply
 
+_BEFORE, _SHOWN = 16, 100
 TOOLS_IN_ORDER = "Give each tool a name, a description and parameters, in that order."
 
 
@@ -106,14 +107,26 @@ def _mismatch(
         return error("text", "bos", f"For {what}, the engine {how}. Send add_special_tokens=false. {remedy}")
     if wanted == [tokenizer.bos, *got]:
         return error("text", "bos", f"For {what}, the engine leaves out the BOS that the reference adds. {remedy}")
-    at = next((at for at, pair in enumerate(zip(got, wanted, strict=False)) if pair[0] != pair[1]), None)
-    at = min(len(got), len(wanted)) if at is None else at
+    served, meant = tokenizer.decode(got), tokenizer.decode(wanted)
+    if code == "chat-template" and served != meant:
+        start = max(0, shared_length(served, meant) - _BEFORE)
+        served, meant = (text[start : start + _SHOWN] for text in (served, meant))
+        text = (
+            f"The engine uses another chat template than this model's. It writes {served!r}, and the model's template"
+        )
+        return error("text", code, f"{text} {meant!r}. {remedy}")
+    at = shared_length(got, wanted)
     added = [tokenizer.added_tokens[token] for token in wanted[at : at + 2] if token in tokenizer.added_tokens]
     if added and code == "tokenisation":
         return error("text", "added-token", f"The engine does not know the added token {added[0]!r}. {remedy}")
     ours, theirs = (f"{ids[at : at + 6]} ({tokenizer.decode(ids[at : at + 6])!r})" for ids in (got, wanted))
     text = f"From token {at} of {what}, the engine has {ours}, and the reference {theirs}. {remedy}"
     return error("text", code, text)
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 def _stops(reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> Iterator[Finding]:
@@ -133,5 +146,5 @@ def _stops(reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> Iterat
         yield warning("text", "stop-string-default", text)
     if reply.sampling_defaults:
         settings = listing(f"{name}={value}" for name, value in reply.sampling_defaults.items())
-        text = f"The engine applies {settings} to every request that does not set them. {remedies.sampling_defaults}"
+        text = f"generation_config.json has {settings}. {remedies.sampling_defaults}"
         yield warning("text", "sampling-defaults", text)

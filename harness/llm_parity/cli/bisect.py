@@ -53,4 +53,5 @@ def bisect(
         folders.link(run_dir, result, folder)
     last = f"{len(bisection.trials)} trials. The results are in {folder}."
     terminal.show("\n".join(["", *bisect_summary.summary(bisection), last]))
-    raise typer.Exit(0 if bisection.complete and (bisection.boundary if points else bisection.reproduced) else 125)
+    is_answered = bisection.boundary or bisection.alike_at_both_ends if points else bisection.reproduced
+    raise typer.Exit(0 if bisection.complete and is_answered else 125)

@@ -42,6 +42,7 @@ def run(
     from llm_parity.pipeline.planning.naming import case_id
     from llm_parity.pipeline.run_writer import default_folder, new_report
     from llm_parity.pipeline.session import Session
+    from llm_parity.pipeline.time_left import forecast
     from llm_parity.records import known_faults as faults
     from llm_parity.report import terminal
     from llm_parity.system import hardware
@@ -61,6 +62,7 @@ def run(
         for item in matrix.left_out:
             terminal.show(f"Left out: {item.case}: {item.reason}", stderr=True)
         terminal.show("\n".join(map(case_id, matrix.cases)))
+        terminal.show(forecast(matrix.cases), stderr=True)
         return
     job = Job(
         matrix,

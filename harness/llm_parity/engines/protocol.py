@@ -116,6 +116,8 @@ class Traits:
     """It can be made to decode given tokens, with given rows in place of its own."""
     scheduler: bool = False
     """Its batches, cache, chunks, compiling and each request's adapter can be set and watched."""
+    tokenizer_argument: str | None = None
+    """The argument that names another folder for its tokenizer and chat template."""
     takes_images: bool = False
     """An engine of this kind may be sent a chat with images."""
     pools: bool = False

@@ -44,6 +44,8 @@ class UpdateInWeights:
     adapter: str
     base: str
     dtype: str
+    is_wrongly_tied: bool
+    """The adapter makes the head and the embedding differ, and the copy has one tensor for both."""
 
 
 def update_in_weights(copy: Weights, merged: ReferenceSpec, base: Weights, adapter: str) -> UpdateInWeights | None:
@@ -52,7 +54,21 @@ def update_in_weights(copy: Weights, merged: ReferenceSpec, base: Weights, adapt
     if not by_tensor:
         return None
     is_quantised = any(map(copy.quantisation, by_tensor))
-    return UpdateInWeights(by_tensor, is_quantised, adapter, merged.model.source, merged.dtype)
+    return UpdateInWeights(
+        by_tensor, is_quantised, adapter, merged.model.source, merged.dtype, _is_wrongly_tied(copy, merged)
+    )
+
+
+def _is_wrongly_tied(copy: Weights, merged: ReferenceSpec) -> bool:
+    layout = merged.model.layout
+    if layout is None or not layout.is_tied:
+        return False
+
+    def is_tied(weights: Weights) -> bool:
+        head, embedding = weights.get(layout.head_tensor), weights.get(layout.embedding_tensor)
+        return head is None or embedding is None or head.equal(embedding)
+
+    return is_tied(copy) and not is_tied(merged.weights)
 
 
 def _sums(name: str, copy: Weights, merged: ReferenceSpec, base: Weights) -> UpdateSums | None:

@@ -1,7 +1,6 @@
 """From a capture to a result: measure, judge, and then explain a failure. No engine is needed."""
 
 import contextlib
-import shlex
 import time
 from dataclasses import replace
 
@@ -16,6 +15,8 @@ from llm_parity.measure.pooling import measure_pooling
 from llm_parity.measure.references import References
 from llm_parity.pipeline import calibration
 from llm_parity.pipeline.explain import causes, evidence
+from llm_parity.pipeline.explain.advice import with_advice
+from llm_parity.pipeline.explain.known_bugs import with_known_bug
 from llm_parity.pipeline.planning import naming
 from llm_parity.records.capture import Answers, Capture, Failure
 from llm_parity.records.case import CHECKS
@@ -26,7 +27,6 @@ from llm_parity.records.report import CaseResult
 from llm_parity.records.symptoms import symptom_of, with_causes
 from llm_parity.reference.case_files import CaseFiles
 from llm_parity.reference.models.reference import Reference
-from llm_parity.report.next_step import repair_for
 from llm_parity.system import secrets
 from llm_parity.system.progress import Say
 
@@ -45,11 +45,15 @@ def conclude(capture: Capture, files: CaseFiles, references: References, limits:
         try:
             judging = _judged if files.sources.original.task == "generate" else _judged_pooling
             judged, shown = judging(capture, capture.outcome, files, references, limits, say)
+            shown = shown.but(
+                limits={name: limit for name, limit in limits.by_metric.items() if name in judged.metrics}
+            )
             notes = [info("engine", "engine-note", note) for note in capture.outcome.notes]
             judged = replace(judged, findings=[*judged.findings, *notes])
         except (SetupError, InputError) as error:
             judged = without_reference(capture, files, str(error))
-    return result_of(capture.but(seconds=capture.seconds + time.monotonic() - started), judged, shown)
+    result = result_of(capture.but(seconds=capture.seconds + time.monotonic() - started), judged, shown)
+    return with_known_bug(with_advice(result, files), str(files.sources.original.config.get("model_type")))
 
 
 def without_reference(capture: Capture, files: CaseFiles, problem: str) -> Judgement:
@@ -133,7 +137,7 @@ def result_of(capture: Capture, judged: Judgement, shown: Evidence) -> CaseResul
     case, notes = capture.case, [calibration.note_on(capture.calibration)] if capture.calibration else []
     notes += [info("set-up", "prompts-read", note) for note in case.prompt_notes]
     findings = by_importance(dict.fromkeys([*judged.findings, *notes]))
-    result = CaseResult(
+    return CaseResult(
         id=naming.case_id(case),
         model=naming.model_name(case),
         format=case.format,
@@ -158,26 +162,6 @@ def result_of(capture: Capture, judged: Judgement, shown: Evidence) -> CaseResul
         workload=capture.workload,
         evidence=shown,
     )
-    return result.but(next_step=_next_step(result))
-
-
-def _next_step(result: CaseResult) -> str:
-    """Return the command to run next. It is empty where that is to bisect, which takes the run folder."""
-    case, cause = result.case, result.cause
-    if cause and cause.is_cause and cause.code == "not-finite":
-        return naming.command_for(case.but(dtype="bfloat16" if case.dtype == "float16" else "float32"))
-    if repair := repair_for(
-        result.findings if result.verdict in ("pass", "unsupported") else result.errors, case.trust_remote_code
-    ):
-        return repair
-    if cause and cause.check == "checkpoint" and (cause.is_cause or result.verdict == "unsupported"):
-        # No command fixes it. This one says whether the next export is sound.
-        return (
-            result.command
-            if case.adapters or case.reference or case.base
-            else shlex.join(["parity", "inspect", case.model])
-        )
-    return ""
 
 
 def _scrubbed(finding: Finding) -> Finding:

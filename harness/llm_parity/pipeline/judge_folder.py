@@ -8,6 +8,7 @@ from llm_parity.checkpoints.find import find, require_weights
 from llm_parity.errors import InputError, SetupError
 from llm_parity.pipeline import calibration
 from llm_parity.pipeline.concluding import conclude, result_of, without_reference
+from llm_parity.pipeline.explain.advice import with_advice
 from llm_parity.pipeline.outcomes import result_of_unstarted
 from llm_parity.pipeline.planning import locating
 from llm_parity.pipeline.planning.naming import case_id
@@ -76,7 +77,7 @@ class CaptureJudge:
         try:
             references = self._references.get(case, files, capture.kernels, engine_on_gpu, tuple(hardware.gpus()))
         except SetupError as error:
-            return result_of(capture, without_reference(capture, files, str(error)), Evidence())
+            return with_advice(result_of(capture, without_reference(capture, files, str(error)), Evidence()), files)
         return conclude(capture, files, references, calibration.limits_of(capture.calibration), self.say)
 
 

@@ -88,12 +88,8 @@ class RunWriter:
             has_own_requests = result.case.workload or (result.case.prompts and not result.case.prompts_file)
             if has_own_requests and result.command:
                 result = result.but(command=shlex.join(["parity", "rerun", str(self.folder), "--case", result.id]))
-            if (
-                result.verdict in FAILURES
-                and result.command
-                and not result.next_step
-                and not result.evidence.comparison
-            ):
+            is_of_engine = result.verdict in FAILURES and result.whose not in ("files", "settings")
+            if is_of_engine and result.command and not result.next_step and not result.evidence.comparison:
                 result = result.but(next_step=shlex.join(["parity", "bisect", str(self.folder), "--case", result.id]))
         cases = [case for case in self.report.cases if case.id != result.id]
         pending = tuple(name for name in self.report.pending if name != result.id)

@@ -2,8 +2,11 @@
 
 import os
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llm_parity.pipeline.planning.sources import resolve
+from llm_parity.records.case import Case
 from llm_parity.system import hardware
 
 if TYPE_CHECKING:
@@ -15,15 +18,36 @@ _WORK_OF_A_CORE, _WORK_OF_A_GPU = 3e9, 1e12
 """Parameters times tokens in a second, for the engine and the references together."""
 _MOST_USEFUL_CORES = 16
 _WORTH_SAYING = 60
+_USUAL_TOKENS = {"plain": 800, "long": 2000, "standard": 3000}
 
 
 def guess_seconds(prepared: "PreparedCase") -> float:
     from llm_parity.pipeline.planning.material import parameter_count
 
-    deployment, parameters = prepared.deployment, parameter_count(prepared.files.sources.original)
+    deployment = prepared.deployment
+    return _seconds(parameter_count(prepared.files.sources.original), deployment.total_tokens, deployment.compiled)
+
+
+def forecast(cases: list[Case]) -> str:
+    """Return what a run would take, from the checkpoints' headers alone."""
+    from llm_parity.pipeline.planning.material import parameter_count
+
+    seconds = 0.0
+    downloads: dict[Path, int] = {}
+    for case in cases:
+        sources = resolve(case, download=False)
+        downloads |= {checkpoint.folder: sum(checkpoint.remote_sizes.values()) for checkpoint in sources.all}
+        tokens = _USUAL_TOKENS.get(case.scenario, _USUAL_TOKENS["plain"])
+        seconds += _seconds(parameter_count(sources.original), tokens, case.scenario == "compiled")
+    count, size = len(cases), sum(downloads.values())
+    weights = f"{size / 1e9:.1f} GB of weights" if size else "no weights"
+    return f"{count} case{'s' * (count != 1)}, in roughly {_spoken(seconds)}, with {weights} to download."
+
+
+def _seconds(parameters: float, tokens: int, is_compiled: bool) -> float:
     speed = _WORK_OF_A_GPU if hardware.gpus() else _WORK_OF_A_CORE * min(os.cpu_count() or 1, _MOST_USEFUL_CORES)
-    starting = _LOAD_SECONDS + (_COMPILE_SECONDS if deployment.compiled else 0)
-    return starting + parameters / _PARAMETERS_READ_A_SECOND + parameters * deployment.total_tokens / speed
+    starting = _LOAD_SECONDS + (_COMPILE_SECONDS if is_compiled else 0)
+    return starting + parameters / _PARAMETERS_READ_A_SECOND + parameters * tokens / speed
 
 
 class TimeLeft:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from llm_parity.records.base import Record, parse, require_version
+from llm_parity.records.base import Record, parse, require_version, stored_only_if_set
 from llm_parity.records.case import Case
 from llm_parity.records.finding import Finding, Verdict
 from llm_parity.records.workload import Request
@@ -63,6 +63,8 @@ class Bisection(Record):
     findings: tuple[Finding, ...] = ()
     layers: tuple[Blame, ...] = ()
     boundary: Boundary | None = None
+    alike_at_both_ends: bool = stored_only_if_set(False)
+    """The first and the last release or commit both have the fault, or neither has."""
     repro_confirmed: bool | None = None
     notes: tuple[str, ...] = ()
     trials: tuple[Trial, ...] = ()

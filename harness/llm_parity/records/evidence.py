@@ -112,6 +112,8 @@ class Evidence(Record):
     texts: tuple[Text, ...] = ()
     parting: Parting | None = None
     quantisation: QuantisationCost | None = None
+    limits: dict[str, float] | None = stored_only_if_set(None)
+    """The usual limit of each metric that is a score."""
     comparison: CaseComparison | None = stored_only_if_set(None)
     """On the second engine's case of `parity compare`."""
     tower: tuple[BlockSummary, ...] = stored_only_if_set(())

@@ -27,6 +27,8 @@ class Finding(Record):
     """Why the check did not run."""
     ending: str | None = stored_only_if_set(None)
     """How the engine failed: the name of its exception or signal, or `hung`."""
+    switch: str | None = stored_only_if_set(None)
+    """The engine's argument that fixes it, once that is true."""
 
 
 def error(check: str, code: str, message: str, where: str | None = None) -> Finding:

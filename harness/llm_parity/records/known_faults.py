@@ -20,7 +20,7 @@ from llm_parity.records.symptoms import Symptom, not_caused_by
 
 _VERSION = 1
 _REQUESTS = re.compile(r"\*|\d+(-\d*)?(,\d+(-\d*)?)*")
-NOW_PASSES = "known-fault-passes"
+NOW_PASSES, KNOWN_BUG = "known-fault-passes", "known-bug"
 
 
 class KnownFault(Table):
@@ -28,6 +28,7 @@ class KnownFault(Table):
     summary: str = ""
     engine: str = DEFAULT_ENGINE
     versions: str
+    fixed_in: str = ""
     device: Annotated[str, one_of("device", ("cpu", "cuda", "xpu", "tpu"))] | None = None
     cases: Texts
     verdict: Annotated[str, one_of("verdict", (*FAILURES, "unsupported"))]

@@ -17,6 +17,8 @@ PLANTED = "The test plants this failure, and expects it."
 ChangeKind = Literal[
     "newly failing", "lost coverage", "missing", "flaky", "still failing", "drifting", "fixed", "new", "unchanged"
 ]
+Whose = Literal["files", "settings", "engine", "engine-or-settings"]
+"""Where a failure's cause lies."""
 _OLD_NEWS: tuple[ChangeKind, ...] = ("still failing", "unchanged", "lost coverage")
 
 
@@ -97,6 +99,7 @@ class CaseResult(Record):
     stand_in_for: str | None = None
     known_fault: str | None = None
     """The address of the report, where the case fails just as the known-faults file says; or PLANTED."""
+    whose: Whose | None = stored_only_if_set(None)
     command: str = ""
     next_step: str = stored_only_if_set("")
     """One command, to run as it stands."""

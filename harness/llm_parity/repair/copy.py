@@ -22,7 +22,7 @@ from llm_parity.reference.text_setup import inspect_text_setup
 from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.repair import adapter as adapters
 from llm_parity.repair.merge import write_merged
-from llm_parity.repair.model import write_repaired
+from llm_parity.repair.model import without_stale_quantisation, write_repaired
 from llm_parity.repair.outcome import RefusedError, Repaired
 from llm_parity.repair.peft_state import split_state
 from llm_parity.repair.text import repair_text
@@ -85,6 +85,14 @@ def _require_space(model: Checkpoint, folder: Path) -> None:
 
 
 def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
+    with cache.scratch() as staging:
+        whole = without_stale_quantisation(source, staging)
+        done = _copy_of(whole or source, folder, trust, say)
+    removed = ["Removed quantization_config, since no tensor is quantised."] if whole else []
+    return replace(done, changes=[*removed, *done.changes] or ["Nothing needed fixing: this is a plain copy."])
+
+
+def _copy_of(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
     _require_space(source, folder)
     say("Writing the copy")
     meant, changes = write_repaired(source, folder)
@@ -96,7 +104,7 @@ def _model(source: Checkpoint, folder: Path, trust: bool, say: Say) -> Repaired:
     intended = Reference(_spec_of(copy if marked else source, trust, meant), (None,))
     fixed = Reference(_spec_of(copy, trust), (None,), same_dtype=False)
     verified = verify(intended, fixed, ReferenceTokenizer(copy, None, trust), rounded=False)
-    return Repaired(changes or ["Nothing needed fixing: this is a plain copy."], verified)
+    return Repaired(changes, verified)
 
 
 def _peft_state(

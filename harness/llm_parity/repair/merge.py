@@ -9,6 +9,7 @@ import torch
 
 from llm_parity.checkpoints import adapter_keys
 from llm_parity.checkpoints.checkpoint import CONFIG, Checkpoint
+from llm_parity.checkpoints.inspection.agreement import rope_as_before
 from llm_parity.checkpoints.schemes.parts import FLOATS
 from llm_parity.checkpoints.writer import write_json, write_tensors
 from llm_parity.checks.limits import LEAST_SHARE
@@ -82,6 +83,9 @@ def _write_weights(base: ReferenceSpec, adapter: Checkpoint, folder: Path, dtype
     untied = {"tie_word_embeddings": False} if untie else {}
     if "text_config" in config:
         config["text_config"] = config["text_config"] | {"vocab_size": size} | untied
-    write_json(folder / CONFIG, config | untied | ({} if "text_config" in config else {"vocab_size": size}))
+    write_json(
+        folder / CONFIG,
+        config | untied | rope_as_before(config) | ({} if "text_config" in config else {"vocab_size": size}),
+    )
     changes = ["Gave the head its own weights, since it is no longer the embedding."] * untie
     return changes + [f"Enlarged the vocabulary to {size:,} tokens."] * (size > model.vocab_size)

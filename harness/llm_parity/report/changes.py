@@ -9,10 +9,11 @@ from statistics import median
 from typing import get_args
 
 from llm_parity.records.finding import FAILURES, listing
-from llm_parity.records.report import Change, ChangeKind, Report, TrendPoint
+from llm_parity.records.report import CaseResult, Change, ChangeKind, Report, TrendPoint
 from llm_parity.records.symptoms import Symptom, not_caused_by
 from llm_parity.report.diagnosis import version_of
 from llm_parity.report.history import Row, rows_of, symptoms_in
+from llm_parity.report.overview import changed_settings
 
 _RECENT = 8
 _FLIPS = 3  # Two are a break and its fix.
@@ -24,7 +25,11 @@ Place = tuple[str, str]
 
 
 def with_changes(
-    report: Report, earlier: list[list[Row]], baseline: list[Row] | None = None, owed: Iterable[Row] = ()
+    report: Report,
+    earlier: list[list[Row]],
+    baseline: list[Row] | None = None,
+    owed: Iterable[Row] = (),
+    baseline_cases: Iterable[CaseResult] = (),
 ) -> Report:
     """Add what has changed. `earlier` has comparable runs, oldest first. The last is the baseline, unless one is named.
 
@@ -36,10 +41,13 @@ def with_changes(
     before, covered = _by_place(baseline, now), _by_place([*owed, *baseline], now)
     nothing_ran = all(row.level == "none" for row in now)
     changes, trends = [], {}
-    for row in now:
+    cases_before = {case.id: case for case in baseline_cases}
+    for row, case in zip(now, report.cases, strict=True):
         place = row.case, row.hardware
         same = [earlier for earlier in past[place] if not row.key.difference_from(earlier.key)]
         change = _change(row, next(iter(before[place]), None), same[-_RECENT:], covered[place])
+        if before[place] and row.key.difference_from(before[place][0].key) == "other settings":
+            change = change.but(detail=f"{change.detail} {changed_settings(case, cases_before.get(case.id))}")
         if (row.verdict == "inconclusive" or nothing_ran) and not report.loss_accepted:
             change = change.but(excusable=any(earlier.loss_accepted == "yes" for earlier in covered[place]))
         changes.append(change)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from llm_parity.records.coverage import LEVELS
 from llm_parity.records.finding import FAILURES, Finding, listing
-from llm_parity.records.report import PLANTED, CaseResult, Report
+from llm_parity.records.known_faults import KNOWN_BUG
+from llm_parity.records.report import PLANTED, CaseResult, Report, Whose
 from llm_parity.report.plain_text import one_line
 
 _MEANINGS = {
@@ -19,6 +20,13 @@ _MEANINGS = {
     "logits": "",
     "layer-logits": "The engine's hidden state is wrong after {}",
 }
+_WHOSE: dict[Whose, str] = {
+    "files": "The fault is in the model's files.",
+    "settings": "The fault is in the settings that it is served with.",
+    "engine": "The fault is the engine's.",
+    "engine-or-settings": "The fault is the engine's, or that of its settings.",
+}
+_BEYOND_NOISE = 1.5
 
 
 def excuse(case: CaseResult) -> str:
@@ -72,7 +80,12 @@ def remarks(case: CaseResult) -> list[str]:
     cause = case.cause
     warnings = [finding for finding in case.findings if finding.severity == "warning" and finding != cause]
     lines = [f"warning ({finding.check}): {sentence(finding)}" for finding in warnings]
-    quiet = ("not-run", "pickled-weights", *(("path-taken",) if case.scenario in ("plain", "standard") else ()))
+    quiet = (
+        "not-run",
+        "pickled-weights",
+        KNOWN_BUG,
+        *(("path-taken",) if case.scenario in ("plain", "standard") else ()),
+    )
     lines += [f"note: {sentence(f)}" for f in case.findings if f.severity == "info" and f.code not in quiet]
     reasons: dict[str, list[str]] = {}
     for finding in (finding for finding in case.findings if finding.reason):
@@ -90,12 +103,18 @@ def comparison_lines(case: CaseResult) -> list[str]:
         return [f"The two engines are identical, bit for bit, in {seen[comparison.compared]}."]
     if not comparison.first_difference:
         return ["The two engines differ in their outputs. No module was seen to differ."]
-    counts = Counter(block.nearer for block in comparison.blocks)
-    return [
-        one_line(f"The two engines first differ in {comparison.first_difference}."),
-        f"Nearer the FP32 reference: the first in {counts['first']} modules, the second in {counts['second']}, "
-        f"and neither in {counts[None]}.",
-    ]
+    named = {finding.where for finding in case.errors if finding.code == "worse-than-first"}
+    worse = {
+        "first": [block.name for block in comparison.blocks if block.first > _BEYOND_NOISE * max(block.second, 1)],
+        "second": [
+            block.name
+            for block in comparison.blocks
+            if block.name in named or block.second > _BEYOND_NOISE * max(block.first, 1)
+        ],
+    }
+    lines = [f"The {side} engine is worse beyond noise in {listing(names)}." for side, names in worse.items() if names]
+    lines = lines or ["In no module is either further from the FP32 reference than noise explains."]
+    return list(map(one_line, (f"The two engines first differ in {comparison.first_difference}.", *lines)))
 
 
 def cost_lines(case: CaseResult) -> list[str]:
@@ -132,8 +151,17 @@ def cause_text(case: CaseResult) -> str:
 
 
 def next_step(case: CaseResult) -> str:
-    """Return the command to run next. Reports of the first release have only the command that repeats the case."""
-    return one_line(case.next_step or (case.command if case.verdict != "pass" else ""))
+    return one_line(case.next_step)
+
+
+def cause_and_whose(case: CaseResult) -> str:
+    return " ".join(filter(None, (cause_text(case), case.whose and _WHOSE[case.whose])))
+
+
+def known_bug(case: CaseResult) -> str:
+    """A failure that the user's own file of known faults excuses needs no such hint."""
+    notes = (finding for finding in case.findings if finding.code == KNOWN_BUG and not case.known_fault)
+    return next((f"This looks like a known bug of {case.engine.name}. {sentence(note)}" for note in notes), "")
 
 
 def symptoms(case: CaseResult) -> list[str]:
@@ -153,9 +181,8 @@ def symptoms(case: CaseResult) -> list[str]:
 def evidence_lines(case: CaseResult) -> list[str]:
     lines = [f"first faulty module: {one_line(case.first_fault)}"] if case.first_fault else []
     lines += symptoms(case)
-    if parting := case.evidence.parting:
-        where = " (at a near-tie)" if parting.near_tie else ""
-        lines.append(f"the texts part in request {parting.request}{where}, after {one_line(repr(parting.shared))}")
+    if (parting := case.evidence.parting) and not parting.near_tie:  # A healthy engine's texts part there too.
+        lines.append(f"the texts part in request {parting.request}, after {one_line(repr(parting.shared))}")
         lines += [f"  engine:    {one_line(repr(parting.engine))}", f"  reference: {one_line(repr(parting.reference))}"]
     elif (
         case.verdict == "diverged"
@@ -173,8 +200,10 @@ def evidence_lines(case: CaseResult) -> list[str]:
 
 def diagnosis(case: CaseResult) -> str:
     """Return the cause, then one command, then the evidence."""
-    lead = [f"{'Cause' if case.verdict in FAILURES else 'No judgement'}: {cause_text(case)}"] if case.cause else []
+    label_of_cause = "Cause" if case.verdict in FAILURES else "No judgement"
+    lead = [f"{label_of_cause}: {cause_and_whose(case)}"] if case.cause else []
     lead += [f"Next: {next_step(case)}"] if next_step(case) else []
+    lead += filter(None, [known_bug(case)])
     return "\n".join([*lead, "\n  ".join([f"{one_line(case.id)}: {label(case)}", *evidence_lines(case)])])
 
 

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from llm_parity.records import bisection
 from llm_parity.records.finding import FAILURES, worst
 from llm_parity.records.report import CaseResult, Report
-from llm_parity.report import bisect_summary, diagnosis, reach, terms
+from llm_parity.report import bisect_summary, diagnosis, overview, reach, terms
 from llm_parity.report.headline import headline
 from llm_parity.report.merging import Run, merge
 from llm_parity.report.plain_text import printable
@@ -47,7 +47,7 @@ def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> R
     report, folders = merge(runs, baseline)
     log_limit = min(_ONE_LOG, _ALL_LOGS // max(1, len(report.cases)))
     order = list(_SIGNS)[1:4]
-    cases = sorted(report.cases, key=lambda case: [*order, "pass"].index(state_of(case)))
+    cases = sorted(report.cases, key=lambda case: 0 if report.comparison else [*order, "pass"].index(state_of(case)))
     script = "\n".join((_PAGE / name).read_text("utf-8") for name in ("elements.js", "charts.js", "case.js", "page.js"))
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_PAGE),
@@ -64,6 +64,9 @@ def write_page(runs: list[Run], path: Path, baseline: Report | None = None) -> R
         packed={case.id: _pack(case, report, folders[case.id], log_limit) for case in cases},
         changes=[change for change in report.changes if change.kind != "unchanged"] if report.baseline else [],
         change_of={change.case: change.kind for change in report.changes} if report.baseline else {},
+        state_by_id={case.id: state_of(case) for case in cases},
+        compared=list(filter(None, (overview.compared_engines(case, report) for case in cases))),
+        costs=overview.costs(report),
         matrix=_matrix(report),
         nights=_nights(report),
         engines=list({cache.digest(c.engine.but(settings={}, environment={})): c.engine for c in cases}.values()),
@@ -112,9 +115,12 @@ def _within(folder: Path, name: str | None) -> Path | None:
 
 def _pack(case: CaseResult, report: Report, folder: Path, log_limit: int) -> str:
     log, bisected = _within(folder, case.log), _within(folder, case.bisect)
-    content = log.read_bytes() if log else b""
+    content, compared = log.read_bytes() if log else b"", overview.compared_engines(case, report)
     data = case.model_dump(mode="json", exclude={"case", "workload", "hardware", "findings"}) | {
-        "cause": diagnosis.cause_text(case),
+        "cause": diagnosis.cause_and_whose(case),
+        "known_bug": diagnosis.known_bug(case),
+        "check_rows": terms.checks_of(case),
+        "engine_names": compared and [compared.first, compared.second],
         "next_step": diagnosis.next_step(case),
         "symptoms": diagnosis.symptoms(case),
         "notes": diagnosis.remarks(case),

@@ -57,7 +57,8 @@ def merge(runs: list[Run], baseline: Report | None = None) -> tuple[Report, dict
         repeated = [report for _, report in every if all(report is not shown for _, shown in runs)]
         lasts = {(report.title, report.hardware.kind): report for report in repeated}
         before = rows(baseline) if baseline else [row for report in lasts.values() for row in rows(report)] or None
-        computed = with_changes(merged, earlier, before)
+        cases_before = [case for report in ([baseline] if baseline else lasts.values()) for case in report.cases]
+        computed = with_changes(merged, earlier, before, baseline_cases=cases_before)
         merged = computed.but(trends=computed.trends | merged.trends)
     else:
         renamed = {(result.report.id, result.case.id): name for name, result in latest.items()}

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from llm_parity.records.finding import FAILURES, Finding, by_importance
 from llm_parity.records.report import CaseResult, Report
-from llm_parity.report import diagnosis, reach
+from llm_parity.report import diagnosis, reach, terms
 from llm_parity.report.headline import headline
 from llm_parity.report.history import Row
 from llm_parity.report.next_step import repair_for
@@ -130,8 +130,8 @@ def _show_diagnoses(report: Report, folder: Path | None) -> None:
 
 def show_report(report: Report, folder: Path | None) -> None:
     def row(case: CaseResult) -> list[str | Text]:
-        scores = (f"{case.metrics[name]:.3g}" if name in case.metrics else "–" for name in ("kl_ratio", "block_score"))
-        ran = f"{len(case.checks) - len(diagnosis.checks_not_run(case))}/{len(case.checks)}"
+        scores = (terms.with_limit(case, name) or "–" for name in ("kl_ratio", "block_score"))
+        ran = f"{len(case.checks) - len(diagnosis.checks_not_run(case))} of {len(case.checks)}"
         verdict = Text(diagnosis.label(case), _STYLES.get(case.verdict, "red"))
         return [case.id, verdict, ran, *diagnosis.figures(case), *scores, f"{case.seconds:.0f}"]
 
@@ -139,7 +139,7 @@ def show_report(report: Report, folder: Path | None) -> None:
     unfinished: list[list[str | Text]] = [[name, "not run"] for name in report.pending]
     header = ("case", "verdict", "checks run", "positions", "KL", "tokens agree", "KL ÷ floor", "worst block", "s")
     show_table(header, [*map(row, report.cases), *unfinished])
-    show("")
+    show(f"{terms.TABLE_LEGEND}\n" if any(case.metrics for case in report.cases) else "", "dim")
     for change in (change for change in report.changes if change.kind != "unchanged" and report.baseline):
         show(one_line(f"{change.kind}: {change.case} {change.detail}"))
     for line in (

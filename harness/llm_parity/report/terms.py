@@ -8,7 +8,7 @@ _FORMATS = {
     "safetensors": "the same tensors, saved again as safetensors",
     "sharded": "the same tensors, split over several files",
     "bin": "the same tensors, in PyTorch's .bin files",
-    "lora": "the model with a LoRA adapter on it",
+    "lora": "the model with a LoRA adapter: yours if you gave one, or else a random one that only tests the engine",
     "bnb-inflight": "the checkpoint, which the engine quantises to 4 bits as it loads",
     "gguf": "a copy converted to GGUF",
 }
@@ -44,7 +44,27 @@ _LEVELS = {
     "text": "only the generated text was compared",
     "none": "nothing was compared",
 }
+_CHECKS: dict[str, tuple[str, str | None]] = {
+    "checkpoint": ("the files are whole, and agree with each other", None),
+    "text": ("both sides make the same tokens of a text, and stop alike", None),
+    "scenario": ("the engine took the path that the scenario is for", None),
+    "tokens": ("the engine chose the reference's tokens, but for near-ties", "margin_score"),
+    "logits": ("its log-probabilities are the reference's", "logprob_score"),
+    "layer-logits": ("its hidden state is the reference's after each layer", "depth_score"),
+    "layers": ("each block computes what transformers' does from the same input", "block_score"),
+    "weights": ("the engine holds what the files have, whether or not those are right", "weight_score"),
+    "gibberish": ("its output is finite, and is no noise", None),
+    "api": ("the replies of its API are right", None),
+    "images": ("the processor, the vision tower and the positions are transformers'", "pixel_levels"),
+    "pooling": ("its vectors or scores are the reference's", "pooling_score"),
+}
+"""What a pass of each says, and its main metric."""
+TABLE_LEGEND = (
+    "KL ÷ floor and the worst block are errors as multiples of transformers' own in this dtype. "
+    "A healthy engine is at about 1."
+)
 _EAGER = "the engine ran with its compiler off, so this says nothing of compiled mode"
+_TEST_ADAPTER = "the model with a random test adapter. It tests the engine, and says nothing of any fine-tune"
 _FLOOR = "the error that transformers itself makes in this dtype. A healthy engine is at about 1 times the floor"
 
 
@@ -52,9 +72,24 @@ def format_meaning(name: str) -> str:
     return _FORMATS.get(name, "a quantised copy of the checkpoint")
 
 
+def checks_of(case: CaseResult) -> list[list[str]]:
+    """Return a row for each check: its name, its state, what it tests, and its score beside the limit."""
+    rows = []
+    for name, state in case.checks.items():
+        meaning, metric = _CHECKS.get(name, ("", None))
+        rows.append([name, state, meaning, with_limit(case, metric or "")])
+    return rows
+
+
+def with_limit(case: CaseResult, metric: str) -> str:
+    score, limit = case.metrics.get(metric), (case.evidence.limits or {}).get(metric)
+    return "" if score is None else f"{score:.3g}" + (f" (limit {limit:.3g})" if limit else "")
+
+
 def terms_of(case: CaseResult) -> list[tuple[str, str]]:
     scenario = (_OF_POOLING if POOLING in case.checks else _SCENARIOS).get(case.scenario, "a scenario")
-    terms = [(case.format, format_meaning(case.format)), (case.scenario, scenario)]
+    is_seeded = case.format == "lora" and all(checkpoint.role != "adapter" for checkpoint in case.checkpoints)
+    terms = [(case.format, _TEST_ADAPTER if is_seeded else format_meaning(case.format)), (case.scenario, scenario)]
     terms.append((f"level: {case.coverage.level}", _LEVELS[case.coverage.level]))
     if case.eager_only and case.coverage.level != "none":
         terms.append(("eager", _EAGER))

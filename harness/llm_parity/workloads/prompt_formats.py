@@ -19,6 +19,8 @@ _YAML_LIMIT_MB = 2  # Parsing it takes some hundred times its size.
 _MOST_BRACKETS = 2_000_000  # Each becomes an object of some hundred bytes.
 _STARTS_WITH_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _HEADER = re.compile(r'"?\w+"?([,;\t]"?\w+"?)+')
+_STATED_SEPARATOR = re.compile(r'(?i)"?sep=([^\w\r\n"])"?\r?\n')
+"""Excel's first line."""
 Entries = Iterator[tuple[str, Any]]
 
 
@@ -30,7 +32,11 @@ def entries_in(path: Path) -> Entries:
     if kind in (".yaml", ".yml"):
         return _listed(_yaml(read_text(path, _YAML_LIMIT_MB, opener), path), path)
     text = read_text(path, LIMIT_MB, opener)
+    if stated := _STATED_SEPARATOR.match(text):
+        text = "\n" + text[stated.end() :]
     first = next(_lines(text), ("", ""))[1].strip()
+    if stated:
+        return _table(text, first, path, stated[1])
     if kind in (".csv", ".tsv") or (_HEADER.fullmatch(first) and _names_a_prompt(first, r"[,;\t]")):
         return _table(text, first, path, "\t" if kind == ".tsv" else ",")
     if kind in (".json", ".jsonl", ".ndjson") or _STARTS_WITH_RECORD.match(text) or first == "[":

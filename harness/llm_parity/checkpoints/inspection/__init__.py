@@ -3,6 +3,7 @@
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.find import BaseNotFoundError, find, find_base, require_weights
 from llm_parity.checkpoints.inspection.adapters import inspect_adapter
+from llm_parity.checkpoints.inspection.agreement import inspect_agreement
 from llm_parity.checkpoints.inspection.codes import file_finding, repairable_at
 from llm_parity.checkpoints.inspection.conversion import inspect_gguf
 from llm_parity.checkpoints.inspection.files import inspect_encoding, inspect_files
@@ -14,7 +15,7 @@ from llm_parity.records.finding import Finding
 
 def inspect_model(model: Checkpoint) -> list[Finding]:
     findings = [*inspect_encoding(model), *inspect_files(model), *inspect_tensors(model), *inspect_settings(model)]
-    return repairable_at(findings, model.source)
+    return repairable_at([*findings, *inspect_agreement(model)], model.source)
 
 
 def inspect_pair(adapter: Checkpoint, base: Checkpoint | None) -> list[Finding]:

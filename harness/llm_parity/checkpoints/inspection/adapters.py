@@ -107,10 +107,13 @@ def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) ->
         meant = adapter_keys.fixed(lost[0], modules)
         effect = "the adapter has no effect" if len(lost) == len(keys) else "part of the adapter has no effect"
         way_out = f"It should be {meant}." if meant else "Is this the right base?"
+        skipping = "PEFT and engines skip them in silence"
+        if meant and "language_model" in meant and lost[0].key.startswith(f"{adapter_keys.PREFIX}model.layers."):
+            skipping = "It was trained on the language model alone. An engine loads the whole model and skips them"
         finding = file_finding(
             "adapter-key-unmatched",
-            f"{len(lost)} of {len(keys)} keys, such as {lost[0].key}, match no module of the base. PEFT and engines "
-            f"skip them in silence, so {effect}. {way_out}",
+            f"{len(lost)} of {len(keys)} keys, such as {lost[0].key}, match no module of the base. {skipping}, so "
+            f"{effect}. {way_out}",
             lost[0].key,
         )
         yield finding if meant else finding.but(mend=())

@@ -56,6 +56,8 @@ CODES = {
     "special-token-range": Code("warning"),
     "eos-mismatch": Code("warning"),
     "rope-policy": Code("warning"),
+    "rope-spelling": Code("warning"),
+    "files-disagree": Code("warning"),
     "adapter-folder": Code("info"),
     "base-not-found": Code("error", decisive=True),
     "adapter-not-lora": Code("error"),
@@ -84,6 +86,11 @@ def file_finding(code: str, message: str, where: str | None = None) -> Finding:
     kind = CODES[code]
     finding = Finding(check="checkpoint", severity=kind.severity, code=code, where=where, message=message)
     return finding.but(is_cause=kind.decisive, mend=(_ITS_OWN,) if kind.repairable else ())
+
+
+def stale_config(code: str) -> Finding:
+    text = "config.json has a quantization_config, and no tensor is quantised. The weights are whole: remove that key."
+    return file_finding(code, text, "config.json").but(is_cause=True, mend=(_ITS_OWN,))
 
 
 def repairable_at(findings: Iterable[Finding], source: str, *options: str) -> list[Finding]:

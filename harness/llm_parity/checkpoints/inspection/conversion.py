@@ -9,7 +9,7 @@ from llm_parity.checkpoints import gguf_layout
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.gguf_weights import GgufWeights
 from llm_parity.checkpoints.inspection.codes import abridged, file_finding
-from llm_parity.checkpoints.inspection.settings import id_list
+from llm_parity.checkpoints.inspection.gguf_vocabulary import inspect_vocabulary
 from llm_parity.checkpoints.schemes.scheme import Scheme
 from llm_parity.checkpoints.weights import FileWeights, Weights, is_transposed
 from llm_parity.records.finding import Finding, listing
@@ -87,7 +87,7 @@ def as_rounded(matrix: "torch.Tensor", scheme: Scheme) -> "torch.Tensor":
 def inspect_gguf(file: Checkpoint, original: Checkpoint) -> Iterator[Finding]:
     copy = GgufWeights(file, original)
     yield from _metadata(copy, original) if copy.has_known_layout else ()
-    yield from _tokenizer(copy, original)
+    yield from inspect_vocabulary(copy, original)
     if not original.has_data:
         yield file_finding("data-not-read", "The original's weights were not downloaded, so no tensor was compared.")
         return
@@ -122,32 +122,3 @@ def _metadata(copy: GgufWeights, original: Checkpoint) -> Iterator[Finding]:
             yield file_finding("conversion-metadata", f"{key} is {held}, and the original has {wanted}. {_AGAIN}", key)
     if gguf_layout.frequency_divisors(original) and "rope_freqs.weight" not in copy.stored:
         yield file_finding("conversion-metadata", f"rope_freqs.weight is missing: RoPE is not scaled. {_AGAIN}")
-
-
-def _tokenizer(copy: GgufWeights, original: Checkpoint) -> Iterator[Finding]:
-    tokenizer, tokens = original.json("tokenizer.json"), copy.metadata("tokenizer.ggml.tokens") or []
-    vocabulary = tokenizer.get("model", {}).get("vocab")
-    if not isinstance(vocabulary, dict):
-        yield file_finding(
-            "data-not-read", "The original has no BPE tokenizer.json, so the vocabulary was not compared."
-        )
-        return
-    wanted = {index: token for token, index in vocabulary.items()}
-    wanted |= {added["id"]: added["content"] for added in tokenizer.get("added_tokens", [])}
-    # Converters spell the spaces in added tokens either way.
-    plain = [token.replace("▁", " ") for token in tokens]
-    wrong = [i for i, t in wanted.items() if i < original.vocab_size and plain[i : i + 1] != [t.replace("▁", " ")]]
-    if wrong:
-        text = f"{len(wrong)} tokens differ from the original's, such as {wrong[0]} ({wanted[wrong[0]]!r}). {_AGAIN}"
-        yield file_finding("conversion-tokenizer", text, "tokenizer.ggml.tokens")
-    merges, wanted_merges = copy.metadata("tokenizer.ggml.merges"), tokenizer["model"].get("merges", [])
-    if copy.metadata("tokenizer.ggml.model") == "gpt2" and len(merges or []) != len(wanted_merges):
-        text = f"There are {len(merges or [])} merges, and the original has {len(wanted_merges)}. {_AGAIN}"
-        yield file_finding("conversion-tokenizer", text, "tokenizer.ggml.merges")
-    stops = id_list(original.json("generation_config.json").get("eos_token_id"))
-    stops += id_list(original.config.get("eos_token_id"))
-    end = copy.metadata("tokenizer.ggml.eos_token_id")
-    named = original.json("tokenizer_config.json").get("eos_token")
-    if stops and end not in stops and wanted.get(end) != (named.get("content") if isinstance(named, dict) else named):
-        text = f"The EOS token is {end}, and the original stops at {sorted(set(stops))}. {_AGAIN}"
-        yield file_finding("conversion-tokenizer", text, "tokenizer.ggml.eos_token_id")

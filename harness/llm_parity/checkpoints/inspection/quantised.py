@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection.codes import abridged, file_finding
+from llm_parity.checkpoints.inspection.codes import abridged, file_finding, stale_config
 from llm_parity.checkpoints.schemes.keys import part_of
 from llm_parity.checkpoints.stored_schemes import declared_for, is_stored_quantised, why_undecodable
 from llm_parity.records.finding import Finding
@@ -14,7 +14,10 @@ _SCALES = ("weight_scale", "scales", "weight_global_scale", "input_scale")
 
 def inspect_quantised(model: Checkpoint) -> list[Finding]:
     names = [name for name in model.expected if name in model.tensors] if model.declared else []
-    return abridged([finding for name in names for finding in _of_tensor(model, name)])
+    findings = [finding for name in names for finding in _of_tensor(model, name)]
+    if findings and not any(is_stored_quantised(model, name) for name in names):
+        return [stale_config("quantisation-mismatch")]
+    return abridged(findings)
 
 
 def _of_tensor(model: Checkpoint, name: str) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
-from llm_parity.checkpoints.inspection.codes import abridged, file_finding
+from llm_parity.checkpoints.inspection.codes import abridged, file_finding, stale_config
 from llm_parity.checkpoints.inspection.quantised import inspect_quantised
 from llm_parity.checkpoints.inspection.saving import saved_wrapped, ungathered
 from llm_parity.checkpoints.schemes.keys import is_bnb_state, is_state, part_of
@@ -137,9 +137,7 @@ def _bnb_state(model: Checkpoint) -> Iterator[Finding]:
                 "bnb-state", f"{name} is quantised, and cannot be decoded without {absent[0]}. {_AGAIN}", name
             )
     if tensors and not quantised:
-        yield file_finding(
-            "bnb-state", "config.json says BNB, but no tensor is quantised. Remove its quantization_config."
-        )
+        yield stale_config("bnb-state")
 
 
 def _state_of_4bit(model: Checkpoint, name: str) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from llm_parity.checks.result import CheckResult, not_run
-from llm_parity.checks.text import Tokenizer
+from llm_parity.checks.text import Tokenizer, shared_length
 from llm_parity.measure.pooling import PooledText, PoolingMeasurements
 from llm_parity.records.finding import Finding, error, first_of_each_code
 from llm_parity.records.symptoms import symptom_of
@@ -41,7 +41,7 @@ def _findings(number: int, text: PooledText, prompt: str, tokenizer: Tokenizer) 
     elif text.request.is_too_long:
         message += f": the engine cuts a long text otherwise. Limit it to {len(wanted):,} tokens, or send none longer."
     elif isinstance(served, list):
-        at = next((at for at, pair in enumerate(zip(served, wanted, strict=False)) if len({*pair}) > 1), 0)
+        at = shared_length(served, wanted)
         shown = [tokenizer.decode(ids[at : at + _SHOWN_TOKENS]) for ids in (served, wanted)]
         message += f". From token {at} the engine has {shown[0]!r}, and the reference {shown[1]!r}."
     else:

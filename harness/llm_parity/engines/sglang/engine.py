@@ -26,12 +26,14 @@ class SglangEngine(ProbedEngine):
         on_request=_QUANTISED,
         remedies=Remedies(
             tokenizer="Serve with --tokenizer-path {folder} (here: --engine-arg tokenizer_path={folder}).",
-            chat_template="Serve with --tokenizer-path {folder}, or give its template with --chat-template.",
+            chat_template="Serve with --tokenizer-path {folder} (here: --engine-arg tokenizer_path={folder}).",
             stop_tokens="Set eos_token_id to {stops} in generation_config.json, or send stop_token_ids with each "
             "request.",
-            sampling_defaults="They come from generation_config.json: --sampling-defaults openai turns that off.",
+            sampling_defaults="SGLang applies them to every request that does not set them, as transformers' generate "
+            "does. --sampling-defaults openai turns that off.",
         ),
         needs_gpu=("compiled", "speculative", *_QUANTISED),
+        tokenizer_argument="tokenizer_path",
         forced_tokens=True,
         scheduler=True,
         inside_checks=INSIDE_CHECKS,

@@ -28,14 +28,17 @@ class VllmEngine(ProbedEngine):
         formats=("as-is", "safetensors", "sharded", "bin", "bnb-nf4", "bnb-int8", "bnb-inflight", "lora", *KINDS),
         remedies=Remedies(
             tokenizer="Serve with --tokenizer {folder} (here: --engine-arg tokenizer={folder}).",
-            chat_template="Serve with --tokenizer {folder}, or give its template with --chat-template.",
+            chat_template="Serve with --tokenizer {folder} (here: --engine-arg tokenizer={folder}).",
             stop_tokens="Serve with --generation-config naming a folder whose generation_config.json has "
             "eos_token_id {stops}, or send stop_token_ids with each request.",
-            sampling_defaults="They come from generation_config.json: --generation-config vllm turns that off.",
+            sampling_defaults="transformers' generate applies them, and a repetition penalty even when it is greedy. "
+            "vLLM's Python class does not once it is given SamplingParams, so set them there. `vllm serve` has them as "
+            "its defaults.",
         ),
         needs_avx512=IN_4_BITS,
         forced_tokens=True,
         scheduler=True,
+        tokenizer_argument="tokenizer",
         takes_images=True,
         pools=True,
         inside_checks=INSIDE_CHECKS,

@@ -36,13 +36,13 @@ function layerChart(title, blocks, usualLimit, first_fault) {
   });
 }
 
-function comparisonChart({ blocks, first_difference }) {
+function comparisonChart({ blocks, first_difference }, names) {
   const start = blocks.findIndex((block) => block.name === first_difference);
   return lineChart({
     title: "Both engines, module by module", note: "Each module's error on the same tokens, as a multiple of the noise floor.",
     xName: "module", labels: [...blocks.keys()], least: 0.1, rules: [{ at: 1, name: "floor" }],
-    series: ["first", "second"].map((side) => ({ name: `${side} engine`, values: blocks.map((block) => block[side]) })),
-    notes: blocks.map((block) => `${block.name}: ${block.nearer ? `the ${block.nearer} is nearer the FP32 reference` : "equally near"}`),
+    series: ["first", "second"].map((side, at) => ({ name: names?.[at] ? `${side}: ${names[at]}` : `${side} engine`, values: blocks.map((block) => block[side]) })),
+    notes: blocks.map((block) => block.name),
     marks: start < 0 ? [] : [{ at: start, name: "first difference" }],
   });
 }
@@ -55,7 +55,7 @@ const logitChart = (depths) => lineChart({
 });
 
 const trendChart = (points) => lineChart({
-  title: "Over the nights", note: "KL as a multiple of the noise floor. A cross marks a run that did not pass.",
+  title: "Over the nights", note: "KL as a multiple of the noise floor. A healthy engine is at about 1. A cross marks a run that did not pass.",
   xName: "run", labels: points.map((point) => point.started.slice(5, 10)), least: 0.1,
   series: [{ name: "KL ÷ floor", values: points.map((point) => point.kl_ratio) }], rules: [{ at: 1, name: "floor" }],
   marks: points.flatMap((point, at) => (point.verdict === "pass" ? [] : [{ at, name: "✗" }])),
@@ -90,9 +90,13 @@ function caseBody(data, anchor) {
   return html("div", { class: "body" },
     (data.cause || data.next_step) && html("div", { class: "diagnosis" },
       data.cause && html("p", {}, html("strong", {}, ["inconclusive", "unsupported"].includes(data.verdict) ? "No judgement: " : "Cause: "), data.cause),
+      data.known_bug && html("p", {}, data.known_bug),
       data.next_step && [html("p", {}, html("strong", {}, "Next:")), command(data.next_step)]),
-    html("p", { class: "checks" }, Object.entries(data.checks).map(([name, state]) => (ran > 1 || state !== "not-run") && badge(state, `${name}: ${state.replace("-", " ")}`)), html("a", { href: `#${anchor}` }, "Link to this case")),
-    html("p", { class: "quiet" }, data.coverage_line),
+    quantisation && section("What quantising cost", html("p", {}, `Against ${quantisation.against}. This is no fault of the engine.`), list(data.cost_lines)),
+    section(quantisation ? "The engine, against transformers on the same quantised weights" : "Checks",
+      html("table", { class: "checks" }, data.check_rows.map(([name, state, meaning, figure]) => (ran > 1 || state !== "not-run") && html("tr", {},
+        html("td", {}, badge(state, `${name}: ${state.replace("-", " ")}`)), html("td", { class: "quiet" }, `Tests that ${meaning}`), html("td", {}, figure))))),
+    html("p", { class: "quiet" }, `${data.coverage_line}. A limit is wider where there are few tokens. `, html("a", { href: `#${anchor}` }, "Link to this case")),
     html("p", { class: "quiet terms" }, data.terms.map(([term, meaning]) => [html("b", {}, term), `: ${meaning}. `])),
     data.first_fault && html("p", {}, html("strong", {}, "First faulty module: "), html("code", {}, data.first_fault)),
     data.known_fault && html("p", {}, html("strong", {}, "Expected: "), data.known_fault),
@@ -100,23 +104,21 @@ function caseBody(data, anchor) {
     data.covered && folded(`Covered: ${data.covered}`, data.not_covered.length > 0 && html("div", {}, html("p", {}, "Not covered:"), list(data.not_covered))),
     data.bisect.length > 0 && section("Bisect", html("ul", { class: "bisect" }, data.bisect.map((line) => html("li", {}, line)))),
     evidence.comparison && section(`Against ${evidence.comparison.first_case}`, html("p", {}, data.comparison_lines.join(" ")),
-      evidence.comparison.blocks.length > 0 && html("div", { class: "charts" }, comparisonChart(evidence.comparison))),
+      evidence.comparison.blocks.length > 0 && html("div", { class: "charts" }, comparisonChart(evidence.comparison, data.engine_names))),
     html("div", { class: "charts" },
       evidence.tower && layerChart("Error by layer of the vision tower", evidence.tower, evidence.block_limit, data.first_fault),
       evidence.blocks.length > 0 && layerChart("Error by layer", evidence.blocks, evidence.block_limit, data.first_fault),
       evidence.error_map && errorMap(evidence.error_map, evidence.row_limit),
       evidence.layer_logits.length > 0 && logitChart(evidence.layer_logits),
       data.trend.length > 1 && trendChart(data.trend)),
-    parting && section(`Where the texts part${parting.near_tie ? " (at a near-tie)" : ""}`, pairs([["after", parting.shared], ["engine", parting.engine], ["reference", parting.reference]].map(([name, text]) => [name, html("code", {}, quoted(text))]))),
+    parting && !parting.near_tie && section("Where the texts part", pairs([["after", parting.shared], ["engine", parting.engine], ["reference", parting.reference]].map(([name, text]) => [name, html("code", {}, quoted(text))]))),
     evidence.images && section("Images", html("div", { class: "images" }, evidence.images.map(thumbnail))),
     evidence.texts.length > 0 && section("Token by token",
       html("p", { class: "quiet" }, "The engine's text. Where the reference would choose another token, that follows in grey, after ≈ for a near-tie or ✗ for a fault; ~ is a sampled token. Choose one to see both sides' top choices."),
       evidence.texts.map(tokenByToken)),
-    quantisation && section("What quantising cost", html("p", {}, `Against ${quantisation.against}. This is no fault of the engine.`),
-      list(data.cost_lines)),
     data.command && data.command !== data.next_step && section("To repeat it", command(data.command)),
     folded("Every finding", list(data.findings.map(([severity, code, text]) => [badge(severity, code), " ", text]))),
-    folded("Measurements", table(["name", "value"], [...Object.entries(data.metrics), ["seconds", data.seconds]])),
+    folded("Measurements", table(["name", "value", "limit"], [...Object.entries(data.metrics), ["seconds", data.seconds]].map(([name, value]) => [name, value, evidence.limits?.[name]]))),
     folded("Engine settings and files", html("pre", {}, [JSON.stringify({ ...data.engine.settings, ...data.engine.environment }, null, 1), ...files].join("\n\n"))),
     data.log && folded(data.log_cut ? `Engine log (its end; all of it is in ${data.log_cut})` : "Engine log", html("pre", { tabindex: 0 }, data.log.replaceAll("\r", "\n"))));
 }

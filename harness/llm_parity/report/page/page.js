@@ -14,7 +14,9 @@ async function draw(element) {
 function filter() {
   const { text, ...wanted } = Object.fromEntries(new FormData(filters));
   for (const element of cases) {
-    const found = `${element.firstElementChild.textContent} ${element.dataset.searched}`.toLowerCase().includes(text.toLowerCase());
+    const shown = [...element.firstElementChild.querySelectorAll(":scope > :not(.printed)")].map((part) => part.textContent);
+    const searched = `${shown.join(" ")} ${element.dataset.searched}`.toLowerCase();
+    const found = text.toLowerCase().split(/\s+/).every((word) => searched.includes(word));
     const fits = ([name, value]) => !value || (value === "did not pass" ? element.dataset.verdict !== "pass" : element.dataset[name] === value);
     element.hidden = !found || !Object.entries(wanted).every(fits);
   }
@@ -27,6 +29,9 @@ function filter() {
 
 function follow(hash) {
   const target = cases.find((element) => `#${element.id}` === hash);
+  const notice = document.getElementById("unknown-case");
+  notice.hidden = Boolean(target) || !hash.startsWith("#case-");
+  if (!notice.hidden) notice.scrollIntoView();
   if (!target) return;
   if (target.hidden) {
     filters.reset();
