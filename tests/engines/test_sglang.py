@@ -128,6 +128,13 @@ def test_a_crash_is_given_in_the_engines_words(on_sglang, small):
 
 @engine
 @slow
+def test_the_rounding_of_a_sum_over_three_ranks_is_no_fault(on_sglang, small):
+    healthy = on_sglang(small, scenario="standard", engine_arg={"tp_size": 3})
+    assert (healthy.verdict, healthy.metrics["row_score"] < 6) == ("pass", True), healthy.metrics
+
+
+@engine
+@slow
 def test_each_of_two_ranks_is_checked(on_sglang):
     options = {"engine_arg": {"tp_size": 2}}
     healthy = on_sglang(seeded("llama"), require="all", **options)

@@ -208,10 +208,17 @@ def test_the_cause_leads_and_its_command_is_reached_by_tab_and_copied(opened, tm
 def test_the_chart_has_the_findings_own_limit_and_texts_keep_their_spaces(opened, tmp_path):
     case = failing()
     blocks = tuple(block.but(limit=3.5) for block in case.evidence.blocks)
-    evidence = case.evidence.but(blocks=blocks, parting=case.evidence.parting.but(engine="a    b"))
+    evidence = case.evidence.but(blocks=blocks, parting=case.evidence.parting.but(engine="a    b", near_tie=False))
     page = opened([(tmp_path, night(1, case.but(evidence=evidence, bisect=None)))])
     expect(page.locator("figure", has_text="Error by layer")).to_contain_text("The limit is 3.5")
     assert "a    b" in page.locator(".body dl").inner_text()
+
+
+def test_a_near_tie_is_not_shown_as_where_the_texts_part(opened, tmp_path):
+    evidence = failing().evidence.but(parting=failing().evidence.parting.but(near_tie=True))
+    page = opened([(tmp_path, night(1, failing().but(evidence=evidence, bisect=None)))])
+    expect(page.locator(".body")).to_contain_text("Token by token")
+    expect(page.locator(".body")).not_to_contain_text("Where the texts part")
 
 
 def test_on_a_phone_a_tap_reads_its_own_point_and_headers_stay_whole(browser, tmp_path):

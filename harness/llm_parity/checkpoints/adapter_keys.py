@@ -67,11 +67,12 @@ def is_matched(key: AdapterKey, modules: set[str]) -> bool:
     )
 
 
-def fixed(key: AdapterKey, modules: set[str]) -> str | None:
+def fixed(key: AdapterKey, base: Checkpoint) -> str | None:
     """Return the key that was meant, where only the path before the layer differs."""
     numbered = re.search(r"\w+\.\d+\..*", without_wrappers(f"{key.module}.").removesuffix("."))
     tail = numbered[0] if numbered else key.module.rpartition(".")[2]
-    matches = [module for module in modules if f".{module}".endswith(f".{tail}")]
+    names = base.layout.parameters.values() if base.layout else {*base.tensors, _HEAD}
+    matches = [module for module in {name.rpartition(".")[0] for name in names} if f".{module}".endswith(f".{tail}")]
     if len(matches) > 1:  # A tower has layers too.
         matches = [module for module in matches if not re.search(_OF_A_TOWER, module)]
     if len(matches) != 1 or re.search(_OF_A_TOWER, key.module):

@@ -38,6 +38,14 @@ class Ledger:
     def recorded(self, forward_pass: Pass, tap: Tap) -> list[torch.Tensor]:
         return self.read(tap, forward_pass.padded.rows, forward_pass.side.device)
 
+    def size_of_terms(self, forward_pass: Pass, tap: Tap) -> torch.Tensor | None:
+        """For an output that three ranks or more add up. They round the sums on the way, which may cancel in the end."""
+        if len(self._ranks) < 3 or not self._ranks[0].taps[tap.key].get("may_be_partial"):
+            return None
+        rows, device = self._trace_rows[forward_pass.padded.rows], forward_pass.side.device
+        shares = [rank.read(tap.key, rows).to(device) for rank in self._ranks]
+        return None if _agree(shares) else torch.stack(shares).abs().amax(0)
+
     def held(self, forward_pass: Pass, tap: Tap) -> np.ndarray:
         return self._ranks[0].holds(tap.key, self._trace_rows[forward_pass.padded.rows])
 

@@ -36,7 +36,7 @@ class _Trail:
     """What a pass has met since the stream was last tapped."""
 
     stream: torch.Tensor | None = None
-    output: torch.Tensor | None = None
+    output_size: torch.Tensor | None = None
     unpaired: list[str] = field(default_factory=list)
     least_floor: np.ndarray | None = None
 
@@ -128,7 +128,9 @@ class Replay:
             spans=tuple(trail.unpaired) if kind == "layer" else (),
             held=self._ledger.held(forward_pass, tap),
         )
-        trail.output, trail.least_floor = recorded[0], None
+        terms = self._ledger.size_of_terms(forward_pass, tap)
+        trail.output_size = recorded[0].abs() if terms is None else terms.maximum(recorded[0].abs())
+        trail.least_floor = None
 
     def _step(self, forward_pass: Pass, tap: Tap, recorded: list[torch.Tensor], reference_rows: torch.Tensor) -> None:
         """Score one projection.
@@ -154,7 +156,7 @@ class Replay:
         else:
             # Element by element, since a few huge elements would hide any error in the rest.
             added = (reference_rows - trail.stream).abs()
-            added = added if trail.output is None else added.maximum(trail.output.abs())
+            added = added if trail.output_size is None else added.maximum(trail.output_size)
             score(
                 "sum", recorded, reference_rows, scale=trail.stream.abs() + added + torch.finfo(recorded[0].dtype).tiny
             )

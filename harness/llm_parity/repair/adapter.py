@@ -26,7 +26,7 @@ def write_with_true_keys(adapter: Checkpoint, base: Checkpoint, folder: Path) ->
     lost = [key for key in keys if base.expected and not adapter_keys.is_matched(key, modules)]
     names = {key.key: key.key for key in keys}
     for key in lost:
-        if (meant := adapter_keys.fixed(key, modules)) is None or meant in names.values():
+        if (meant := adapter_keys.fixed(key, base)) is None or meant in names.values():
             raise RefusedError(f"{key.key} fits no module of {base.source}. Name the right base with --base.")
         names[key.key] = meant
     if not lost:

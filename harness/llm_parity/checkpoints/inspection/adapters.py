@@ -104,7 +104,7 @@ def _placement(adapter: Checkpoint, base: Checkpoint, keys: list[AdapterKey]) ->
         return
     modules = adapter_keys.modules_of(base)
     if lost := [key for key in keys if not adapter_keys.is_matched(key, modules)]:
-        meant = adapter_keys.fixed(lost[0], modules)
+        meant = adapter_keys.fixed(lost[0], base)
         effect = "the adapter has no effect" if len(lost) == len(keys) else "part of the adapter has no effect"
         way_out = f"It should be {meant}." if meant else "Is this the right base?"
         skipping = "PEFT and engines skip them in silence"
