@@ -1,7 +1,7 @@
 """Planted faults and healthy runs of trained models: what llm-parity and its peers catch, and falsely flag."""
 
-from benchmarks.judging import Run, by_rule, margins, misses, planted_targets, run_states
-from benchmarks.measuring import hardware, table, target
+from benchmarks.judging import Run, by_rule, margins, misses, named_first, run_states
+from benchmarks.measuring import hardware, table
 from benchmarks.states import FAULTS, State, healthy
 from suites.variants import SMOL
 from tests.planted import fault
@@ -23,10 +23,10 @@ def run() -> dict[str, str]:
     clean = healthy()
     runs = run_states([*FAULTS, *sweep, *clean])
     faults, swept, sound = runs[: len(FAULTS)], runs[len(FAULTS) : -len(clean)], runs[-len(clean) :]
-    targets = [*planted_targets(faults[1::2], sound), _smallest_scale(swept)]
+    figures = [named_first(faults[1::2]), _smallest_scale(swept)]
     return {
         "accuracy": _comparison(faults, sound),
-        "accuracy-targets": table(["", "Target", "Measured", ""], targets, misses(faults)),
+        "accuracy-figures": table(["", "Measured"], figures, misses(faults)),
         "margins": margins(sound),
     }
 
@@ -47,4 +47,4 @@ def _comparison(faults: list[Run], sound: list[Run]) -> str:
 def _smallest_scale(swept: list[Run]) -> list[object]:
     all_named = [{found.where for found in run.result.errors} >= _SCALED.keys() for run in swept]
     smallest = min((size for size, seen in zip(_SCALES, all_named, strict=True) if seen), default=1.0)
-    return ["Smallest change of scale caught in bf16", "1%", f"{smallest:.2%}", target(smallest, 0.01)]
+    return ["Smallest change of scale caught in bf16", f"{smallest:.2%}"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import hypothesis
 
-from benchmarks.measuring import hardware, table, target
+from benchmarks.measuring import hardware, table
 from llm_parity.fuzz.api_strategies import api_requests
 from llm_parity.pipeline.case import load_engine, prepare_case, run_case
 from llm_parity.pipeline.planning.cases import plan
@@ -69,5 +69,5 @@ def run() -> dict[str, str]:
     rows: list[list[object]] = []
     for name, group in results.items():
         counts, alarms = Counter(result.scenario for result in group), sum(result.verdict != "pass" for result in group)
-        rows.append([name, *(counts[feature] for feature in FEATURES), len(group), alarms, target(alarms, 0)])
-    return {"api": table(["", *(f"`{feature}`" for feature in FEATURES), "Runs", "Alarms", ""], rows, hardware())}
+        rows.append([name, *(counts[feature] for feature in FEATURES), len(group), alarms])
+    return {"api": table(["", *(f"`{feature}`" for feature in FEATURES), "Runs", "Alarms"], rows, hardware())}

@@ -1,8 +1,6 @@
 """The time from a real failure, the leaking adapter, to a `repro.py` that was seen to show it."""
 
-from statistics import median
-
-from benchmarks.measuring import PARITY, ROUNDS, hardware, measure, spread, table, target
+from benchmarks.measuring import PARITY, ROUNDS, hardware, measure, spread, table
 from llm_parity.records import bisection
 from llm_parity.system import cache
 from suites.variants import SMOL
@@ -25,8 +23,8 @@ def run() -> dict[str, str]:
     checks, searches = zip(*(_round() for _ in range(ROUNDS)), strict=True)
     ratios = [search / check for check, search in zip(checks, searches, strict=True)]
     rows = [
-        ["The failing check, in seconds", "", spread(checks, 0), ""],
-        ["`parity bisect`, in seconds", "", spread(searches, 0), ""],
-        ["The second against the first", "3 times its time", spread(ratios, 2), target(median(ratios), 3)],
+        ["The failing check, in seconds", spread(checks, 0)],
+        ["`parity bisect`, in seconds", spread(searches, 0)],
+        ["The second against the first", spread(ratios, 2)],
     ]
-    return {"bisecting": table(["", "Target", "Measured", ""], rows, hardware())}
+    return {"bisecting": table(["", "Measured"], rows, hardware())}

@@ -1,7 +1,7 @@
 """As `accuracy`, over many architectures and the quantised formats."""
 
 from benchmarks import breadth_states
-from benchmarks.judging import by_rule, margins, misses, planted_targets, run_states
+from benchmarks.judging import by_rule, margins, misses, named_first, run_states
 from benchmarks.measuring import hardware, table
 
 
@@ -16,9 +16,8 @@ def run() -> dict[str, str]:
         f"architectures and {len(breadth_states.formats())} quantised formats. On vLLM "
         f"{sound[0].result.engine.version}. {hardware()}"
     )
-    targets = planted_targets(faults[1::2], sound)
     return {
         "breadth": by_rule(groups, note),
-        "breadth-targets": table(["", "Target", "Measured", ""], targets, misses(faults)),
+        "breadth-figures": table(["", "Measured"], [named_first(faults[1::2])], misses(faults)),
         "breadth-margins": margins(sound),
     }

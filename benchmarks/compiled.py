@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import hardware, table, target
+from benchmarks.measuring import hardware, table
 from llm_parity.checks.limits import Limits
 from llm_parity.pipeline.case import run_case
 from llm_parity.pipeline.planning.cases import plan
@@ -63,14 +63,12 @@ def run() -> dict[str, str]:
     located = sum(is_located for _, is_located in faults)
     alarms = sum(result.verdict != "pass" or result.coverage.level != "layers" for result in results)
     rows: list[list[object]] = [
-        [f"A block of SmolLM2 3% too large. {kind}", len(own), f"{sum(own)} in the right layer", ""]
+        [f"A block of SmolLM2 3% too large. {kind}", len(own), f"{sum(own)} in the right layer"]
         for kind in dict(faults)
         if (own := [is_located for other, is_located in faults if other == kind])
     ]
-    rows.append(["Both", len(faults), f"{located} in the right layer", target(located / len(faults), 0.9, True)])
-    rows.append(
-        [f"Healthy, on {len(ARCHITECTURES) + 1} architectures", len(results), f"{alarms} alarms", target(alarms, 0)]
-    )
+    rows.append(["Both", len(faults), f"{located} in the right layer"])
+    rows.append([f"Healthy, on {len(ARCHITECTURES) + 1} architectures", len(results), f"{alarms} alarms"])
     peaks = [max(result.metrics.get(name, 0) for result in results) for name in ("block_score", "gain_score")]
     note = f"The highest healthy step was {peaks[0]:.2f} and the highest gain {peaks[1]:.2f}. {hardware()}"
-    return {"compiled": table(["", "Runs", "Result", ""], rows, note)}
+    return {"compiled": table(["", "Runs", "Result"], rows, note)}

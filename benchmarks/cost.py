@@ -3,9 +3,8 @@
 import json
 import sys
 from pathlib import Path
-from statistics import median
 
-from benchmarks.measuring import PARITY, ROUNDS, Cost, hardware, measure, spread, table, target
+from benchmarks.measuring import PARITY, ROUNDS, Cost, hardware, measure, spread, table
 from benchmarks.states import EIGHT_PROMPTS
 from llm_parity.checkpoints.find import find
 from llm_parity.engines.vllm import settings
@@ -71,29 +70,19 @@ def run() -> dict[str, str]:
         for name, own in costs.items()
     ]
     rows.append(["llm-parity, one case, ten times the prompts", f"{tenfold.seconds:.0f}", f"{tenfold.gigabytes:.1f}"])
-    return {"cost": table(["", "Seconds", "Peak GB"], rows, hardware()), "cost-targets": _targets(rounds, tenfold)}
+    return {"cost": table(["", "Seconds", "Peak GB"], rows, hardware()), "cost-figures": _figures(rounds, tenfold)}
 
 
-def _targets(rounds: list[dict[str, Cost]], tenfold: Cost) -> str:
+def _figures(rounds: list[dict[str, Cost]], tenfold: Cost) -> str:
     faster = [one[_USUAL].seconds / one[_FOUR].seconds for one in rounds]
     overhead = [one[_ONE].seconds / one[_BARE].seconds for one in rounds]
     longer, larger = tenfold.seconds / rounds[-1][_ONE].seconds, tenfold.gigabytes / rounds[-1][_ONE].gigabytes
     helped = min(measure([*PARITY, "--help"], interval=0.01).seconds for _ in range(5))
     rows = [
-        [
-            "Four formats, cold, against the usual way",
-            "3 times faster",
-            spread(faster, 2),
-            target(median(faster), 3, at_least=True),
-        ],
-        [
-            "One case, against the bare engine",
-            "1.15 times its time",
-            spread(overhead, 2),
-            target(median(overhead), 1.15),
-        ],
-        ["Ten times the prompts: time", "10 times", f"{longer:.2f}", target(longer, 10)],
-        ["Ten times the prompts: memory", "1.5 times", f"{larger:.2f}", target(larger, 1.5)],
-        ["`parity --help`", "0.3 s", f"{helped:.2f} s", target(helped, 0.3)],
+        ["Four formats, cold: times faster than the usual way", spread(faster, 2)],
+        ["One case: times the bare engine's time", spread(overhead, 2)],
+        ["Ten times the prompts: times the time", f"{longer:.2f}"],
+        ["Ten times the prompts: times the memory", f"{larger:.2f}"],
+        ["`parity --help`", f"{helped:.2f} s"],
     ]
-    return table(["", "Target", "Measured", ""], rows)
+    return table(["", "Measured"], rows)

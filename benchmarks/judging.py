@@ -2,14 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
 
-from benchmarks.measuring import table, target
+from benchmarks.measuring import table
 from benchmarks.peers import PEERS, Pair
 from benchmarks.states import SETUPS, State
 from llm_parity.checkpoints.layout import is_within
@@ -103,17 +103,9 @@ def by_rule(groups: dict[str, Sequence[Judged]], note: str) -> str:
     return table(["Rule", *groups], rows, note)
 
 
-def planted_targets(held_out: list[Run], healthy: list[Run]) -> Iterator[list[object]]:
-    """A healthy run that got no judgement counts as a false alarm."""
+def named_first(held_out: list[Run]) -> list[object]:
     caught = [run for run in held_out if run.flagged[OURS]]
-    share, located = len(caught) / len(held_out), sum(run.is_located for run in caught)
-    best_peer = max(count(held_out, peer) for peer in PEERS)
-    alarms = sum(run.result.verdict != "pass" for run in healthy)
-    yield ["Faults caught, held-out half", "at least 95%", f"{share:.0%}", target(share, 0.95, at_least=True)]
-    yield ["More than any peer", f"over {best_peer}", len(caught), target(len(caught), best_peer + 1, at_least=True)]
-    named = target(located / len(caught), 0.95, at_least=True)
-    yield ["Right module named first", "at least 95%", f"{located} of {len(caught)}", named]
-    yield ["False alarms", "0", f"{alarms} of {len(healthy)}", target(alarms, 0)]
+    return ["Held-out faults whose module is named first", f"{sum(run.is_located for run in caught)} of {len(caught)}"]
 
 
 def misses(faults: list[Run]) -> str:

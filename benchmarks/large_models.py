@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.measuring import PARITY, hardware, measure, table, target
+from benchmarks.measuring import PARITY, hardware, measure, table
 from llm_parity.checkpoints.conversions import Conversions
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.layout import Shapes
@@ -81,12 +81,12 @@ def run() -> dict[str, str]:
     rows = []
     for when, look in looks.items():
         name, gigabytes = f"`inspect` on 70B's shape, {when}", look.own_gigabytes
-        rows.append([f"{name}: time", "2 s", f"{look.seconds:.2f} s", target(look.seconds, 2)])
-        rows.append([f"{name}: memory", "300 MB", f"{gigabytes * 1000:.0f} MB", target(gigabytes, 0.3)])
+        rows.append([f"{name}: time", f"{look.seconds:.2f} s"])
+        rows.append([f"{name}: memory", f"{gigabytes * 1000:.0f} MB"])
     rows += [
-        ["Reference's peak, 8 of 7B's layers", "4 GB", f"{dense:.2f} GB", target(dense, 4)],
-        ["Its growth with 16 layers", "15%", f"{growth:z.1%}", target(growth, 0.15)],
-        ["Reference's peak, 8 layers of as many weights in experts", "4 GB", f"{mixture:.2f} GB", target(mixture, 4)],
-        ["Its growth with 16 layers", "15%", f"{mixture_growth:z.1%}", target(mixture_growth, 0.15)],
+        ["Reference's peak, 8 of 7B's layers", f"{dense:.2f} GB"],
+        ["Its growth with 16 layers", f"{growth:z.1%}"],
+        ["Reference's peak, 8 layers of as many weights in experts", f"{mixture:.2f} GB"],
+        ["Its growth with 16 layers", f"{mixture_growth:z.1%}"],
     ]
-    return {"large-models": table(["", "Target", "Measured", ""], rows, hardware())}
+    return {"large-models": table(["", "Measured"], rows, hardware())}

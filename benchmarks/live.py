@@ -10,12 +10,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import llm_parity
-from benchmarks.measuring import hardware, table, target
+from benchmarks.measuring import hardware, table
 from llm_parity.engines.vllm import settings
 from llm_parity.system.hardware import gpus
 from llm_parity.workloads.default_prompts import DEFAULT_PROMPTS
 
-_TOKENS, _REPEATS, _MOST_STEPS = 16, 5, 5
+_TOKENS, _REPEATS = 16, 5, 5
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -52,8 +52,7 @@ def run() -> dict[str, str]:
     rows = [
         [name, f"{median(values):.2f}", f"{min(values):.2f} to {max(values):.2f}"]
         for name, values in zip(
-            [*works, "The check less generation, in steps"], [*zip(*rounds, strict=True), ratios], strict=True
+            [*works, "Overhead, in training steps"], [*zip(*rounds, strict=True), ratios], strict=True
         )
     ]
-    note = f"The target is at most {_MOST_STEPS} steps: {target(median(ratios), _MOST_STEPS)}. {hardware()}"
-    return {"live": table(["Seconds", f"Median of {_REPEATS}", "Range"], rows, note)}
+    return {"live": table(["Seconds", f"Median of {_REPEATS}", "Range"], rows, hardware())}

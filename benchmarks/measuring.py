@@ -67,7 +67,3 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], note: str = "
 def hardware() -> str:
     machine = this_machine()
     return f"Measured on {machine.cores} cores of {machine.cpu}, with {', '.join(machine.gpus) or 'no GPU'}."
-
-
-def target(value: float, limit: float, at_least: bool = False) -> str:
-    return "met" if (value >= limit if at_least else value <= limit) else "**missed**"

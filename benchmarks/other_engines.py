@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.architectures import KNOWN, PROMPTS, with_columns
-from benchmarks.measuring import hardware, table, target
+from benchmarks.measuring import hardware, table
 from llm_parity.checkpoints.layout import is_within
 from llm_parity.engines.sglang import environments
 from llm_parity.pipeline.case import load_engine, prepare_case, run_case
@@ -94,7 +94,6 @@ class Sweep:
             f"{named} of {len(self.named)}",
             len(self.healthy),
             alarms,
-            target(alarms, 0),
         ]
 
 
@@ -144,7 +143,7 @@ def run() -> dict[str, str]:
             sweep.healthy.append(sweep.run({"model": SMOL, "name": None, "engine": engine}))
             for name in names:
                 sweep.add(name)
-    header = ["", "Tried", "Pass", "At level `blocks`", "Faults named first", "Healthy runs", "Alarms", ""]
+    header = ["", "Tried", "Pass", "At level `blocks`", "Faults named first", "Healthy runs", "Alarms"]
     return {
         "other-engines": table(header, [[title, *sweep.totals()] for title, sweep in sweeps.items()], hardware()),
         "architectures": with_columns({title: sweep.cells for title, sweep in sweeps.items()}),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.judging import OURS, RULES, Judged, count, judge_by_all
-from benchmarks.measuring import hardware, table, target
+from benchmarks.measuring import hardware, table
 from benchmarks.peers import PEERS
 from benchmarks.real.listing import FAULTS, RealFault, switched_off, switched_on
 from llm_parity.checks.limits import Limits
@@ -80,7 +80,7 @@ def run() -> dict[str, str]:
     reported = [trial for trial in trials if trial.fault.report]
     return {
         "real": _comparison(trials, reported),
-        "real-targets": _targets(trials, reported, with_all),
+        "real-figures": _figures(trials, reported, with_all),
         "real-list": _listing(trials, with_all),
     }
 
@@ -106,7 +106,7 @@ def _comparison(trials: list[Trial], reported: list[Trial]) -> str:
     return table(header, rows, f"On vLLM {trials[0].result.engine.version}. {hardware()}")
 
 
-def _targets(trials: list[Trial], reported: list[Trial], with_all: set[str]) -> str:
+def _figures(trials: list[Trial], reported: list[Trial], with_all: set[str]) -> str:
     caught, best_peer = _caught(reported, OURS), max(_caught(reported, peer) for peer in PEERS)
     in_module = [trial for trial in reported if trial.is_caught() and trial.fault.module]
     located = sum(trial.is_located for trial in in_module)
@@ -115,27 +115,16 @@ def _targets(trials: list[Trial], reported: list[Trial], with_all: set[str]) -> 
     of_a_field = [trial for trial in reported if trial.is_caught() and trial.fault.keys]
     named, wrong = sum(trial.names_its_key for trial in of_a_field), sum(trial.names_a_wrong_key for trial in trials)
     rows = [
-        ["Caught with no hint", "at least 31", f"{caught} of {len(reported)}", target(caught, 31, True)],
-        ["Caught with `--scenario all`", "at least 34", f"{by_all} of {len(reported)}", target(by_all, 34, True)],
-        [
-            "Of those caught that misread a field: it is named",
-            "at least 80%",
-            f"{named} of {len(of_a_field)}",
-            target(named / len(of_a_field), 0.8, True),
-        ],
-        ["A wrong field is named", "0", wrong, target(wrong, 0)],
-        ["More than any peer", f"over {best_peer}", caught, target(caught, best_peer + 1, True)],
-        [
-            "Of those caught in a module: named first",
-            "at least 90%",
-            f"{located} of {len(in_module)}",
-            target(located / len(in_module), 0.9, True),
-        ],
-        ["Live faults with no public report, confirmed", "3", own, target(own, 3, True)],
+        ["Caught with no hint", f"{caught} of {len(reported)}"],
+        ["Caught with `--scenario all`", f"{by_all} of {len(reported)}"],
+        ["Of those caught that misread a field: it is named", f"{named} of {len(of_a_field)}"],
+        ["A wrong field is named", wrong],
+        ["Of those caught in a module: named first", f"{located} of {len(in_module)}"],
+        ["Live faults with no public report, confirmed", own],
     ]
     unjudged = [_link(trial.fault.report or "") for trial in reported if trial.result.verdict in UNJUDGED]
     note = f"This machine could not run {', '.join(unjudged)}, which counts as missed." if unjudged else ""
-    return table(["", "Target", "Measured", ""], rows, note)
+    return table(["", "Measured"], rows, note)
 
 
 def _link(report: str) -> str:

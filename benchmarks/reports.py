@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from benchmarks.measuring import PARITY, hardware, measure, table, target
+from benchmarks.measuring import PARITY, hardware, measure, table
 from llm_parity.records import run_folder
 from llm_parity.report import history
 from llm_parity.system import cache
@@ -43,10 +43,10 @@ def run() -> dict[str, str]:
         history.read(folder / "history")
         loaded = time.monotonic() - started
     results = [
-        ["Building the page", "10 s", f"{built:.1f} s", target(built, 10)],
-        ["Its size", "10 MB", f"{size:.1f} MB", target(size, 10)],
-        ["Opening it in Chromium", "2 s", f"{opened:.2f} s", target(opened, 2)],
-        ["`parity history` over 1,000 nights", "2 s", f"{answered:.2f} s", target(answered, 2)],
-        ["All of them as a DataFrame", "2 s", f"{loaded:.2f} s", target(loaded, 2)],
+        ["Building the page", f"{built:.1f} s"],
+        ["Its size", f"{size:.1f} MB"],
+        ["Opening it in Chromium", f"{opened:.2f} s"],
+        ["`parity history` over 1,000 nights", f"{answered:.2f} s"],
+        ["All of them as a DataFrame", f"{loaded:.2f} s"],
     ]
-    return {"reports": table(["", "Target", "Measured", ""], results, hardware())}
+    return {"reports": table(["", "Measured"], results, hardware())}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.measuring import hardware, table, target
+from benchmarks.measuring import hardware, table
 from benchmarks.states import DISTIL
 from llm_parity.checks import layers
 from llm_parity.checks import limits as fixed
@@ -78,7 +78,7 @@ def _rows(groups: dict[str, Sweep]) -> Iterator[list[object]]:
             results = [result for result in sweep.results if result.dtype == dtype]
             alarms = [f"`{result.model}`" for result in results if result.verdict != "pass"]
             if results:
-                yield [kind, dtype, len(results), ", ".join(alarms) or 0, target(len(alarms), 0)]
+                yield [kind, dtype, len(results), ", ".join(alarms) or 0]
 
 
 def run() -> dict[str, str]:
@@ -99,4 +99,4 @@ def run() -> dict[str, str]:
         f"{max(sweep.nearest for sweep in groups.values()):.2f} beyond rounding, where "
         f"{fixed.LEAST_SLOPE_BEYOND_ROUNDING} counts. {hardware()}"
     )
-    return {"standard-healthy": table(["", "dtype", "Runs", "Alarms", ""], _rows(groups), note)}
+    return {"standard-healthy": table(["", "dtype", "Runs", "Alarms"], _rows(groups), note)}

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measuring import PARITY, ROUNDS, Cost, hardware, measure, spread, table, target
+from benchmarks.measuring import PARITY, ROUNDS, Cost, hardware, measure, spread, table
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.sources import Sources
 from llm_parity.reference.case_files import reference_tokenizer
@@ -39,18 +39,8 @@ def run() -> dict[str, str]:
     slower, larger = long.seconds / short.seconds, long.own_gigabytes / short.own_gigabytes
     lengths = f"{_LONG:,} tokens against {_SHORT:,}"
     rows = [
-        ["`standard` against `plain`", "3 times", f"{spread(ratios, 2)}: {seconds}", target(median(ratios), 3)],
-        [
-            f"{lengths}: time",
-            "10 times",
-            f"{slower:.2f}: {long.seconds:.0f} s against {short.seconds:.0f} s",
-            target(slower, 10),
-        ],
-        [
-            f"{lengths}: memory",
-            "2 times",
-            f"{larger:.2f}: {long.own_gigabytes:.1f} GB against {short.own_gigabytes:.1f} GB",
-            target(larger, 2),
-        ],
+        ["`standard` against `plain`", f"{spread(ratios, 2)}: {seconds}"],
+        [f"{lengths}: time", f"{slower:.2f}: {long.seconds:.0f} s against {short.seconds:.0f} s"],
+        [f"{lengths}: memory", f"{larger:.2f}: {long.own_gigabytes:.1f} GB against {short.own_gigabytes:.1f} GB"],
     ]
-    return {"standard-cost": table(["", "Target", "Measured", ""], rows, hardware())}
+    return {"standard-cost": table(["", "Measured"], rows, hardware())}

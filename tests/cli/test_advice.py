@@ -53,7 +53,10 @@ def test_an_adapters_own_template_is_shown_and_the_next_step_passes(cli, tmp_pat
 @slow
 @pytest.mark.parametrize(
     ("argument", "targets"),
-    [('lora_target_modules=["qkv_proj"]', ["down_proj"]), ('hf_overrides={"rms_norm_eps":0.1}', None)],
+    [
+        ('lora_target_modules=["qkv_proj"]', ["down_proj"]),
+        ('hf_overrides={"rope_parameters":{"rope_type":"default","rope_theta":10000}}', None),
+    ],
 )
 def test_the_users_own_argument_is_named_and_taken_out(cli, small, tmp_path, argument, targets):
     model = train_adapter(small, tmp_path / "adapter", targets=targets) if targets else small

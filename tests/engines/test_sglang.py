@@ -22,7 +22,6 @@ from llm_parity.records.case import Case
 from llm_parity.system import hardware
 from suites.architectures.seeded import seeded
 from suites.chat_models import with_template
-from suites.findings import said
 from tests.planted import fault, in_sglang
 
 engine, slow = pytest.mark.engine, pytest.mark.slow
@@ -109,7 +108,7 @@ def test_killing_itself_is_no_lack_of_memory(tmp_path):
 )
 def test_it_takes_each_scenarios_path(on_sglang, small, scenario):
     result = on_sglang(small, scenario=scenario, require="all")
-    assert result.verdict == "pass", result.errors
+    assert result.verdict == "pass", result.findings
 
 
 @engine
@@ -179,7 +178,7 @@ def test_compare_names_the_module_in_which_it_is_worse_than_vllm(cli, planted, s
     variables = [word for item in planted(TOO_LARGE).items() for word in ("--other-engine-env", "=".join(item))]
     ran = cli("compare", small, "--other-engine", "sglang", *variables, "--scenario", "plain", "--out", tmp_path)
     assert ran.code == 1 and llm_parity.load_report(tmp_path).cases[1].evidence.comparison.first_difference
-    assert MLP in said(llm_parity.load_report(tmp_path).cases[1], "worse-than-first")
+    assert f"The second engine is worse beyond noise in {MLP}." in ran.text
 
 
 @engine

@@ -120,10 +120,10 @@ def _speculative(run: Run) -> Shown:
 def _pressure(run: Run) -> Shown:
     if in_flight := _most_in_flight(run):
         return in_flight > 1, f"the server had up to {in_flight} requests at once. It does not show preemptions"
-    firsts: dict[int, int] = {}
-    for number, step in enumerate(run.steps):
-        firsts |= {request: number for request, _, _ in step if request not in firsts}
-    joined = sum(any(firsts[other] < number for other, _, _ in run.steps[number]) for number in firsts.values())
+    lasts = {request: number for number, step in enumerate(run.steps) for request, _, _ in step}
+    firsts = {request: number for number, step in reversed(list(enumerate(run.steps))) for request, _, _ in step}
+    # Not every engine puts a new prompt into one step with requests that decode.
+    joined = sum(any(firsts[other] < number <= lasts[other] for other in firsts) for number in firsts.values())
     aborted = sum(completion.finish == "abort" for completion in run.completions)
     preempted = sum(completion.preemptions > 0 for completion in run.completions)
     shown = f"{joined} requests joined others that were running, {aborted} were aborted, "

@@ -39,7 +39,7 @@ class Ledger:
         return self.read(tap, forward_pass.padded.rows, forward_pass.side.device)
 
     def size_of_terms(self, forward_pass: Pass, tap: Tap) -> torch.Tensor | None:
-        """For an output that three ranks or more add up. They round the sums on the way, which may cancel in the end."""
+        """For an output that three ranks or more add up. They round sums on the way, which may cancel in the end."""
         if len(self._ranks) < 3 or not self._ranks[0].taps[tap.key].get("may_be_partial"):
             return None
         rows, device = self._trace_rows[forward_pass.padded.rows], forward_pass.side.device
