@@ -107,7 +107,7 @@ def _comparison(trials: list[Trial], reported: list[Trial]) -> str:
 
 
 def _figures(trials: list[Trial], reported: list[Trial], with_all: set[str]) -> str:
-    caught, best_peer = _caught(reported, OURS), max(_caught(reported, peer) for peer in PEERS)
+    caught = _caught(reported, OURS)
     in_module = [trial for trial in reported if trial.is_caught() and trial.fault.module]
     located = sum(trial.is_located for trial in in_module)
     own = sum(not (trial.fault.report or trial.fault.similar_report) for trial in trials)

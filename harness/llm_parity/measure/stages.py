@@ -52,7 +52,8 @@ class StageReplay:
             self._score(side, name, start, engine, rows)
         else:
             self._fp32_rows[name, start] = rows.clone()
-            if torch.cosine_similarity(engine.flatten().to(rows), rows.flatten(), dim=0) < _UNRELATED:
+            served, wanted = engine.flatten().to(rows), rows.flatten()
+            if served @ wanted < _UNRELATED * served.norm() * wanted.norm():
                 self._unrelated.add((name, start))
         # Rows that bear no relation may only be laid out otherwise. The next stage shows whether they are wrong.
         is_kept = (name, start) in self._unrelated

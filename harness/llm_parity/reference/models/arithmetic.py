@@ -52,6 +52,18 @@ def matrix_of(module: nn.Module) -> torch.Tensor:
     return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
+def _product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """In float32. On AMD's CPUs, oneDNN takes under half the time of MKL, which torch would use."""
+    if rows.device.type == "cpu" and rows.numel() and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return nn.functional.linear(rows, weight, bias)
+
+
+def speed_up(module: nn.Module) -> None:
+    """For a projection of the FP32 reference."""
+    module.forward = lambda rows: _product(rows, matrix_of(module), module.bias)
+
+
 def imitate(module: nn.Module, dtype: torch.dtype, scheme: Scheme | None = None) -> None:
     module.forward = partial(_project, module, dtype, scheme)
 
@@ -63,7 +75,9 @@ def _project(module: nn.Module, dtype: torch.dtype, scheme: Scheme | None, rows:
         values = rounded_rows(scheme.activations, inputs, -NUDGE)
     weight = matrix_of(module)
     rows_at_once = len(weight) if weight.dtype == torch.float32 else max(1, _SLICE // weight.shape[1])
-    parts = [values @ part.float().T for part in weight.split(rows_at_once)]
+    # For an engine in float32, the order of these sums is the noise floor. `order_spread` is measured for torch's own.
+    multiply = _product if dtype != torch.float32 else nn.functional.linear
+    parts = [multiply(values, part.float()) for part in weight.split(rows_at_once)]
     result = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if scheme and scheme.row_scales is not None:
         result += saturation(scheme, inputs, weight, -NUDGE)

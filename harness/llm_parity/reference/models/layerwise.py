@@ -76,6 +76,8 @@ class LayerwiseModel:
                 self.rounding[name] = module, scheme
             if same_dtype:
                 arithmetic.imitate(module, self.dtype, scheme)
+            elif self.dtype == torch.float32:
+                arithmetic.speed_up(module)
         self.rounding_experts = self._rounding_experts()
         for name, schemes in self.rounding_experts.items() if same_dtype else ():
             experts = self.module(name)
