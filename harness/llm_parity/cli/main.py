@@ -1,6 +1,5 @@
 """The `parity` command. Commands import what they need when they run, so that --help is quick."""
 
-import atexit
 import gc
 import io
 import signal
@@ -72,7 +71,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's text may be in any script, and a locale ASCII.
     gc.set_threshold(100_000)  # Importing torch and transformers makes a million lasting objects.
-    atexit.register(gc.freeze)  # And Python would take seconds to search them for garbage as it ends.
     try:
         app(prog_name="parity")
     except Exception as error:

@@ -14,7 +14,7 @@ def repair_command(arguments: tuple[str, ...]) -> str:
     """Return the command. Its folder is a new one, and lies outside the checkpoint."""
     source = Path(arguments[0]).resolve()
     parent = source.parent if Path.cwd().is_relative_to(source) else Path()
-    name = f"{safe_name(short_name(arguments[0])).lstrip('-')}-mended"
+    name = f"{safe_name(short_name(arguments[0])).lstrip('-')}-fixed"
     folders = (parent / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
     return shlex.join(
         ["parity", "repair", *arguments, "--out", str(next(folder for folder in folders if not folder.exists()))]
