@@ -38,7 +38,7 @@ def test_standard_checks_every_step_of_a_healthy_engine(check, qwen):
     ("planted_fault", "first_fault", "words"),
     [
         (IN_TOWER, "model.visual.blocks.1.mlp", "too large"),
-        (fault("swapped_channels"), "processor", "swaps the red and blue channels"),
+        pytest.param(fault("swapped_channels"), "processor", "swaps the red and blue channels", marks=slow),
         pytest.param(fault("resampling_filter", name="BILINEAR"), "processor", "the bilinear filter", marks=slow),
         pytest.param(fault("mrope_axes_swapped"), FIRST_ATTENTION, "order time, width, height", marks=slow),
         pytest.param(fault("images_hashed_by_size"), "processor", "serves the image of request", marks=slow),

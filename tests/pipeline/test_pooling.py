@@ -34,7 +34,7 @@ def test_a_trained_model_passes_every_check_that_applies(check, model):
     ("planted_fault", "first_fault", "words"),
     [
         (fault("first_token_pooling"), "pooling", "pools by the first token, where the checkpoint takes the mean"),
-        (fault("mean_over_padding"), "pooling", "takes in the padding"),
+        pytest.param(fault("mean_over_padding"), "pooling", "takes in the padding", marks=slow),
         pytest.param(fault("output_scale", module=MLP, by=1.02), "encoder.layer.3.intermediate", "large", marks=slow),
     ],
     ids=lambda value: value["kind"] if isinstance(value, dict) else "",

@@ -21,6 +21,12 @@ from tests.reference.test_streaming import ADAPTERS, intended, ours
 SHORT = {"prompts": ["Bread rises in a warm kitchen because", "17 + 26 ="], "max_tokens": 4}
 
 
+@pytest.fixture(autouse=True)
+def same_order_of_sums(monkeypatch):
+    """The stand-in multiplies with torch's own kernel, so the CPU must too."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
 @pytest.mark.parametrize(
     "mix",
     [

@@ -54,7 +54,8 @@ def matrix_of(module: nn.Module) -> torch.Tensor:
 
 def _product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """In float32. On AMD's CPUs, oneDNN takes under half the time of MKL, which torch would use."""
-    if rows.device.type == "cpu" and rows.numel() and torch.backends.mkldnn.is_available():
+    onednn = torch.backends.mkldnn
+    if rows.device.type == "cpu" and rows.numel() and onednn.is_available() and onednn.enabled:
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return nn.functional.linear(rows, weight, bias)
 
