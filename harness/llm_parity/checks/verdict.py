@@ -110,7 +110,7 @@ def judge(
         short = {*unmet(results, required), *(gap.check for gap in gaps if gap.check in required)}
         findings += failing_parts(symptoms, measured.workload)
         symptoms += _not_compared(short, symptoms, measured)
-    first_fault = first_faulty_module(findings, measured.layout, order)
+    first_fault = _first_faulty_module(findings, measured.layout, order)
     return Judgement(verdict, findings, results, coverage, first_fault, symptoms)
 
 
@@ -240,7 +240,7 @@ def why_inconclusive(unmet: list[str], gaps: list[Gap]) -> list[Finding]:
     return [warning(name, "required", f"The check {name} is required, and did not run.") for name in unmet]
 
 
-def first_faulty_module(findings: list[Finding], layout: Layout | None, order: list[str]) -> str | None:
+def _first_faulty_module(findings: list[Finding], layout: Layout | None, order: list[str]) -> str | None:
     """Return the first in the order that the data passes through them."""
     places = [
         finding.where.removeprefix(adapter_keys.PREFIX)

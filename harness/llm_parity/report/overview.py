@@ -24,8 +24,8 @@ def compared_engines(case: CaseResult, report: Report) -> ComparedEngines | None
         return None
 
     def name(own: CaseResult, other: CaseResult) -> str:
-        engine, differing = own.engine, _settings(own).keys() - dict(_settings(own).items() & _settings(other).items())
-        settings = ", ".join(f"{key}={value:.80}" for key, value in _settings(own).items() if key in differing)
+        engine = own.engine
+        settings = ", ".join(_differing(_settings(own), _settings(other)))
         version = diagnosis.version_of(engine.version, engine.commit)
         return one_line(f"{engine.name} {version}" + (f" with {settings}" if settings else ""))
 
@@ -39,10 +39,14 @@ def _settings(result: CaseResult) -> dict[str, str]:
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in every.items()}
 
 
+def _differing(own: dict[str, str], other: dict[str, str]) -> list[str]:
+    return [f"{key}={value:.80}" for key, value in own.items() if other.get(key) != value]
+
+
 def changed_settings(now: CaseResult, before: CaseResult | None) -> str:
     """The history keeps only a digest of them. So without the earlier case, all that this one has are given."""
     own, earlier = _settings(now), _settings(before) if before else {}
-    parts = [f"{key}={value:.80}" for key, value in own.items() if earlier.get(key) != value]
+    parts = _differing(own, earlier)
     parts += [f"no {key}" for key in earlier if key not in own]
     return one_line(f"It {'now has' if before else 'has'} {', '.join(parts) or 'the defaults'}.")
 

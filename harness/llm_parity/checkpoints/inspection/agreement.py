@@ -5,7 +5,7 @@ from typing import Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import file_finding
-from llm_parity.checkpoints.inspection.settings import id_list
+from llm_parity.checkpoints.inspection.settings import id_list, token_text
 from llm_parity.records.finding import Finding
 from llm_parity.system.files import read_text
 
@@ -41,10 +41,6 @@ def chat_templates(model: Checkpoint) -> dict[str, str]:
     templates = {_TEMPLATE: read_text(model.folder / _TEMPLATE, limit_mb=8) if _TEMPLATE in model.files else None}
     templates[_SETTINGS] = model.json(_SETTINGS).get("chat_template")
     return {name: text.strip() for name, text in templates.items() if isinstance(text, str) and text.strip()}
-
-
-def token_text(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
 
 
 def _disagreements(model: Checkpoint) -> Iterator[tuple[str, str, str]]:

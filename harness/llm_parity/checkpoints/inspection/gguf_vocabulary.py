@@ -5,9 +5,9 @@ from typing import Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.gguf_weights import GgufWeights
-from llm_parity.checkpoints.inspection.agreement import chat_templates, token_text
+from llm_parity.checkpoints.inspection.agreement import chat_templates
 from llm_parity.checkpoints.inspection.codes import file_finding
-from llm_parity.checkpoints.inspection.settings import id_list
+from llm_parity.checkpoints.inspection.settings import id_list, token_text
 from llm_parity.records.finding import Finding
 
 _NORMAL = 1

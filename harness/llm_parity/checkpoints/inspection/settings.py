@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.inspection.codes import file_finding
@@ -10,6 +11,10 @@ from llm_parity.records.finding import Finding
 _PADDED_TO = 8
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _PLACEHOLDER = re.compile(r"image|img|vision|video|audio", re.IGNORECASE)
+
+
+def token_text(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def id_list(value: object) -> list[int]:
@@ -87,8 +92,7 @@ def inspect_settings(model: Checkpoint) -> Iterator[Finding]:
         yield file_finding(
             "special-token-range", f"BOS or EOS id {outside[0]} is not among the {size:,} tokens. Fix it."
         )
-    end = model.json("tokenizer_config.json").get("eos_token")
-    end = end.get("content") if isinstance(end, dict) else end
+    end = token_text(model.json("tokenizer_config.json").get("eos_token"))
     added = model.json("tokenizer.json").get("added_tokens", []) if end else []
     end_id = next((token["id"] for token in added if token.get("content") == end), None)
     if end_id is not None and stops and end_id not in stops:
