@@ -1,5 +1,6 @@
-"""One case without llm-parity: the bare engine, or the usual way, which also runs `generate` in transformers."""
+"""Cases without llm-parity: the bare engine, or the usual way, which also runs `generate` in transformers."""
 
+import gc
 import json
 import os
 import sys
@@ -7,32 +8,46 @@ from pathlib import Path
 from typing import Any
 
 
-def main(case: dict[str, Any], with_transformers: bool) -> None:
-    os.environ.update(case["environment"])
-    cores = os.sched_getaffinity(0)
-    import torch
+def run_engine(case: dict[str, Any]) -> None:
     from vllm import LLM, SamplingParams
     from vllm.lora.request import LoRARequest
 
-    prompts, adapter, count = case["prompts"], case["adapter"], case["max_tokens"]
     engine = LLM(**case["arguments"])
-    engine.generate(
-        [{"prompt_token_ids": ids} for ids in prompts],
-        SamplingParams(temperature=0, max_tokens=count, logprobs=5, ignore_eos=True),
-        lora_request=LoRARequest("adapter", 1, adapter) if adapter else None,
-    )
-    if with_transformers:
-        from peft import PeftModel
-        from transformers import AutoModelForCausalLM
+    adapter = LoRARequest("adapter", 1, case["adapter"]) if case["adapter"] else None
+    for batch in case["batches"]:
+        engine.generate(
+            [{"prompt_token_ids": request["token_ids"]} for request in batch],
+            [SamplingParams(logprobs=5, **request["sampling"]) for request in batch],
+            lora_request=adapter,
+        )
 
-        # The engine has pinned this process to its own cores.
-        os.sched_setaffinity(0, cores)
-        torch.set_num_threads(len(cores))
-        model = AutoModelForCausalLM.from_pretrained(case["arguments"]["model"], dtype=case["arguments"]["dtype"])
-        model = PeftModel.from_pretrained(model, adapter) if adapter else model
-        for ids in prompts:
-            settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "output_logits": True}
-            model.generate(input_ids=torch.tensor([ids], device=model.device), return_dict_in_generate=True, **settings)
+
+def run_transformers(case: dict[str, Any], cores: set[int]) -> None:
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    # The engine has pinned this process to its own cores.
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(len(cores))
+    model = AutoModelForCausalLM.from_pretrained(case["arguments"]["model"], dtype=case["arguments"]["dtype"])
+    model = PeftModel.from_pretrained(model, case["adapter"]) if case["adapter"] else model
+    for request in (request for batch in case["batches"] for request in batch):
+        count, ids = request["sampling"]["max_tokens"], torch.tensor([request["token_ids"]], device=model.device)
+        settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "output_logits": True}
+        model.generate(input_ids=ids, return_dict_in_generate=True, **settings)
+
+
+def main(cases: list[dict[str, Any]], with_transformers: bool) -> None:
+    os.environ.update(cases[0]["environment"])
+    cores = os.sched_getaffinity(0)
+    for number, case in enumerate(cases):
+        if number:
+            gc.collect()  # It frees the last engine.
+            os.sched_setaffinity(0, cores)
+        run_engine(case)
+        if with_transformers:
+            run_transformers(case, cores)
     os._exit(0)  # vLLM takes seconds to shut down, which nobody has to wait for.
 
 

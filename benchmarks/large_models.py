@@ -19,7 +19,7 @@ from llm_parity.checkpoints.writer import copy_small_files, write_json, write_te
 from llm_parity.system import cache
 from suites.variants import SMOL
 
-_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "num_key_value_heads": 32}
+WIDTH_OF_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "num_key_value_heads": 32}
 _EXPERTS = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 8}
 _EXPERTS |= {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
 _70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -49,7 +49,7 @@ def _write_sparse(folder: Path) -> None:
     write_json(folder / "model.safetensors.index.json", {"weight_map": weight_map})
 
 
-def _write_seeded(folder: Path, sizes: dict[str, Any], layers: int) -> None:
+def write_random_weights(folder: Path, sizes: dict[str, Any], layers: int) -> None:
     pool = (0.02 * torch.randn(2**28, generator=torch.Generator().manual_seed(0))).bfloat16()
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
@@ -64,7 +64,7 @@ def _peak_and_growth(sizes: dict[str, Any]) -> tuple[float, float]:
     peaks = {}
     for layers in (8, 16):
         with cache.scratch() as folder, cache.scratch() as out:
-            _write_seeded(folder, sizes, layers)
+            write_random_weights(folder, sizes, layers)
             (out / "prompts.txt").write_text("Bread rises in a warm kitchen because\nThe ferry leaves at")
             options = ["--prompts", out / "prompts.txt", "--max-tokens", 4, "--require", "all", "--out", out / "run"]
             peaks[layers] = measure([*PARITY, "check", folder, "--scenario", "plain", *options]).own_gigabytes
@@ -77,7 +77,7 @@ def run() -> dict[str, str]:
         # With a cache of its own, since the layout is remembered.
         with cache.scratch() as empty, mock.patch.dict(os.environ, PARITY_CACHE=str(empty)):
             looks = {when: measure([*PARITY, "inspect", folder], interval=0.02) for when in ("first", "again")}
-    (dense, growth), (mixture, mixture_growth) = _peak_and_growth(_7B), _peak_and_growth(_EXPERTS)
+    (dense, growth), (mixture, mixture_growth) = _peak_and_growth(WIDTH_OF_7B), _peak_and_growth(_EXPERTS)
     rows = []
     for when, look in looks.items():
         name, gigabytes = f"`inspect` on 70B's shape, {when}", look.own_gigabytes

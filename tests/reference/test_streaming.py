@@ -1,6 +1,7 @@
 """The reference takes models apart. These tests hold it to what transformers and PEFT compute with them whole."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
 from llm_parity.checkpoints.weights import FileWeights
+from llm_parity.reference.models import arithmetic, paging
 from llm_parity.reference.models.batch import MOST_ROWS, Batch, Sequence, batches_of
 from llm_parity.reference.models.merged import MergedWeights
 from llm_parity.reference.models.reference import Reference, computing
@@ -50,6 +52,30 @@ def test_the_truth_is_transformers_and_the_twin_is_near_it(tmp_path, model_type)
     assert same_dtype.dtype == torch.bfloat16
     assert 1e-3 < (same_dtype - truth).norm() / truth.norm() < 0.2
     assert find(str(folder)).expected.keys() == find(str(folder)).tensors.keys()
+
+
+@pytest.mark.parametrize("adapter_settings", [None, {"targets": ("q_proj", "embed_tokens"), "change_rows": True}])
+def test_an_embedding_in_a_file_gives_the_same_logits(tmp_path, monkeypatch, adapter_settings):
+    folder = tiny.write("llama", tmp_path / "model", tie_word_embeddings=False)
+    adapter = adapter_settings and train_adapter(folder, tmp_path / "adapter", **adapter_settings)
+    in_memory = ours(intended(folder), adapter)
+    monkeypatch.setattr(paging, "LEAST_BYTES", 0)
+    with mock.patch.object(paging.mmap, "mmap", wraps=paging.mmap.mmap) as mapped:
+        paged = ours(intended(folder), adapter)
+    assert mapped.call_count == 2
+    assert all(map(torch.equal, in_memory, paged))
+
+
+@pytest.mark.skipif(
+    not arithmetic.multiplies_natively(torch.device("cpu"), torch.bfloat16, None), reason="It needs AVX-512 BF16."
+)
+def test_a_native_product_rounds_once_as_a_widened_one_does(monkeypatch):
+    torch.manual_seed(0)
+    module, rows = torch.nn.Linear(4096, 256).bfloat16().requires_grad_(False), torch.randn(64, 4096).bfloat16()
+    arithmetic.imitate(module, torch.bfloat16)
+    native = module(rows)
+    monkeypatch.setattr(arithmetic, "multiplies_natively", lambda *arguments: False)
+    assert (native != module(rows)).float().mean() < 0.002
 
 
 ADAPTERS = {

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -79,6 +80,11 @@ def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
 
     An operand in an unknown form counts only where its block's output is wrong, which shows that it is no form.
     """
+    return list(_scored(tuple(blocks), limits))
+
+
+@lru_cache(maxsize=1)  # The check, the evidence and the search for a cause each ask for the same scores.
+def _scored(blocks: tuple[Block, ...], limits: Limits) -> list[Scored]:
     biases = _truncation(blocks)
     scored = [_score_block(block, biases.get(_kind_of(block), 0.0) * block.unit, limits) for block in blocks]
     wrong = {
@@ -90,7 +96,7 @@ def score_blocks(blocks: list[Block], limits: Limits) -> list[Scored]:
     return [item for item in scored if not item.block.is_unrelated or item.block.name in wrong]
 
 
-def _truncation(blocks: list[Block]) -> dict[tuple[object, ...], float]:
+def _truncation(blocks: tuple[Block, ...]) -> dict[tuple[object, ...], float]:
     """Return the usual change of scale of each kind of step.
 
     A kernel that cuts bits off shrinks every layer alike, so a change of scale is measured from the others'.

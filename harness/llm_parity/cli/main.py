@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from typing import Annotated
@@ -71,11 +72,11 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's text may be in any script, and a locale ASCII.
     gc.set_threshold(100_000)  # Importing torch and transformers makes a million lasting objects.
+    # Huge pages save most of the time that torch takes to fill a new tensor. Engines get os.environ, so not this.
+    os.putenv("THP_MEM_ALLOC_ENABLE", "1")
     try:
         app(prog_name="parity")
     except Exception as error:
-        import os
-
         from llm_parity.report.terminal import show
 
         expected = isinstance(error, (InputError, SetupError))

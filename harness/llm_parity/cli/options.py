@@ -55,7 +55,7 @@ Scenario = Annotated[
     list[str] | None,
     option(
         "standard (default), plain, long, chat, stop, batch, prefix-cache, chunked-prefill, mixed-adapters, sampled, "
-        "compiled, prompt-logprobs, adapter-reload, speculative, pressure, multi-turn, weight-reload; "
+        "compiled, prompt-logprobs, adapter-reload, speculative, pressure, multi-turn, weight-reload, images; "
         "for a server, tools, streaming, structured, sampling; or all.",
         "S,...",
     ),

@@ -28,9 +28,12 @@ class Ledger:
         self.reached: set[Tap] = set()
         self.blocks: list[Block] = []
 
+    def _shares(self, tap: Tap, rows: np.ndarray, device: torch.device) -> list[torch.Tensor]:
+        return [rank.read(tap.key, self._trace_rows[rows]).to(device) for rank in self._ranks]
+
     def read(self, tap: Tap, rows: np.ndarray, device: torch.device) -> list[torch.Tensor]:
         """Return what each rank recorded, for some rows of the batch. Where those are terms of a sum, return that."""
-        shares = [rank.read(tap.key, self._trace_rows[rows]).to(device) for rank in self._ranks]
+        shares = self._shares(tap, rows, device)
         if self._ranks[0].taps[tap.key].get("may_be_partial") and not _agree(shares):
             return [torch.stack(shares).float().sum(0).to(shares[0].dtype)]
         return shares
@@ -42,8 +45,7 @@ class Ledger:
         """For an output that three ranks or more add up. They round sums on the way, which may cancel in the end."""
         if len(self._ranks) < 3 or not self._ranks[0].taps[tap.key].get("may_be_partial"):
             return None
-        rows, device = self._trace_rows[forward_pass.padded.rows], forward_pass.side.device
-        shares = [rank.read(tap.key, rows).to(device) for rank in self._ranks]
+        shares = self._shares(tap, forward_pass.padded.rows, forward_pass.side.device)
         return None if _agree(shares) else torch.stack(shares).abs().amax(0)
 
     def held(self, forward_pass: Pass, tap: Tap) -> np.ndarray:

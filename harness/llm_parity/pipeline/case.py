@@ -152,6 +152,7 @@ def references_of(session: Session, prepared: PreparedCase, kernels: tuple[Kerne
 
 def _preload_references(session: Session, prepared: PreparedCase) -> None:
     """Build the references while the engine loads on one core. A failure here comes again where it is reported."""
+    importlib.import_module("llm_parity.pipeline.concluding")
     if prepared.deployment.has_own_kernels:
         return  # They copy the kernels, which the engine has yet to choose.
     references = references_of(session, prepared)

@@ -87,7 +87,7 @@ class Rows:
         return cls(request, position, decode, np.full(len(request), -1), np.zeros(len(request), bool))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     """One module, replayed on the engine's own input. The arrays have a value for each of `rows`."""
 

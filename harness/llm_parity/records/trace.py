@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -178,9 +179,10 @@ class RankTrace:
         if key != LOGITS and tap.get("of_logit_rows"):
             rows = self._logit_row_of_each[rows]
         dtype = getattr(torch, tap["dtype"])
-        path = f"{self.folder}/{tap['file']}"  # Given a Path, numpy resolves it, which takes longer than the reading.
-        stored = np.memmap(path, np.uint8, "r").reshape(-1, tap["width"] * dtype.itemsize)
-        return torch.from_numpy(np.asarray(stored[rows])).view(dtype)
+        with open(self.folder / tap["file"], "rb") as file:  # np.memmap takes longer to open it than to read it.
+            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        stored = np.frombuffer(pages, np.uint8).reshape(-1, tap["width"] * dtype.itemsize)
+        return torch.from_numpy(stored.take(rows, axis=0)).view(dtype)
 
 
 def ranks_in(folder: Path) -> list[RankTrace]:

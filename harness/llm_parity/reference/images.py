@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from PIL import Image, ImageOps
-from transformers import AutoProcessor
 
 from llm_parity.checkpoints.checkpoint import Checkpoint
 from llm_parity.checkpoints.skeleton import quietly
@@ -28,6 +27,8 @@ def pixel_key(inputs: Inputs) -> str:
 
 class ReferenceProcessor:
     def __init__(self, model: Checkpoint, trust_remote_code: bool) -> None:
+        from transformers import AutoProcessor  # It imports torchvision, which a text model does not need.
+
         self._source = model.source
         try:
             with quietly():

@@ -18,7 +18,7 @@ def _shipped() -> list[KnownFault]:
 
 
 def with_known_bug(result: CaseResult, model_type: str) -> CaseResult:
-    if result.whose in ("files", "settings"):
+    if result.verdict == "pass" or result.whose in ("files", "settings"):
         return result
     bug = next((fault for fault in _shipped() if _is_met(fault, result, model_type)), None)
     if bug is None:

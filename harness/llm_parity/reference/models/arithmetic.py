@@ -1,10 +1,10 @@
 """The same-dtype reference's arithmetic: what an honest engine does in a given dtype and format.
 
-Matrix products are summed in float32 and rounded once, as 16-bit kernels do. That is also several times faster than
-16-bit products on a CPU that lacks them.
+Matrix products are summed in float32 and rounded once, as 16-bit kernels do. Unless the CPU has instructions for just
+that, the operands are widened first, which is several times faster than emulated 16-bit products.
 """
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -52,10 +52,25 @@ def matrix_of(module: nn.Module) -> torch.Tensor:
     return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
+def _has_onednn(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def multiplies_natively(device: torch.device, dtype: torch.dtype, scheme: Scheme | None) -> bool:
+    """Return whether a projection needs no widening. oneDNN sums in float32, which cuBLAS does not promise."""
+    is_plain = dtype == torch.bfloat16 and scheme is None
+    return is_plain and _has_onednn(device) and _has_bfloat16_instructions()
+
+
+@cache
+def _has_bfloat16_instructions() -> bool:
+    # The second follows oneDNN's own limit, ONEDNN_MAX_CPU_ISA.
+    return bool(torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def _product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """In float32. On AMD's CPUs, oneDNN takes under half the time of MKL, which torch would use."""
-    onednn = torch.backends.mkldnn
-    if rows.device.type == "cpu" and rows.numel() and onednn.is_available() and onednn.enabled:
+    """On AMD's CPUs, oneDNN takes under half the time of MKL, which torch would use."""
+    if rows.numel() and _has_onednn(rows.device):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return nn.functional.linear(rows, weight, bias)
 
@@ -70,11 +85,12 @@ def imitate(module: nn.Module, dtype: torch.dtype, scheme: Scheme | None = None)
 
 
 def _project(module: nn.Module, dtype: torch.dtype, scheme: Scheme | None, rows: torch.Tensor) -> torch.Tensor:
-    inner = compute_dtype(dtype, scheme)
+    inner, weight = compute_dtype(dtype, scheme), matrix_of(module)
+    if weight.dtype == dtype and multiplies_natively(rows.device, dtype, scheme):
+        return _product(rows.to(dtype), weight, module.bias)
     values = inputs = rows.to(inner).float()
     if scheme and scheme.activations:
         values = rounded_rows(scheme.activations, inputs, -NUDGE)
-    weight = matrix_of(module)
     rows_at_once = len(weight) if weight.dtype == torch.float32 else max(1, _SLICE // weight.shape[1])
     # For an engine in float32, the order of these sums is the noise floor. `order_spread` is measured for torch's own.
     multiply = _product if dtype != torch.float32 else nn.functional.linear

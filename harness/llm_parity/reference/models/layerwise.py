@@ -18,6 +18,7 @@ from llm_parity.checkpoints.weights import FileWeights
 from llm_parity.reference.images import ReferenceProcessor, processor_for
 from llm_parity.reference.models import arithmetic
 from llm_parity.reference.models.loading import attach_adapter, grown
+from llm_parity.reference.models.paging import page_out_if_large
 from llm_parity.reference.models.parameters import ParameterReader, wrong_shape
 from llm_parity.reference.models.quantised_experts import run_rounding_inputs
 from llm_parity.reference.spec import ReferenceSpec
@@ -64,7 +65,7 @@ class LayerwiseModel:
         self.has_causal_images = False
         """For a suspect: an image's tokens see no later ones, whatever the model's mask says."""
         self._fill_residents(adapter)
-        self.imitated = self._projections() if same_dtype else {}
+        self._imitated = self._projections() if same_dtype else {}
         self.skipped_keys = attach_adapter(self.model, adapter)[1] if adapter else []
         self.caches, self.has_merged_weights = spec.caches, spec.is_merged
         self.rounding: dict[str, tuple[nn.Module, Scheme]] = {}
@@ -158,6 +159,9 @@ class LayerwiseModel:
                 slot.module._parameters[slot.attribute] = getattr(source.module, source.attribute)
             else:
                 slot.put(self.values_of(slot).to(self.device, slot.dtype, copy=True))
+                # A head that is tied to an embedding reads every row of it.
+                if isinstance(slot.module, nn.Embedding) and slot.name not in map(self.reader.tied_to, self.slots):
+                    page_out_if_large(slot.module)
 
     def load_towers(self) -> None:
         while self._unloaded_tower:
@@ -176,6 +180,11 @@ class LayerwiseModel:
         values_read = self.reader.read_tensor(self.reader.tensor_of(slot.name))
         shared = None if values_read is None else self.reader.read(source.name)
         return source if values_read is None or (shared is not None and values_read.equal(shared)) else None
+
+    def widens(self, slot: Slot) -> bool:
+        """Return whether this is the weight of a same-dtype projection that multiplies in float32."""
+        is_native = arithmetic.multiplies_natively(self.device, self.dtype, self._quantised.get(slot.name))
+        return slot.module in self._imitated and not is_native
 
     def is_unloaded(self, slot: Slot) -> bool:
         return slot in self._unloaded_tower

@@ -72,10 +72,10 @@ class StreamedReference:
     def _share_head(self, same_dtype: LayerwiseModel) -> None:
         """Let the two share one head.
 
-        Both references multiply in float32. Where the values are the same, this saves widening them each time.
+        Where both multiply in float32 and the values are the same, this saves widening them each time.
         """
         exact, rounded = (side.slots[f"{self.layout.head}.weight"] for side in self.sides)
-        is_plain = same_dtype.module(self.layout.head) is rounded.module and rounded.module in same_dtype.imitated
+        is_plain = same_dtype.module(self.layout.head) is rounded.module and same_dtype.widens(rounded)
         if self.fp32.dtype == torch.float32 and is_plain:
             slices = zip(exact.values.split(1024), rounded.values.split(1024), strict=True)
             if all(ours.equal(theirs.float()) for ours, theirs in slices):
@@ -100,10 +100,10 @@ class StreamedReference:
     def _engine_dtype(self, same_dtype: LayerwiseModel, slot: Slot) -> torch.dtype:
         """Return the dtype to hold a weight in.
 
-        Projections multiply in float32. But Mamba's mixers also use such a weight without calling its module.
+        A projection may multiply in float32. But Mamba's mixers also use such a weight without calling its module.
         """
         in_mixer = self.layout.blocks.get(self.layout.block_of(slot.name)) == "mixer"
-        return torch.float32 if slot.module in same_dtype.imitated and not in_mixer else slot.dtype
+        return torch.float32 if same_dtype.widens(slot) and not in_mixer else slot.dtype
 
     def padded_batches(self, batch: Batch) -> list[PaddedBatch]:
         return padded_batches_of(
