@@ -8,6 +8,7 @@ from pathlib import Path
 from llm_parity.errors import choose
 
 PARTS = (
+    "blind_bugs",
     "real_faults",
     "standard",
     "standard_cost",

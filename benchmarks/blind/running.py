@@ -1,4 +1,4 @@
-"""Runs each bug and its control. `python -m benchmarks.blind.running FILE [NAME ...]` stores what the user would see."""
+"""Runs each bug and its control. `python -m benchmarks.blind.running FILE [NAME ...]` stores the results."""
 
 import sys
 from collections.abc import Iterator, Sequence
