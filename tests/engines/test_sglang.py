@@ -199,6 +199,14 @@ def test_its_serve_command_is_checked_inside_and_by_url(check, planted, session)
 
 @engine
 @slow
+def test_its_server_shows_the_last_token_of_the_vocabulary(check):
+    model = with_template(name="hermes-with-tokens", markers="</?tool_call>", layers=(0,))
+    result = check(None, launch=serve_command(model), max_tokens=2)
+    assert (result.verdict, result.checks["text"]) == ("pass", "passed"), result.errors
+
+
+@engine
+@slow
 def test_a_wrong_tool_parser_is_named_with_one_that_fits(check):
     result = check(None, launch=serve_command(with_template(), "--tool-call-parser", "pythonic"), scenario="tools")
     assert result.verdict == "diverged" and "pythonic" in result.cause.message and "hermes" in result.cause.message

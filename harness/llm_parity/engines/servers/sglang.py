@@ -59,7 +59,12 @@ class Sglang(Dialect):
 
     def tokenise(self, text: str, model: Listed) -> list[int] | int:
         body = {"text": text, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True, "logprob_start_len": 0}
-        return token_ids(item[1] for item in self.client.call("/generate", body)["meta_info"]["input_token_logprobs"])
+        reply = self.client.call("/generate", body | {"return_prompt_token_ids": True})
+        if "prompt_token_ids" in reply:
+            return token_ids(reply["prompt_token_ids"])
+        # An older release shows them only beside their log-probabilities, where its vocabulary's last id reads as 0.
+        ids = token_ids(item[1] for item in reply["meta_info"]["input_token_logprobs"])
+        return len(ids) if 0 in ids else ids
 
     def tokenise_chat(self, chat: Chat, model: Listed) -> list[int] | int:
         try:
