@@ -35,7 +35,10 @@ def is_fault(what: str, ratio: Any, limit: float) -> bool:
 
 def logprob_faults(request: Request, output: Any, reference: Reference, limit: float, worst_limit: float) -> int:
     if not output.logprobs:
-        return 0
+        if request["sampling"]["temperature"] or not output.token_ids:  # Some engines give none when they sample.
+            return 0
+        print("The reply has no log-probabilities, though they were asked for <-- FAULT")
+        return 1
     exact = logprobs_of(reference.exact(request), request, output)
     rounded = logprobs_of(reference.rounded(request), request, output)
     ratios = torch.empty(len(output.logprobs))
@@ -55,7 +58,7 @@ def choice_faults(request: Request, output: Any, reference: Reference) -> int:
             mass = (row / sampling["temperature"]).softmax(0)[much_likelier].sum()
             if mass > sampling["top_p"] or much_likelier.sum() >= sampling.get("top_k", len(row)):
                 ruled_out.append(token)
-    else:
+    elif output.logprobs:
         for token, top in zip(output.token_ids, output.logprobs, strict=True):
             if top[token].logprob < max(item.logprob for item in top.values()) - 1e-3:
                 ruled_out.append(token)
