@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 from tokenizers.decoders import DecodeStream
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer
 
 from llm_parity.checkpoints.find import find
 from llm_parity.checks.completions import Exchange
@@ -169,3 +169,22 @@ def test_a_stop_string_excuses_missing_logprobs_only_where_the_engine_drops_them
     completion = Generated(ids, "one two", [{token: -1.0} for token in ids[:given]], "stop")
     exchange = Exchange(0, Request(token_ids=(81,), max_tokens=3, stop=stop), completion, tokenizer, behaviour)
     assert [finding.code for finding in exchange.logprob_findings()] == codes
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [("one <|im_start|> two", "spaces_between_special_tokens"), ("one <|im_start|> too", "detokeniser")],
+)
+def test_spaces_around_an_added_token_are_named_only_where_nothing_else_differs(tokenizer, text, advice):
+    ids = tokenizer.encode("one<|im_start|>two")
+    exchange = Exchange(0, Request(token_ids=(81,), max_tokens=9), Generated(ids, text), tokenizer, ApiBehaviour())
+    (finding,) = exchange.text_findings()
+    assert advice in finding.message
+
+
+def test_a_tokenizer_of_bytes_needs_no_vocabulary_file(tmp_path):
+    model = tiny.write("llama", tmp_path)
+    (model / "tokenizer.json").unlink()
+    assert not find(str(model)).has_tokenizer
+    ByT5Tokenizer(extra_ids=0).save_pretrained(model)
+    assert ReferenceTokenizer(find(str(model)), None, False).encode("a", special=False) == [100]

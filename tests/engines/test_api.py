@@ -58,6 +58,8 @@ def test_a_healthy_server_passes(check, server, scenario):
     ("scenario", "planted", "code", "words"),
     [
         ("tools", fault("strings_trimmed"), "tool-call-misread", "whitespace in a string"),
+        ("standard", fault("strings_trimmed"), "tool-call-misread", "whitespace in a string"),
+        ("standard", ignoring("logit_bias", None), "sampling-parameter", "ignores logit_bias"),
         ("tools", fault("first_call_only"), "tool-call-misread", "misreads two calls."),
         ("tools", fault("one_call_index"), "tool-call-misread", "two calls, streamed"),
         ("tools", fault("arguments_as_text"), "prompt-differs", "the next turn"),

@@ -1,6 +1,7 @@
 """The default scenario finds bugs with no hint from its user, and says what it covered."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ import llm_parity
 from benchmarks.real.listing import FAULTS, switched_off, switched_on
 from llm_parity.checkpoints import formats
 from llm_parity.checkpoints.find import find
+from suites.architectures.seeded import seeded
 from suites.variants import INSTRUCT, edit_json, rewrite, shallow, with_files
-from tests.planted import fault, planted
+from tests.planted import ENVIRONMENT, fault, planted
 
 pytestmark = pytest.mark.engine
 slow = pytest.mark.slow
@@ -188,3 +190,17 @@ def test_it_takes_only_what_another_engine_can_do(default, small, engine):
     result = default(small, engine=engine)
     assert result.verdict == "pass", result.findings
     assert "chunks" not in {request.part for request in result.workload.requests}
+
+
+@slow
+def test_a_bias_that_is_not_added_is_named(check):
+    model, options = seeded("qwen2"), {"engine": "transformers"}
+    assert check(model, **options).verdict == "pass"
+    options |= {"engine_arg": {"patch": "planted_patches:without_value_bias"}, "engine_env": ENVIRONMENT}
+    assert f"The engine does not add {FIRST_ATTENTION}.v_proj.bias." in message(check(model, **options), "bias-dropped")
+
+
+@slow
+def test_an_epsilon_that_is_far_too_large_is_named(check, small):
+    result = check(small, engine_arg={"hf_overrides": {"rms_norm_eps": 0.1}})
+    assert re.search(r"acts on `rms_norm_eps` (about )?0\.1(00\d)?,", result.cause.message)

@@ -15,11 +15,11 @@ CALLS = "{% for call in turn.tool_calls or [] %}{{ call.function | tojson }}{% e
 
 @pytest.fixture
 def requests_for(tiny_model):
-    def build(body, start="", context=4096):
+    def build(body, start="", context=4096, is_brief=False, can_force=True):
         loaded = AutoTokenizer.from_pretrained(tiny_model)
         loaded.chat_template = TURNS.replace("BODY", body).replace("START", start)
         tokenizer = ReferenceTokenizer(find(str(tiny_model)), None, False, loaded)
-        built = tools.requests(ApiMaterial(tokenizer, (), 8, context, None, True), is_brief=False)
+        built = tools.requests(ApiMaterial(tokenizer, (), 8, context, None, can_force), is_brief)
         return {request.label: request.left_out or tokenizer.decode([*request.forced[0]]) for request in built}
 
     return build
@@ -58,3 +58,14 @@ def test_a_model_that_always_thinks_first_gets_reasoning_before_each_call(reques
 
 def test_a_request_that_does_not_fit_the_context_is_left_out(requests_for):
     assert "context of 40 tokens" in requests_for(CALLS, context=40)["nested values"]
+
+
+def test_the_default_takes_every_message_only_where_tokens_can_be_forced(requests_for):
+    assert {"long integers", "an object under a $ref"} <= requests_for(CALLS, is_brief=True).keys()
+    assert list(requests_for(CALLS, is_brief=True, can_force=False)) == ["a plain call", "two calls"]
+
+
+def test_thinking_is_switched_off_only_where_the_template_has_that_switch(requests_for):
+    label, switch = "text with enable_thinking false", "{% if enable_thinking is false %}<t></t>{% endif %}"
+    assert requests_for(switch + "{{ turn.content }}", switch)[label] == "There is nothing to save.<end>"
+    assert label not in requests_for("{{ turn.content }}")

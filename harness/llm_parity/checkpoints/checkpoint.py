@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 ADAPTER_CONFIG = "adapter_config.json"
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model")
+_VOCABULARY_FILE = re.compile(
+    r"tokenizer\.json|vocab\.(json|txt)|(tokenizer|tiktoken|spiece|sentencepiece.*)\.model|.*\.tiktoken"
+)
+_WITHOUT_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
 _READ_BY_LOADERS = re.compile(
     r"((adapter|generation|tokenizer|processor|preprocessor)_)?config\.json|(tokenizer|tiktoken|spiece)\.\w+|.*\.py|"
     r"(special_tokens_map|added_tokens|params|.*\.index)\.json|(vocab|merges|chat_template)\.\w+|"
@@ -66,7 +69,9 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(name in self.files for name in TOKENIZER_FILES)
+        if any(map(_VOCABULARY_FILE.fullmatch, self.files)):
+            return True
+        return self.json("tokenizer_config.json").get("tokenizer_class") in _WITHOUT_VOCABULARY
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -139,8 +139,16 @@ class Exchange:
             return
         at = next((at for at, (a, b) in enumerate(zip(served, right[0], strict=False)) if a != b), len(right[0]))
         got, wanted = (text[max(0, at - 10) : at + 20] for text in (served, right[0]))
-        message = f"The text of request {self.number} has {got!r}, and its tokens decode to {wanted!r}. Look at the "
-        yield error("text", "decoded-text", message + "engine's detokeniser; meanwhile, decode token ids yourself.")
+        message = f"The text of request {self.number} has {got!r}, and its tokens decode to {wanted!r}. "
+        yield error("text", "decoded-text", f"{message}{self._advice_on_text(served, right)}")
+
+    def _advice_on_text(self, served: str, readings: list[str]) -> str:
+        added = [text for token, text in self.tokenizer.added_tokens.items() if token in self._ids]
+        around = rf" ?({'|'.join(map(re.escape, added))}) ?"
+        closed_up, *right = (_settled(re.sub(around, r"\1", text)) for text in (served, *readings))
+        if added and closed_up in right:
+            return "It differs in the spaces around added tokens. Try spaces_between_special_tokens=false in a request."
+        return "Look at the engine's detokeniser; meanwhile, decode token ids yourself."
 
 
 def _settled(text: str) -> str:

@@ -114,6 +114,7 @@ def _lengths(measured: Measured, answers: Answers, longest: int) -> Iterator[str
 def _of_the_engine(plan: Plan, measured: Measured) -> Iterator[str]:
     if not measured.traits.is_server:
         yield "The HTTP server around the engine. Give its command with --launch, or its URL with --engine."
+        yield "Sampling penalties and logit_bias, which are checked on a server only."
     elif not plan.has_layers and not plan.weights:
         yield (
             "Layers and weights, which a server's API does not show. Give its command with --launch, "

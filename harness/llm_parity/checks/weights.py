@@ -87,6 +87,12 @@ def _finding(weight: Weight, limits: Limits) -> Finding:
         text = f"at least {share} of the values that were read from {engine} are not the model's. Sync it"
     elif weight.equals:
         code, text = "weight-swapped", f"{engine} holds the values of {weight.equals} here. Check its mapping of names"
+    elif weight.similarity < _UNRELATED and weight.is_expert:  # An expert is probed whole, by what it computes.
+        code = "weight-not-loaded"
+        text = (
+            f"what this expert computes in {engine} bears no relation to the file. Its weights were not loaded, "
+            "or its gate and up projections are split otherwise, or it has another activation function"
+        )
     elif weight.similarity < _UNRELATED:
         code, text = "weight-not-loaded", f"it was never loaded: what {engine} holds bears no relation to the file"
     elif abs(weight.scale - 1) > 0.8 * weight.error:

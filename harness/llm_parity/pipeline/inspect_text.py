@@ -21,7 +21,7 @@ _FINDINGS = TypeAdapter(list[Finding])
 
 def text_findings(source: str, base: str | None, revision: str | None, inspected: list[Finding]) -> list[Finding]:
     named = find(source, revision, weights=False)
-    if named.gguf or not named.has_tokenizer or any(finding.code in _UNREADABLE for finding in inspected):
+    if named.gguf or any(finding.code in _UNREADABLE for finding in inspected) or not named.has_tokenizer:
         return []
     model = find_base(named, base, weights=False) if named.is_adapter else named
     files = [*_CODE, *(checkpoint.folder / name for checkpoint in (named, model) for name in checkpoint.small_files)]

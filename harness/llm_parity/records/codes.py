@@ -25,6 +25,6 @@ tokenizer-too-small tokenizer-truncates too-many-tokens tool-call-misread tower-
 two-weight-sets unlikely-text unsupported untapped-run update-lost weight-altered weight-missing weight-not-loaded
 weight-swapped weight-unequal weights-moved weights-not-loaded workload-part worse-than-first
 image-mask image-pixels image-placeholders image-positions image-swapped images-compared pooling-error pooling-figures
-pooling-misread pooling-padding token-types known-bug rope-spelling files-disagree
+pooling-misread pooling-padding token-types known-bug rope-spelling files-disagree bias-dropped
 """
 EVERY_CODE = frozenset(_CODES.split())

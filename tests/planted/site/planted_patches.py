@@ -19,3 +19,9 @@ def backward_rotation(model):
     source = sys.modules[type(model).__module__]
     rotate = source.rotate_half
     source.rotate_half = lambda rows: -rotate(rows)
+
+
+def without_value_bias(model):
+    for layer in model.model.layers:
+        values = layer.self_attn.v_proj
+        values.forward = lambda rows, values=values: torch.nn.functional.linear(rows, values.weight)

@@ -33,12 +33,14 @@ def _findings(number: int, text: PooledText, prompt: str, tokenizer: Tokenizer) 
         return
     count = served if isinstance(served, int) else len(served)
     message = f"The engine makes {count:,} tokens of request {number}, and the reference {len(wanted):,}"
+    if count == len(wanted):
+        message = f"The engine makes other tokens of request {number} than the reference"
     if prompt and count == text.request.length and not text.request.is_too_long:
         message += (
             f": sentence-transformers puts the checkpoint's default prompt {prompt!r} before each text, and the engine "
             "does not. Put it there in your client."
         )
-    elif text.request.is_too_long:
+    elif text.request.is_too_long and count != len(wanted):
         message += f": the engine cuts a long text otherwise. Limit it to {len(wanted):,} tokens, or send none longer."
     elif isinstance(served, list):
         at = shared_length(served, wanted)

@@ -17,6 +17,7 @@ _SWITCHED_OFF = {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "presence_penalty"
 class Ollama(Dialect):
     name = "ollama"
     behaviour = ApiBehaviour(logprobs="greedy")
+    lacks = (*Dialect.lacks, "logit_bias")
     sampler = replace(Dialect.sampler, defaults={"top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1})
 
     @classmethod

@@ -49,6 +49,7 @@ class Tgi(Dialect):
     name = "tgi"
     takes_unlisted_adapters = True
     behaviour = ApiBehaviour(logprobs="greedy", stops_at_token_end=True)
+    lacks = (*Dialect.lacks, "logit_bias")  # Its API describes it as unused.
 
     @classmethod
     def detect(cls, client: Client) -> Self | None:

@@ -100,8 +100,8 @@ def _of_rope(config: Any, path: Path, stated: Any) -> Iterator[Misreading]:
     elif key == "short_factor" and "long_factor" in settings:
         claim = (
             "uses `long_factor` at every position, where transformers uses `short_factor` until a sequence is longer "
-            "than `original_max_position_embeddings`. vLLM picks by its context: with a `max_model_len` no greater "
-            "than that length, the two agree"
+            "than `original_max_position_embeddings`. Engines pick by their context (vLLM's `max_model_len`, "
+            "llama.cpp's -c): with one no greater than that length, the two agree"
         )
         yield Misreading(Suspect("config-misread", key, claim), path, settings["long_factor"])
     elif not isinstance(stated, list):

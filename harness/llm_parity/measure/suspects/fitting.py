@@ -5,20 +5,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from llm_parity.checkpoints.context import is_window
+from llm_parity.checkpoints.layout import in_any_layer, is_within
 from llm_parity.measure.suspects import candidates
 from llm_parity.measure.suspects.dataflow import DATAFLOW_SUSPECTS
 from llm_parity.measure.suspects.projecting import Bench, Hypothesis, leading_layers
 from llm_parity.measure.suspects.routine import hypotheses_for
+from llm_parity.records.finding import listing
 from llm_parity.records.measurements import Block
 from llm_parity.records.suspects import Suspect, SuspectFit
 from llm_parity.reference.models.batch import Batch, Sequence
 from llm_parity.reference.models.changed import Change
-from llm_parity.reference.models.layerwise import LayerwiseModel
+from llm_parity.reference.models.layerwise import LayerwiseModel, Slot
 
 _ROWS = 64
 _LONGEST_TO_FIT = 512
-_FACTORS = (1.02, 1.1, 1.5, 3, 10, 100, 1000)
+_FACTORS = (1.02, 1.1, 1.5, 3, 10, 100, 1000, 10_000, 100_000)
+_TRIAL_FACTORS = (3, 1000)
+"""They show whether a number bears on the block. Three times a norm's epsilon changes nothing."""
 _ZOOMS = 10
 _MOST_FITTED = 2
 _AS_GOOD = 1.05
@@ -52,7 +58,7 @@ def try_dear_suspects(bench: Bench, block: Block, sequence: Sequence, first_wron
         return [_residual(next(fits), block) if choice else math.inf for choice in choices]
 
     misreadings = [*candidates.routine(config, len(sequence.tokens)), *candidates.gross(config, first_wrong)]
-    hypotheses = [*hypotheses_for(variant, misreadings), *_of_adapter(variant.fp32)]
+    hypotheses = [*hypotheses_for(variant, misreadings), *_of_adapter(variant.fp32), *_of_biases(variant.fp32, block)]
     if len(batch.sequences) == 1 and block.kind in ("attention", "mixer"):
         hypotheses += [Hypothesis(suspect, dataflow=flow) for flow, suspect in DATAFLOW_SUSPECTS.items()]
     if block.kind == "head" or batch.starts[-1] <= _LONGEST_TO_FIT:
@@ -95,8 +101,8 @@ def _fitted(numbers: list[_Number], residuals: Callable[[list[list[Hypothesis]]]
     def best(number: _Number) -> float:
         return min(tried[number], key=tried[number].__getitem__)
 
-    evaluate([(number, number.stated * 3) for number in numbers])
-    numbers = [number for number in numbers if tried[number][number.stated * 3] < math.inf]
+    evaluate([(number, number.stated * factor) for number in numbers for factor in _TRIAL_FACTORS])
+    numbers = [n for n in numbers if any(tried[n][n.stated * factor] < math.inf for factor in _TRIAL_FACTORS)]
     evaluate([(number, number.stated * factor**sign) for number in numbers for factor in _FACTORS for sign in (-1, 1)])
     numbers = [number for number in numbers if best(number) != number.stated]
     numbers = sorted(numbers, key=lambda number: min(tried[number].values()))[:_MOST_FITTED]
@@ -139,3 +145,22 @@ def _of_adapter(side: LayerwiseModel) -> Iterator[Hypothesis]:
     }
     if _lora_layers(side):
         yield from (_with_scale(side, claim, scale_of) for claim, scale_of in scales.items())
+
+
+def _of_biases(side: LayerwiseModel, block: Block) -> Iterator[Hypothesis]:
+    """Yield each bias of the block left out, in every layer, and then all of them."""
+
+    def without(names: list[str]) -> Hypothesis:
+        kinds = set(map(in_any_layer, names))
+        slots = [slot for name, slot in side.slots.items() if in_any_layer(name) in kinds]
+        changes = [Change(slot.module._parameters, "bias", torch.zeros_like(slot.values)) for slot in slots]
+        return Hypothesis(Suspect("bias-dropped", "bias", f"does not add {listing(names, len(names))}"), changes)
+
+    biases = [name for name, slot in side.slots.items() if is_within(name, block.name) and _is_bias(slot)]
+    yield from (without([name]) for name in biases)
+    if len(biases) > 1:
+        yield without(biases)
+
+
+def _is_bias(slot: Slot) -> bool:
+    return slot.attribute == "bias" and "bias" in slot.module._parameters

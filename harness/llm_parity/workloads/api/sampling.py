@@ -42,13 +42,13 @@ def requests(material: ApiMaterial, is_brief: bool) -> list[ApiRequest]:
     if material.tokenizer.has_chat_template:
         chat = asking("Tell me a story.") | {"max_tokens": built[0].body["max_tokens"]}
         built.append(material.request("sampling", "a chat with no parameters", chat))
+    built += [request(f"{name} {value}", _GREEDY | {name: value}) for name, value in _WHEN_GREEDY]
+    first, *others = (material.tokenizer.encode(word, special=False)[-1] for word in (" tide", ",", " the", " and"))
+    built.append(request("logit_bias for a token", _GREEDY | {"logit_bias": {str(first): 100}, "max_tokens": 4}))
     if is_brief:
         return built
     built += [request(f"{name} {value}", {name: value}, times=2) for name, value in _WHEN_SAMPLING]
-    built += [request(f"{name} {value}", _GREEDY | {name: value}) for name, value in _WHEN_GREEDY]
-    first, *others = (material.tokenizer.encode(word, special=False)[-1] for word in (" tide", ",", " the", " and"))
     built += [
-        request("logit_bias for a token", _GREEDY | {"logit_bias": {str(first): 100}, "max_tokens": 4}),
         request("logit_bias against tokens", _GREEDY | {"logit_bias": dict.fromkeys(map(str, others), -4)}),
         request("n 3", {"n": 3, "max_tokens": _BRIEF_STEPS}),
     ]

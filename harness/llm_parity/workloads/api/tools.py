@@ -1,10 +1,12 @@
 """Assistant messages for the template to write, and for the API to give back."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from llm_parity.errors import InputError
 from llm_parity.records.api import ApiRequest, Call, Message, UnwritableError
 from llm_parity.workloads.api.material import ApiMaterial, asking, streamed
 
@@ -25,6 +27,12 @@ def _tool(name: str, description: str, properties: dict[str, Any]) -> dict[str, 
 
 
 TOOLS = [_tool("save_note", "Saves a note.", _PROPERTIES), _tool("list_notes", "Lists the notes.", {})]
+_WITH_REFERENCE = _tool("save_note", "Saves a note.", {"place": {"$ref": "#/$defs/Place"}})
+"""As pydantic writes a nested model."""
+_WITH_REFERENCE["function"]["parameters"]["$defs"] = {
+    "Place": {"type": "object", "properties": {"town": {"type": "string"}}}
+}
+_NO_THINKING: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 def call(name: str = "save_note", /, **arguments: Any) -> Call:
@@ -45,6 +53,7 @@ _MESSAGES = {
     "text before a call": Message("I will save that.", calls=(call(text="Oslo"),)),
     "reasoning before a call": Message(reasoning=_THOUGHT, calls=(call(text="noon"),)),
     "numbers and a boolean": _calling(count=-2, share=0.5, flag=False),
+    "long integers": _calling(count=2**53 + 1, share=2**53 + 1),
     "nested values": _calling(items=[1, True, "b"], extra={"depth": {"of": [2.5]}}),
     "a null": _calling(extra={"none": None}),
     "digits as a string": _calling(text="42"),
@@ -56,7 +65,8 @@ _MESSAGES = {
     "whitespace in a string": _calling(text="    if x:\n\treturn  x\n"),
     "other scripts": _calling(text="東京 👩‍🚀 مرحبا"),
 }
-_IN_STANDARD = ("a plain call", "two calls", "reasoning")
+_FEW = ("a plain call", "two calls", "reasoning")
+"""For `standard` on a server that must write them by itself, and may be in production."""
 _MOST_OWN_TOOLS, _DEEPEST = 8, 4
 _SPARE_TOKENS = 24
 _EXAMPLES: dict[str, Any] = {"string": "Oslo", "integer": 3, "number": 0.5, "boolean": True, "null": None}
@@ -64,8 +74,14 @@ _EXAMPLES: dict[str, Any] = {"string": "Oslo", "integer": 3, "number": 0.5, "boo
 
 def requests(material: ApiMaterial, is_brief: bool) -> list[ApiRequest]:
     intervals = (1,) if is_brief or not material.can_force else (1, 3)
-    chosen = {label: message for label, message in _MESSAGES.items() if not is_brief or label in _IN_STANDARD}
+    takes_all = material.can_force or not is_brief
+    chosen = {label: message for label, message in _MESSAGES.items() if takes_all or label in _FEW}
     built = [request(material, label, message, intervals) for label, message in chosen.items()]
+    if takes_all:
+        nested = _calling(place={"town": "Oslo"})
+        built.append(request(material, "an object under a $ref", nested, intervals, [_WITH_REFERENCE]))
+    if material.can_force:
+        built += _without_thinking(material, intervals)
     for tools, function in _own_tools(material)[: 2 if is_brief else _MOST_OWN_TOOLS]:
         arguments = example(function.get("parameters") or {"type": "object"})
         message = Message(calls=(call(function["name"], **arguments if isinstance(arguments, dict) else {}),))
@@ -90,6 +106,29 @@ def request(
             if thinking.forced:
                 return thinking
         return material.request("tools", label, chat, left_out=str(reason))
+    return _forcing(material, label, chat, message, forced, intervals)
+
+
+def _without_thinking(material: ApiMaterial, intervals: tuple[int, ...]) -> list[ApiRequest]:
+    """Return a request where the template has that switch."""
+    message, tokenizer = _MESSAGES["text alone"], material.tokenizer
+    usual = asking(f"Say: {message.content}")
+    chat = usual | _NO_THINKING
+    with contextlib.suppress(UnwritableError, InputError):
+        if tokenizer.encode_chat(**chat) != tokenizer.encode_chat(**usual):
+            forced = tuple(tokenizer.written(chat, message))
+            return [_forcing(material, "text with enable_thinking false", chat, message, forced, intervals)]
+    return []
+
+
+def _forcing(
+    material: ApiMaterial,
+    label: str,
+    chat: dict[str, Any],
+    message: Message,
+    forced: tuple[int, ...],
+    intervals: tuple[int, ...],
+) -> ApiRequest:
     body = chat | {"temperature": 0, "max_tokens": max(material.max_tokens, len(forced) + _SPARE_TOKENS)}
     sending = {"variants": ({}, *map(streamed, intervals)), "alone": not material.can_force}
     return material.request("tools", label, body, forced=(forced,), message=message, **sending)
