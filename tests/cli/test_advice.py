@@ -39,6 +39,7 @@ def first_lines(ran):
 
 
 @engine
+@pytest.mark.slow
 def test_an_adapters_own_template_is_shown_and_the_next_step_passes(cli, tmp_path):
     adapter = train_adapter(shallow(INSTRUCT), tmp_path / "adapter")
     tokenizer = AutoTokenizer.from_pretrained(shallow(INSTRUCT))

@@ -75,5 +75,6 @@ def test_a_model_with_its_own_code(generate, tmp_path):
     assert passes(generate(with_own_code(tmp_path / "own"), trust_remote_code=True)).coverage.level == "blocks"
 
 
+@slow
 def test_whether_kernels_from_the_hub_are_used_is_recorded(generate):
     assert generate().engine.settings["use_kernels"] is False

@@ -52,7 +52,8 @@ def test_a_planted_fault_is_located(check, qwen, planted_fault, first_fault, wor
     assert result.first_fault == first_fault
 
 
-@pytest.mark.parametrize("name", ["gemma3", pytest.param("paligemma", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["gemma3", "paligemma"])
 def test_a_causal_mask_for_image_tokens_is_named(check, name):
     result = check(with_images(name), scenario="images", max_tokens=2)
     assert (result.verdict, result.first_fault, result.cause.code) == ("diverged", FIRST_ATTENTION, "image-mask")

@@ -52,7 +52,8 @@ def test_a_whole_update_passes_served_apart_or_merged(check, small, adapter, tmp
 
 
 @engine
-@pytest.mark.parametrize("options", [{}, pytest.param({"reference_format": "bnb-nf4"}, marks=slow)], ids=str)
+@slow
+@pytest.mark.parametrize("options", [{}, {"reference_format": "bnb-nf4"}], ids=str)
 def test_a_merge_into_4_bits_fails_and_the_engine_is_not_blamed(check, small, adapter, tmp_path, options):
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
     weak = scaled(adapter, tmp_path / "weak", 0.5)
