@@ -1,6 +1,7 @@
 """The parts of the check `api` that need no server. tests/engines/test_api.py has the real ones."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -139,3 +140,19 @@ def test_a_request_keeps_every_parameter_and_no_key(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     (prompt,), _ = read_with_notes(tmp_path / name)
     assert prompt.parameters == {"top_k": 2, "stream": True, "dry": "x"}
+
+
+def test_a_prompts_token_escapes_the_repetition_penalty_only_where_that_is_the_engines_design():
+    draw = Draw(0, [0], [], torch.tensor([3.0, 2.0]), torch.zeros(2), 0.0)
+    settings = OFF | {"temperature": 0, "repetition_penalty": 2}
+    assert not fit(Sampler(settings), [draw]).holds
+    assert fit(Sampler(settings, ("generated-tokens",)), [draw]).holds
+    assert not fit(Sampler(settings, ("generated-tokens",)), [replace(draw, output=[0])]).holds
+
+
+@pytest.mark.parametrize(("token", "is_allowed"), [(1, True), (2, False)])
+def test_top_p_before_top_k_keeps_more_tokens_and_no_more_than_k(token, is_allowed):
+    draw = Draw(token, [], [], torch.tensor([0.5, 0.2, 0.16, 0.14]).log(), torch.zeros(4), 0.0)
+    settings = OFF | {"top_k": 2, "top_p": 0.71}
+    assert not fit(Sampler(settings), [draw]).holds
+    assert fit(Sampler(settings, ("top-p-first",)), [draw]).holds == is_allowed

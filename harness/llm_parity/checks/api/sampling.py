@@ -15,7 +15,9 @@ from llm_parity.reference.tokenizer import ReferenceTokenizer
 _BY_DESIGN = {
     "temperature-last": "applies the temperature after top-k, top-p and min-p",
     "min-p-first": "applies min-p before top-k and top-p",
+    "top-p-first": "applies top-p to the whole distribution, and not to what top-k leaves",
     "recent-tokens": "takes its penalties over the last 64 tokens, those of the prompt among them",
+    "generated-tokens": "leaves the prompt's tokens out of the repetition penalty",
 }
 _WAY_OUT = "Take it out of the server's command or generation config, or set it in each request."
 

@@ -32,7 +32,13 @@ class Dialect:
     """Some servers of this kind put every prompt into a chat template."""
     takes_token_ids: ClassVar[bool] = False
     sampler: ClassVar[SamplerDesign] = SamplerDesign(
-        (("min-p-first",), ("temperature-last",), ("recent-tokens",), ("temperature-last", "recent-tokens"))
+        (
+            ("min-p-first",),
+            ("temperature-last",),
+            ("recent-tokens",),
+            ("temperature-last", "recent-tokens"),
+            ("top-p-first", "generated-tokens"),
+        )
     )
     lacks: ClassVar[tuple[str, ...]] = ("structured_outputs",)
     """Parameters that its OpenAI routes do not have."""

@@ -18,7 +18,7 @@ class Sglang(Dialect):
     takes_token_ids = True
     takes_unlisted_adapters = True
     behaviour = ApiBehaviour(logprobs="greedy")
-    sampler = SamplerDesign(has_extras=True)
+    sampler = SamplerDesign((("top-p-first", "generated-tokens"),), has_extras=True)
     lacks_in_completions = may_lack = ()
 
     @classmethod

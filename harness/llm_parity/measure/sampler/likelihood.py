@@ -56,7 +56,9 @@ class Sampler:
         seen, counted = [*draw.prompt, *draw.output], draw.output
         if "recent-tokens" in self.conventions:
             seen = counted = seen[-_RECENT:]
-        if settings["repetition_penalty"] != 1:
+        if "generated-tokens" in self.conventions:
+            seen = draw.output
+        if seen and settings["repetition_penalty"] != 1:
             scores = RepetitionPenaltyLogitsProcessor(float(settings["repetition_penalty"]))(_ids(seen), scores)
         for token, count in Counter(counted).items():  # As OpenAI's API documents these two.
             scores[0, token] -= settings["presence_penalty"] + count * settings["frequency_penalty"]
@@ -69,7 +71,8 @@ class Sampler:
     def _warpers(self) -> list[Any]:
         temperature, top_k, top_p, min_p = (self.settings[name] for name in ("temperature", "top_k", "top_p", "min_p"))
         cuts: list[Any] = [TopKLogitsWarper(int(top_k))] if top_k > 0 else []
-        cuts += [TopPLogitsWarper(top_p)] if top_p < 1 else []
+        if top_p < 1:
+            cuts.insert(0 if "top-p-first" in self.conventions else len(cuts), TopPLogitsWarper(top_p))
         if min_p > 0:
             cuts.insert(0 if "min-p-first" in self.conventions else len(cuts), MinPLogitsWarper(min_p))
         tempering = TemperatureLogitsWarper(float(temperature))
@@ -96,7 +99,9 @@ class Sampler:
         scores = torch.where(low > own, low, high.clamp_max(own - _A_HAIR))
         scores[draw.token] = own
         if 0 < (top_k := self.settings["top_k"]) < len(scores):  # Samplers keep all that tie for the last place.
-            scores[high < low.topk(int(top_k)).values[-1]] = -math.inf
+            is_cut = high < low.topk(int(top_k)).values[-1]
+            if is_cut[draw.token] or "top-p-first" not in self.conventions:  # There, what is cut counts for top-p.
+                scores[is_cut] = -math.inf
         return scores
 
     def _allows(self, scores: torch.Tensor, token: int) -> bool:
