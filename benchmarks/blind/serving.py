@@ -1,31 +1,20 @@
 """The commands that start llama.cpp's and SGLang's servers."""
 
 import shlex
-import subprocess
 from pathlib import Path
 
 from llm_parity.engines.sglang.environments import python_for
 from llm_parity.records.case import Case
-from llm_parity.system import cache, hardware
-from tests.needs import program
+from llm_parity.system import hardware
+from tests.rigs.installing import conda_environment
 
 SGLANG, SGLANG_RELEASE = "sglang==1.0.1", "sglang 1.0.1"
 
 
 def llama_server(build: int, file: Path, *flags: str) -> str:
-    words = [_llama_cpp(build) / "bin" / "llama-server", "-m", file, *flags, "--host", "127.0.0.1", "--port", "{port}"]
+    folder = conda_environment(f"conda-llama-cpp-{build}", f"llama.cpp={build}=cpu*")
+    words = [folder / "bin" / "llama-server", "-m", file, *flags, "--host", "127.0.0.1", "--port", "{port}"]
     return shlex.join(map(str, words))
-
-
-def _llama_cpp(build: int) -> Path:
-    """An unmodified build from conda-forge. It is installed in its place, since conda's files hold their own path."""
-    folder = cache.area("engines") / f"conda-llama-cpp-{build}"
-    if not (folder / "ready").exists():
-        create = [program("micromamba"), "create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]
-        command = [*create, "--prefix", folder, f"llama.cpp={build}=cpu*"]
-        subprocess.run(command, check=True, timeout=1800, stdout=subprocess.DEVNULL)
-        (folder / "ready").touch()
-    return folder
 
 
 def sglang_serve(model: Path, *flags: str) -> str:

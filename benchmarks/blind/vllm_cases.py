@@ -1,4 +1,4 @@
-"""The links and the options that vLLM's bugs share."""
+"""The options that vLLM's bugs share."""
 
 from pathlib import Path
 from typing import Any
@@ -6,14 +6,6 @@ from typing import Any
 from tests.rigs import python_of
 
 _ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent / "vllm_site")}
-
-
-def issue(number: int) -> str:
-    return f"https://github.com/vllm-project/vllm/issues/{number}"
-
-
-def pull(number: int) -> str:
-    return f"https://github.com/vllm-project/vllm/pull/{number}"
 
 
 def plugin_idle(**options: Any) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from functools import partial
 
 from benchmarks.blind import vllm_models
 from benchmarks.blind.bug import BlindBug
-from benchmarks.blind.vllm_cases import issue, old_release, plugin_idle, plugin_with, pull
+from benchmarks.blind.vllm_cases import old_release, plugin_idle, plugin_with
+from benchmarks.real.fault import issue, pull
 from suites.architectures.seeded import seeded
 from suites.variants import SMOL
 

@@ -6,6 +6,7 @@ import sys
 from uv import find_uv_bin
 
 from llm_parity.system import cache
+from tests.needs import program
 
 
 def uv(*arguments):
@@ -31,3 +32,13 @@ def install_wheel(version, folder):
 
 def source_of(version):
     return cache.entry("engines", f"source-vllm-{version}", lambda folder: install_wheel(version, folder))
+
+
+def conda_environment(name, *packages):
+    """From conda-forge. It is built in its place, since conda's files hold their own path."""
+    folder = cache.area("engines") / name
+    if not (folder / "ready").exists():
+        create = [program("micromamba"), "create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]
+        subprocess.run([*create, "--prefix", folder, *packages], check=True, timeout=1800, stdout=subprocess.DEVNULL)
+        (folder / "ready").touch()
+    return folder
