@@ -74,12 +74,18 @@ def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, applies_tem
     return scores.argmax(1)
 
 
-def apply_logit_bias_cpu(logits, slots, positions, num_allowed, allowed, *rest):
-    """`allowed_token_ids` alone."""
+def apply_logit_bias_cpu(
+    logits, slots, positions, num_allowed, allowed, num_biased, biased, biases, min_lengths, num_stops, _, stops, *rest
+):
     for row in num_allowed[slots.long()].nonzero()[:, 0].tolist():
         banned = torch.ones(logits.shape[1], dtype=torch.bool)
         banned[allowed[slots[row], : num_allowed[slots[row]]].long()] = False
         logits[row, banned] = -torch.inf
+    for row in num_biased[slots.long()].nonzero()[:, 0].tolist():
+        count = num_biased[slots[row]]
+        logits[row, biased[slots[row], :count].long()] += biases[slots[row], :count]
+    for row in (positions + 1 < min_lengths[slots.long()]).nonzero()[:, 0].tolist():
+        logits[row, stops[slots[row], : num_stops[slots[row]]].long()] = -torch.inf
 
 
 def cpu_topk_topp_exact(logits, k, p):
