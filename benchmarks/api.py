@@ -17,7 +17,7 @@ from llm_parity.records.api import FEATURES, ApiRequest, Feature
 from llm_parity.records.case import Case
 from llm_parity.records.report import CaseResult
 from llm_parity.workloads.api.material import ApiMaterial
-from suites.chat_models import serve_command, tool_caller, with_template
+from suites.chat_models import serve_command, sglang_serve, tool_caller, with_template
 from suites.variants import INSTRUCT
 
 _API_ONLY = Scope(text=False, layers=False, weights=False, explain=False)
@@ -60,6 +60,11 @@ def run() -> dict[str, str]:
         url = getattr(load_engine(session, prepared).runner, "url")  # noqa: B009
         results["The same by URL"] = list(
             _runs(client, model, {"streaming": 20, "structured": 1, "sampling": 29}, engine=url)
+        )
+        results["`sglang serve`, with tokens forced"] = list(
+            _runs(
+                session, model, dict.fromkeys(FEATURES, 10), launch=sglang_serve(model, "--tool-call-parser", "hermes")
+            )
         )
         results["`llama-server`"] = [
             *_runs(session, INSTRUCT, {"streaming": 9, "sampling": 20}, engine="llama.cpp"),

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks.blind.bug import BlindBug
 from benchmarks.blind.listing import BUGS
 from benchmarks.blind.running import TRIALS, Trial, trials
-from benchmarks.judging import OURS, RULES
+from benchmarks.judging import OURS, RULES, names_block
 from benchmarks.measuring import hardware, table
 
 _FIRST_RUN = Path(__file__).with_name("blind") / "first_run.json"
@@ -34,8 +33,7 @@ class Scored:
         return re.search(self.bug.cause, text, re.IGNORECASE) is not None
 
     def is_located(self) -> bool:
-        named, module = self.trial.with_bug.first_fault or "", self.bug.module
-        return self.is_caught() and module is not None and any(fnmatchcase(named, m) for m in (module, f"{module}.*"))
+        return self.is_caught() and names_block(self.trial.with_bug.first_fault, self.bug.module)
 
     def names_cause(self) -> bool:
         return self.is_caught() and self._names_it(self.trial.with_bug.first_line)

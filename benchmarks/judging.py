@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 from unittest import mock
 
@@ -12,7 +13,6 @@ import torch
 from benchmarks.measuring import table
 from benchmarks.peers import PEERS, Pair
 from benchmarks.states import SETUPS, State
-from llm_parity.checkpoints.layout import is_within
 from llm_parity.checks.limits import Limits
 from llm_parity.measure import traces as measure
 from llm_parity.pipeline.calibration import METRICS
@@ -43,8 +43,12 @@ class Run(Judged):
 
     @property
     def is_located(self) -> bool:
-        """A part of the block, such as its router, counts for it."""
-        return self.flagged[OURS] and is_within(self.result.first_fault or "", self.state.module or "")
+        return self.flagged[OURS] and names_block(self.result.first_fault, self.state.module)
+
+
+def names_block(first_fault: str | None, pattern: str | None) -> bool:
+    """A part of the block, such as its router, counts for it."""
+    return pattern is not None and any(fnmatchcase(first_fault or "", p) for p in (pattern, f"{pattern}.*"))
 
 
 def judge_by_all(session: Session, case: Case, scope: Scope) -> Judged:

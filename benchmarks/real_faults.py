@@ -3,11 +3,10 @@
 import json
 import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from benchmarks.judging import OURS, RULES, Judged, count, judge_by_all
+from benchmarks.judging import OURS, RULES, Judged, count, judge_by_all, names_block
 from benchmarks.measuring import hardware, table
 from benchmarks.peers import PEERS
 from benchmarks.real.listing import FAULTS, RealFault, switched_off, switched_on
@@ -34,9 +33,7 @@ class Trial(Judged):
 
     @property
     def is_located(self) -> bool:
-        """A part of the block, such as its router, counts for it."""
-        named, module = self.result.first_fault or "", self.fault.module
-        return self.is_caught() and module is not None and any(fnmatchcase(named, m) for m in (module, f"{module}.*"))
+        return self.is_caught() and names_block(self.result.first_fault, self.fault.module)
 
     @property
     def named_keys(self) -> list[str]:

@@ -1,11 +1,15 @@
-"""Small checkpoints with chat templates that write tool calls, and the command that serves them."""
+"""Small checkpoints with chat templates that write tool calls, and the commands that serve them."""
 
 import re
 import shlex
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from llm_parity.engines.sglang.environments import python_for
+from llm_parity.records.case import Case
+from llm_parity.system import hardware
 from llm_parity.workloads.api.tools import TOOLS
 from llm_parity.workloads.default_prompts import PASSAGE
 from suites.variants import INSTRUCT, built, edit_json, rewrite, shallow
@@ -27,6 +31,13 @@ def serve_command(model, tool_parser=None, reasoning_parser=None):
     flags = f" --enable-auto-tool-choice --tool-call-parser {tool_parser}" if tool_parser else ""
     flags += f" --reasoning-parser {reasoning_parser}" if reasoning_parser else ""
     return _SERVE.format(shlex.quote(str(model))) + flags
+
+
+def sglang_serve(model, *flags, engine="sglang"):
+    python = python_for(Case(model="", engine=engine), print)
+    on_cpu = () if hardware.gpus() else ("--device", "cpu", "--attention-backend", "torch_native")
+    words = [Path(python).with_name("sglang"), "serve", model, "--max-total-tokens", 8192, "--sleep-on-idle"]
+    return "TORCHDYNAMO_DISABLE=1 " + shlex.join(map(str, [*words, *on_cpu, *flags]))
 
 
 def with_template(template=HERMES, name="hermes", markers=None, end=None, layers=(0, 1, 2, 29)):

@@ -43,16 +43,15 @@ def test_llama3_json_streams_no_arguments_for_an_empty_object():
     assert text.endswith("{}}") and not any(function.arguments for function in functions)
 
 
-def test_gemma4_reads_numbers_and_booleans_in_a_list_as_strings():
-    parser, request, tokenizer, text = written("gemma4", "gemma4", {"items": [1, True]})
-    _, _, (call,) = parser.parse(text, request, enable_auto_tools=True, model_output_token_ids=tokenizer.encode(text))
-    assert "[1,true]" in text and json.loads(call.arguments) == {"items": ["1", "true"]}
-
-
 def parsed(family, parser_name, arguments):
     parser, request, tokenizer, text = written(family, parser_name, arguments)
     _, _, (call,) = parser.parse(text, request, enable_auto_tools=True, model_output_token_ids=tokenizer.encode(text))
     return json.loads(call.arguments)
+
+
+def test_gemma4_reads_numbers_and_booleans_in_a_list_as_strings():
+    *_, text = written("gemma4", "gemma4", {"items": [1, True]})
+    assert "[1,true]" in text and parsed("gemma4", "gemma4", {"items": [1, True]}) == {"items": ["1", "true"]}
 
 
 @pytest.mark.parametrize("family", ["qwen3_coder", "glm4_7", "gemma4"])

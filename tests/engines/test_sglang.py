@@ -1,7 +1,6 @@
 """The real SGLang, healthy and with planted faults: its Python class, its server, and a trainer's."""
 
 import json
-import shlex
 import subprocess
 import sys
 import sysconfig
@@ -21,7 +20,7 @@ from llm_parity.records import bisection
 from llm_parity.records.case import Case
 from llm_parity.system import hardware
 from suites.architectures.seeded import seeded
-from suites.chat_models import with_template
+from suites.chat_models import sglang_serve, with_template
 from tests.planted import fault, in_sglang
 
 engine, slow = pytest.mark.engine, pytest.mark.slow
@@ -50,12 +49,6 @@ def on_sglang(check, planted):
 
 def python():
     return environments.python_for(Case(model="", engine="sglang"), print)
-
-
-def serve_command(model, *flags):
-    on_cpu = () if hardware.gpus() else ("--device", "cpu", "--attention-backend", "torch_native")
-    words = [Path(python()).with_name("sglang"), "serve", model, "--max-total-tokens", 8192, "--sleep-on-idle"]
-    return "TORCHDYNAMO_DISABLE=1 " + shlex.join(map(str, [*words, *on_cpu, *flags]))
 
 
 @engine
@@ -185,7 +178,7 @@ def test_compare_names_the_module_in_which_it_is_worse_than_vllm(cli, planted, s
 @slow
 def test_its_serve_command_is_checked_inside_and_by_url(check, planted, session):
     model = with_template()
-    options = {"launch": serve_command(model, "--tool-call-parser", "hermes"), "engine_env": planted()}
+    options = {"launch": sglang_serve(model, "--tool-call-parser", "hermes"), "engine_env": planted()}
     healthy = check(None, scenario="standard", require="all", **options)
     assert (healthy.verdict, healthy.coverage.level, healthy.checks["api"]) == ("pass", "blocks", "passed"), (
         healthy.errors
@@ -201,14 +194,14 @@ def test_its_serve_command_is_checked_inside_and_by_url(check, planted, session)
 @slow
 def test_its_server_shows_the_last_token_of_the_vocabulary(check):
     model = with_template(name="hermes-with-tokens", markers="</?tool_call>", layers=(0,))
-    result = check(None, launch=serve_command(model), max_tokens=2)
+    result = check(None, launch=sglang_serve(model), max_tokens=2)
     assert (result.verdict, result.checks["text"]) == ("pass", "passed"), result.errors
 
 
 @engine
 @slow
 def test_a_wrong_tool_parser_is_named_with_one_that_fits(check):
-    result = check(None, launch=serve_command(with_template(), "--tool-call-parser", "pythonic"), scenario="tools")
+    result = check(None, launch=sglang_serve(with_template(), "--tool-call-parser", "pythonic"), scenario="tools")
     assert result.verdict == "diverged" and "pythonic" in result.cause.message and "hermes" in result.cause.message
 
 

@@ -1,5 +1,6 @@
 """Requests to a server's OpenAI routes, and what it answers. The check `api` judges them."""
 
+import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
@@ -34,6 +35,14 @@ class Call:
     arguments: str
     """As JSON, if the server is right."""
     id: str = ""
+
+    @property
+    def is_json(self) -> bool:
+        try:
+            json.loads(self.arguments)
+        except (ValueError, RecursionError):
+            return False
+        return True
 
 
 @dataclass(frozen=True)

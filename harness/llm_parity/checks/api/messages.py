@@ -5,17 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from llm_parity.checks.api.outcome import quoted
-from llm_parity.records.api import Call, Choice, Message
+from llm_parity.records.api import Choice, Message
 
-_NOT_JSON = object()
 _LONGEST_TOKEN = 8
-
-
-def arguments_of(call: Call) -> Any:
-    try:
-        return json.loads(call.arguments)
-    except (ValueError, RecursionError):
-        return _NOT_JSON
 
 
 def _typed(value: Any) -> Any:
@@ -31,7 +23,7 @@ def calls_difference(wanted: Message, got: Message) -> str | None:
         return f"{names}, and the content {quoted(got.content)}"
     for right, call in zip(wanted.calls, got.calls, strict=True):
         is_same = call.arguments == right.arguments or (
-            arguments_of(call) is not _NOT_JSON and _typed(arguments_of(call)) == _typed(arguments_of(right))
+            call.is_json and right.is_json and _typed(json.loads(call.arguments)) == _typed(json.loads(right.arguments))
         )
         if not is_same:
             return f"the arguments {quoted(call.arguments)}, in place of {quoted(right.arguments)}"

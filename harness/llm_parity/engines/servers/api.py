@@ -1,6 +1,5 @@
 """Sends a workload's requests to a server's OpenAI routes."""
 
-import json
 import re
 import uuid
 from collections.abc import Callable
@@ -153,7 +152,7 @@ class Sender:
             answers.prompts.append(first.prompt_ids or first.prompt_tokens or "")
             message = first.choices[0].message
             # A call that max_tokens cut off cannot be sent back: llama.cpp answers with an internal error.
-            if (message.calls or message.reasoning) and all(_is_json(call.arguments) for call in message.calls):
+            if (message.calls or message.reasoning) and all(call.is_json for call in message.calls):
                 answers.prompts.append(self._tokenised(index, next_chat(request.body, message)))
 
 
@@ -161,11 +160,3 @@ def _words_of(refusal: Refused) -> str:
     text = secrets.scrub(refusal.reply[:4096].decode(errors="replace"))
     message = re.search(r'"message":\s*"((?:[^"\\]|\\.)*)', text)
     return text_of(message[1].replace('\\"', '"') if message else text)[:240].strip() or f"HTTP {refusal.status}"
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

@@ -95,6 +95,7 @@ def _fitted(numbers: list[_Number], residuals: Callable[[list[list[Hypothesis]]]
     tried: dict[_Number, dict[float, float]] = {number: {number.stated: 1.0} for number in numbers}
 
     def evaluate(points: list[tuple[_Number, float]]) -> None:
+        points = [(number, value) for number, value in dict.fromkeys(points) if value not in tried[number]]
         for (number, value), residual in zip(points, residuals([n.hypotheses_at(v) for n, v in points]), strict=True):
             tried[number][value] = residual
 
@@ -109,7 +110,7 @@ def _fitted(numbers: list[_Number], residuals: Callable[[list[list[Hypothesis]]]
     for _ in range(_ZOOMS if numbers else 0):
         evaluate([(number, value) for number in numbers for value in _beside(best(number), sorted(tried[number]))])
     rounded = {number: [float(f"{best(number):.{digits}g}") for digits in (1, 2, 3, 4)] for number in numbers}
-    evaluate([(number, value) for number in numbers for value in dict.fromkeys(rounded[number])])
+    evaluate([(number, value) for number in numbers for value in rounded[number]])
     fitted = []
     for number in numbers:
         as_good = (value for value in rounded[number] if tried[number][value] <= _AS_GOOD * tried[number][best(number)])
