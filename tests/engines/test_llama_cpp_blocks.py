@@ -44,9 +44,20 @@ def serving_scaled(model, module, folder, by=1.02):
 def test_a_healthy_server_passes_and_its_last_block_2_percent_too_large_is_named(on_llama_cpp, llama, tmp_path):
     healthy = on_llama_cpp(llama, scenario="standard", require="layers,layer-logits")
     assert (healthy.verdict, healthy.coverage.level) == ("pass", "blocks"), healthy.errors
-    assert said(healthy, "untapped-run")
+    assert said(healthy, "untapped-run") and "the prefix cache" in healthy.coverage.paths
     faulty = on_llama_cpp(llama, engine_arg=serving_scaled(llama, "blk.3.ffn_down", tmp_path))
     assert (faulty.verdict, faulty.first_fault) == ("diverged", "model.layers.3.mlp")
+
+
+@engine
+@slow
+@pytest.mark.parametrize("scenario", ["prefix-cache", "multi-turn"])
+def test_the_prompt_cache_is_used_as_the_server_is_set(on_llama_cpp, llama, scenario):
+    first, again = (on_llama_cpp(llama, scenario=scenario) for _ in range(2))
+    assert (first.verdict, first.coverage.level) == ("pass", "blocks"), first.findings
+    assert (again.verdict, said(again, "path-taken")) == ("pass", said(first, "path-taken"))
+    without = on_llama_cpp(llama, scenario=scenario, engine_arg={"cache_prompt": False})
+    assert (without.verdict, without.checks["scenario"]) == ("inconclusive", "not-run")
 
 
 def slots_read(folder, batch, *tokens_of_graphs):
@@ -71,7 +82,18 @@ def test_a_call_goes_to_the_request_with_its_tokens_and_a_try_to_none():
         return Graph([Row(slot, position, token, 0) for position, token in enumerate(tokens)])
 
     ran = [call(0, [1, 2, 9]), call(1, [1, 2, 3]), call(0, [1, 2]), call(1, [1, 2])]
-    assert [owners[0] for owners in traces.owners_of_rows(ran, [[1, 2], [1, 2, 3], [1, 2]])] == [-1, 1, 0, 2]
+    prompts = [[1, 2], [1, 2, 3], [1, 2]]
+    assert [owners[0] for owners in traces.owners_of_rows(ran, prompts, prompts)] == [-1, 1, 0, 2]
+
+
+def test_a_call_that_begins_in_the_cache_is_told_from_a_decode_step():
+    def step(start, *tokens):
+        return Graph([Row(0, start + at, token, at == len(tokens) - 1) for at, token in enumerate(tokens)])
+
+    first_turn, next_turn, other_ending = [step(0, 1, 2), step(2, 3)], [step(3, 4, 5), step(5, 6)], [step(1, 7)]
+    prompts, sequences = [[1, 2], [1, 2, 3, 4, 5], [1, 7]], [[1, 2, 3], [1, 2, 3, 4, 5, 6], [1, 7]]
+    owners = traces.owners_of_rows([*first_turn, *next_turn, *other_ending], prompts, sequences)
+    assert owners == [[0, 0], [0], [1, 1], [1], [2]]
 
 
 def test_a_shim_that_wrote_nothing_or_met_another_layout_says_so(tmp_path):

@@ -169,22 +169,25 @@ def test_a_server_under_pressure_and_in_conversation(check, small, scenario, wor
 
 
 @pytest.mark.slow
-def test_a_server_is_compared_by_its_outputs(cli, small, tmp_path):
+@pytest.mark.parametrize("compared", ["blocks", "outputs"])
+def test_a_server_is_compared_by_its_blocks_and_a_url_by_its_outputs(cli, url_of, small, tmp_path, compared):
     program("llama-server")
+    server = "llama.cpp" if compared == "blocks" else url_of(small, engine="llama.cpp")
+    out = tmp_path / "run"
     ran = cli(
         "compare",
         small,
         "--engine",
         "transformers",
         "--other-engine",
-        "llama.cpp",
+        server,
         "--dtype",
         "float16",
         "--max-tokens",
         4,
         "--out",
-        tmp_path,
+        out,
     )
-    second = llm_parity.load_report(tmp_path).cases[1]
-    assert (second.evidence.comparison.compared, second.evidence.comparison.identical) == ("outputs", False)
+    second = llm_parity.load_report(out).cases[1]
+    assert (second.evidence.comparison.compared, second.evidence.comparison.identical) == (compared, False)
     assert ran.code == 0, ran.text

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from llm_parity.checks.limits import PIXEL_LEVELS, TIMES_NEARER, Limits, is_within
 from llm_parity.checks.result import CheckResult
 from llm_parity.checks.stages import check_stages
-from llm_parity.checks.text import Tokenizer, shared_length
+from llm_parity.checks.text import Tokenizer
 from llm_parity.measure.images import ImageMeasurements, WrongPositions
 from llm_parity.measure.pixels import PixelError
 from llm_parity.records.coverage import Gap, Plan
@@ -13,6 +13,7 @@ from llm_parity.records.finding import Finding, error, first_of_each_code, info
 from llm_parity.records.images import IMAGES, PROCESSOR
 from llm_parity.records.measurements import Block
 from llm_parity.records.symptoms import symptom_of
+from llm_parity.records.workload import shared_length
 
 _AXES = ("time", "height", "width")
 _SHOWN_TOKENS = 6

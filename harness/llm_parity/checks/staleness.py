@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from llm_parity.records.finding import Finding, error, listing
 from llm_parity.records.trace import Generated, Reload
-from llm_parity.records.workload import Workload
+from llm_parity.records.workload import Workload, shared_length
 
 
 def stale_tensors(reload: Reload, wrong: set[str]) -> Iterator[Finding]:
@@ -28,7 +28,7 @@ def stale_prefix(workload: Workload, completions: list[Generated], failing: list
     for index in failing:
         request, cached = workload.requests[index], completions[index].cached_tokens or 0
         shared = [
-            _shared_length(request.token_ids, (*other.token_ids, *completions[at].token_ids))
+            shared_length(request.token_ids, (*other.token_ids, *completions[at].token_ids))
             for at, other in enumerate(workload.requests)
             if at != index and other.schedule.batch <= request.schedule.batch and other.adapter == request.adapter
         ]
@@ -44,8 +44,3 @@ def stale_prefix(workload: Workload, completions: list[Generated], failing: list
             f"The prefix cache is stale: request {index} got {cached} tokens from it that were computed with {source}."
         )
         yield error("logits", "stale-prefix-cache", text).but(is_cause=True), index
-
-
-def _shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
-    differing = (at for at, (token, other) in enumerate(zip(first, second, strict=False)) if token != other)
-    return next(differing, min(len(first), len(second)))

@@ -1,6 +1,6 @@
 """Text going in: tokenisation, added tokens, BOS, the chat template, and the stop tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from llm_parity.checks.result import CheckResult
@@ -16,6 +16,7 @@ from llm_parity.records.finding import (
 )
 from llm_parity.records.symptoms import symptom_of
 from llm_parity.records.trace import Remedies, TextQuery, TextReply
+from llm_parity.records.workload import shared_length
 
 _BEFORE, _SHOWN = 16, 100
 TOOLS_IN_ORDER = "Give each tool a name, a description and parameters, in that order."
@@ -122,11 +123,6 @@ def _mismatch(
     ours, theirs = (f"{ids[at : at + 6]} ({tokenizer.decode(ids[at : at + 6])!r})" for ids in (got, wanted))
     text = f"From token {at} of {what}, the engine has {ours}, and the reference {theirs}. {remedy}"
     return error("text", code, text)
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 def _stops(reply: TextReply, tokenizer: Tokenizer, remedies: Remedies) -> Iterator[Finding]:

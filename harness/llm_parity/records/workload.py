@@ -1,6 +1,6 @@
 """What an engine is asked to do: requests, and the conditions that they run under."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
@@ -181,3 +181,8 @@ class Workload(Record):
     @property
     def adapters(self) -> list[int]:
         return sorted({request.adapter for request in self.requests if request.adapter is not None})
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))

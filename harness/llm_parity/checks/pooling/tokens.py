@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from llm_parity.checks.result import CheckResult, not_run
-from llm_parity.checks.text import Tokenizer, shared_length
+from llm_parity.checks.text import Tokenizer
 from llm_parity.measure.pooling import PooledText, PoolingMeasurements
 from llm_parity.records.finding import Finding, error, first_of_each_code
 from llm_parity.records.symptoms import symptom_of
+from llm_parity.records.workload import shared_length
 
 _SHOWN_TOKENS = 6
 

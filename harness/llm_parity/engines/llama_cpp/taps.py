@@ -83,12 +83,12 @@ class TappedServer(LoadedServer):
         with cache.scratch() as folder:
             with self._shim.recording([*map(self._selectors.__getitem__, taps), *self._of_any_graph], folder):
                 outputs = super().generate(workload, vocabulary)
-            pairs = zip(workload.requests, outputs, strict=True)
-            sequences = [[*asked.token_ids, *output.token_ids[:-1]] for asked, output in pairs]
+            prompts = [list(asked.token_ids) for asked in workload.requests]
+            sequences = [prompt + output.token_ids[:-1] for prompt, output in zip(prompts, outputs, strict=True)]
             keys = {key: number for number, key in enumerate([*(tap.key for tap in taps), LOGITS])}
             try:
                 graphs = _graphs_in(folder, len(taps))
-                owners = traces.owners_of_rows(graphs, sequences)
+                owners = traces.owners_of_rows(graphs, prompts, sequences)
                 traces.write_trace(graphs, owners, keys, self._form, folder, request)
             except (ProbeFailure, ValueError) as problem:  # The shim writes less than it says on a full disk.
                 traces.write_problem(str(problem), request)

@@ -16,13 +16,14 @@ class RowForm:
     sums_in_16_bits: bool
 
 
-def owners_of_rows(graphs: list[Graph], sequences: list[list[int]]) -> list[list[int]]:
+def owners_of_rows(graphs: list[Graph], prompts: list[list[int]], sequences: list[list[int]]) -> list[list[int]]:
     """Return each row's request, or -1. Its tokens tell it, since requests with equal tokens have equal rows.
 
-    A slot's rows from one position 0 to the next are one call. Some calls are tries whose reply was not used.
+    A call begins at position 0, or after the tokens that its slot has cached. Some are tries whose reply was not used.
     """
     calls: list[list[int]] = []
     current: dict[int, int] = {}
+    may_be_over: dict[int, int] = {}
     call_of_rows: list[list[int]] = []
     for graph in graphs:
         call_of_rows.append([])
@@ -30,6 +31,12 @@ def owners_of_rows(graphs: list[Graph], sequences: list[list[int]]) -> list[list
             if row.position == 0 or row.slot not in current:
                 current[row.slot] = len(calls)
                 calls.append([])
+            elif may_be_over[row.slot]:
+                cached = calls[current[row.slot]][: row.position]
+                if _ends_in_a_prompt([*cached, row.token], prompts, sequences):
+                    current[row.slot] = len(calls)
+                    calls.append(cached)
+            may_be_over[row.slot] = row.has_logits
             calls[current[row.slot]][row.position :] = [row.token]  # A rejected draft's row comes again.
             call_of_rows[-1].append(current[row.slot])
     owners: dict[int, int] = {}
@@ -40,6 +47,13 @@ def owners_of_rows(graphs: list[Graph], sequences: list[list[int]]) -> list[list
             if (call := next(fitting, None)) is not None:
                 owners[call] = request
     return [[owners.get(call, -1) for call in of_graph] for of_graph in call_of_rows]
+
+
+def _ends_in_a_prompt(tokens: list[int], prompts: list[list[int]], sequences: list[list[int]]) -> bool:
+    """A decode step wins, since a later turn's prompt holds the reply that an earlier turn decodes."""
+    count = len(tokens)
+    fitting = [prompt for prompt, sequence in zip(prompts, sequences, strict=True) if sequence[:count] == tokens]
+    return bool(fitting) and all(len(prompt) >= count for prompt in fitting)
 
 
 def write_trace(

@@ -1,6 +1,7 @@
 """llama.cpp's server, by its native API."""
 
 import re
+from dataclasses import dataclass
 from typing import Any, Self
 
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
@@ -8,13 +9,23 @@ from llm_parity.engines.servers.client import Client, Refused
 from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, number, text_of, token_ids
 from llm_parity.records.api import NEUTRAL, ApiRequest, SamplerDesign
 from llm_parity.records.trace import ApiBehaviour, Generated
-from llm_parity.records.workload import Request
+from llm_parity.records.workload import Request, shared_length
 
 _BROKEN_TEXT = re.compile(rb"Failed to parse input|does not match the expected [\w -]+ format")
 _NO_ANSWER = "llama.cpp gives no answer where its own text is not valid UTF-8"
 _SEEDS = 8
+_LEAST_CACHED = 32  # Requests for one slot run in turn, which a few shared tokens are not worth.
 _SAMPLERS = ("temperature", "top_k", "top_p", "min_p")
 _OWN_NAMES = {"repetition_penalty": "repeat_penalty"}
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """The request that last ran in a slot, whose tokens are still in its KV cache."""
+
+    salt: str
+    batch: int
+    tokens: tuple[int, ...]
 
 
 class LlamaServer(Dialect):
@@ -28,6 +39,12 @@ class LlamaServer(Dialect):
     )
     lacks, may_lack = ("structured_outputs", "min_tokens"), ()
 
+    def __init__(
+        self, client: Client, version: object = None, own_model: object = None, context: object = None
+    ) -> None:
+        super().__init__(client, version, own_model, context)
+        self._slots: dict[int, _Slot] = {}
+
     @classmethod
     def detect(cls, client: Client) -> Self | None:
         props = client.optional("/props")
@@ -37,12 +54,12 @@ class LlamaServer(Dialect):
             client, props.get("build_info"), props.get("model_path"), props["default_generation_settings"].get("n_ctx")
         )
 
-    def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
+    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
         """Run a request.
 
         llama.cpp gives no answer where its own text is not valid UTF-8. Such a request is asked in another way.
         """
-        if completion := self._ask(request, model):
+        if completion := self._ask(request, model, salt):
             return completion
         if request.sampling.is_greedy:
             self.notes.add(f"{_NO_ANSWER}, so some requests were run a token at a time.")
@@ -77,7 +94,18 @@ class LlamaServer(Dialect):
                 return Generated(ids, None, top, "stop")
         return Generated(ids, None, top, "length")
 
-    def _ask(self, request: Request, model: Listed, **more: object) -> Generated | None:
+    def _cache_options(self, request: Request, salt: str) -> dict[str, object]:
+        """llama.cpp has no `cache_salt`, so its cache is used only in a slot that an earlier batch has filled."""
+        shared = {
+            number: shared_length(slot.tokens, request.token_ids)
+            for number, slot in self._slots.copy().items()
+            if salt and slot.salt == salt and slot.batch < request.schedule.batch
+        }
+        if max(shared.values(), default=0) < _LEAST_CACHED:
+            return {"cache_prompt": False}
+        return {"id_slot": max(shared, key=shared.__getitem__)}
+
+    def _ask(self, request: Request, model: Listed, salt: str = "", **more: object) -> Generated | None:
         body = {
             "model": model.name,
             "prompt": list(request.token_ids),
@@ -88,7 +116,7 @@ class LlamaServer(Dialect):
             "stop": list(request.task.stop),
             "n_probs": 20,
             "return_tokens": True,
-            "cache_prompt": False,
+            **self._cache_options(request, salt),
         }
         # ignore_eos is not sent: llama.cpp meets it by banning the token, which changes what is greedy.
         try:
@@ -104,7 +132,10 @@ class LlamaServer(Dialect):
             candidates = steps.pop(0)["top_logprobs"] if steps and steps[0]["id"] == token else []
             top.append(logprobs((item["id"], item["logprob"]) for item in candidates))
         finish = "length" if reply.get("stop_type") == "limit" else "stop"
-        return Generated(ids, text_of(reply["content"]), top, finish)
+        if "id_slot" in reply:
+            self._slots[int(reply["id_slot"])] = _Slot(salt, request.schedule.batch, (*request.token_ids, *ids))
+        cached = (reply.get("timings") or {}).get("cache_n")
+        return Generated(ids, text_of(reply["content"]), top, finish, None if cached is None else int(cached))
 
     def api_body(self, request: ApiRequest, body: dict[str, Any], name: str) -> dict[str, Any]:
         names = {} if request.feature == "replay" else _OWN_NAMES
