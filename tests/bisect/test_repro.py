@@ -12,6 +12,7 @@ from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.records.report import EngineIdentity
+from suites.variants import rewrite
 
 BLOCK = "model.layers.1.mlp"
 FAULTS = [Fault("numeric", BLOCK), Fault("numeric", ""), Fault("text", "tokenizer"), Fault("crashed", "KeyError")]
@@ -51,6 +52,10 @@ def test_an_argument_stays_data(session, tiny_model):
     assert hostile not in script
 
 
+def add_head(tensors):
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+
 @pytest.mark.engine
 @pytest.mark.slow
 @pytest.mark.parametrize("options", CASES, ids=str)
@@ -58,6 +63,8 @@ def test_the_script_finds_no_fault_in_a_healthy_engine(session, small, tmp_path,
     session.engines.close()
     if options == {"scenario": "adapter-reload"}:  # With its prefix cache, vLLM is not healthy there: vllm#42125.
         options = options | {"engine_arg": {"enable_prefix_caching": False}}
+    if options == {"scenario": "weight-reload"}:  # On some CPUs, vLLM does not pack a tied head again.
+        small = rewrite(small, tmp_path / "untied", add_head, {"tie_word_embeddings": False})
     script = script_for(session, small, FAULTS[0], prompts=["Bread rises"], **options)
     (tmp_path / "repro.py").write_text(script)
     assert subprocess.run([sys.executable, "repro.py"], cwd=tmp_path, timeout=600).returncode == 0
