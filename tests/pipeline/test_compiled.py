@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -47,7 +48,8 @@ def test_the_logits_are_equal_bit_for_bit_with_and_without_the_probes(session, s
     assert engine.runner.identity.compiled and pairing.from_cache
     assert traces[1].recorded(pairing.taps) == pairing.taps
     assert [output.top for output in untouched] == [output.top for output in traces[1].completions]
-    assert torch.equal(*(trace.ranks[0].read(LOGITS, slice(None)) for trace in traces))
+    rows = np.arange(len(traces[0].ranks[0].logit_rows))
+    assert len(rows) and torch.equal(*(trace.ranks[0].read(LOGITS, rows) for trace in traces))
 
 
 def test_a_fault_in_both_modes_is_narrowed_to_its_block_by_an_eager_run(check, small, dialled):
