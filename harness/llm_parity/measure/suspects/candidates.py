@@ -163,4 +163,7 @@ def _rope_settings(config: Any) -> dict[Path, dict[str, Any]]:
 
 @functools.cache
 def _defaults(kind: Any) -> dict[str, Any]:
-    return {} if kind.has_no_defaults_at_init else vars(kind())
+    try:
+        return vars(kind())
+    except (TypeError, ValueError):  # Some classes have no defaults.
+        return {}
