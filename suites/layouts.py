@@ -3,7 +3,7 @@
 import torch
 
 from llm_parity.checkpoints.writer import write_json
-from suites.variants import built, rewrite, shallow
+from suites.variants import add_head, built, rewrite, shallow
 
 LAYERS = range(4)
 
@@ -41,12 +41,8 @@ def _gemma3(table):
     _head_norms(table, mean=0)
 
 
-def _untied(table):
-    table["lm_head.weight"] = table["model.embed_tokens.weight"].clone()
-
-
 def _phi3(table):
-    _untied(table)
+    add_head(table)
     for prefix in (f"model.layers.{layer}" for layer in LAYERS):
         for joined, parts in (
             ("self_attn.qkv", "self_attn.q self_attn.k self_attn.v"),
@@ -58,7 +54,7 @@ def _phi3(table):
 
 
 def _mixtral(table):
-    _untied(table)
+    add_head(table)
     for layer in LAYERS:
         moe = f"model.layers.{layer}.block_sparse_moe"
         table[f"{moe}.gate.weight"] = _seeded((4, 576), 0, 0.1, layer)

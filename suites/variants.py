@@ -44,6 +44,10 @@ def rewrite(source, folder, tensors=None, config=None, file="model.safetensors",
     return folder
 
 
+def add_head(table):
+    table["lm_head.weight"] = table["model.embed_tokens.weight"].clone()
+
+
 def shallow(source=SMOL, layers=(0, 1, 2, 29)):
     """Some of a model's trained layers. Its text is poor, but its numbers are a real model's, and it is quick."""
     marker, depth = ("h.", "n_layer") if "gpt2" in source else ("model.layers.", "num_hidden_layers")

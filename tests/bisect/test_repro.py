@@ -12,7 +12,7 @@ from llm_parity.pipeline.case import prepare_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.records.report import EngineIdentity
-from suites.variants import rewrite
+from suites.variants import add_head, rewrite
 
 BLOCK = "model.layers.1.mlp"
 FAULTS = [Fault("numeric", BLOCK), Fault("numeric", ""), Fault("text", "tokenizer"), Fault("crashed", "KeyError")]
@@ -50,10 +50,6 @@ def test_an_argument_stays_data(session, tiny_model):
     script = script_for(session, tiny_model, FAULTS[0], engine_arg={"served_model_name": hostile})
     assert repr(hostile) in script
     assert hostile not in script
-
-
-def add_head(tensors):
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
 
 
 @pytest.mark.engine
