@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoTokenizer
 
 import llm_parity
 from llm_parity.checkpoints import formats
@@ -14,10 +16,14 @@ from llm_parity.checkpoints.find import find
 from llm_parity.engines.llama_cpp import graphs, traces
 from llm_parity.engines.llama_cpp.graphs import Graph, Row
 from llm_parity.engines.protocol import ProbeFailure
+from llm_parity.pipeline.case import load_engine, prepare_case
+from llm_parity.pipeline.planning.cases import plan
+from llm_parity.pipeline.planning.options import Options
 from llm_parity.records import bisection
 from suites.architectures.converting import converted, seeded_in_ascii, with_scaled_block
 from suites.findings import said
-from tests import planted
+from suites.variants import rewrite
+from tests import planted, tiny
 from tests.needs import program
 
 engine, slow = pytest.mark.engine, pytest.mark.slow
@@ -47,6 +53,21 @@ def test_a_healthy_server_passes_and_its_last_block_2_percent_too_large_is_named
     assert said(healthy, "untapped-run") and "the prefix cache" in healthy.coverage.paths
     faulty = on_llama_cpp(llama, engine_arg=serving_scaled(llama, "blk.3.ffn_down", tmp_path))
     assert (faulty.verdict, faulty.first_fault) == ("diverged", "model.layers.3.mlp")
+
+
+@engine
+def test_blocks_are_read_though_the_model_would_write_invalid_utf8(session, tmp_path):
+    model = tiny.write("llama", tmp_path / "model", tie_word_embeddings=False)
+
+    def prefer_lone_bytes(table):
+        head = table["lm_head.weight"]
+        lone_bytes = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids(["þ", "ÿ"])
+        head[lone_bytes] = torch.stack([1000 * head[1], -1000 * head[1]])
+
+    program("llama-server")
+    (case,) = plan(rewrite(model, tmp_path / "copy", prefer_lone_bytes), Options(engine="llama.cpp", scenario="plain"))
+    loaded = load_engine(session, prepare_case(session, case))
+    assert loaded.taps is not None, loaded.why_no_taps
 
 
 @engine

@@ -18,6 +18,7 @@ from llm_parity.system import cache
 _LOGITS = Selector("named", "result_output")
 _FLASH_ATTENTION = Selector("operator", "FLASH_ATTN_EXT")
 _SHORT_PROMPT = [1, 2, 3]
+_ONE_LETTER = "root ::= [a-z]"  # llama.cpp gives no answer where its own text is not valid UTF-8.
 
 
 def layout_to_tap(deployment: Deployment) -> Layout:
@@ -45,8 +46,8 @@ class TappedServer(LoadedServer):
         with cache.scratch() as folder:
             selectors = [*self._selectors.values(), _FLASH_ATTENTION]
             with shim.recording([*selectors, *self._of_any_graph], folder):
-                body = {"prompt": _SHORT_PROMPT, "n_predict": 1, "cache_prompt": False, "stream": True}
-                self._client.post("/completion", body)  # A stream is answered whatever its text.
+                body = {"prompt": _SHORT_PROMPT, "n_predict": 1, "cache_prompt": False, "grammar": _ONE_LETTER}
+                self._client.post("/completion", body)
             graphs = _graphs_in(folder, len(selectors))
         if sum(len(graph.rows) for graph in graphs) != len(_SHORT_PROMPT) or len(selectors) not in graphs[-1].tensors:
             raise ProbeFailure("llama.cpp's graphs are not those of one model with a head that is known")
