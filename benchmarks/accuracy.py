@@ -27,7 +27,7 @@ def run() -> dict[str, str]:
     return {
         "accuracy": _comparison(faults, sound),
         "accuracy-figures": table(["", "Measured"], figures, misses(faults)),
-        "margins": margins(sound),
+        "margins": margins([run.result for run in sound]),
     }
 
 

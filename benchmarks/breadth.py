@@ -19,5 +19,5 @@ def run() -> dict[str, str]:
     return {
         "breadth": by_rule(groups, note),
         "breadth-figures": table(["", "Measured"], [named_first(faults[1::2])], misses(faults)),
-        "breadth-margins": margins(sound),
+        "breadth-margins": margins([run.result for run in sound]),
     }

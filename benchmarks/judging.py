@@ -124,13 +124,13 @@ def misses(faults: list[Run]) -> str:
     return " ".join(f"{label}: {'; '.join(states)}." for label, states in parts if states)
 
 
-def margins(healthy: list[Run]) -> str:
-    dtypes = [name for name in ("bfloat16", "float16", "float32") if any(run.state.dtype == name for run in healthy)]
+def margins(healthy: list[CaseResult]) -> str:
+    dtypes = [name for name in ("bfloat16", "float16", "float32") if any(result.dtype == name for result in healthy)]
 
     def peak(metric: str, dtype: str) -> str:
-        return f"{max(run.result.metrics.get(metric, 0) for run in healthy if run.state.dtype == dtype):.2f}"
+        return f"{max(result.metrics.get(metric, 0) for result in healthy if result.dtype == dtype):.2f}"
 
-    shown = {name: metric for name, metric in METRICS.items() if any(metric in run.result.metrics for run in healthy)}
+    shown = {name: metric for name, metric in METRICS.items() if any(metric in result.metrics for result in healthy)}
     rows = [
         [f"`{metric}`", f"{getattr(Limits(), name):g}", *(peak(metric, dtype) for dtype in dtypes)]
         for name, metric in shown.items()
