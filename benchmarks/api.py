@@ -1,4 +1,4 @@
-"""Healthy runs of the scenarios for a server's API, on real servers. Any verdict but a pass is an alarm."""
+"""Runs of the scenarios for a server's API, on real servers with nothing planted."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,12 +15,14 @@ from llm_parity.pipeline.planning.scope import Scope
 from llm_parity.pipeline.session import Session
 from llm_parity.records.api import FEATURES, ApiRequest, Feature
 from llm_parity.records.case import Case
+from llm_parity.records.known_faults import KNOWN_BUG
 from llm_parity.records.report import CaseResult
 from llm_parity.workloads.api.material import ApiMaterial
 from suites.chat_models import serve_command, sglang_serve, tool_caller, with_template
 from suites.variants import INSTRUCT
 
 _API_ONLY = Scope(text=False, layers=False, weights=False, explain=False)
+_OUTCOMES = ("Pass", "Known bug", "Inconclusive", "Alarm")
 
 
 def _drawn(session: Session, case: Case, feature: Feature, count: int) -> Iterator[Case]:
@@ -49,6 +51,12 @@ def _runs(session: Session, model: Any, counts: dict[Feature, int], **options: A
             yield result
 
 
+def _outcome(result: CaseResult) -> str:
+    if result.verdict in ("pass", "inconclusive"):
+        return result.verdict.capitalize()
+    return "Known bug" if any(finding.code == KNOWN_BUG for finding in result.findings) else "Alarm"
+
+
 def run() -> dict[str, str]:
     model, results = with_template(), {}
     launch = serve_command(model, "hermes")
@@ -73,6 +81,6 @@ def run() -> dict[str, str]:
     results["All"] = [result for group in results.values() for result in group]
     rows: list[list[object]] = []
     for name, group in results.items():
-        counts, alarms = Counter(result.scenario for result in group), sum(result.verdict != "pass" for result in group)
-        rows.append([name, *(counts[feature] for feature in FEATURES), len(group), alarms])
-    return {"api": table(["", *(f"`{feature}`" for feature in FEATURES), "Runs", "Alarms"], rows, hardware())}
+        counts, ends = Counter(result.scenario for result in group), Counter(map(_outcome, group))
+        rows.append([name, *(counts[feature] for feature in FEATURES), *(ends[outcome] for outcome in _OUTCOMES)])
+    return {"api": table(["", *(f"`{feature}`" for feature in FEATURES), *_OUTCOMES], rows, hardware())}

@@ -79,6 +79,14 @@ def test_sglang(architecture, mistake, tmp_path):
     assert error(top, folder, {}) > 10 * error(top, folder, mistake)
 
 
+def test_sglang_streams_the_start_of_a_stop_string_with_split_characters():
+    script = Path(__file__).with_name("sglang_stream_alone.py")
+    command = [python_for(Case(model="", engine="sglang"), print), script, seeded("llama")]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True, timeout=300).stdout
+    streamed, whole = json.loads(next(line for line in printed.splitlines() if line.startswith('["')))
+    assert (streamed, whole) == ("to x京", "to ")
+
+
 @contextmanager
 def llama_server(file, flags="--ctx-size 512 --flash-attn off --cache-type-k f32 --cache-type-v f32"):
     command = [find_program(), "--model", file, "--port", str(port := free_port()), *flags.split()]

@@ -18,6 +18,7 @@ from llm_parity.pipeline.planning.options import Options
 from llm_parity.pipeline.session import Session
 from llm_parity.records import bisection
 from llm_parity.records.case import Case
+from llm_parity.records.known_faults import KNOWN_BUG
 from llm_parity.system import hardware
 from suites.architectures.seeded import seeded
 from suites.chat_models import sglang_serve, with_template
@@ -203,6 +204,23 @@ def test_its_server_shows_the_last_token_of_the_vocabulary(check):
 def test_a_wrong_tool_parser_is_named_with_one_that_fits(check):
     result = check(None, launch=sglang_serve(with_template(), "--tool-call-parser", "pythonic"), scenario="tools")
     assert result.verdict == "diverged" and "pythonic" in result.cause.message and "hermes" in result.cause.message
+
+
+@engine
+@slow
+def test_its_stream_sends_the_start_of_a_stop_string_with_split_characters(check):
+    result = check(None, launch=sglang_serve(with_template(), "--tool-call-parser", "hermes"), scenario="streaming")
+    assert result.verdict == "diverged" and all("split characters" in error.where for error in result.errors)
+    assert any(finding.code == KNOWN_BUG for finding in result.findings)
+
+
+@engine
+@slow
+@pytest.mark.skipif(bool(hardware.gpus()), reason="With a GPU, SGLang has its kernels.")
+def test_a_server_that_dies_for_want_of_a_kernel_is_not_blamed(check):
+    result = check(None, launch=sglang_serve(with_template(), "--tool-call-parser", "hermes"), scenario="sampling")
+    (reason,) = [finding.message for finding in result.findings if finding.code == "inconclusive"]
+    assert result.verdict == "inconclusive" and "no PyTorch fallback" in reason and "embedding_gemma2" not in reason
 
 
 _TRAINER = """

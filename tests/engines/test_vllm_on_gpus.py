@@ -117,6 +117,7 @@ def test_a_full_gpu_is_inconclusive(gpus, tiny_model):
         ("RuntimeError: Device string must not be empty", "needs a GPU"),
         ("ERROR [registry.py:9] ModuleNotFoundError: No module named 'torchvision'", "package torchvision"),
         ("WARNING [import_utils.py:9] ModuleNotFoundError: No module named 'deep_gemm'", None),
+        ("Ignore import error when loading gemma: '_OpNamespace' 'sgl_kernel' object has no attribute 'norm'", None),
         ("ModuleNotFoundError: No module named 'vllm._C'", None),
         ("KeyError: 'layers.0.mlp.down_proj.weight'", None),
     ],

@@ -30,7 +30,7 @@ _UNSUPPORTED = re.compile(
 _ERROR_LINE = re.compile(r"\b[\w.]*(?:Error|Exception): .*|^\w+Error$|\berror\b(?!\.?$).*")
 _ENDING = re.compile(r"\w+(Error|Exception)\b|SIG[A-Z]+")
 _KILLS_ITSELF = re.compile(r"hit an exception|Received sigquit|SIGQUIT received")
-_HARMLESS = re.compile(r"WARN|Warning:|\b(INFO|DEBUG)\b")
+_HARMLESS = re.compile(r"WARN|Warning:|\b(INFO|DEBUG)\b|Ignore import error")
 
 
 class EngineFailure(Exception):

@@ -77,6 +77,7 @@ class ServerProcess:
         except BaseException:
             self.stop()
             raise
+        self._end_of_start_up = log.stat().st_size
 
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -100,7 +101,9 @@ class ServerProcess:
                 self._child.process.wait(_SECONDS_TO_END)
         if (code := self._child.process.poll()) is None:
             return None
-        return EngineFailure("crashed", f"The server {how_it_ended(code, self._log)}. {errors_in_log(self._log)}")
+        log, start = self._log, self._end_of_start_up  # It has lived through the errors before that.
+        message = f"The server {how_it_ended(code, log, start)}. {errors_in_log(log, start)}"
+        return EngineFailure.judged("crashed", message, all_errors_in_log(log, start))
 
     def stop(self) -> None:
         self._child.stop()
