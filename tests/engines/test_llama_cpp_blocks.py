@@ -170,6 +170,7 @@ def test_without_a_compiler_the_outputs_are_checked_and_the_report_says_why(on_l
     result = on_llama_cpp(llama)
     assert (result.verdict, result.coverage.level) == ("pass", "outputs")
     assert any("needs a C compiler" in finding.message for finding in result.findings)
+    assert "Layers and weights, which a server's API does not show." in result.coverage.not_covered
 
 
 @engine

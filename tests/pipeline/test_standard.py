@@ -143,7 +143,6 @@ def test_a_fault_that_no_setting_explains_names_none(check, small):
     ("name", "said"),
     [
         ("exact-gelu", 'acts on `hidden_act` "gelu"'),
-        ("no-attention-soft-cap", "ignores `attn_logit_softcapping`"),
         ("lone-chunk-loses-state", "from no recurrent state"),
         ("rslora-ignored", "ignores the adapter's `use_rslora`"),
     ],
@@ -154,6 +153,18 @@ def test_reported_bugs_are_named_with_no_hint(default, name, said):
     assert healthy.verdict == "pass", healthy.findings
     result = default(real.model(), **switched_on(real))
     assert (result.verdict, said in result.cause.message) == ("diverged", True), result.cause
+
+
+@slow
+def test_a_soft_cap_that_rounding_undoes_is_not_covered_and_float32_names_it(default):
+    """The scores of this model are so small that transformers loses most of the cap in bfloat16."""
+    real, key = next(real for real in FAULTS if real.name == "no-attention-soft-cap"), "`attn_logit_softcapping`"
+    healthy = default(real.model(), **switched_off(real))
+    assert healthy.verdict == "pass" and key not in " ".join(healthy.coverage.not_covered)
+    rounded = default(real.model(), **switched_on(real))
+    assert key in (" ".join(rounded.coverage.not_covered) if rounded.verdict == "pass" else rounded.cause.message)
+    exact = default(real.model(), dtype="float32", **switched_on(real))
+    assert exact.verdict == "diverged" and f"ignores {key}" in exact.cause.message
 
 
 @slow

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from llm_parity.checkpoints.layout import Layout
 from llm_parity.checks.applying import run_of
 from llm_parity.checks.scenario import Run, took_path
+from llm_parity.checks.suspects import hidden_by_rounding
 from llm_parity.engines.protocol import Traits
 from llm_parity.measure.captures import Measured
 from llm_parity.records.capture import Answers, Capture
@@ -52,6 +53,9 @@ def with_reach(coverage: Coverage, capture: Capture, answers: Answers, measured:
     ]
     left = [_path_not_taken(name, capture.case.scenario, run, traits) for name in possible if name not in taken]
     not_covered = (*_lengths(measured, answers, longest), *left, *_of_the_engine(answers.plan, measured))
+    if capture.case.dtype != "float32" and (hidden := hidden_by_rounding(measured.numbers.suspects)):
+        keys = listing(f"`{key}`" for key in hidden)
+        not_covered += (f"A misreading of {keys}, which rounding in this dtype would hide. Check in float32 too.",)
     if capture.engine.build == SGLANG_ON_FALLBACKS:
         not_covered += ("The engine's compiled kernels: it ran on its PyTorch fallbacks. Run this on a GPU.",)
     if not answers.api and (unsent := [name for prompt in capture.case.prompts for name in prompt.parameters or ()]):
@@ -116,11 +120,12 @@ def _of_the_engine(plan: Plan, measured: Measured) -> Iterator[str]:
         yield "The HTTP server around the engine. Give its command with --launch, or its URL with --engine."
         yield "Sampling penalties and logit_bias, which are checked on a server only."
     elif not plan.has_layers and not plan.weights:
-        yield (
-            "Layers and weights, which a server's API does not show. Give its command with --launch, "
-            "where it is vLLM, SGLang or llama.cpp; "
+        way_out = (
+            " Give its command with --launch, where it is vLLM, SGLang or llama.cpp; "
             "for a container, run `parity record` inside it (docs/servers.md)."
         )
+        was_launched = bool(measured.traits.inside_checks)
+        yield f"Layers and weights, which a server's API does not show.{'' if was_launched else way_out}"
     if plan.from_cache and measured.layout:
         yield from _unread(plan, measured.layout)
     if measured.layout and measured.layout.towers:

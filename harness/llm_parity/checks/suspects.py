@@ -60,6 +60,18 @@ def followed_suspects(fits: list[SuspectFit], faulty: Collection[str], limits: L
     return chosen
 
 
+def hidden_by_rounding(fits: list[SuspectFit]) -> list[str]:
+    """Return the keys that the engine seems to misread, where the same-dtype reference seems to as well."""
+    slopes = [(fit.suspect, slope_of(fit.projections)) for fit in fits if fit.suspect.code == "config-misread"]
+    hidden = (
+        suspect.subject
+        for suspect, slope in slopes
+        if slope.value >= max(fixed.SUSPECT_SLOPES[0], fixed.SUSPECT_SIGMAS * slope.standard_error)
+        and slope.value - slope.control < fixed.LEAST_SLOPE_BEYOND_ROUNDING
+    )
+    return list(dict.fromkeys(hidden))
+
+
 def _steps(followed: Followed) -> set[tuple[str, str, str | None]]:
     return {(projection.name, projection.kind, projection.step) for projection in followed.projections}
 
