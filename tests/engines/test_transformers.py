@@ -5,6 +5,7 @@ import pytest
 import llm_parity
 from suites.architectures.seeded import seeded
 from suites.findings import said
+from suites.variants import shallow
 from tests.own_code import with_own_code
 from tests.pipeline.test_healthy import passes
 from tests.planted import ENVIRONMENT
@@ -33,6 +34,13 @@ def generate(check, small):
 )
 def test_other_kernels_and_caches_pass(generate, arguments):
     assert passes(generate(engine_arg=arguments)).coverage.level == "blocks"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=slow)])
+def test_the_noise_floor_has_the_scores_that_eager_attention_rounds(generate, dtype):
+    """SmolLM2's layers 7 and 8 have large scores. Against a fused kernel's floor, they are past the limit."""
+    model, eager = shallow(layers=tuple(range(9))), {"attn_implementation": "eager"}
+    assert passes(generate(model, dtype=dtype, engine_arg=eager)).metrics["block_score"] < 1.5
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,10 @@ def test_a_full_gpu_is_inconclusive(gpus, tiny_model):
         ("ImportError: libcudart.so.13: cannot open shared object file", "this driver's CUDA"),
         ("RuntimeError: Device string must not be empty", "needs a GPU"),
         ("ERROR [registry.py:9] ModuleNotFoundError: No module named 'torchvision'", "package torchvision"),
+        (
+            "ValueError: Hugging Face Hub is in offline mode. Download the kernel while online first",
+            "use_kernels=false",
+        ),
         ("WARNING [import_utils.py:9] ModuleNotFoundError: No module named 'deep_gemm'", None),
         ("Ignore import error when loading gemma: '_OpNamespace' 'sgl_kernel' object has no attribute 'norm'", None),
         ("ModuleNotFoundError: No module named 'vllm._C'", None),

@@ -37,6 +37,8 @@ class EngineConfig:
     """It quantises weights to NF4 with bitsandbytes as it loads them."""
     quantised_kv_dtype: str | None = None
     """None where the KV cache has 16 bits or more."""
+    eager_attention: bool = False
+    """It runs transformers' eager attention, which rounds the scores to the dtype. A fused kernel does not."""
     speculative_method: str | None = None
     speculative_tokens: int = 0
     gpu_memory_share: float | None = None

@@ -45,6 +45,9 @@ _SIGNS = {
     r"(?i)out of memory|OutOfMemory|Cannot allocate memory|Free memory on device": _ROOM,
     r"less than desired CPU memory utilization": "Free some memory, or lower --gpu-memory-utilization.",
     r"No space left|Disk quota exceeded": "Free some space (`parity cache prune`), or use another disk (PARITY_CACHE).",
+    r"Download the kernel while online": (
+        "transformers cannot get its kernels from the hub. Go online, or add --engine-arg use_kernels=false."
+    ),
     r"429 (Client Error|Too Many Requests)|LocalEntryNotFoundError|couldn't connect to 'http|GatedRepoError": (
         "The engine could not read the model from the hub. Try again, or set HF_HUB_OFFLINE=1 to use the download."
     ),

@@ -40,6 +40,8 @@ class ReferenceSpec:
     caches: Caches = field(default_factory=dict)
     is_merged: bool = False
     """`weights` are a base with an adapter merged in."""
+    eager_attention: bool = False
+    """The engine runs it, so the same-dtype reference does."""
 
     @property
     def layout(self) -> Layout | None:

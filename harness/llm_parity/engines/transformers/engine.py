@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from llm_parity.engines.config import EngineConfig
 from llm_parity.engines.probed.engine import ProbedEngine
 from llm_parity.engines.protocol import Deployment, Traits
 from llm_parity.errors import InputError, did_you_mean
@@ -44,6 +45,10 @@ class TransformersEngine(ProbedEngine):
         reads_gguf=False,
         free_gpu_share=0.0,
     )
+
+    @staticmethod
+    def read_config(arguments: dict[str, Any]) -> EngineConfig:
+        return EngineConfig(eager_attention=arguments.get("attn_implementation") == "eager")
 
     @classmethod
     def validate(cls, case: Case) -> None:

@@ -105,7 +105,8 @@ class LayerwiseModel:
         """Return a model for this config, with its buffers and without weights."""
         spec, text = self._spec, config.get_text_config()
         # Left to itself, transformers takes SDPA where the model allows it. That would ignore a soft-cap.
-        options = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+        is_eager = getattr(text, "attn_logit_softcapping", None) or (spec.eager_attention and self.is_same_dtype)
+        options = {"attn_implementation": "eager"} if is_eager else {}
         options |= {"experts_implementation": "eager"}
         with init_empty_weights(include_buffers=False):
             model = auto_class(config, spec.model.task).from_config(

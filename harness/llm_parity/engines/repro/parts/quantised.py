@@ -62,7 +62,7 @@ def load_decoded(
     with torch.device("meta"):
         model_class = type(auto.from_config(config, trust_remote_code=trust_remote_code))
     model = model_class.from_pretrained(
-        None, config=config, state_dict=tensors, dtype=dtype, attn_implementation="eager"
+        None, config=config, state_dict=tensors, dtype=dtype, attn_implementation="eager", use_kernels=False
     )
     for key, (module, _, scheme) in matrices.items():
         if rounds_inputs and scheme.activations:

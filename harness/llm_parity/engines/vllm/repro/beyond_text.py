@@ -45,6 +45,7 @@ def for_images(repro: ReproCase, arguments: dict[str, Any]) -> Script:
     return data, [
         *main,
         "processor = AutoProcessor.from_pretrained(MODEL, **OPTIONS)",
-        "models = [AutoModelForImageTextToText.from_pretrained(MODEL, dtype=dtype, **OPTIONS) for dtype in dtypes]",
+        "load = AutoModelForImageTextToText.from_pretrained",
+        "models = [load(MODEL, dtype=dtype, use_kernels=False, **OPTIONS) for dtype in dtypes]",
         f"sys.exit(any([image_faults(llm, request, processor, models, {limits}) for request in REQUESTS]))",
     ]

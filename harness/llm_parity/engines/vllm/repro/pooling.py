@@ -18,7 +18,7 @@ def pooled(llm: LLM, task: str, inputs: list[Any]) -> torch.Tensor:
 
 
 def expected(model: str, task: str, inputs: list[Any], dtype: torch.dtype, **options: Any) -> torch.Tensor:
-    options |= {"device": "cpu", "model_kwargs": {"dtype": dtype}}
+    options |= {"device": "cpu", "model_kwargs": {"dtype": dtype, "use_kernels": False}}
     if task == "embed":
         return SentenceTransformer(model, **options).encode(inputs, convert_to_tensor=True).float()
     scores = CrossEncoder(model, **options).predict(inputs, apply_softmax=task == "classify", convert_to_tensor=True)
