@@ -26,6 +26,7 @@ PARTS = (
     "live",
     "quantised",
     "reports",
+    "gpu",
 )
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -56,7 +56,7 @@ def decide(
     merging = sources.reference_adapter if not sources.adapters else None
     trust, dtype = case.trust_remote_code, case.dtype or "bfloat16"
     parts: list[object] = [model.fingerprint, case.reference_format, merging and merging.fingerprint, trust, dtype]
-    parts.append(eager := config.eager_attention)
+    parts.append(eager := config.eager_attention and dtype != "float32")
     fp32 = ReferenceSpec(model, weights, engine_weights, dtype, "", trust_remote_code=trust, eager_attention=eager)
     if merging:
         size = adapter_keys.vocabulary_size(merging, model)

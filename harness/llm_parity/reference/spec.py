@@ -41,7 +41,7 @@ class ReferenceSpec:
     is_merged: bool = False
     """`weights` are a base with an adapter merged in."""
     eager_attention: bool = False
-    """The engine runs it, so the same-dtype reference does."""
+    """The engine runs it in 16 bits, so the same-dtype reference does."""
 
     @property
     def layout(self) -> Layout | None:

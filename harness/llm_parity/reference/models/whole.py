@@ -39,11 +39,8 @@ class WholeReference:
         options = {"config": config, "dtype": dtype, "output_loading_info": True}
         options["use_kernels"] = False  # Kernels from the hub are what is checked, and never the reference.
         # Eager attention overflows in float16, as an engine's kernel does not. But SDPA would ignore a soft-cap.
-        if (
-            dtype.itemsize > 2
-            or spec.eager_attention
-            or getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        ):
+        has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        if dtype.itemsize > 2 or has_soft_cap or spec.eager_attention:
             options["attn_implementation"] = "eager"
         files = spec.weights.checkpoint if isinstance(spec.weights, FileWeights) else None
         with torch.random.fork_rng(devices=[]):
