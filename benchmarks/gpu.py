@@ -108,9 +108,8 @@ def run() -> dict[str, str]:
     with Session() as session, cache.scratch() as folder, cache.scratch() as wide:
         session.limits = Limits()
         results = [(trial, run_trial(session, trial, folder / "faults.json")) for trial in trials(wide)]
-    return tables(
-        results, f"On transformers {results[0][1].engine.version} and torch {torch.__version__}. {hardware()}"
-    )
+    versions = f"On transformers {results[0][1].engine.version} and torch {torch.__version__}."
+    return tables(results, f"{versions} {hardware()}")
 
 
 def tables(results: list[tuple[Trial, CaseResult]], note: str) -> dict[str, str]:
