@@ -15,7 +15,7 @@ from llm_parity.engines.vllm import settings
 from llm_parity.system.hardware import gpus
 from llm_parity.workloads.default_prompts import DEFAULT_PROMPTS
 
-_TOKENS, _REPEATS = 16, 5, 5
+_TOKENS, _REPEATS = 16, 5
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -28,7 +28,7 @@ def run() -> dict[str, str]:
         with chromium() as browser:
             page, started = browser.new_page(), time.monotonic()
             page.goto((folder / "page.html").as_uri())
-            page.get_by_text(f"{CASES} of {CASES} shown").wait_for()
+            page.get_by_text(f"{CASES} of {CASES} shown", exact=True).wait_for()
             opened = time.monotonic() - started
         rows = history.rows_of(report)
         for night in range(NIGHTS):
