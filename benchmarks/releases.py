@@ -41,8 +41,9 @@ def _cases(engine: str) -> Iterator[tuple[str, Case]]:
             yield f"`{name}`, with its workaround", case(seeded(name), **WORKAROUNDS[name])
     for kind in ("bin", "bnb-nf4", "lora", *breadth_states.formats()):
         yield f"`--format {kind}`", case(shallow(), format=kind)
-    for name in SCENARIOS:
-        if name != "compiled":  # It compiles for minutes on a CPU.
+    for name, scenario in SCENARIOS.items():
+        # `compiled` compiles for minutes on a CPU.
+        if name != "compiled" and not scenario.needs_images and not scenario.needs_server:
             yield f"`--scenario {name}`", case(shallow(INSTRUCT), scenario=name)
 
 
