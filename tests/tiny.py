@@ -12,6 +12,7 @@ SIZES |= {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 2
 TYPES = ("llama", "gpt2", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "mixtral", "granite")
 SPECIAL = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "mixtral": SIZES | {"num_local_experts": 4, "tie_word_embeddings": False},
     "mistral": SIZES | {"sliding_window": 8},
     "gemma2": SIZES | {"sliding_window": 8, "attn_logit_softcapping": 1.0},

@@ -17,6 +17,8 @@ from llm_parity.reference.models import arithmetic, paging
 from llm_parity.reference.models.batch import MOST_ROWS, Batch, Sequence, batches_of
 from llm_parity.reference.models.merged import MergedWeights
 from llm_parity.reference.models.reference import Reference, computing
+from llm_parity.reference.models.streamed import StreamedReference
+from llm_parity.reference.models.whole import WholeReference
 from llm_parity.reference.spec import ReferenceSpec
 from suites.variants import train_adapter
 from tests import tiny
@@ -76,6 +78,19 @@ def test_a_native_product_rounds_once_as_a_widened_one_does(monkeypatch):
     native = module(rows)
     monkeypatch.setattr(arithmetic, "multiplies_natively", lambda *arguments: False)
     assert (native != module(rows)).float().mean() < 0.002
+
+
+@pytest.mark.parametrize("kind", [StreamedReference, WholeReference])
+def test_the_float64_reference_does_not_round_scores_that_alibi_makes_large(tmp_path, kind):
+    folder = tiny.write("bloom", tmp_path)
+    tokens = torch.randint(258, (2000,), generator=torch.Generator().manual_seed(0))
+    with computing():
+        reference = kind(replace(intended(folder), dtype="float32"), None)
+        truth, same_dtype = reference.run(Batch([Sequence(0, tokens.tolist(), 1)]))(np.arange(2000))
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+        with mock.patch("torch.nn.functional.softmax", lambda scores, dim, dtype: scores.softmax(dim)):
+            exact = model(tokens[None]).logits[0]
+    assert (truth - exact).norm() < 0.1 * (same_dtype - exact).norm()
 
 
 ADAPTERS = {

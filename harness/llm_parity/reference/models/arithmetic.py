@@ -5,9 +5,11 @@ that, the operands are widened first, which is several times faster than emulate
 """
 
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from llm_parity.checkpoints.schemes.activations import NUDGE, rounded_rows, saturation
@@ -78,6 +80,28 @@ def _product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 def speed_up(module: nn.Module) -> None:
     """For a projection of the FP32 reference."""
     module.forward = lambda rows: _product(rows, matrix_of(module), module.bias)
+
+
+def keep_scores_in_float64(module: nn.Module) -> None:
+    """For attention in the float64 reference, where transformers asks for a softmax in float32.
+
+    ALiBi adds hundreds to each score. Both references would round that sum alike, and the noise floor would miss it.
+    """
+    forward = module.forward
+
+    def unrounded(*args: Any, **options: Any) -> Any:
+        with _SoftmaxBeforeCast():
+            return forward(*args, **options)
+
+    module.forward = unrounded
+
+
+class _SoftmaxBeforeCast(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if function is nn.functional.softmax and options.get("dtype") == torch.float32:
+            return function(*args, **options | {"dtype": torch.float64}).float()
+        return function(*args, **options)
 
 
 def imitate(module: nn.Module, dtype: torch.dtype, scheme: Scheme | None = None) -> None:

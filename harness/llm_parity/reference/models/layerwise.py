@@ -79,6 +79,8 @@ class LayerwiseModel:
                 arithmetic.imitate(module, self.dtype, scheme)
             elif self.dtype == torch.float32:
                 arithmetic.speed_up(module)
+        for name in layout.attention_blocks if self.dtype == torch.float64 else ():
+            arithmetic.keep_scores_in_float64(self.module(name))
         self.rounding_experts = self._rounding_experts()
         for name, schemes in self.rounding_experts.items() if same_dtype else ():
             experts = self.module(name)

@@ -25,6 +25,8 @@ class WholeReference:
         self.missing_tensors: list[str] = []
         dtype = getattr(torch, spec.dtype)
         self._models = [self._load(adapter, arithmetic.fp32_dtype(dtype))]
+        if dtype == torch.float32:
+            arithmetic.keep_scores_in_float64(self._models[0])
         if same_dtype:
             self._models.append(self._load(adapter, dtype))
             for path, module in self._models[1].named_modules():
