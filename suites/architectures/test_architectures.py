@@ -30,3 +30,14 @@ def test_with_images(parity, name):
 
 def test_with_its_known_fault_avoided(parity, hindered):
     parity.check(seeded(hindered), name=f"{hindered}+workaround", max_tokens=8, **WORKAROUNDS[hindered])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, "float32") for name in ("apertus", "bloom", "glm4_moe_lite", "minicpm3", "zamba2")),
+        *((name, "float16") for name in ("axk1", "glm4_moe_lite")),
+    ],
+)
+def test_in_a_dtype_that_shows_a_known_fault(parity, name, dtype):
+    parity.check(seeded(name), name=name, dtype=dtype, max_tokens=8, **WORKAROUNDS.get(name, {}))
