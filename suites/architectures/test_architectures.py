@@ -40,4 +40,4 @@ def test_with_its_known_fault_avoided(parity, hindered):
     ],
 )
 def test_in_a_dtype_that_shows_a_known_fault(parity, name, dtype):
-    parity.check(seeded(name), name=name, dtype=dtype, max_tokens=8, **WORKAROUNDS.get(name, {}))
+    parity.check(seeded(name), name=name, dtype=dtype, scenario="plain", max_tokens=8, **WORKAROUNDS.get(name, {}))
