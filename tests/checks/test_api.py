@@ -6,12 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from llm_parity.checkpoints.find import find
 from llm_parity.checks.api.constraints import NoReferenceError, misfit
+from llm_parity.checks.api.judging import judge_api
 from llm_parity.checks.api.messages import calls_difference, ending_difference, stream_difference
 from llm_parity.engines.servers.replies import chunks_of, reply_in
 from llm_parity.measure.sampler.likelihood import Draw, Sampler, fit
 from llm_parity.measure.sampler.requests import OFF
-from llm_parity.records.api import Call, Choice, Message
+from llm_parity.records.api import ApiAnswers, ApiRequest, Call, Choice, Message, Replies, Reply, SamplerDesign
+from llm_parity.records.finding import errors_in
+from llm_parity.records.sampling import SamplerMeasurement
+from llm_parity.reference.tokenizer import ReferenceTokenizer
 from llm_parity.workloads.prompt_file import read_with_notes
 
 
@@ -111,6 +116,19 @@ def test_draws_fit_their_own_sampler_and_not_one_that_lacks_a_parameter(settings
     right, lacking = Sampler(OFF | settings), Sampler(OFF | settings | {name: OFF[name]})
     assert fit(right, drawn_by(right)).holds and fit(lacking, drawn_by(lacking)).holds
     assert not fit(right, drawn_by(lacking)).holds and not fit(lacking, drawn_by(right)).holds
+
+
+@pytest.mark.parametrize("guess", [{"top_k": 20}, {"top_p": 0.95}], ids=str)
+def test_the_request_that_sets_a_parameter_alone_says_how_it_acts(tiny_model, guess):
+    requests = (
+        ApiRequest(feature="sampling", label="several", body={"prompt": "a", "top_k": 8, "top_p": 0.8}),
+        ApiRequest(feature="sampling", label="alone", body={"prompt": "a", "top_k": 3}),
+    )
+    measured = [SamplerMeasurement(32, holds=False, acts_as=acts_as) for acts_as in (guess, {"top_k": 0})]
+    api = ApiAnswers([Replies([Reply(choices=[Choice(Message("b"), "stop")])])] * 2, SamplerDesign(has_extras=True))
+    tokenizer = ReferenceTokenizer(find(str(tiny_model)), None, False)
+    judged = judge_api(requests, api, dict(enumerate(measured)), tokenizer, "sampling")
+    assert errors_in(judged.result.findings)[0].message.startswith("The server ignores top_k")
 
 
 def test_a_tie_for_the_last_place_of_top_k_widens_the_nucleus_and_is_no_fault():

@@ -50,8 +50,9 @@ def judge_api(
     findings: list[Finding] = []
     tried: dict[str, Counter[str]] = defaultdict(Counter)
     untried: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for number, (request, answer) in enumerate(zip(requests, api.replies, strict=True)):
-        for outcome in _outcomes(request, answer, samplers.get(number), api, tokenizer):
+    # A parameter's first finding is the one shown, and a request that sets it alone tells its value best.
+    for number, request in sorted(enumerate(requests), key=lambda pair: _mixes_parameters(pair[1])):
+        for outcome in _outcomes(request, api.replies[number], samplers.get(number), api, tokenizer):
             if isinstance(outcome, Tried):
                 tried[request.feature][outcome.what] += 1
             elif isinstance(outcome, Untried):
@@ -78,6 +79,10 @@ def judge_api(
 
 def _sets(request: ApiRequest, name: str) -> bool:
     return request.feature == "sampling" and name in request.body and request.body[name] != OFF.get(name)
+
+
+def _mixes_parameters(request: ApiRequest) -> bool:
+    return sum(_sets(request, name) for name in OFF if name != "temperature") > 1
 
 
 def _outcomes(
