@@ -55,6 +55,11 @@ def test_sglangs_own_pins_resolve_for_gpus_with_its_kernels():
     assert re.search(r"^sglang-kernel==", ran.stdout, re.MULTILINE)
 
 
+def test_sglang_on_a_cpu_gets_the_torch_of_the_cpus_pins():
+    """So a package index that serves `make setup` serves SGLang too."""
+    assert environments.TORCH_ON_A_CPU in pins_in((ROOT / "requirements" / "cpu.txt").read_text())
+
+
 def test_a_pin_that_conflicts_is_caught(tmp_path):
     (tmp_path / "pins.txt").write_text(re.sub(r"(?m)^torch==.*", "torch==2.9.0", GPU_PINS.read_text()))
     resolved = resolve_for_gpus(tmp_path / "pins.txt")

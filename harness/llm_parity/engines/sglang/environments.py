@@ -19,6 +19,8 @@ from llm_parity.system.progress import Notice, Say
 
 DEFAULT_VERSION = "1.0.1"
 """The newest that has been tested."""
+TORCH_ON_A_CPU = "torch==2.13.0+cpu"
+"""The one that has been tested. SGLang's own pin is for its kernels, which a CPU does without."""
 _IMPORTED_ON_A_CPU = """
     aiohttp anthropic apache-tvm-ffi blake3 compressed-tensors einops fastapi gguf meteorjson mistral-common msgspec
     openai orjson partial-json-parser pillow prometheus-client psutil pybase64 python-multipart pyzmq requests scipy
@@ -65,7 +67,8 @@ def python_for(case: Case, say: Say) -> str:
 
 
 def _entry_name(wanted: str) -> str:
-    for_cpu = not hardware.gpus() and (_IMPORTED_ON_A_CPU, _IMPORTED_UNASKED, Path(fallbacks.__file__).read_text())
+    packages = (TORCH_ON_A_CPU, _IMPORTED_ON_A_CPU, _IMPORTED_UNASKED)
+    for_cpu = not hardware.gpus() and (packages, Path(fallbacks.__file__).read_text())
     return f"{wanted.replace('==', '-')}-{cache.digest(for_cpu, sys.version_info[:2], sys.base_prefix)}"
 
 
@@ -82,8 +85,7 @@ def _build(wanted: str, folder: Path, say: Say) -> None:
     (sglang,) = metadata.distributions(name="sglang", path=[str(packages)])
     asked = [Requirement(line) for line in sglang.requires or ()]
     needed = [str(item) for item in asked if canonicalize_name(item.name) in _IMPORTED_ON_A_CPU and not item.marker]
-    # The harness's torch is known to be had here, and a CPU build does not depend on SGLang's kernels.
-    (overrides := folder / "overrides.txt").write_text(f"torch=={metadata.version('torch').partition('+')[0]}+cpu\n")
+    (overrides := folder / "overrides.txt").write_text(f"{TORCH_ON_A_CPU}\n")
     installing.install_for_cpu(
         folder, [*install, "--override", str(overrides), *needed, *_IMPORTED_UNASKED, _FOR_REPRO]
     )
