@@ -68,7 +68,8 @@ class TestBAdapterWithEmbeddings:
         edit_json(adapter / "generation_config.json", eos_token_id=0, stop_strings=["<|new1|>"])
         assert "49,152 to 49,154" in said(check(adapter, expect=verdict), "adapter-vocabulary-larger", "error")
         repair(str(adapter), tmp_path / "mended")
-        check(tmp_path / "mended", reference=adapter, prompts=["Hello <|new0|> and"])
+        mended = check(tmp_path / "mended", reference=adapter, prompts=["Hello <|new0|> and"])
+        assert "config-differs" not in [finding.code for finding in mended.findings]
 
     def test_tokens_whose_rows_were_never_saved_cannot_be_repaired(self, check, small, tmp_path):
         adapter = train_adapter(small, tmp_path / "adapter", new_tokens=2, save_embeddings=False)

@@ -88,6 +88,9 @@ def _is_calibrated(copy: Checkpoint, by_tensor: list[Distance], layout: Layout |
 
 
 def _config_differences(model: Checkpoint, spec: ReferenceSpec) -> dict[str, tuple[object, object]]:
-    copy, original = (load_config(side, spec.trust_remote_code).to_dict() for side in (model, spec.model))
+    of_copy, of_original = (load_config(side, spec.trust_remote_code) for side in (model, spec.model))
+    if spec.vocab_size:  # An adapter may have added tokens to its base.
+        of_original.get_text_config().vocab_size = spec.vocab_size
+    copy, original = of_copy.to_dict(), of_original.to_dict()
     shared = sorted((copy.keys() & original.keys()) - _NOT_ARITHMETIC)
     return {name: (copy[name], original[name]) for name in shared if copy[name] != original[name]}
