@@ -89,8 +89,12 @@ def _is_calibrated(copy: Checkpoint, by_tensor: list[Distance], layout: Layout |
 
 def _config_differences(model: Checkpoint, spec: ReferenceSpec) -> dict[str, tuple[object, object]]:
     of_copy, of_original = (load_config(side, spec.trust_remote_code) for side in (model, spec.model))
-    if spec.vocab_size:  # An adapter may have added tokens to its base.
-        of_original.get_text_config().vocab_size = spec.vocab_size
+    if spec.is_merged:  # An adapter may add tokens to its base, and make the head differ from the embedding.
+        text_of_copy, text_of_original = of_copy.get_text_config(), of_original.get_text_config()
+        text_of_original.vocab_size = spec.vocab_size
+        for merged, base in ((of_copy, of_original), (text_of_copy, text_of_original)):
+            if not getattr(merged, "tie_word_embeddings", True):
+                base.tie_word_embeddings = False
     copy, original = of_copy.to_dict(), of_original.to_dict()
     shared = sorted((copy.keys() & original.keys()) - _NOT_ARITHMETIC)
     return {name: (copy[name], original[name]) for name in shared if copy[name] != original[name]}
