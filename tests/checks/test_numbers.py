@@ -69,6 +69,44 @@ def test_a_larger_error_never_scores_lower(seed, count, size, factor):
         assert less.state == "passed" or more.state == "failed"
 
 
+def in_requests(gains, slots):
+    """A block with a row of `gains`, in rounding units, for each request."""
+    request, position = (index.ravel() for index in np.indices(gains.shape))
+    never = np.zeros(gains.size, bool)
+    rows, gain = Rows(request, position, never, np.array(slots)[request], never), UNIT * gains.ravel()
+    block = Block("model.layers.0.mlp", 0, "mlp", rows, np.abs(gain), np.full(gains.size, 2 * UNIT), gain, UNIT)
+    return check_layers(Measurements(UNIT, blocks=[block]), LIMITS)
+
+
+@pytest.mark.parametrize(("repeats", "state"), [(True, "passed"), (False, "failed")])
+def test_rows_that_two_requests_repeat_count_once(repeats, state):
+    gains = np.random.default_rng(0).normal(0, 0.1, (12, 7))
+    gains[:2] += 2.6
+    if repeats:
+        gains[1] = gains[0]
+    assert in_requests(gains, slots=[0, 0, *range(1, 11)]).state == state
+
+
+@pytest.mark.parametrize(("scatter", "gain", "state"), [(2, 3, "passed"), (2, 6, "failed"), (0.1, 3, "failed")])
+def test_a_small_groups_gain_must_stand_out_from_the_scatter_of_rows(scatter, gain, state):
+    gains = np.random.default_rng(0).normal(0, scatter, (30, 8))
+    gains[0] += gain - np.median(gains[0])
+    assert in_requests(gains, slots=[-1] * 30).state == state
+
+
+@pytest.mark.parametrize(("repeats", "state"), [(True, "passed"), (False, "failed")])
+def test_logits_that_two_requests_repeat_count_once(repeats, state):
+    truth = random(0, 64)
+    measured = positions(truth, truth)
+    for at, position in enumerate(measured.positions):
+        request, index = divmod(at, 4)
+        score = 1 if request > 1 else 7 + (0 if repeats else request / 100)
+        measured.positions[at] = replace(
+            position, request=request, index=index, slot=(max(request, 1), False), error=score / 10, error_floor=0.1
+        )
+    assert check_logits(measured, LIMITS).state == state
+
+
 @pytest.mark.parametrize("top_only", [False, True])
 def test_logits_beyond_noise_fail(top_only):
     truth = random(0, 64)

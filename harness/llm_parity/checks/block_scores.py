@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from llm_parity.checks.limits import LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample, is_within
+from llm_parity.checks.limits import GAIN_SIGMAS, LEAST_FOR_GAIN, MOST_TRUNCATION, Limits, for_sample, is_within
 from llm_parity.records.measurements import Block, Rows
 from llm_parity.records.trace import OPERANDS
 
@@ -15,6 +15,10 @@ _ALL_STEPS = "all"
 _SPOILT = 32
 """Rounding units. The floor of keys and values is so high only where the stream before them is far off."""
 _LONG, _RANGE = 512, 128
+_OF_A_MEDIAN = 1.25
+"""Its standard error, as a multiple of the mean's."""
+_OF_A_DIFFERENCE = 0.954
+"""The median distance between two draws, in standard deviations."""
 _ROUND_IN_KERNELS = ("attention", "mlp", "mixer", "layer", "norm", *OPERANDS)
 
 
@@ -191,22 +195,39 @@ def _score_rows(
     typical = max(_median(finite) if len(finite) else 0, block.unit)
     rows = block.error[chosen] / np.maximum(floors, typical)
     parts = {"prefill": ~decode, "decode": decode}
-    if (request, slot) != (None, None) and decode.any() and not decode.all():
+    is_group = (request, slot) != (None, None)
+    if is_group and decode.any() and not decode.all():
         parts[_ALL_STEPS] = np.ones_like(decode)  # A short request may have too few rows in either.
     phases = []
     for name, part in parts.items():
         if count := int(part.sum()):
-            gain = _median(gains[part]) - bias if count >= LEAST_FOR_GAIN else 0.0
+            draws = count if request is not None else _distinct_rows(block, chosen[part])
+            gain = _median(gains[part]) - bias if draws >= LEAST_FOR_GAIN else 0.0
             score = float(np.linalg.norm(rows[part].astype(float))) / count**0.5
             limit, gain_limit = (
-                for_sample(limits.block, limits.row, count),
-                for_sample(limits.gain, limits.row / 2, count),
+                for_sample(limits.block, limits.row, draws),
+                for_sample(limits.gain, limits.row / 2, draws),
             )
             gain_unit = max(block.unit, typical * block.gain_share)
             if block.sums_in_16_bits:  # The floor has half a unit for each term, and a lost term may be a whole one.
                 gain_unit = max(gain_unit, 2 * _median(floors[part]))
+            if is_group:
+                standard_error = _OF_A_MEDIAN * _gain_scatter(block) / draws**0.5
+                gain_limit = max(gain_limit, GAIN_SIGMAS * standard_error / gain_unit)
             phases.append(Phase(name, score, limit, gain, gain_unit, gain_limit, request, slot))
     return rows, phases
+
+
+@lru_cache(maxsize=1)
+def _gain_scatter(block: Block) -> float:
+    """Return the standard deviation of one row's gain. Neighbours share a change of scale, so that adds nothing."""
+    return _median(np.abs(np.diff(block.gain))) / _OF_A_DIFFERENCE if len(block.gain) > 1 else 0.0
+
+
+def _distinct_rows(block: Block, chosen: np.ndarray) -> int:
+    """Count a row once where requests with the same tokens repeat it, since its rounding is then the same too."""
+    columns = (block.rows.position, block.error, block.gain)
+    return len(set(zip(*(column[chosen].tolist() for column in columns), strict=True)))
 
 
 def _median(values: np.ndarray) -> float:

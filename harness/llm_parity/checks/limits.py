@@ -64,6 +64,9 @@ def for_sample(many: float, single: float, count: float) -> float:
 
 GROUPS_AS_ALONE = 64
 LEAST_FOR_GAIN = 8
+GAIN_SIGMAS = 5.0
+"""Standard errors that a group's gain must also exceed. Rounding can scale a whole row, as it does where vLLM's CPU
+router takes its softmax in bfloat16, and then some of many small groups have a gain by chance."""
 STEP_SHARE = 0.8
 """Of the limit for a block. A step is measured on the whole stream, where no one kernel's rounding stands out."""
 MOST_TRUNCATION = 1.5

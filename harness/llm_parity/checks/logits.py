@@ -84,7 +84,8 @@ def _errors(positions: list[Position], noise: Noise, limits: Limits) -> CheckRes
     each = limits.for_groups(count)
 
     def limit_of(group: list[Position]) -> float:
-        return (limits if group is positions or len(group) == 1 else each).logprob_for(len(group))
+        draws = len({(p.index, p.error) for p in group})  # Requests with the same tokens repeat their rounding too.
+        return (limits if group is positions or len(group) == 1 else each).logprob_for(draws)
 
     def is_over(group: list[Position]) -> bool:
         return not is_within(_score(group, noise), limit_of(group))
