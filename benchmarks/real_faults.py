@@ -136,7 +136,9 @@ def _listing(trials: list[Trial], with_all: set[str]) -> str:
         report = _link(fault.report) if fault.report else "ours"
         report += f"; like {_link(fault.similar_report)}" if fault.similar_report else ""
         outcome = "caught" if trial.is_caught() else "with `--scenario all`" if fault.name in with_all else "**missed**"
-        if trial.is_located:
+        if trial.result.verdict in UNJUDGED:
+            outcome = "not run"
+        elif trial.is_located:
             outcome = "located"
         elif trial.is_caught() and (named or fault.module):
             outcome += f"; named `{named}`" if named else "; named no module"
