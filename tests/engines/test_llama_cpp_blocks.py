@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from llm_parity.checkpoints.find import find
 from llm_parity.engines.llama_cpp import graphs, traces
 from llm_parity.engines.llama_cpp.graphs import Graph, Row
 from llm_parity.engines.protocol import ProbeFailure
+from llm_parity.engines.servers.llama_cpp import LlamaServer
 from llm_parity.pipeline.case import load_engine, prepare_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
@@ -79,6 +81,23 @@ def test_the_prompt_cache_is_used_as_the_server_is_set(on_llama_cpp, llama, scen
     assert (again.verdict, said(again, "path-taken")) == ("pass", said(first, "path-taken"))
     without = on_llama_cpp(llama, scenario=scenario, engine_arg={"cache_prompt": False})
     assert (without.verdict, without.checks["scenario"]) == ("inconclusive", "not-run")
+
+
+@engine
+def test_a_repeated_prompt_comes_whole_from_the_cache_though_it_is_slow_to_leave(on_llama_cpp, llama, monkeypatch):
+    complete_as, prompts = LlamaServer.complete_as, []
+
+    def slow_to_repeat(server, request, *rest):
+        if request.token_ids in prompts:
+            time.sleep(1)
+        prompts.append(request.token_ids)
+        return complete_as(server, request, *rest)
+
+    monkeypatch.setattr(LlamaServer, "complete_as", slow_to_repeat)
+    case = on_llama_cpp(llama, scenario="prefix-cache")
+    length = len(prompts[0])
+    assert case.verdict == "pass", case.findings
+    assert f"the cache supplied [0, {length - 1}, {length - 16}] tokens" in said(case, "path-taken")
 
 
 def slots_read(folder, batch, *tokens_of_graphs):

@@ -71,6 +71,10 @@ class Dialect:
         """Complete it under this id, apart from the cached prefixes of any other salt, where the API has those."""
         return self.complete(request, model, vocabulary)
 
+    def slot_for(self, request: Request, salt: str) -> int | None:
+        """Return the slot that has the request's prefix, if the server caches by slot."""
+        return None
+
     def most_images(self, model: Listed) -> int:
         """Return how many a prompt may have, up to two. Only a server that shows a chat's tokens gets any."""
         return 0

@@ -21,10 +21,11 @@ _OWN_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 @dataclass(frozen=True)
 class _Slot:
-    """The request that last ran in a slot, whose tokens are still in its KV cache."""
+    """What a slot's KV cache holds."""
 
     salt: str
-    batch: int
+    first_batch: int
+    """That of the request which began with an empty cache."""
     tokens: tuple[int, ...]
 
 
@@ -94,18 +95,20 @@ class LlamaServer(Dialect):
                 return Generated(ids, None, top, "stop")
         return Generated(ids, None, top, "length")
 
-    def _cache_options(self, request: Request, salt: str) -> dict[str, object]:
+    def slot_for(self, request: Request, salt: str) -> int | None:
         """llama.cpp has no `cache_salt`, so its cache is used only in a slot that an earlier batch has filled."""
         shared = {
             number: shared_length(slot.tokens, request.token_ids)
             for number, slot in self._slots.copy().items()
-            if salt and slot.salt == salt and slot.batch < request.schedule.batch
+            if salt and slot.salt == salt and slot.first_batch < request.schedule.batch
         }
         if max(shared.values(), default=0) < _LEAST_CACHED:
-            return {"cache_prompt": False}
-        return {"id_slot": max(shared, key=shared.__getitem__)}
+            return None
+        return max(shared, key=shared.__getitem__)
 
     def _ask(self, request: Request, model: Listed, salt: str = "", **more: object) -> Generated | None:
+        slot = self.slot_for(request, salt)
+        first_batch = request.schedule.batch if slot is None else self._slots[slot].first_batch
         body = {
             "model": model.name,
             "prompt": list(request.token_ids),
@@ -116,7 +119,7 @@ class LlamaServer(Dialect):
             "stop": list(request.task.stop),
             "n_probs": 20,
             "return_tokens": True,
-            **self._cache_options(request, salt),
+            **({"cache_prompt": False} if slot is None else {"id_slot": slot}),
         }
         # ignore_eos is not sent: llama.cpp meets it by banning the token, which changes what is greedy.
         try:
@@ -133,7 +136,7 @@ class LlamaServer(Dialect):
             top.append(logprobs((item["id"], item["logprob"]) for item in candidates))
         finish = "length" if reply.get("stop_type") == "limit" else "stop"
         if "id_slot" in reply:
-            self._slots[int(reply["id_slot"])] = _Slot(salt, request.schedule.batch, (*request.token_ids, *ids))
+            self._slots[int(reply["id_slot"])] = _Slot(salt, first_batch, (*request.token_ids, *ids))
         cached = (reply.get("timings") or {}).get("cache_n")
         return Generated(ids, text_of(reply["content"]), top, finish, None if cached is None else int(cached))
 

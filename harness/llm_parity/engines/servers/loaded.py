@@ -4,8 +4,8 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -100,7 +100,10 @@ class LoadedServer:
         completions: dict[int, Generated] = {}
         sent: set[str] = set()
 
-        def complete(request: Request, model: Listed, name: str, salt: str) -> Generated:
+        def complete(
+            request: Request, model: Listed, name: str, salt: str, after: Sequence[Future[Generated]] = ()
+        ) -> Generated:
+            wait(after)
             time.sleep(request.schedule.arrives_at * _STEP_SECONDS)
             sent.add(name)
             in_flight = len(sent)
@@ -123,12 +126,13 @@ class LoadedServer:
                         if request.schedule.beside_adapters
                         for other in self._chosen.others
                     ]
-                    replies = {
-                        index: pool.submit(
-                            complete, request, self._chosen.for_adapter(request.adapter), request_ids[index], salt
-                        )
-                        for index, request in batch.items()
-                    }
+                    slots = {index: self._dialect.slot_for(request, salt) for index, request in batch.items()}
+                    replies: dict[int, Future[Generated]] = {}
+                    for index, request in batch.items():
+                        # Each request overwrites its slot's cache, so their order decides what the cache supplies.
+                        ahead = [replies[at] for at in replies if slots[at] is not None and slots[at] == slots[index]]
+                        model = self._chosen.for_adapter(request.adapter)
+                        replies[index] = pool.submit(complete, request, model, request_ids[index], salt, ahead)
                     completions |= {index: reply.result() for index, reply in replies.items()}
                     if refused := next(filter(None, (reply.exception() for reply in beside)), None):
                         raise EngineFailure("inconclusive", f"A request for another of its adapters failed: {refused}")
