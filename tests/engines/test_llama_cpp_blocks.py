@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,11 +18,13 @@ from llm_parity.checkpoints.find import find
 from llm_parity.engines.llama_cpp import graphs, traces
 from llm_parity.engines.llama_cpp.graphs import Graph, Row
 from llm_parity.engines.protocol import ProbeFailure
+from llm_parity.engines.servers.dialect import Listed, Routing
 from llm_parity.engines.servers.llama_cpp import LlamaServer
 from llm_parity.pipeline.case import load_engine, prepare_case
 from llm_parity.pipeline.planning.cases import plan
 from llm_parity.pipeline.planning.options import Options
 from llm_parity.records import bisection
+from llm_parity.records.workload import Request
 from suites.architectures.converting import converted, seeded_in_ascii, with_scaled_block
 from suites.findings import said
 from suites.variants import rewrite
@@ -98,6 +101,23 @@ def test_a_repeated_prompt_comes_whole_from_the_cache_though_it_is_slow_to_leave
     length = len(prompts[0])
     assert case.verdict == "pass", case.findings
     assert f"the cache supplied [0, {length - 1}, {length - 16}] tokens" in said(case, "path-taken")
+
+
+def test_a_request_keeps_its_slot_though_another_has_overwritten_that_since():
+    named = []
+
+    def answer(route, body, final):
+        named.append(body.get("id_slot"))
+        return {"tokens": [1], "content": "", "id_slot": 3}
+
+    server = LlamaServer(SimpleNamespace(call=answer))
+    first = Request(token_ids=range(40), max_tokens=1)
+    repeated = first.with_schedule(batch=1)
+    server.complete_as(first, Listed("model"), None, Routing("first", "salt"))
+    routing = Routing("repeated", "salt", server.slot_for(repeated, "salt"))
+    server.complete_as(repeated.with_prompt([7]), Listed("model"), None, Routing("another", "salt"))
+    server.complete_as(repeated, Listed("model"), None, routing)
+    assert named == [None, None, 3]
 
 
 def slots_read(folder, batch, *tokens_of_graphs):

@@ -23,6 +23,16 @@ class Listed:
     context: object = field(default=None, compare=False)
 
 
+@dataclass(frozen=True)
+class Routing:
+    """What a request is sent with, where the API has it."""
+
+    request_id: str
+    salt: str
+    """Keeps it apart from the cached prefixes of any other salt."""
+    slot: int | None = None
+
+
 class Dialect:
     name: ClassVar[str]
     takes_unlisted_adapters: ClassVar[bool] = False
@@ -67,8 +77,7 @@ class Dialect:
     def complete(self, request: Request, model: Listed, vocabulary: Vocabulary) -> Generated:
         raise NotImplementedError
 
-    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
-        """Complete it under this id, apart from the cached prefixes of any other salt, where the API has those."""
+    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, routing: Routing) -> Generated:
         return self.complete(request, model, vocabulary)
 
     def slot_for(self, request: Request, salt: str) -> int | None:

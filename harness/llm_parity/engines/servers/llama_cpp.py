@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
-from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, number, text_of, token_ids
+from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, Routing, has, logprobs, number, text_of, token_ids
 from llm_parity.records.api import NEUTRAL, ApiRequest, SamplerDesign
 from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request, shared_length
@@ -55,12 +55,12 @@ class LlamaServer(Dialect):
             client, props.get("build_info"), props.get("model_path"), props["default_generation_settings"].get("n_ctx")
         )
 
-    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
+    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, routing: Routing) -> Generated:
         """Run a request.
 
         llama.cpp gives no answer where its own text is not valid UTF-8. Such a request is asked in another way.
         """
-        if completion := self._ask(request, model, salt):
+        if completion := self._ask(request, model, routing.salt, routing.slot):
             return completion
         if request.sampling.is_greedy:
             self.notes.add(f"{_NO_ANSWER}, so some requests were run a token at a time.")
@@ -100,14 +100,15 @@ class LlamaServer(Dialect):
         shared = {
             number: shared_length(slot.tokens, request.token_ids)
             for number, slot in self._slots.copy().items()
-            if salt and slot.salt == salt and slot.first_batch < request.schedule.batch
+            if slot.salt == salt and slot.first_batch < request.schedule.batch
         }
         if max(shared.values(), default=0) < _LEAST_CACHED:
             return None
         return max(shared, key=shared.__getitem__)
 
-    def _ask(self, request: Request, model: Listed, salt: str = "", **more: object) -> Generated | None:
-        slot = self.slot_for(request, salt)
+    def _ask(
+        self, request: Request, model: Listed, salt: str = "", slot: int | None = None, **more: object
+    ) -> Generated | None:
         first_batch = request.schedule.batch if slot is None else self._slots[slot].first_batch
         body = {
             "model": model.name,

@@ -19,7 +19,7 @@ from llm_parity.engines.servers import pooling
 from llm_parity.engines.servers.api import AT_ONCE, Forcing, Sender
 from llm_parity.engines.servers.choosing import choose
 from llm_parity.engines.servers.client import Client, Forbidden, Refused
-from llm_parity.engines.servers.dialect import Dialect, Listed
+from llm_parity.engines.servers.dialect import Dialect, Listed, Routing
 from llm_parity.engines.servers.llama_cpp import LlamaServer
 from llm_parity.engines.servers.ollama import Ollama
 from llm_parity.engines.servers.openai import OpenAi
@@ -101,14 +101,14 @@ class LoadedServer:
         sent: set[str] = set()
 
         def complete(
-            request: Request, model: Listed, name: str, salt: str, after: Sequence[Future[Generated]] = ()
+            request: Request, model: Listed, routing: Routing, after: Sequence[Future[Generated]] = ()
         ) -> Generated:
             wait(after)
             time.sleep(request.schedule.arrives_at * _STEP_SECONDS)
-            sent.add(name)
+            sent.add(routing.request_id)
             in_flight = len(sent)
-            completion = self._dialect.complete_as(request, model, vocabulary, name, salt)
-            sent.remove(name)
+            completion = self._dialect.complete_as(request, model, vocabulary, routing)
+            sent.remove(routing.request_id)
             most = request.max_tokens + _KEPT_SURPLUS
             text = completion.text and completion.text[: most * _MOST_CHARACTERS]
             ids, top, pieces = completion.token_ids[:most], completion.top[:most], completion.pieces[:most]
@@ -120,19 +120,20 @@ class LoadedServer:
                 for indexes in workload.batches():
                     salt = salt if workload.warm_cache else uuid.uuid4().hex
                     batch = {index: workload.requests[index] for index in indexes}
+                    slots = {index: self._dialect.slot_for(request, salt) for index, request in batch.items()}
                     beside = [
-                        pool.submit(complete, request, other, uuid.uuid4().hex, salt)
+                        pool.submit(complete, request, other, Routing(uuid.uuid4().hex, salt))
                         for request in batch.values()
                         if request.schedule.beside_adapters
                         for other in self._chosen.others
                     ]
-                    slots = {index: self._dialect.slot_for(request, salt) for index, request in batch.items()}
                     replies: dict[int, Future[Generated]] = {}
                     for index, request in batch.items():
                         # Each request overwrites its slot's cache, so their order decides what the cache supplies.
                         ahead = [replies[at] for at in replies if slots[at] is not None and slots[at] == slots[index]]
                         model = self._chosen.for_adapter(request.adapter)
-                        replies[index] = pool.submit(complete, request, model, request_ids[index], salt, ahead)
+                        routing = Routing(request_ids[index], salt, slots[index])
+                        replies[index] = pool.submit(complete, request, model, routing, ahead)
                     completions |= {index: reply.result() for index, reply in replies.items()}
                     if refused := next(filter(None, (reply.exception() for reply in beside)), None):
                         raise EngineFailure("inconclusive", f"A request for another of its adapters failed: {refused}")

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
-from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, has, logprobs, text_of, token_ids
+from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, Routing, has, logprobs, text_of, token_ids
 from llm_parity.records.api import ApiRequest, SamplerDesign
 from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request
@@ -30,12 +30,13 @@ class Sglang(Dialect):
                 return cls(client, server.get("version"), info["model_path"], server.get("max_req_input_len"))
         return None
 
-    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
+    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, routing: Routing) -> Generated:
         task = {"max_new_tokens": request.max_tokens, "ignore_eos": not request.task.stop_at_eos}
         sampling = _SWITCHED_OFF | request.sampling.parameters | task | {"stop": list(request.task.stop)}
         del sampling["seed"]  # A seed would switch the whole batch to another sampling kernel.
         body: dict[str, Any] = {"input_ids": list(request.token_ids), "sampling_params": sampling}
-        body |= {"rid": name, "cache_salt": salt, "return_logprob": True, "top_logprobs_num": _TOP_LOGPROBS}
+        body |= {"rid": routing.request_id, "cache_salt": routing.salt}
+        body |= {"return_logprob": True, "top_logprobs_num": _TOP_LOGPROBS}
         reply = self.client.call("/generate", body | ({"lora_path": model.name} if model.is_adapter else {}))
         meta = reply["meta_info"]
         top = [logprobs((token, value) for value, token, _ in step) for step in meta.get("output_top_logprobs") or []]

@@ -7,7 +7,16 @@ from PIL import Image
 
 from llm_parity.engines.protocol import EngineFailure, Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
-from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, logprobs, offered_models, text_of, token_ids
+from llm_parity.engines.servers.dialect import (
+    Chat,
+    Dialect,
+    Listed,
+    Routing,
+    logprobs,
+    offered_models,
+    text_of,
+    token_ids,
+)
 from llm_parity.engines.servers.openai import completion_body
 from llm_parity.records.api import ApiRequest, SamplerDesign
 from llm_parity.records.images import image_part
@@ -32,8 +41,9 @@ class VllmServe(Dialect):
             return None
         return cls(client, (client.optional("/version") or {}).get("version"))
 
-    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, name: str, salt: str) -> Generated:
-        body = _SWITCHED_OFF | completion_body(request, model) | {"request_id": name, "cache_salt": salt}
+    def complete_as(self, request: Request, model: Listed, vocabulary: Vocabulary, routing: Routing) -> Generated:
+        body = _SWITCHED_OFF | completion_body(request, model)
+        body |= {"request_id": routing.request_id, "cache_salt": routing.salt}
         body |= {"add_special_tokens": False, "ignore_eos": not request.task.stop_at_eos}
         body |= {"logprobs": self.top_logprobs, "return_tokens_as_token_ids": True}
         # On a CPU, vLLM dies where it splits a seeded request's prompt. In `standard`, that would hide all else.
