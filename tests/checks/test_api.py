@@ -12,7 +12,7 @@ from llm_parity.checks.api.judging import judge_api
 from llm_parity.checks.api.messages import calls_difference, ending_difference, stream_difference
 from llm_parity.engines.servers.replies import chunks_of, reply_in
 from llm_parity.measure.sampler.likelihood import Draw, Sampler, fit
-from llm_parity.measure.sampler.requests import OFF
+from llm_parity.measure.sampler.requests import OFF, _explaining
 from llm_parity.records.api import ApiAnswers, ApiRequest, Call, Choice, Message, Replies, Reply, SamplerDesign
 from llm_parity.records.finding import errors_in
 from llm_parity.records.sampling import SamplerMeasurement
@@ -91,7 +91,7 @@ def drawn_by(sampler, count=96):
     for at in range(count):
         output = [draw.token for draw in draws[at - at % 24 :]]
         draw = Draw(0, [1, 2, 3], output, usual + torch.randn(50), torch.full((50,), 0.01), 0.01)
-        scores = sampler._warped(sampler._penalised(draw, draw.logits))
+        scores = sampler.scores(draw)
         token = int(scores.argmax() if sampler.is_greedy else torch.multinomial(scores.softmax(0), 1))
         draws.append(Draw(token, draw.prompt, output, draw.logits, draw.slack, draw.shift))
     return draws
@@ -118,17 +118,46 @@ def test_draws_fit_their_own_sampler_and_not_one_that_lacks_a_parameter(settings
     assert not fit(right, drawn_by(lacking)).holds and not fit(lacking, drawn_by(right)).holds
 
 
-@pytest.mark.parametrize("guess", [{"top_k": 20}, {"top_p": 0.95}], ids=str)
-def test_the_request_that_sets_a_parameter_alone_says_how_it_acts(tiny_model, guess):
+def sampling_errors(model, several, alone):
+    """`several` and `alone` are the parameters that account for each request's tokens."""
     requests = (
         ApiRequest(feature="sampling", label="several", body={"prompt": "a", "top_k": 8, "top_p": 0.8}),
         ApiRequest(feature="sampling", label="alone", body={"prompt": "a", "top_k": 3}),
     )
-    measured = [SamplerMeasurement(32, holds=False, acts_as=acts_as) for acts_as in (guess, {"top_k": 0})]
+    measured = [SamplerMeasurement(32, holds=False, acts_as=acts_as) for acts_as in (several, alone)]
     api = ApiAnswers([Replies([Reply(choices=[Choice(Message("b"), "stop")])])] * 2, SamplerDesign(has_extras=True))
-    tokenizer = ReferenceTokenizer(find(str(tiny_model)), None, False)
-    judged = judge_api(requests, api, dict(enumerate(measured)), tokenizer, "sampling")
-    assert errors_in(judged.result.findings)[0].message.startswith("The server ignores top_k")
+    tokenizer = ReferenceTokenizer(find(str(model)), None, False)
+    return errors_in(judge_api(requests, api, dict(enumerate(measured)), tokenizer, "sampling").result.findings)
+
+
+@pytest.mark.parametrize("guess", [{"top_k": 20}, {"top_p": 0.95, "top_k": 0}], ids=str)
+def test_the_request_that_sets_a_parameter_alone_says_how_it_acts(tiny_model, guess):
+    (only,) = sampling_errors(tiny_model, guess, {"top_k": 0})
+    assert only.message.startswith("The server ignores top_k")
+
+
+@pytest.mark.parametrize(("guess", "second"), [({"top_p": 1}, "top_p"), ({}, "several")], ids=str)
+def test_a_wrong_parameter_does_not_hide_a_misfit_that_it_cannot_account_for(tiny_model, guess, second):
+    assert [error.where for error in sampling_errors(tiny_model, guess, {"top_k": 0})] == ["top_k", second]
+
+
+def draws_at(shares, slack):
+    """Each token lies at that share of a flat distribution's mass, counted from the likeliest."""
+    logits = torch.linspace(0, -2, 1000)
+    tokens = torch.searchsorted(logits.softmax(0).cumsum(0), shares).tolist()
+    return [Draw(token, [], [], logits, torch.full_like(logits, slack), 0) for token in tokens]
+
+
+@pytest.mark.parametrize(("reach", "top_p"), [(0.99, 1), (0.89, 0.9), (0.69, 0.7)])
+def test_tokens_that_only_rounding_lets_into_a_nucleus_do_not_speak_for_it(reach, top_p):
+    draws = draws_at(torch.linspace(0, reach, 64), slack=0.3)
+    assert _explaining(Sampler(OFF | {"top_p": 0.4}), ["top_p"], draws) == {"top_p": top_p}
+
+
+def test_the_likeliest_explanation_comes_first():
+    draws = draws_at(torch.linspace(0, 0.85, 32), slack=0)
+    sampler = Sampler(OFF | {"temperature": 0.6, "top_p": 0.9})
+    assert [*_explaining(sampler, ["top_p", "temperature"], draws)] == ["temperature", "top_p"]
 
 
 def test_a_tie_for_the_last_place_of_top_k_widens_the_nucleus_and_is_no_fault():

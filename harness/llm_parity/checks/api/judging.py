@@ -50,14 +50,14 @@ def judge_api(
     findings: list[Finding] = []
     tried: dict[str, Counter[str]] = defaultdict(Counter)
     untried: dict[tuple[str, str], list[str]] = defaultdict(list)
-    # A parameter's first finding is the one shown, and a request that sets it alone tells its value best.
+    # A request that sets a parameter alone tells best how it acts, so those come first.
     for number, request in sorted(enumerate(requests), key=lambda pair: _mixes_parameters(pair[1])):
         for outcome in _outcomes(request, api.replies[number], samplers.get(number), api, tokenizer):
             if isinstance(outcome, Tried):
                 tried[request.feature][outcome.what] += 1
             elif isinstance(outcome, Untried):
                 untried[request.feature, outcome.reason].append(request.label)
-            else:
+            elif not (_mixes_parameters(request) and _is_explained(outcome, samplers.get(number), findings)):
                 findings.append(outcome)
     if any(request.feature == "sampling" for request in requests):
         findings += sampling.published_defaults(api, tokenizer)
@@ -83,6 +83,13 @@ def _sets(request: ApiRequest, name: str) -> bool:
 
 def _mixes_parameters(request: ApiRequest) -> bool:
     return sum(_sets(request, name) for name in OFF if name != "temperature") > 1
+
+
+def _is_explained(finding: Finding, measured: SamplerMeasurement | None, earlier: list[Finding]) -> bool:
+    """Several parameters may account for a request's tokens. If one is known to be wrong, the others are not blamed."""
+    suspects = measured.acts_as if measured else {}
+    wrong = {one.where for one in errors_in(earlier) if one.code == finding.code}
+    return finding.where in suspects and not wrong.isdisjoint(suspects)
 
 
 def _outcomes(

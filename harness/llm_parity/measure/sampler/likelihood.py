@@ -19,6 +19,8 @@ MOST_SURPRISE = 18.0
 """In nats. By Markov's inequality, a healthy sampler favours a rival so much in one request of four million."""
 _POWERS, _HEADS, _TOPS = (0.25, 0.5, 0.7, 1.4, 2.0, 4.0), (0.5, 0.8, 0.9), (2, 5, 10, 20, 50)
 """The rival samplers: flatter or sharper ones, and ones that keep only the head of the distribution."""
+_DOUBT = 3.0
+"""In nats. It is rare that rounding carries a token over the edge of a cut."""
 _RECENT = 64
 _GREEDY, _A_HAIR = 1e-5, 1e-3
 
@@ -83,12 +85,15 @@ class Sampler:
             scores = warper(None, scores[None])[0]
         return scores
 
-    def allowing(self, draw: Draw) -> torch.Tensor | None:
-        """Return scores by which the token can be drawn, with the benefit of any doubt. None if there are none."""
-        scores = self._warped(self._penalised(draw, draw.logits))
-        if not self._allows(scores, draw.token):
-            scores = replace(self, settings=self.settings | {"top_k": 0})._warped(self._most_favourable(draw))
-        return scores if self._allows(scores, draw.token) else None
+    def but(self, **settings: Any) -> "Sampler":
+        return replace(self, settings=self.settings | settings)
+
+    def scores(self, draw: Draw) -> torch.Tensor:
+        return self._warped(self._penalised(draw, draw.logits))
+
+    def scores_in_doubt(self, draw: Draw) -> torch.Tensor:
+        """Return the scores within rounding that most favour the drawn token."""
+        return self.but(top_k=0)._warped(self._most_favourable(draw))
 
     def _most_favourable(self, draw: Draw) -> torch.Tensor:
         """Put as little as can be above the token, and as much as can be below it. Top-k is applied already."""
@@ -104,7 +109,7 @@ class Sampler:
                 scores[is_cut] = -math.inf
         return scores
 
-    def _allows(self, scores: torch.Tensor, token: int) -> bool:
+    def allows(self, scores: torch.Tensor, token: int) -> bool:
         return bool(scores[token] > -math.inf and (not self.is_greedy or scores[token] >= scores.max()))
 
 
@@ -128,13 +133,22 @@ class Fit:
 def fit(sampler: Sampler, draws: list[Draw]) -> Fit:
     total, ratios = 0.0, torch.zeros(len(_POWERS) + len(_HEADS) + len(_TOPS))
     for draw in draws:
-        if (scores := sampler.allowing(draw)) is None:
+        scores = sampler.scores(draw)
+        if is_in_doubt := not sampler.allows(scores, draw.token):
+            scores = sampler.scores_in_doubt(draw)
+        if not sampler.allows(scores, draw.token):
             return Fit(-math.inf, math.inf, draw)
         if not sampler.is_greedy:
             logprobs = scores.log_softmax(0)
-            total += float(logprobs[draw.token])
+            total += _logprob_past_the_cut(sampler, draw) if is_in_doubt else float(logprobs[draw.token])
             ratios += _log_ratios(logprobs[logprobs > -math.inf], float(logprobs[draw.token]))
     return Fit(total, float(ratios.max()))
+
+
+def _logprob_past_the_cut(sampler: Sampler, draw: Draw) -> float:
+    """The favourable scores would make a cut that is too narrow look likelier than the true one."""
+    uncut = sampler.but(top_k=0, top_p=1, min_p=0)
+    return float(uncut.scores(draw).log_softmax(0)[draw.token]) - _DOUBT
 
 
 def _log_ratios(logprobs: torch.Tensor, drawn: float) -> torch.Tensor:

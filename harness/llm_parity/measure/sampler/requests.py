@@ -124,7 +124,7 @@ class _Search:
                 shown = [
                     name
                     for name in self._active()
-                    if fit(_with(sampler, name, OFF[name]), draws).log_likelihood < found.log_likelihood - _CLEARLY
+                    if fit(sampler.but(**{name: OFF[name]}), draws).log_likelihood < found.log_likelihood - _CLEARLY
                 ]
                 return SamplerMeasurement(len(draws), "", True, sampler.conventions, is_built_in, tuple(shown))
         own = self.api.design.conventions[0] if len(self.api.design.conventions) == 1 else ()
@@ -141,15 +141,11 @@ class _Search:
         return [name for name, value in self.stated.items() if value != OFF[name]]
 
 
-def _with(sampler: Sampler, name: str, value: Any) -> Sampler:
-    return replace(sampler, settings=sampler.settings | {name: value})
-
-
 def _explaining(sampler: Sampler, names: list[str], draws: list[Draw]) -> dict[str, Any]:
-    """Return the changes of one parameter that account for the draws best. Being ignored is the likeliest fault."""
+    """Return the changes of one parameter that account for the draws, best first. Being ignored is the usual fault."""
     best: dict[str, tuple[float, Any]] = {}
     for name in names:
-        fits = [(fit(_with(sampler, name, value), draws), value) for value in (OFF[name], *_VALUES.get(name, ()))]
+        fits = [(fit(sampler.but(**{name: value}), draws), value) for value in (OFF[name], *_VALUES.get(name, ()))]
         scored = [
             (found.log_likelihood + _AS_LIKELY * (value == OFF[name]), value) for found, value in fits if found.holds
         ]
@@ -157,4 +153,5 @@ def _explaining(sampler: Sampler, names: list[str], draws: list[Draw]) -> dict[s
             ties = [pair for pair in scored if pair[0] == max(score for score, _ in scored)]
             best[name] = ties[len(ties) // 2]
     highest = max((score for score, _ in best.values()), default=0)
-    return {name: value for name, (score, value) in best.items() if score > highest - _AS_LIKELY}
+    ranked = sorted(best.items(), key=lambda item: -item[1][0])
+    return {name: value for name, (score, value) in ranked if score > highest - _AS_LIKELY}
