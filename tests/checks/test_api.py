@@ -197,6 +197,22 @@ def test_a_prompts_token_escapes_the_repetition_penalty_only_where_that_is_the_e
     assert not fit(Sampler(settings, ("generated-tokens",)), [replace(draw, output=[0])]).holds
 
 
+@pytest.mark.parametrize(
+    ("settings", "convention", "usual", "by_design"),
+    [
+        ({"presence_penalty": 1, "frequency_penalty": 0.5}, "repetition-penalty-last", 2.0, 3.0),
+        ({"logit_bias": {0: -2}}, "logit-bias-last", 3.0, 2.0),
+    ],
+)
+def test_the_repetition_penalty_scales_only_what_an_engine_adds_before_it(settings, convention, usual, by_design):
+    draw = Draw(0, [], [0, 0], torch.tensor([8.0, 2.5]), torch.zeros(2), 0.0)
+    settings = OFF | {"temperature": 0, "repetition_penalty": 2} | settings
+    for conventions, score in [((), usual), ((convention,), by_design)]:
+        sampler = Sampler(settings, conventions)
+        assert sampler.scores(draw).tolist() == [score, 2.5]
+        assert fit(sampler, [draw]).holds == (score > 2.5)
+
+
 @pytest.mark.parametrize(("token", "is_allowed"), [(1, True), (2, False)])
 def test_top_p_before_top_k_keeps_more_tokens_and_no_more_than_k(token, is_allowed):
     draw = Draw(token, [], [], torch.tensor([0.5, 0.2, 0.16, 0.14]).log(), torch.zeros(4), 0.0)

@@ -9,7 +9,15 @@ from llm_parity.records.base import Record, stored_only_if_set
 Feature = Literal["tools", "streaming", "structured", "sampling"]
 FEATURES: tuple[Feature, ...] = get_args(Feature)
 """Each has a scenario of its name."""
-Convention = Literal["temperature-last", "min-p-first", "top-p-first", "recent-tokens", "generated-tokens"]
+Convention = Literal[
+    "temperature-last",
+    "min-p-first",
+    "top-p-first",
+    "recent-tokens",
+    "generated-tokens",
+    "repetition-penalty-last",
+    "logit-bias-last",
+]
 """The ways in which samplers differ from transformers' by design."""
 NEUTRAL: dict[str, Any] = {
     "temperature": 1,

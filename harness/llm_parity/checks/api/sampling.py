@@ -18,6 +18,8 @@ _BY_DESIGN = {
     "top-p-first": "applies top-p to the whole distribution, and not to what top-k leaves",
     "recent-tokens": "takes its penalties over the last 64 tokens, those of the prompt among them",
     "generated-tokens": "leaves the prompt's tokens out of the repetition penalty",
+    "repetition-penalty-last": "applies the repetition penalty after the presence and frequency penalties",
+    "logit-bias-last": "adds logit_bias after the penalties",
 }
 _WAY_OUT = "Take it out of the server's command or generation config, or set it in each request."
 

@@ -5,12 +5,19 @@ from typing import Any, ClassVar, Self
 
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client
-from llm_parity.records.api import BEYOND_OPENAI, NEUTRAL, ApiRequest, SamplerDesign
+from llm_parity.records.api import BEYOND_OPENAI, NEUTRAL, ApiRequest, Convention, SamplerDesign
 from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request
 
 Chat = dict[str, Any]
 """Its messages, and any tools and arguments for the template."""
+SGLANG_CONVENTIONS: tuple[Convention, ...] = (
+    "top-p-first",
+    "generated-tokens",
+    "repetition-penalty-last",
+    "logit-bias-last",
+)
+"""A server that is not recognised may be SGLang behind a proxy."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Dialect:
             ("temperature-last",),
             ("recent-tokens",),
             ("temperature-last", "recent-tokens"),
-            ("top-p-first", "generated-tokens"),
+            SGLANG_CONVENTIONS,
         )
     )
     lacks: ClassVar[tuple[str, ...]] = ("structured_outputs",)

@@ -4,7 +4,17 @@ from typing import Any, Self
 
 from llm_parity.engines.protocol import Vocabulary
 from llm_parity.engines.servers.client import Client, Refused
-from llm_parity.engines.servers.dialect import Chat, Dialect, Listed, Routing, has, logprobs, text_of, token_ids
+from llm_parity.engines.servers.dialect import (
+    SGLANG_CONVENTIONS,
+    Chat,
+    Dialect,
+    Listed,
+    Routing,
+    has,
+    logprobs,
+    text_of,
+    token_ids,
+)
 from llm_parity.records.api import ApiRequest, SamplerDesign
 from llm_parity.records.trace import ApiBehaviour, Generated
 from llm_parity.records.workload import Request
@@ -18,7 +28,7 @@ class Sglang(Dialect):
     takes_token_ids = True
     takes_unlisted_adapters = True
     behaviour = ApiBehaviour(logprobs="greedy")
-    sampler = SamplerDesign((("top-p-first", "generated-tokens"),), has_extras=True)
+    sampler = SamplerDesign((SGLANG_CONVENTIONS,), has_extras=True)
     lacks_in_completions = may_lack = ()
 
     @classmethod

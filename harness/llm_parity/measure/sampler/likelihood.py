@@ -52,23 +52,37 @@ class Sampler:
         return bool(self.settings["temperature"] < _GREEDY)
 
     def _penalised(self, draw: Draw, logits: torch.Tensor) -> torch.Tensor:
-        settings, scores = self.settings, logits[None].clone()
-        for token, bias in settings.get("logit_bias", {}).items():
-            scores[0, int(token)] += bias
-        seen, counted = [*draw.prompt, *draw.output], draw.output
-        if "recent-tokens" in self.conventions:
-            seen = counted = seen[-_RECENT:]
-        if "generated-tokens" in self.conventions:
-            seen = draw.output
-        if seen and settings["repetition_penalty"] != 1:
-            scores = RepetitionPenaltyLogitsProcessor(float(settings["repetition_penalty"]))(_ids(seen), scores)
-        for token, count in Counter(counted).items():  # As OpenAI's API documents these two.
-            scores[0, token] -= settings["presence_penalty"] + count * settings["frequency_penalty"]
-        if settings.get("min_tokens") and self.ends:
-            scores = MinNewTokensLengthLogitsProcessor(0, settings["min_tokens"], [*self.ends])(
-                _ids(draw.output), scores
-            )
+        steps = [self._with_repetition_penalty, self._with_additive_penalties]
+        if "repetition-penalty-last" in self.conventions:
+            steps.reverse()
+        steps.insert(len(steps) if "logit-bias-last" in self.conventions else 0, self._with_logit_bias)
+        scores = logits[None].clone()
+        for step in steps:
+            scores = step(draw, scores)
+        if (least := self.settings.get("min_tokens")) and self.ends:
+            scores = MinNewTokensLengthLogitsProcessor(0, least, [*self.ends])(_ids(draw.output), scores)
         return scores[0]
+
+    def _with_logit_bias(self, _: Draw, scores: Any) -> Any:
+        for token, bias in self.settings.get("logit_bias", {}).items():
+            scores[0, int(token)] += bias
+        return scores
+
+    def _with_repetition_penalty(self, draw: Draw, scores: Any) -> Any:
+        seen = self._penalised_tokens(draw, with_prompt="generated-tokens" not in self.conventions)
+        penalty = float(self.settings["repetition_penalty"])
+        return RepetitionPenaltyLogitsProcessor(penalty)(_ids(seen), scores) if seen and penalty != 1 else scores
+
+    def _with_additive_penalties(self, draw: Draw, scores: Any) -> Any:
+        """As OpenAI's API documents them. transformers has neither."""
+        for token, count in Counter(self._penalised_tokens(draw, with_prompt=False)).items():
+            scores[0, token] -= self.settings["presence_penalty"] + count * self.settings["frequency_penalty"]
+        return scores
+
+    def _penalised_tokens(self, draw: Draw, with_prompt: bool) -> list[int]:
+        if "recent-tokens" in self.conventions:
+            return [*draw.prompt, *draw.output][-_RECENT:]
+        return [*draw.prompt, *draw.output] if with_prompt else draw.output
 
     def _warpers(self) -> list[Any]:
         temperature, top_k, top_p, min_p = (self.settings[name] for name in ("temperature", "top_k", "top_p", "min_p"))
