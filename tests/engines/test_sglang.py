@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 import llm_parity
 from llm_parity.engines.protocol import how_it_ended
@@ -20,8 +21,10 @@ from llm_parity.records import bisection
 from llm_parity.records.case import Case
 from llm_parity.records.known_faults import KNOWN_BUG
 from llm_parity.system import hardware
+from llm_parity.workloads.api import sampling
 from suites.architectures.seeded import seeded
 from suites.chat_models import sglang_serve, with_template
+from suites.findings import said
 from tests.planted import fault, in_sglang
 
 engine, slow = pytest.mark.engine, pytest.mark.slow
@@ -212,6 +215,23 @@ def test_its_stream_sends_the_start_of_a_stop_string_with_split_characters(check
     result = check(None, launch=sglang_serve(with_template(), "--tool-call-parser", "hermes"), scenario="streaming")
     assert result.verdict == "diverged" and all("split characters" in error.where for error in result.errors)
     assert any(finding.code == KNOWN_BUG for finding in result.findings)
+
+
+@engine
+@slow
+def test_the_order_of_its_penalties_is_no_fault(check, tmp_path):
+    model = with_template()
+    (favoured,) = AutoTokenizer.from_pretrained(model).encode(" the")
+    mixes = [
+        {"repetition_penalty": 0.8, "presence_penalty": 0.5, "frequency_penalty": 2},
+        {"repetition_penalty": 0.8, "presence_penalty": 2, "frequency_penalty": 0.5},
+        {"repetition_penalty": 2, "logit_bias": {favoured: 20}},
+    ]
+    bodies = [sampling.leaving_out("") | {"temperature": 0} | mix for mix in mixes]
+    (path := tmp_path / "requests.jsonl").write_text("".join(f"{json.dumps(body)}\n" for body in bodies))
+    result = check(None, launch=sglang_serve(model, "--tool-call-parser", "hermes"), scenario="tools", prompts=path)
+    assert (result.verdict, result.checks["api"]) == ("pass", "passed"), result.errors
+    assert "adds logit_bias after the penalties" in said(result, "differs-by-design")
 
 
 @engine
