@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,7 +53,7 @@ class Sampler:
         return bool(self.settings["temperature"] < _GREEDY)
 
     def _penalised(self, draw: Draw, logits: torch.Tensor) -> torch.Tensor:
-        steps = [self._with_repetition_penalty, self._with_additive_penalties]
+        steps: list[Callable[[Draw, Any], Any]] = [self._with_repetition_penalty, self._with_additive_penalties]
         if "repetition-penalty-last" in self.conventions:
             steps.reverse()
         steps.insert(len(steps) if "logit-bias-last" in self.conventions else 0, self._with_logit_bias)
